@@ -1,0 +1,244 @@
+-- Subscriptions: what is stored, and the views over it.
+--
+-- The tables are the extension's own. They have no foreign keys, because workers run as a replica, where those do not
+-- act. Each has a primary key, so that it can be changed in a database that publishes all its tables.
+
+GRANT USAGE ON SCHEMA inflow TO PUBLIC;
+
+CREATE TABLE inflow.subscription_config (
+    id bigint PRIMARY KEY,
+    name text NOT NULL UNIQUE,
+    owner regrole NOT NULL,
+    connection text NOT NULL,
+    publications text[] NOT NULL,
+    enabled boolean NOT NULL,
+    slot_name text NOT NULL,
+    slot_state text NOT NULL CHECK (slot_state IN ('wanted', 'creating', 'given', 'ready')),
+    skip_lsn pg_lsn,
+    disabled_at_lsn pg_lsn,
+    provider_wins_ties boolean NOT NULL,
+    create_tables boolean NOT NULL,
+    format text NOT NULL,
+    streaming boolean NOT NULL,
+    two_phase boolean NOT NULL,
+    origin text NOT NULL,
+    failover boolean NOT NULL,
+    run_as_owner boolean NOT NULL,
+    synchronous_commit text NOT NULL,
+    group_transactions boolean NOT NULL,
+    on_conflict text NOT NULL,
+    on_error text NOT NULL,
+    follow_schema boolean NOT NULL
+);
+-- With no policy, this keeps connection strings even from pg_read_all_data.
+ALTER TABLE inflow.subscription_config ENABLE ROW LEVEL SECURITY;
+COMMENT ON TABLE inflow.subscription_config IS 'Internal: one row a subscription. Read inflow.subscriptions.';
+
+CREATE TABLE inflow.subscription_table (
+    id bigint PRIMARY KEY,
+    subscription_id bigint NOT NULL,
+    relation regclass NOT NULL,
+    remote_oid bigint NOT NULL,
+    remote_schema text NOT NULL,
+    remote_name text NOT NULL,
+    remote_layout jsonb NOT NULL,
+    state text NOT NULL CHECK (state IN ('pending', 'copying', 'copied', 'ready')),
+    replace_rows boolean NOT NULL,
+    copied_at_lsn pg_lsn NOT NULL DEFAULT '0/0',
+    rows_copied bigint NOT NULL DEFAULT 0,
+    UNIQUE (subscription_id, remote_oid)
+);
+COMMENT ON TABLE inflow.subscription_table IS 'Internal: the subscribed tables. Read inflow.tables.';
+
+CREATE TABLE inflow.subscription_error (
+    subscription_id bigint NOT NULL,
+    table_id bigint NOT NULL, -- of the copy that failed; 0 for the stream
+    sqlstate text NOT NULL,
+    message text NOT NULL,
+    detail text,
+    hint text,
+    relation regclass,
+    row_key jsonb,
+    source_lsn pg_lsn,
+    occurred_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    PRIMARY KEY (subscription_id, table_id)
+);
+COMMENT ON TABLE inflow.subscription_error IS 'Internal: errors that still stand. Read inflow.subscriptions.';
+
+CREATE TABLE inflow.table_backlog (
+    table_id bigint NOT NULL,
+    part bigint NOT NULL,
+    messages bytea NOT NULL,
+    PRIMARY KEY (table_id, part)
+);
+COMMENT ON TABLE inflow.table_backlog IS 'Internal: changes that arrived for a table while it was being copied.';
+
+CREATE TABLE inflow.held_transaction (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    subscription_id bigint NOT NULL,
+    source_lsn pg_lsn NOT NULL,
+    source_time timestamptz NOT NULL,
+    prepared_xid bigint, -- set while it only waits for the provider's COMMIT PREPARED
+    held_behind bigint,
+    error_sqlstate text,
+    error_message text,
+    error_table regclass,
+    bytes bigint NOT NULL,
+    change_count bigint NOT NULL DEFAULT 0,
+    changes jsonb NOT NULL DEFAULT '[]',
+    held_at timestamptz NOT NULL DEFAULT clock_timestamp()
+);
+CREATE INDEX ON inflow.held_transaction (subscription_id, id);
+COMMENT ON TABLE inflow.held_transaction IS 'Internal: source transactions set aside. Read inflow.quarantine.';
+
+CREATE TABLE inflow.held_messages (
+    transaction_id bigint NOT NULL,
+    part bigint NOT NULL,
+    messages bytea NOT NULL,
+    PRIMARY KEY (transaction_id, part)
+);
+COMMENT ON TABLE inflow.held_messages IS 'Internal: the changes of the transactions set aside.';
+
+CREATE TABLE inflow.held_key (
+    transaction_id bigint NOT NULL,
+    hash bigint NOT NULL,
+    PRIMARY KEY (transaction_id, hash)
+);
+CREATE INDEX ON inflow.held_key (hash, transaction_id);
+COMMENT ON TABLE inflow.held_key IS 'Internal: the rows and tables that the transactions set aside touch.';
+
+CREATE TABLE inflow.conflict_log (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    subscription_id bigint NOT NULL,
+    relation regclass NOT NULL,
+    kind text NOT NULL,
+    resolution text NOT NULL,
+    local_row jsonb,
+    remote_row jsonb,
+    source_lsn pg_lsn,
+    occurred_at timestamptz NOT NULL DEFAULT clock_timestamp()
+);
+CREATE INDEX ON inflow.conflict_log (subscription_id, occurred_at);
+COMMENT ON TABLE inflow.conflict_log IS 'Internal: recent conflicts. Read inflow.conflicts.';
+
+CREATE TABLE inflow.own_transaction (
+    subscription_id bigint NOT NULL,
+    xid bigint NOT NULL,
+    PRIMARY KEY (subscription_id, xid)
+);
+COMMENT ON TABLE inflow.own_transaction IS
+    'Internal: copies, replays and repairs, whose rows are the provider''s though their commits carry no origin.';
+
+SELECT pg_catalog.pg_extension_config_dump(name, condition)
+FROM (VALUES
+    ('inflow.subscription_config'::regclass, ''),
+    ('inflow.subscription_table', 'WHERE relation IN (SELECT oid FROM pg_catalog.pg_class)'),
+    ('inflow.table_backlog', ''),
+    ('inflow.held_transaction', ''),
+    ('inflow.held_transaction_id_seq', ''),
+    ('inflow.held_messages', ''),
+    ('inflow.held_key', ''),
+    ('inflow.conflict_log', ''),
+    ('inflow.conflict_log_id_seq', '')
+) AS dumped (name, condition);
+
+CREATE FUNCTION inflow.worker_status(
+    OUT id bigint, OUT pid integer, OUT streaming boolean, OUT lacks_worker boolean, OUT received_lsn pg_lsn,
+    OUT applied_lsn pg_lsn, OUT provider_lsn pg_lsn, OUT retained_bytes bigint, OUT lag interval,
+    OUT transactions bigint, OUT inserts bigint, OUT updates bigint, OUT deletes bigint, OUT conflicts bigint,
+    OUT errors bigint
+) RETURNS SETOF record LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_worker_status';
+COMMENT ON FUNCTION inflow.worker_status IS 'Internal: the workers'' counters. Read inflow.subscriptions.';
+
+CREATE FUNCTION inflow.copy_status(OUT table_id bigint, OUT rows_copied bigint, OUT rows_expected bigint)
+RETURNS SETOF record LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_copy_status';
+COMMENT ON FUNCTION inflow.copy_status IS 'Internal: the copies under way. Read inflow.tables.';
+
+-- A subscription runs only in the database that holds its origin. A dump, a clone and pg_upgrade leave that behind.
+CREATE VIEW inflow.visible_subscription WITH (security_barrier) AS
+SELECT s.id, s.name, s.owner, s.enabled AND o.roname IS NOT NULL AS enabled, o.roname AS origin_name, s.publications,
+    s.slot_name, s.create_tables, s.format, s.streaming, s.two_phase, s.origin, s.failover, s.run_as_owner,
+    s.synchronous_commit, s.group_transactions, s.on_conflict, s.on_error, s.follow_schema,
+    pg_catalog.pg_has_role(s.owner::oid, 'USAGE') AS is_own
+FROM inflow.subscription_config AS s
+JOIN pg_catalog.pg_database AS d ON d.datname = pg_catalog.current_database()
+LEFT JOIN pg_catalog.pg_replication_origin AS o ON o.roname = pg_catalog.format('inflow_%s_%s', d.oid, s.id)
+WHERE pg_catalog.pg_has_role(s.owner::oid, 'USAGE') OR pg_catalog.pg_has_role('pg_read_all_stats', 'USAGE');
+COMMENT ON VIEW inflow.visible_subscription IS 'Internal: the subscriptions that the current user may see.';
+
+CREATE VIEW inflow.subscriptions AS
+SELECT s.name, s.enabled,
+    CASE
+        WHEN NOT s.enabled THEN 'disabled'
+        WHEN e.message IS NOT NULL OR w.lacks_worker THEN 'retrying'
+        WHEN w.pid IS NULL THEN 'starting'
+        WHEN EXISTS (SELECT FROM inflow.subscription_table WHERE subscription_id = s.id AND state <> 'ready')
+            THEN 'copying'
+        WHEN w.streaming THEN 'streaming'
+        ELSE 'starting'
+    END AS state,
+    w.pid, s.owner, s.publications, s.slot_name, s.origin_name,
+    s.create_tables, s.format, s.streaming, s.two_phase, s.origin, s.failover, s.run_as_owner, s.synchronous_commit,
+    s.group_transactions, s.on_conflict, s.on_error, s.follow_schema,
+    w.received_lsn, w.applied_lsn,
+    (GREATEST(w.provider_lsn, w.received_lsn, w.applied_lsn) - w.applied_lsn)::bigint AS lag_bytes,
+    w.lag, w.retained_bytes AS slot_retained_bytes, h.quarantined, h.quarantined_bytes,
+    COALESCE(w.transactions, 0) AS transactions, COALESCE(w.inserts, 0) AS inserts, COALESCE(w.updates, 0) AS updates,
+    COALESCE(w.deletes, 0) AS deletes, COALESCE(w.conflicts, 0) AS conflicts, COALESCE(w.errors, 0) AS errors,
+    COALESCE(other.message, e.message) AS error_message, COALESCE(other.sqlstate, e.sqlstate) AS error_sqlstate,
+    e.relation AS error_table, e.source_lsn AS error_lsn, e.occurred_at AS error_at, e.row_key AS error_key,
+    e.detail AS error_detail, COALESCE(other.hint, e.hint) AS error_hint
+FROM inflow.visible_subscription AS s
+LEFT JOIN inflow.worker_status() AS w ON w.id = s.id
+LEFT JOIN LATERAL (
+    SELECT * FROM inflow.subscription_error WHERE subscription_id = s.id
+    ORDER BY table_id <> 0, occurred_at DESC LIMIT 1
+) AS e ON true
+LEFT JOIN LATERAL (
+    SELECT '55000', 'the subscription came here by a restore, a clone or pg_upgrade',
+        'Resume it with inflow.enable_subscription, start over with inflow.restart_subscription, or drop it.'
+    WHERE s.origin_name IS NULL
+    UNION ALL
+    SELECT '53400', 'no background worker is free', 'Raise max_worker_processes and restart the server.'
+    WHERE s.enabled AND w.lacks_worker
+) AS other (sqlstate, message, hint) ON true
+CROSS JOIN LATERAL (
+    SELECT pg_catalog.count(*) AS quarantined, COALESCE(pg_catalog.sum(bytes), 0)::bigint AS quarantined_bytes
+    FROM inflow.held_transaction WHERE subscription_id = s.id AND prepared_xid IS NULL
+) AS h;
+COMMENT ON VIEW inflow.subscriptions IS 'Each subscription''s options, state, lag, counts and standing error.';
+
+CREATE VIEW inflow.tables AS
+SELECT s.name AS subscription, t.relation,
+    CASE t.state WHEN 'copied' THEN 'copying' ELSE t.state END AS state,
+    CASE t.state WHEN 'copying' THEN COALESCE(c.rows_copied, 0) ELSE t.rows_copied END AS rows_copied,
+    CASE
+        WHEN t.state IN ('copied', 'ready') THEN 100
+        ELSE LEAST(99, COALESCE(100 * c.rows_copied / GREATEST(c.rows_expected, 1), 0))
+    END::integer AS percent_copied,
+    e.message AS error_message
+FROM inflow.visible_subscription AS s
+JOIN inflow.subscription_table AS t ON t.subscription_id = s.id
+LEFT JOIN inflow.copy_status() AS c ON c.table_id = t.id
+LEFT JOIN inflow.subscription_error AS e ON (e.subscription_id, e.table_id) = (s.id, t.id);
+COMMENT ON VIEW inflow.tables IS 'Each subscribed table, and how far its copy has come.';
+
+CREATE VIEW inflow.conflicts AS
+SELECT s.name AS subscription, c.relation, c.kind, c.resolution,
+    CASE WHEN s.is_own THEN c.local_row END AS local_row,
+    CASE WHEN s.is_own THEN c.remote_row END AS remote_row,
+    c.source_lsn, c.occurred_at, c.id
+FROM inflow.visible_subscription AS s
+JOIN inflow.conflict_log AS c ON c.subscription_id = s.id;
+COMMENT ON VIEW inflow.conflicts IS 'Recent conflicts, with both rows and how each was settled.';
+
+CREATE VIEW inflow.quarantine AS
+SELECT h.id, s.name AS subscription, h.source_lsn, h.source_time, h.error_message, h.held_behind,
+    CASE WHEN s.is_own THEN h.changes END AS changes,
+    h.change_count, h.bytes, h.error_sqlstate, h.error_table, h.held_at
+FROM inflow.visible_subscription AS s
+JOIN inflow.held_transaction AS h ON h.subscription_id = s.id
+WHERE h.prepared_xid IS NULL;
+COMMENT ON VIEW inflow.quarantine IS 'Source transactions that failed for their data, and those that wait behind them.';
+
+GRANT SELECT ON inflow.subscriptions, inflow.tables, inflow.conflicts, inflow.quarantine TO PUBLIC;

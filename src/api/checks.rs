@@ -1,0 +1,176 @@
+//! Reading a subscription's options, and checking them against both servers.
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::check_name;
+use crate::catalog::subscription::{self, Format, OnConflict, OnError, OriginFilter, Subscription};
+use crate::catalog::{self, held};
+use crate::error::{Result, failure};
+use crate::pg::backend::function::Call;
+use crate::pg::backend::server;
+use crate::pg::compat;
+use crate::provider::Provider;
+use crate::shared::{Entry, Field};
+use crate::subscriber::membership::Problems;
+use crate::worker::slot;
+
+/// An option that is one of a few words. `present` is kept for NULL, and without one NULL is an error.
+fn choice<T: DeserializeOwned>(call: &Call, name: &str, present: Option<T>) -> Result<T> {
+    if let (None, Some(present)) = (call.get::<Option<Value>>(name)?, present) {
+        return Ok(present);
+    }
+    let given: Value = match call.get::<Option<Value>>(name)? {
+        Some(Value::String(word)) => word.to_lowercase().into(),
+        _ => call.get::<bool>(name)?.into(),
+    };
+    T::deserialize(&given).map_err(|error| {
+        let choices = error.to_string().rsplit_once("expected").map(|parts| parts.1.replace('`', "'")).unwrap_or_default();
+        failure!(ERRCODE_INVALID_PARAMETER_VALUE, format!("Use{choices}."), "invalid value for option \"{name}\": {:.80}", given.to_string())
+    })
+}
+
+pub fn read_options(call: &Call, present: Option<&subscription::Options>) -> Result<subscription::Options> {
+    macro_rules! options {
+        ($($name:ident),+) => {
+            subscription::Options { $($name: choice(call, stringify!($name), present.map(|options| options.$name))?),+ }
+        };
+    }
+    Ok(options!(
+        create_tables, format, streaming, two_phase, origin, failover, run_as_owner, synchronous_commit,
+        group_transactions, on_conflict, on_error, follow_schema
+    ))
+}
+
+pub fn check_publications(names: &[String]) -> Result<()> {
+    if names.is_empty() {
+        return Err(failure!(ERRCODE_INVALID_PARAMETER_VALUE, "Name at least one.", "a subscription needs a publication"));
+    }
+    for (place, name) in names.iter().enumerate() {
+        check_name("publication", name)?;
+        if names[..place].contains(name) {
+            return Err(failure!(ERRCODE_DUPLICATE_OBJECT, "Name each once.", "publication name \"{name}\" used more than once"));
+        }
+    }
+    Ok(())
+}
+
+fn fits_a_slot_name(character: char) -> bool {
+    matches!(character, 'a'..='z' | '0'..='9' | '_')
+}
+
+pub fn check_slot_name(name: &str) -> Result<()> {
+    check_name("replication slot", name)?;
+    if name.chars().all(fits_a_slot_name) {
+        return Ok(());
+    }
+    let hint = "Use lower case letters, numbers and the underscore.";
+    Err(failure!(ERRCODE_INVALID_NAME, hint, "replication slot name \"{name}\" contains an invalid character"))
+}
+
+/// The subscription's name itself where a slot can have it. Otherwise what fits of it, and a hash of the whole.
+pub fn default_slot_name(name: &str) -> String {
+    if name.chars().all(fits_a_slot_name) {
+        return name.to_owned();
+    }
+    let plain: String = name.to_lowercase().chars().map(|c| if fits_a_slot_name(c) { c } else { '_' }).take(54).collect();
+    format!("{plain}_{:08x}", server::stable_hash(name.as_bytes(), 0) as u32)
+}
+
+/// What this server must have for the subscription's owner and options.
+pub fn check_here(subscription: &Subscription, problems: &mut Problems) -> Result<()> {
+    let options = &subscription.options;
+    let mut require = |met: bool, hint: &str, problem: &str| {
+        if !met {
+            problems.add(failure!(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, hint, "{problem}"));
+        }
+    };
+    require(
+        options.on_conflict != OnConflict::NewestWins || server::tracks_commit_times(),
+        "Set track_commit_timestamp = on here, and restart the server.",
+        "on_conflict => 'newest_wins' needs track_commit_timestamp",
+    );
+    require(
+        !options.two_phase || server::number_setting(c"max_prepared_transactions") > 0,
+        "Raise max_prepared_transactions here, and restart the server.",
+        "two_phase needs max_prepared_transactions above 0",
+    );
+    require(
+        options.format != Format::Binary || (options.on_error != OnError::Quarantine && held::quarantined(subscription.id)?.is_empty()),
+        "Use format => 'auto'.",
+        "format => 'binary' cannot be used with a quarantine, whose changes must stay readable",
+    );
+    let sql = "SELECT rolcanlogin AND has_database_privilege(oid, current_database(), 'CONNECT') FROM pg_roles WHERE oid = $1";
+    require(
+        catalog::first(sql, &[&subscription.owner()])? == Some(true),
+        "Its worker connects as that role, which needs LOGIN and CONNECT.",
+        "the subscription's owner cannot connect to this database",
+    );
+    Ok(())
+}
+
+/// Whether this server has room for one more subscription.
+pub fn check_capacity(enabled: bool, problems: &mut Problems) -> Result<()> {
+    let (setting, capacity) = compat::origin_capacity();
+    if subscription::origin_count()? >= capacity.into() {
+        let hint = format!("Raise {setting} here, and restart the server.");
+        problems.add(failure!(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED, hint, "no replication origin is free"));
+    }
+    // Subscriptions that are between two tries need their place too.
+    let waiting = Entry::in_use().filter(|entry| entry.get(Field::Changes) != entry.get(Field::IdleAt) && entry.get(Field::Pid) == 0);
+    let sql = "SELECT count(*) FROM pg_stat_activity WHERE backend_type NOT IN (
+                   'client backend', 'walsender', 'autovacuum launcher', 'autovacuum worker', 'archiver', 'background writer',
+                   'checkpointer', 'walwriter', 'walsummarizer', 'io worker', 'parallel worker', 'pg_inflow scout', 'pg_inflow copier')";
+    if enabled && catalog::value::<u64>(sql, &[])? + waiting.count() as u64 >= server::number_setting(c"max_worker_processes") {
+        let hint = "Raise max_worker_processes here, and restart the server.";
+        problems.add(failure!(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED, hint, "no background worker is free"));
+    }
+    Ok(())
+}
+
+/// What the provider must have. It also settles who wins a tie.
+pub fn check_there(subscription: &mut Subscription, provider: &mut Provider, problems: &mut Problems) -> Result<()> {
+    let options = &subscription.options;
+    let needs = [(options.two_phase, "two_phase", 15), (options.origin == OriginFilter::None, "origin => 'none'", 16), (options.failover, "failover", 17)];
+    for (_, option, least) in needs.into_iter().filter(|&(wanted, _, least)| wanted && provider.major < least) {
+        let (hint, major) = ("Upgrade the provider, or leave the option out.", provider.major);
+        problems.add(failure!(ERRCODE_FEATURE_NOT_SUPPORTED, hint, "{option} needs PostgreSQL {least} on the provider, which runs {major}"));
+    }
+    let level = provider.vitals()?.wal_level;
+    if level != "logical" {
+        let hint = "Set wal_level = logical there, and restart it.";
+        problems.add(failure!(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, hint, "the provider's wal_level is {level}"));
+    }
+    problems.check(provider.require_publications(&subscription.publications));
+    let (theirs, ours) = (provider.identity()?, (server::system_identifier(), server::database().to_u32()));
+    let sql = "SELECT (extract(epoch FROM pg_postmaster_start_time()) * 1e6)::int8";
+    if theirs == ours && provider.value::<i64>(sql)? == catalog::value::<i64>(sql, &[])? {
+        let hint = "Each change would be applied again, for ever. Name another database.";
+        problems.add(failure!(ERRCODE_INVALID_PARAMETER_VALUE, hint, "the connection leads to this very database"));
+    }
+    // Servers that were cloned from one another share an identity, but not the moment of their start.
+    subscription.provider_wins_ties = (theirs, provider.value::<i64>(sql)?) > (ours, catalog::value(sql, &[])?);
+    Ok(())
+}
+
+pub fn check_new_slot(name: &str, provider: &mut Provider, problems: &mut Problems) -> Result<()> {
+    if provider.slot(name)?.is_some() {
+        problems.add(slot::name_is_taken(name));
+    } else if provider.vitals()?.free_slots < 1 {
+        let hint = "Raise max_replication_slots there and restart it, or drop a slot that nothing uses.";
+        problems.add(failure!(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED, hint, "all replication slots of the provider are in use"));
+    }
+    Ok(())
+}
+
+/// A slot that someone else has made. The subscription takes its `failover` from it.
+pub fn check_given_slot(subscription: &mut Subscription, provider: &mut Provider, problems: &mut Problems) -> Result<()> {
+    match provider.slot(&subscription.slot_name)? {
+        Some(slot) if slot.fits => subscription.options.failover |= slot.failover,
+        _ => {
+            let (hint, name) = ("Make it there with pg_create_logical_replication_slot.", &subscription.slot_name);
+            problems.add(failure!(ERRCODE_UNDEFINED_OBJECT, hint, "the provider's database has no pgoutput slot \"{name}\""));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,94 @@
+//! Changing a subscription's course, and putting its tables right.
+
+use pgrx::pg_sys::Oid;
+
+use super::subscriptions::connect;
+use super::waiting::Wait;
+use super::{owned, to_change, transaction_end};
+use crate::catalog::subscription::Subscription;
+use crate::catalog::tables::{self, Table};
+use crate::catalog::{self, held};
+use crate::error::{Error, Result, failure};
+use crate::lsn::Lsn;
+use crate::pg::backend::function::{Call, Reply};
+use crate::pg::backend::lock::Lock;
+use crate::subscriber::membership::{self, Problems};
+use crate::subscriber::verify::{self, Comparison, Findings};
+use crate::subscriber::{quarantine, sequences};
+
+pub fn refresh(call: &mut Call) -> Result<Reply> {
+    let subscription = to_change(call)?;
+    let (mut provider, mut problems) = (connect(&subscription)?, Problems::default());
+    provider.require_publications(&subscription.publications)?;
+    membership::refresh(&subscription, &mut provider, call.get("copy_data")?, &mut problems)?;
+    problems.into_result(&subscription.name).map(|()| Reply::Nothing)
+}
+
+fn not_subscribed(subscription: &Subscription, relation: Oid) -> Result<Error> {
+    let (hint, table, name) = ("inflow.tables lists its tables.", catalog::table_name(relation)?, &subscription.name);
+    Ok(failure!(ERRCODE_UNDEFINED_OBJECT, hint, "table {table} is not part of subscription \"{name}\""))
+}
+
+pub fn resync_table(call: &mut Call) -> Result<Reply> {
+    let (subscription, relation) = (to_change(call)?, call.oid("relation")?);
+    match tables::load(subscription.id)?.iter().find(|table| table.local() == relation) {
+        Some(table) => table.copy_again(subscription.id).map(|()| Reply::Nothing),
+        None => Err(not_subscribed(&subscription, relation)?),
+    }
+}
+
+pub fn skip_transaction(call: &mut Call) -> Result<Reply> {
+    let (mut subscription, lsn) = (to_change(call)?, call.get::<Lsn>("lsn")?);
+    let position = subscription.home_origin()?.progress(false)?;
+    // A table's backlog holds transactions that the stream has passed.
+    if lsn < position && tables::all_ready(subscription.id)? {
+        let (hint, name) = ("Pass the error_lsn that inflow.subscriptions shows.", &subscription.name);
+        return Err(failure!(ERRCODE_INVALID_PARAMETER_VALUE, hint, "subscription \"{name}\" is at {position}, and so past {lsn}"));
+    }
+    subscription.skip_lsn = Some(lsn);
+    subscription.save().map(|()| Reply::Nothing)
+}
+
+pub fn replay_quarantined(call: &mut Call) -> Result<Reply> {
+    let subscription = owned(call)?;
+    transaction_end::announce(&subscription);
+    quarantine::replay(&subscription).map(Reply::of)
+}
+
+pub fn discard_quarantined(call: &mut Call) -> Result<Reply> {
+    let (subscription, id) = (owned(call)?, call.get::<i64>("id")?);
+    transaction_end::announce(&subscription);
+    Lock::Quarantine(subscription.id).take();
+    if !held::quarantined(subscription.id)?.iter().any(|entry| entry.id == id) {
+        let (hint, name) = ("inflow.quarantine lists them.", &subscription.name);
+        return Err(failure!(ERRCODE_UNDEFINED_OBJECT, hint, "subscription \"{name}\" has no quarantined transaction {id}"));
+    }
+    held::delete(id).map(|()| Reply::Nothing)
+}
+
+pub fn sync_sequences(call: &mut Call) -> Result<Reply> {
+    sequences::sync(&owned(call)?).map(Reply::of)
+}
+
+pub fn verify(call: &mut Call) -> Result<Reply> {
+    let (subscription, repair) = (owned(call)?, call.get::<bool>("repair")?);
+    let only = call.get::<Option<u32>>("relation")?;
+    // Held changes are true differences, but repairing them would have their replay apply them twice.
+    let wait = Wait::new(call, &subscription, !repair)?;
+    let mut provider = connect(&subscription)?;
+    wait.until_current(&mut provider)?;
+    let published = provider.published_tables(&subscription.publications)?;
+    let (pairs, _no_longer_published) = membership::pair(tables::load(subscription.id)?, &published)?;
+    let wanted = |table: &&Table| only.is_none_or(|only| table.local_oid == only);
+    let chosen = pairs.iter().zip(&published).filter_map(|(table, remote)| Some((table.as_ref().filter(wanted)?, remote)));
+    let mut comparisons = chosen.map(|(table, remote)| Comparison::new(&subscription, &provider, table, remote)).collect::<Result<Vec<_>>>()?;
+    if let Some(relation) = only.filter(|_| comparisons.is_empty()) {
+        return Err(not_subscribed(&subscription, relation.into())?);
+    }
+    verify::run(&subscription, &mut provider, &mut comparisons, repair, |provider| wait.until_current(provider))?;
+    let row = |comparison: &Comparison| {
+        let Findings { compared, missing, extra, different } = comparison.findings;
+        [comparison.table.local_oid.into(), compared, missing, extra, different].map(|number| Some(number.to_string())).to_vec()
+    };
+    Ok(Reply::Rows(comparisons.iter().map(row).collect()))
+}

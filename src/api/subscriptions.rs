@@ -1,0 +1,261 @@
+//! A subscription's life: creating, altering, starting, stopping and dropping it.
+
+use pgrx::PgLogLevel;
+use pgrx::pg_sys::Oid;
+
+use super::{check_name, checks, owned, to_change, transaction_end};
+use crate::catalog::errors::{self, STREAM};
+use crate::catalog::subscription::{SlotState, Subscription};
+use crate::catalog::tables::{self, Table, TableState};
+use crate::catalog::{self, held};
+use crate::error::{Error, Report, Result, failure};
+use crate::origin::ReplicationOrigin;
+use crate::pg::backend::connection::check_connection_string;
+use crate::pg::backend::function::{Call, Reply};
+use crate::pg::backend::server;
+use crate::pg::{report, user};
+use crate::provider::{Provider, usual_patience};
+use crate::shared::{self, Entry, Field};
+use crate::subscriber::membership::{self, Problems};
+use crate::crash_point;
+
+pub fn connect(subscription: &Subscription) -> Result<Provider> {
+    Provider::connect(subscription, Some("check"), usual_patience())
+}
+
+pub fn require_free_name(name: &str) -> Result<()> {
+    check_name("subscription", name)?;
+    match Subscription::by_name(name)? {
+        Some(_) => Err(failure!(ERRCODE_DUPLICATE_OBJECT, "Choose another name.", "subscription \"{name}\" already exists")),
+        None => Ok(()),
+    }
+}
+
+pub fn create(call: &mut Call) -> Result<Reply> {
+    shared::require_preload()?;
+    catalog::require_matching_version()?;
+    let name: String = call.get("name")?;
+    require_free_name(&name)?;
+    let (copy_data, create_slot) = (call.get("copy_data")?, call.get("create_slot")?);
+    let mut subscription = Subscription {
+        id: catalog::new_id(),
+        owner_oid: user::current().into(),
+        connection: call.get("connection")?,
+        publications: call.get("publications")?,
+        enabled: call.get("enabled")?,
+        slot_name: call.get::<Option<String>>("slot_name")?.unwrap_or_else(|| checks::default_slot_name(&name)),
+        slot_state: if create_slot { SlotState::Wanted } else { SlotState::Given },
+        skip_lsn: None,
+        disabled_at_lsn: None,
+        provider_wins_ties: false,
+        options: checks::read_options(call, None)?,
+        name,
+    };
+    checks::check_publications(&subscription.publications)?;
+    checks::check_slot_name(&subscription.slot_name)?;
+
+    let mut problems = Problems::default();
+    checks::check_here(&subscription, &mut problems)?;
+    checks::check_capacity(subscription.enabled, &mut problems)?;
+    if let Some(mut provider) = problems.check(connect(&subscription)) {
+        checks::check_there(&mut subscription, &mut provider, &mut problems)?;
+        match create_slot {
+            true => checks::check_new_slot(&subscription.slot_name, &mut provider, &mut problems)?,
+            false => checks::check_given_slot(&mut subscription, &mut provider, &mut problems)?,
+        }
+        membership::refresh(&subscription, &mut provider, copy_data, &mut problems)?;
+    }
+    problems.into_result(&subscription.name)?;
+    subscription.save()?;
+    ReplicationOrigin::create(&subscription.origin_name())?;
+    transaction_end::register(&subscription)?;
+    Ok(Reply::Nothing)
+}
+
+/// The subscription with its processes stopped, as they left it.
+pub fn stopped(call: &Call) -> Result<Subscription> {
+    transaction_end::stop_workers(&to_change(call)?);
+    owned(call)
+}
+
+pub fn alter(call: &mut Call) -> Result<Reply> {
+    let before = to_change(call)?;
+    let mut after = before.clone();
+    after.options = checks::read_options(call, Some(&before.options))?;
+    after.connection = call.get::<Option<String>>("connection")?.unwrap_or(after.connection);
+    after.publications = call.get::<Option<Vec<String>>>("publications")?.unwrap_or(after.publications);
+    after.slot_name = call.get::<Option<String>>("slot_name")?.unwrap_or(after.slot_name);
+    after.owner_oid = call.get::<Option<u32>>("owner")?.unwrap_or(after.owner_oid);
+    after.name = call.get::<Option<String>>("new_name")?.unwrap_or(after.name);
+    checks::check_publications(&after.publications)?;
+    checks::check_slot_name(&after.slot_name)?;
+    if after.name != before.name {
+        require_free_name(&after.name)?;
+    }
+    if after.owner_oid != before.owner_oid && !crate::pg::compat::can_set_role(user::current(), after.owner()) {
+        let (hint, role) = ("A subscription can be given only to a role that you can become.", user::name(after.owner()));
+        return Err(failure!(ERRCODE_INSUFFICIENT_PRIVILEGE, hint, "must be able to SET ROLE \"{role}\""));
+    }
+    check_connection_string(&after.connection, !server::is_superuser(after.owner()))?;
+
+    let mut problems = Problems::default();
+    checks::check_here(&after, &mut problems)?;
+    // A new connection alone is not tried, since the provider that it names may not be there yet.
+    let demands = |of: &Subscription| (of.options.two_phase, of.options.origin, of.options.failover, of.publications.clone());
+    let asks_provider = demands(&after) != demands(&before) || call.get::<Option<Vec<String>>>("publications")?.is_some();
+    if let Some(mut provider) = asks_provider.then(|| problems.check(connect(&after))).flatten() {
+        checks::check_there(&mut after, &mut provider, &mut problems)?;
+        if before.options.two_phase && !after.options.two_phase && (provider.major < 18 || !before.prepared()?.is_empty()) {
+            let hint = "That needs PostgreSQL 18 on the provider, and no transaction that is still prepared.";
+            problems.add(failure!(ERRCODE_FEATURE_NOT_SUPPORTED, hint, "cannot turn two_phase off for subscription \"{}\"", after.name));
+        }
+        if call.get::<Option<Vec<String>>>("publications")?.is_some() {
+            membership::refresh(&after, &mut provider, call.get::<Option<bool>>("copy_data")?.unwrap_or(true), &mut problems)?;
+        }
+    }
+    problems.into_result(&after.name)?;
+    if after != before {
+        // A worker that has the old settings must not apply, or copy, anything after this commits.
+        after.slot_state = stopped(call)?.slot_state;
+        if after.slot_name != before.slot_name && after.slot_state == SlotState::Creating {
+            let hint = "Try again when it is there.";
+            return Err(failure!(ERRCODE_OBJECT_IN_USE, hint, "subscription \"{}\" is making its slot", after.name));
+        }
+        after.save()?;
+    }
+    match call.get("enabled")? {
+        Some(true) => start(after),
+        Some(false) => stop(after),
+        None if after.owner_oid != before.owner_oid && after.origin()?.is_some() => transaction_end::register(&after).map(|()| Reply::Nothing),
+        None => Ok(Reply::Nothing),
+    }
+}
+
+pub fn enable(call: &mut Call) -> Result<Reply> {
+    start(to_change(call)?)
+}
+
+fn start(mut subscription: Subscription) -> Result<Reply> {
+    shared::require_preload()?;
+    // One that was disabled before a dump or an upgrade knows its position. If another copy of it has used the slot since,
+    // the worker finds the slot ahead of that position, and refuses.
+    if let (None, Some(position)) = (subscription.origin()?, subscription.disabled_at_lsn) {
+        ReplicationOrigin::create(&subscription.origin_name())?.advance(position)?;
+    }
+    subscription.home_origin()?;
+    (subscription.enabled, subscription.disabled_at_lsn) = (true, None);
+    subscription.save()?;
+    transaction_end::register(&subscription)?;
+    Ok(Reply::Nothing)
+}
+
+pub fn disable(call: &mut Call) -> Result<Reply> {
+    stop(stopped(call)?)
+}
+
+fn stop(mut subscription: Subscription) -> Result<Reply> {
+    transaction_end::stop_workers(&subscription);
+    if let Some(origin) = subscription.origin()? {
+        // A dump holds no prepared transaction, so with one the position would not be the whole truth.
+        let is_whole = subscription.slot_state == SlotState::Ready && subscription.prepared()?.is_empty();
+        subscription.disabled_at_lsn = Some(origin.progress(true)?).filter(|_| is_whole);
+    }
+    subscription.enabled = false;
+    subscription.save().map(|()| Reply::Nothing)
+}
+
+/// Connects now, so that a provider that is away is an error of the call, and drops the slot just before the commit.
+fn drop_slot_at_commit(subscription: &Subscription) -> Result<()> {
+    if subscription.slot_state == SlotState::Wanted {
+        return Ok(());
+    }
+    let slot = subscription.slot_name.clone();
+    let explain = move |error: Error| -> Error {
+        let report = error.into_report();
+        let message = format!("could not drop replication slot \"{slot}\": {}", report.message);
+        let hint = "To leave the slot, pass drop_slot => false. It holds WAL on the provider until it is dropped there.";
+        Report { message, ..report }.hint(hint).into()
+    };
+    let (mut provider, slot) = (connect(subscription).map_err(&explain)?, subscription.slot_name.clone());
+    transaction_end::before_commit(move || {
+        crash_point::reached("before_slot_drop");
+        provider.drop_slot(&slot).map_err(explain)?;
+        crash_point::reached("after_slot_drop");
+        Ok(())
+    });
+    Ok(())
+}
+
+fn warn_of_prepared(subscription: &Subscription) -> Result<()> {
+    for gid in subscription.prepared()? {
+        let hint = "It holds its locks until you run COMMIT PREPARED or ROLLBACK PREPARED.";
+        report::tell(PgLogLevel::WARNING, failure!(ERRCODE_WARNING, hint, "prepared transaction \"{gid}\" is left behind"));
+    }
+    Ok(())
+}
+
+pub fn drop(call: &mut Call) -> Result<Reply> {
+    let (drop_slot, if_exists): (bool, bool) = (call.get("drop_slot")?, call.get("if_exists")?);
+    if if_exists && Subscription::by_name(&call.get::<String>("name")?)?.is_none() {
+        return Ok(Reply::Nothing);
+    }
+    let subscription = stopped(call)?;
+    match subscription.origin()? {
+        Some(origin) => {
+            if drop_slot {
+                drop_slot_at_commit(&subscription)?;
+            }
+            // A rollback would not bring back its progress.
+            transaction_end::before_commit(move || origin.drop());
+        }
+        None => {
+            let (hint, slot) = ("If no other database uses it, drop it on the provider.", &subscription.slot_name);
+            let notice = failure!(ERRCODE_SUCCESSFUL_COMPLETION, hint, "replication slot \"{slot}\" stays, since the subscription was made elsewhere");
+            report::tell(PgLogLevel::NOTICE, notice);
+        }
+    }
+    warn_of_prepared(&subscription)?;
+    subscription.delete()?;
+    transaction_end::unregister(&subscription);
+    Ok(Reply::Nothing)
+}
+
+pub fn restart(call: &mut Call) -> Result<Reply> {
+    shared::require_preload()?;
+    let (before, copy_data) = (stopped(call)?, call.get::<bool>("copy_data")?);
+    let slot_name = call.get::<Option<String>>("slot_name")?.unwrap_or(before.slot_name.clone());
+    checks::check_slot_name(&slot_name)?;
+    let mut after =
+        Subscription { slot_name, slot_state: SlotState::Wanted, enabled: true, skip_lsn: None, disabled_at_lsn: None, ..before.clone() };
+    let (mut provider, mut problems) = (connect(&after)?, Problems::default());
+    checks::check_there(&mut after, &mut provider, &mut problems)?;
+    let owns_slot = before.origin()?.is_some() && before.slot_state != SlotState::Wanted;
+    if !owns_slot || after.slot_name != before.slot_name {
+        checks::check_new_slot(&after.slot_name, &mut provider, &mut problems)?;
+    }
+    if owns_slot {
+        drop_slot_at_commit(&before)?;
+    }
+    held::delete_all(after.id)?;
+    errors::clear(after.id, STREAM)?;
+    // The provider may be a new one, on which the old OIDs mean nothing.
+    let followed: Vec<Oid> = tables::load(after.id)?.iter().map(Table::local).collect();
+    tables::delete_all(after.id)?;
+    membership::refresh(&after, &mut provider, copy_data, &mut problems)?;
+    problems.into_result(&after.name)?;
+    for table in tables::load(after.id)?.iter().filter(|table| table.state == TableState::Pending && followed.contains(&table.local())) {
+        table.copy_again(after.id)?;
+    }
+    warn_of_prepared(&before)?;
+    after.save()?;
+    ReplicationOrigin::find_or_create(&after.origin_name())?;
+    transaction_end::register(&after)?;
+    for field in [Field::Applied, Field::Received, Field::ProviderLsn] {
+        Entry::find(server::database(), after.id).inspect(|entry| entry.set(field, 0));
+    }
+    Ok(Reply::Nothing)
+}
+
+pub fn connection(call: &mut Call) -> Result<Reply> {
+    Ok(Reply::of(owned(call)?.connection))
+}

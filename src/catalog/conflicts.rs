@@ -1,0 +1,55 @@
+//! The log of conflicts, and the record of which local transactions wrote the provider's rows.
+
+use pgrx::pg_sys::{Oid, TransactionId};
+
+use super::run;
+use crate::error::Result;
+use crate::lsn::Lsn;
+use crate::pg::backend::server;
+use crate::pg::backend::spi::Time;
+use crate::settings;
+
+pub struct Conflict<'a> {
+    pub relation: Oid,
+    pub kind: &'a str,
+    pub resolution: &'a str,
+    pub local_row: Option<String>,
+    pub remote_row: String,
+    pub source_lsn: Option<Lsn>,
+}
+
+pub fn record(subscription: i64, conflict: &Conflict) -> Result<()> {
+    let Conflict { relation, kind, resolution, local_row, remote_row, source_lsn } = conflict;
+    run(
+        "INSERT INTO inflow.conflict_log (subscription_id, relation, kind, resolution, local_row, remote_row, source_lsn)
+         VALUES ($1, $2, $3, $4, $5::jsonb, $6::jsonb, $7)",
+        &[&subscription, relation, kind, resolution, local_row, remote_row, source_lsn],
+    )
+    .map(drop)
+}
+
+/// Removes what is past its time, a bounded amount at once. Returns whether more may be left.
+pub fn prune(subscription: i64) -> Result<bool> {
+    const AT_ONCE: i64 = 10_000;
+    // An id that is half-way round could soon be another transaction's.
+    run("DELETE FROM inflow.own_transaction WHERE subscription_id = $1 AND age(xid::text::xid) > 1e9", &[&subscription])?;
+    let cutoff = Time(server::now() - settings::conflict_retention().as_micros() as i64);
+    let sql = "DELETE FROM inflow.conflict_log WHERE id = ANY (ARRAY(
+                   SELECT id FROM inflow.conflict_log WHERE subscription_id = $1 AND occurred_at < $2 LIMIT $3))";
+    Ok(run(sql, &[&subscription, &cutoff, &AT_ONCE])? == AT_ONCE as u64)
+}
+
+/// Only the worker holds the origin, so a copy, a replay or a repair commits without it. This keeps their rows from
+/// passing for local writes.
+pub fn mark_transaction_as_own(subscription: i64) -> Result<()> {
+    if server::tracks_commit_times() {
+        let sql = "INSERT INTO inflow.own_transaction VALUES ($1, $2) ON CONFLICT DO NOTHING";
+        run(sql, &[&subscription, &server::transaction_id()])?;
+    }
+    Ok(())
+}
+
+pub fn is_own_transaction(subscription: i64, xid: TransactionId) -> Result<bool> {
+    let sql = "SELECT FROM inflow.own_transaction WHERE (subscription_id, xid) = ($1, $2)";
+    Ok(run(sql, &[&subscription, &i64::from(xid.into_inner())])? == 1)
+}

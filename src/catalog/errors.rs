@@ -1,0 +1,62 @@
+//! The errors that stand against a subscription.
+
+use pgrx::pg_sys::Oid;
+
+use super::{first, run};
+use crate::error::{Error, Report, Result};
+use crate::lsn::Lsn;
+
+/// In place of a table's id, for an error of the stream.
+pub const STREAM: i64 = 0;
+
+/// An error, and where in the stream it struck.
+#[derive(Debug)]
+pub struct Trouble {
+    pub report: Report,
+    pub relation: Option<Oid>,
+    pub row_key: Option<String>,
+    pub lsn: Option<Lsn>,
+}
+
+impl From<Error> for Box<Trouble> {
+    fn from(error: Error) -> Self {
+        Box::new(Trouble { report: error.into_report(), relation: None, row_key: None, lsn: None })
+    }
+}
+
+pub fn record(subscription: i64, table_id: i64, trouble: &Trouble) -> Result<()> {
+    let Report { sqlstate, message, detail, hint, context } = &trouble.report;
+    let detail = [detail, context].into_iter().flatten().cloned().reduce(|detail, context| format!("{detail}\n{context}"));
+    // An error's text can quote bytes that the database's encoding cannot hold.
+    let storable = |text: &String| {
+        let converted = crate::pg::text::convert_lossily(text.replace('\0', "").as_bytes(), true);
+        crate::pg::text::from_server(&converted).into_owned()
+    };
+    clear(subscription, table_id)?;
+    run(
+        "INSERT INTO inflow.subscription_error VALUES ($1, $2, $3, $4, $5, $6, $7, $8::jsonb, $9)",
+        &[
+            &subscription,
+            &table_id,
+            &sqlstate.as_str(),
+            &storable(message),
+            &detail.as_ref().map(storable),
+            &hint.as_ref().map(storable),
+            &trouble.relation,
+            &trouble.row_key,
+            &trouble.lsn,
+        ],
+    )
+    .map(drop)
+}
+
+pub fn clear(subscription: i64, table_id: i64) -> Result<()> {
+    let sql = "DELETE FROM inflow.subscription_error WHERE (subscription_id, table_id) = ($1, $2)";
+    run(sql, &[&subscription, &table_id]).map(drop)
+}
+
+/// If an error stands against the stream: its position, or zero for one that has none.
+pub fn standing(subscription: i64) -> Result<Option<Lsn>> {
+    let sql = "SELECT coalesce(source_lsn, '0/0') FROM inflow.subscription_error WHERE (subscription_id, table_id) = ($1, $2)";
+    first(sql, &[&subscription, &STREAM])
+}

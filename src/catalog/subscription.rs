@@ -1,0 +1,192 @@
+//! A subscription's row.
+
+use pgrx::pg_sys::Oid;
+use serde::{Deserialize, Serialize};
+
+use super::{first, query, run, to_json, value};
+use crate::error::{Result, failure};
+use crate::lsn::Lsn;
+use crate::origin::ReplicationOrigin;
+use crate::pg::backend::server;
+
+macro_rules! choices {
+    ($($(#[$about:meta])* $name:ident { $($(#[$note:meta])* $choice:ident),+ $(,)? })+) => {$(
+        $(#[$about])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        #[serde(rename_all = "snake_case")]
+        pub enum $name { $($(#[$note])* $choice),+ }
+    )+};
+}
+
+choices! {
+    Format { Auto, Text, Binary }
+    OriginFilter { Any, None }
+    SynchronousCommit { Off, Local, RemoteWrite, On, RemoteApply }
+    OnConflict { Error, ApplyRemote, KeepLocal, NewestWins }
+    OnError { Retry, Disable, Quarantine }
+    /// A slot is made once. The states before `Ready` let a worker tell its own unfinished work from another's slot.
+    SlotState {
+        /// The worker is to make it. One that exists is someone else's.
+        Wanted,
+        /// A worker began to make it. One that exists is ours, but its snapshot is lost.
+        Creating,
+        /// It exists, and the stream starts wherever it stands.
+        Given,
+        /// The origin holds the position, and the slot must not be ahead of that.
+        Ready,
+    }
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Options {
+    pub create_tables: bool,
+    pub format: Format,
+    pub streaming: bool,
+    pub two_phase: bool,
+    pub origin: OriginFilter,
+    pub failover: bool,
+    pub run_as_owner: bool,
+    pub synchronous_commit: SynchronousCommit,
+    pub group_transactions: bool,
+    pub on_conflict: OnConflict,
+    pub on_error: OnError,
+    pub follow_schema: bool,
+}
+
+/// The word by which SQL knows a choice.
+pub fn word(choice: impl Serialize) -> String {
+    to_json(&choice).trim_matches('"').to_owned()
+}
+
+/// Not `Debug`, so that the connection string cannot slip into a message.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Subscription {
+    pub id: i64,
+    pub name: String,
+    pub owner_oid: u32,
+    pub connection: String,
+    pub publications: Vec<String>,
+    pub enabled: bool,
+    pub slot_name: String,
+    pub slot_state: SlotState,
+    pub skip_lsn: Option<Lsn>,
+    /// The origin's position while it is disabled, which a dump or `pg_upgrade` carries where an origin cannot go.
+    pub disabled_at_lsn: Option<Lsn>,
+    /// For `newest_wins`. Two servers that follow each other come to opposite values.
+    pub provider_wins_ties: bool,
+    #[serde(flatten)]
+    pub options: Options,
+}
+
+const SELECT: &str = "SELECT *, owner::oid::int8 AS owner_oid FROM inflow.subscription_config";
+
+impl Subscription {
+    pub fn by_id(id: i64) -> Result<Option<Self>> {
+        first(&format!("{SELECT} WHERE id = $1"), &[&id])
+    }
+
+    pub fn by_name(name: &str) -> Result<Option<Self>> {
+        first(&format!("{SELECT} WHERE name = $1"), &[&name])
+    }
+
+    pub fn named(name: &str) -> Result<Self> {
+        let hint = "inflow.subscriptions lists this database's subscriptions.";
+        Self::by_name(name)?.ok_or_else(|| failure!(ERRCODE_UNDEFINED_OBJECT, hint, "subscription \"{name}\" does not exist"))
+    }
+
+    /// Keeps others from changing the subscription or its tables until the transaction ends.
+    pub fn lock(id: i64) -> Result<()> {
+        run("SELECT FROM inflow.subscription_config WHERE id = $1 FOR UPDATE", &[&id]).map(drop)
+    }
+
+    /// The id and owner of each subscription that belongs here. This must work on every version of the catalog.
+    pub fn at_home() -> Result<Vec<(i64, u32)>> {
+        query(
+            "SELECT json_build_array(id, owner::oid::int8) AS pair FROM inflow.subscription_config
+             WHERE $1 || id IN (SELECT roname FROM pg_replication_origin)",
+            &[&origin_prefix(server::database())],
+        )
+    }
+
+    pub fn owner(&self) -> Oid {
+        self.owner_oid.into()
+    }
+
+    pub fn origin_name(&self) -> String {
+        format!("{}{}", origin_prefix(server::database()), self.id)
+    }
+
+    /// `None` for a subscription that came here by a restore, a clone or `pg_upgrade`.
+    pub fn origin(&self) -> Result<Option<ReplicationOrigin>> {
+        ReplicationOrigin::find(&self.origin_name())
+    }
+
+    pub fn home_origin(&self) -> Result<ReplicationOrigin> {
+        let hint = "If it was disabled before the dump or upgrade, inflow.enable_subscription resumes it. Otherwise its \
+                    position is unknown: start over with inflow.restart_subscription.";
+        let name = &self.name;
+        self.origin()?.ok_or_else(|| {
+            failure!(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, hint, "subscription \"{name}\" came here by a restore, a clone or pg_upgrade")
+        })
+    }
+
+    /// The name under which the provider's transaction `xid` is prepared here.
+    pub fn gid(&self, xid: u32) -> String {
+        format!("{}_{xid}", self.origin_name())
+    }
+
+    /// The names of its prepared transactions.
+    pub fn prepared(&self) -> Result<Vec<String>> {
+        query("SELECT gid FROM pg_prepared_xacts WHERE starts_with(gid, $1 || '_')", &[&self.origin_name()])
+    }
+
+    /// Writes the whole row. The caller has locked it and read it since, or it is new.
+    pub fn save(&self) -> Result<()> {
+        const COLUMNS: &str = "name, owner, connection, publications, enabled, slot_name, slot_state, skip_lsn, \
+            disabled_at_lsn, provider_wins_ties, create_tables, format, streaming, two_phase, origin, failover, \
+            run_as_owner, synchronous_commit, group_transactions, on_conflict, on_error, follow_schema";
+        let row = format!(
+            "SELECT {COLUMNS} FROM jsonb_populate_record(NULL::inflow.subscription_config,
+                 $2::jsonb || jsonb_build_object('owner', $2::jsonb ->> 'owner_oid'))"
+        );
+        let sql = format!(
+            "INSERT INTO inflow.subscription_config (id, {COLUMNS}) SELECT $1, * FROM ({row}) AS row
+             ON CONFLICT (id) DO UPDATE SET ({COLUMNS}) = ({row})"
+        );
+        run(&sql, &[&self.id, &to_json(self)]).map(drop)
+    }
+
+    pub fn set_slot_state(&mut self, state: SlotState) -> Result<()> {
+        self.slot_state = state;
+        run("UPDATE inflow.subscription_config SET slot_state = $2 WHERE id = $1", &[&self.id, &word(state)]).map(drop)
+    }
+
+    pub fn disable_after_error(id: i64) -> Result<()> {
+        run("UPDATE inflow.subscription_config SET enabled = false WHERE id = $1", &[&id]).map(drop)
+    }
+
+    /// Removes it with all that it has stored. Its origin and slot are the caller's to remove.
+    pub fn delete(&self) -> Result<()> {
+        super::held::delete_all(self.id)?;
+        super::tables::delete_all(self.id)?;
+        for table in ["subscription_error", "conflict_log", "own_transaction"] {
+            run(&format!("DELETE FROM inflow.{table} WHERE subscription_id = $1"), &[&self.id])?;
+        }
+        run("DELETE FROM inflow.subscription_config WHERE id = $1", &[&self.id]).map(drop)
+    }
+}
+
+fn origin_prefix(database: Oid) -> String {
+    format!("inflow_{}_", database.to_u32())
+}
+
+/// How many subscriptions a database has, as seen from any database of the server.
+pub fn count_in(database: Oid) -> Result<i64> {
+    let sql = "SELECT count(*) FROM pg_replication_origin WHERE roname ~ ('^' || $1 || '[0-9]+$')";
+    let count = |sql: &str| crate::pg::backend::spi::query(sql, &[&origin_prefix(database)], crate::pg::backend::spi::Plan::Once);
+    Ok(super::with_safe_names(|| count(sql))?.pop().unwrap_or(0))
+}
+
+pub fn origin_count() -> Result<i64> {
+    value("SELECT count(*) FROM pg_replication_origin", &[])
+}

@@ -1,0 +1,154 @@
+//! The tables of a subscription.
+
+use pgrx::pg_sys::Oid;
+use serde::{Deserialize, Serialize};
+
+use super::subscription::word;
+use super::tapes::Tapes;
+use super::{new_id, query, run, to_json};
+use crate::error::Result;
+use crate::lsn::Lsn;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TableState {
+    /// Its changes are ignored: the snapshot of its copy is yet to be taken.
+    Pending,
+    /// A copier may take it. From here on, its changes go to its backlog.
+    Copying,
+    /// Its rows are in. Its backlog is yet to be applied.
+    Copied,
+    Ready,
+}
+
+/// The provider's table as it was when we last compared, so that `follow_schema` can tell what has changed since.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct KnownLayout {
+    /// By number, with those that have vanished.
+    pub columns: Vec<KnownColumn>,
+    /// The highest column number in use then.
+    pub last_number: i16,
+    /// Changes when the table is rewritten.
+    pub storage: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct KnownColumn {
+    pub number: i16,
+    /// The local column's name. Empty for one that came and went before we saw it.
+    pub name: String,
+    pub former_names: Vec<String>,
+    pub type_oid: u32,
+    pub typmod: i32,
+    pub not_null: bool,
+    pub vanished: bool,
+}
+
+/// One attempt at following a table. Copying it again makes a new row with a new id, so that the work of an earlier
+/// copy can never be taken for this one's.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct Table {
+    pub id: i64,
+    pub local_oid: u32,
+    pub remote_oid: u32,
+    pub remote_schema: String,
+    pub remote_name: String,
+    pub remote_layout: KnownLayout,
+    pub state: TableState,
+    pub replace_rows: bool,
+    /// Its copy holds the transactions that committed before this.
+    pub copied_at_lsn: Lsn,
+}
+
+const SELECT: &str = "SELECT *, relation::oid::int8 AS local_oid FROM inflow.subscription_table WHERE subscription_id = $1";
+
+pub fn load(subscription: i64) -> Result<Vec<Table>> {
+    query(SELECT, &[&subscription])
+}
+
+pub fn load_one(subscription: i64, remote_oid: u32) -> Result<Option<Table>> {
+    super::first(&format!("{SELECT} AND remote_oid = $2"), &[&subscription, &i64::from(remote_oid)])
+}
+
+pub fn all_ready(subscription: i64) -> Result<bool> {
+    let sql = "SELECT NOT EXISTS (SELECT FROM inflow.subscription_table WHERE subscription_id = $1 AND state <> 'ready')";
+    super::value(sql, &[&subscription])
+}
+
+pub fn begin_copying(subscription: i64) -> Result<()> {
+    let sql = "UPDATE inflow.subscription_table SET state = 'copying' WHERE subscription_id = $1 AND state = 'pending'";
+    run(sql, &[&subscription]).map(drop)
+}
+
+pub fn delete_all(subscription: i64) -> Result<()> {
+    load(subscription)?.iter().try_for_each(|table| table.delete(subscription))
+}
+
+impl Table {
+    pub fn local(&self) -> Oid {
+        self.local_oid.into()
+    }
+
+    /// For messages.
+    pub fn label(&self) -> String {
+        format!("{}.{}", self.remote_schema, self.remote_name)
+    }
+
+    /// Stores it under a new id.
+    pub fn insert(&self, subscription: i64) -> Result<()> {
+        run(
+            "INSERT INTO inflow.subscription_table
+                 (id, subscription_id, relation, remote_oid, remote_schema, remote_name, remote_layout, state, replace_rows)
+             VALUES ($1, $2, $3, $4, $5, $6, $7::jsonb, $8, $9)",
+            &[
+                &new_id(),
+                &subscription,
+                &self.local(),
+                &i64::from(self.remote_oid),
+                &self.remote_schema,
+                &self.remote_name,
+                &to_json(&self.remote_layout),
+                &word(self.state),
+                &self.replace_rows,
+            ],
+        )
+        .map(drop)
+    }
+
+    pub fn save_remote(&self) -> Result<()> {
+        run(
+            "UPDATE inflow.subscription_table
+             SET (remote_oid, remote_schema, remote_name, remote_layout) = ($2, $3, $4, $5::jsonb) WHERE id = $1",
+            &[&self.id, &i64::from(self.remote_oid), &self.remote_schema, &self.remote_name, &to_json(&self.remote_layout)],
+        )
+        .map(drop)
+    }
+
+    pub fn delete(&self, subscription: i64) -> Result<()> {
+        run("DELETE FROM inflow.subscription_table WHERE id = $1", &[&self.id])?;
+        super::errors::clear(subscription, self.id)?;
+        Tapes::Backlog.delete(self.id)
+    }
+
+    /// Has it copied again, in place of the rows that it has.
+    pub fn copy_again(&self, subscription: i64) -> Result<()> {
+        self.delete(subscription)?;
+        Table { state: TableState::Pending, replace_rows: true, ..self.clone() }.insert(subscription)
+    }
+
+    pub fn is_in_state(&self, state: TableState) -> Result<bool> {
+        Ok(run("SELECT FROM inflow.subscription_table WHERE id = $1 AND state = $2", &[&self.id, &word(state)])? == 1)
+    }
+
+    /// False if the row is gone, and the copy is no longer wanted.
+    pub fn mark_copied(&self, lsn: Lsn, rows: u64) -> Result<bool> {
+        let sql = "UPDATE inflow.subscription_table SET (state, copied_at_lsn, rows_copied) = ('copied', $2, $3)
+                   WHERE id = $1 AND state = 'copying'";
+        Ok(run(sql, &[&self.id, &lsn, &(rows as i64)])? == 1)
+    }
+
+    /// False if the row is gone.
+    pub fn mark_ready(&self) -> Result<bool> {
+        Ok(run("UPDATE inflow.subscription_table SET state = 'ready' WHERE id = $1", &[&self.id])? == 1)
+    }
+}

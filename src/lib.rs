@@ -1,0 +1,88 @@
+//! Write a PostgreSQL replication subscriber, for any source, in safe Rust.
+//!
+//! This crate is the `pg_inflow` extension, and a library for other [pgrx] extensions. As a library it brings no SQL
+//! objects, workers, settings or module symbols, and it hides the differences between PostgreSQL 14 to 18.
+//!
+//! ```toml
+//! pg_inflow = { version = "0.1", default-features = false }
+//! ```
+//!
+//! # A tour
+//!
+//! A subscriber does two things: it writes rows, and it remembers how far it has come. A [`RelationWriter`] does the
+//! first, a [`ReplicationOrigin`] the second, and [`transaction`] commits both together, so that each change is applied
+//! exactly once, whatever crashes.
+//!
+//! ```no_run
+//! use pg_inflow::{Lsn, RelationWriter, ReplicationOrigin, Result, transaction};
+//! use pgrx::datum::TimestampWithTimeZone;
+//!
+//! struct Change { position: Lsn, time: TimestampWithTimeZone, id: i32, name: String }
+//! # fn changes_after(_: Lsn) -> Vec<Change> { Vec::new() }
+//!
+//! // In a background worker that is connected to a database:
+//! fn follow() -> Result<()> {
+//!     let session = transaction(|| ReplicationOrigin::find_or_create("shop")?.setup_session())?;
+//!     for change in changes_after(session.progress()) {
+//!         transaction(|| {
+//!             session.set_transaction_origin(change.position, change.time)?;
+//!             let mut users = RelationWriter::open_by_name("public", "users")?;
+//!             let mut row = users.new_row();
+//!             row.set("id", change.id)?.set("name", &change.name)?;
+//!             match users.find(&row)? {
+//!                 None => users.insert(&row),
+//!                 Some(local) if local.commit_time() > Some(change.time) => Ok(()),
+//!                 Some(local) => users.update_found(&local, &row).map(drop),
+//!             }
+//!         })?;
+//!     }
+//!     Ok(())
+//! }
+//! ```
+//!
+//! - A [`Row`] takes Rust values, and a [`ReplicatedRow`] the text or binary that a source sends. Both can be kept for
+//!   as long as the table's [`Descriptor`] stays the same.
+//! - A [`FoundRow`] says who wrote the local row, and when, which is what settling a conflict needs.
+//! - [`Error`] says which failures are returned and which are raised. [`subtransaction`] tries a write and goes on.
+//!
+//! `examples/json_feed` in the repository is a whole extension built this way.
+
+mod cell;
+mod error;
+mod lsn;
+mod origin;
+mod pg;
+mod writer;
+
+#[cfg(feature = "extension")]
+mod api;
+#[cfg(feature = "extension")]
+mod catalog;
+#[cfg(feature = "extension")]
+mod crash_point;
+#[cfg(feature = "extension")]
+mod extension;
+#[cfg(feature = "extension")]
+mod inbox;
+#[cfg(feature = "extension")]
+mod protocol;
+#[cfg(feature = "extension")]
+mod provider;
+#[cfg(feature = "extension")]
+mod quote;
+#[cfg(feature = "extension")]
+mod settings;
+#[cfg(feature = "extension")]
+mod shared;
+#[cfg(feature = "extension")]
+mod subscriber;
+#[cfg(feature = "extension")]
+mod worker;
+
+pub use cell::Cell;
+pub use error::{Error, Report, Result, SqlState};
+pub use lsn::{Lsn, ParseLsnError};
+pub use origin::{OriginSession, ReplicationOrigin};
+pub use pg::table::{Authorship, Column, Descriptor, Outcome, Traits};
+pub use pg::transaction::{prepared_transaction, subtransaction, transaction};
+pub use writer::{AsRow, ColumnRef, FoundRow, FromColumn, RelationWriter, ReplicatedRow, Row, ToColumn, WriterOptions};

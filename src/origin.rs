@@ -1,0 +1,188 @@
+//! The public types for replication origins.
+
+use std::ffi::CString;
+use std::marker::PhantomData;
+
+use pgrx::datum::TimestampWithTimeZone;
+use pgrx::pg_sys::RepOriginId;
+
+use crate::error::{Error, Result};
+use crate::lsn::Lsn;
+use crate::pg::origin::{self as server, Stamp};
+use crate::pg::{compat, text, transaction};
+
+const LONGEST_NAME: usize = 512;
+
+/// A named source of replicated changes, and how far they have been applied. All databases of a server share origins.
+///
+/// The checks are those of the `pg_replication_origin_*` functions, except for privileges, which are the calling
+/// extension's to decide. Finding, creating, dropping and advancing need a transaction.
+///
+/// ```no_run
+/// # use pg_inflow::*;
+/// # fn example() -> Result<()> {
+/// let session = transaction(|| ReplicationOrigin::find_or_create("shop")?.setup_session())?;
+/// let resume_after: Lsn = session.progress();
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ReplicationOrigin {
+    id: RepOriginId,
+    name: String,
+}
+
+fn server_name(name: &str) -> Result<CString> {
+    if name.is_empty() || name.len() > LONGEST_NAME || name.contains('\0') {
+        return Err(Error::InvalidOriginName);
+    }
+    text::to_server_c(name)
+}
+
+impl ReplicationOrigin {
+    /// The origin with this name, if there is one.
+    pub fn find(name: &str) -> Result<Option<Self>> {
+        transaction::require("finding a replication origin")?;
+        Ok(server::find(&server_name(name)?)?.map(|id| ReplicationOrigin { id, name: name.to_owned() }))
+    }
+
+    /// The origin with this name, which must exist.
+    pub fn get(name: &str) -> Result<Self> {
+        Self::find(name)?.ok_or_else(|| Error::UndefinedOrigin { name: name.to_owned() })
+    }
+
+    /// The origin with this id, such as [`FoundRow::commit_origin`](crate::FoundRow::commit_origin) gives.
+    pub fn find_by_id(id: RepOriginId) -> Result<Option<Self>> {
+        Ok(server::name(id)?.map(|name| ReplicationOrigin { id, name }))
+    }
+
+    /// Creates an origin. Names that start with `pg_` are reserved, and from PostgreSQL 16 `any` and `none`.
+    pub fn create(name: &str) -> Result<Self> {
+        transaction::require_writable("create a replication origin")?;
+        let keyword = compat::MAJOR >= 16 && ["any", "none"].iter().any(|word| name.eq_ignore_ascii_case(word));
+        if keyword || name.starts_with("pg_") {
+            return Err(Error::ReservedOriginName { name: name.to_owned() });
+        }
+        if Self::find(name)?.is_some() {
+            return Err(Error::DuplicateOrigin { name: name.to_owned() });
+        }
+        Ok(ReplicationOrigin { id: server::create(&server_name(name)?)?, name: name.to_owned() })
+    }
+
+    /// The origin with this name, created if need be.
+    pub fn find_or_create(name: &str) -> Result<Self> {
+        Self::find(name)?.map_or_else(|| Self::create(name), Ok)
+    }
+
+    /// The id that commits and WAL records carry.
+    pub fn id(&self) -> RepOriginId {
+        self.id
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Ids are used again, so a handle that was kept while its origin was dropped could hit another.
+    fn still_exists(&self) -> Result<()> {
+        let same = Self::find(&self.name)?.is_some_and(|present| present.id == self.id);
+        if same { Ok(()) } else { Err(Error::UndefinedOrigin { name: self.name.clone() }) }
+    }
+
+    /// Drops the origin. It raises 55006 if a session holds it. A rollback brings back its name, but not its progress.
+    pub fn drop(self) -> Result<()> {
+        self.still_exists()?;
+        server::drop(&server_name(&self.name)?)
+    }
+
+    /// Moves the origin forward to `lsn`, to set where a source starts. An earlier position changes nothing.
+    ///
+    /// This takes effect at once, and a rollback does not undo it. It raises 55006 if a session holds the origin.
+    pub fn advance(&self, lsn: Lsn) -> Result<()> {
+        self.still_exists()?;
+        server::advance(self.id, lsn, false)
+    }
+
+    /// Like [`advance`](Self::advance), but also backward.
+    pub fn move_to(&self, lsn: Lsn) -> Result<()> {
+        self.still_exists()?;
+        server::advance(self.id, lsn, true)
+    }
+
+    /// The position of the last commit under this origin. With `flush`, that commit is first made durable.
+    pub fn progress(&self, flush: bool) -> Result<Lsn> {
+        server::progress(self.id, flush)
+    }
+
+    /// Makes this the session's origin, until the result is dropped. It raises 55006 if another session holds it.
+    pub fn setup_session(&self) -> Result<OriginSession> {
+        if transaction::is_active() {
+            self.still_exists()?;
+        }
+        Ok(OriginSession { serial: server::setup_session(self.id)?, origin: self.clone(), _on_this_thread: PhantomData })
+    }
+
+    /// Runs `work`, inside a transaction, with its changes attributed to this origin and to the source transaction at
+    /// `lsn`. Logical decoding and the inbox see that; the origin does not move, and another session may hold it.
+    pub fn attribute<T>(&self, lsn: Lsn, time: TimestampWithTimeZone, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        transaction::require("attributing changes to an origin")?;
+        server::attribute(self.id, Stamp { lsn: lsn.into(), time: time.into() }, work)
+    }
+}
+
+/// This session's hold on an origin. Dropping it releases the origin.
+///
+/// Each commit records the origin, with the position and time that were last set, and the origin's progress moves with
+/// that commit, also across a crash. A rollback moves nothing, and takes back what was set inside it.
+///
+/// ```compile_fail,E0277
+/// # fn example(session: pg_inflow::OriginSession) {
+/// std::thread::spawn(move || drop(session));
+/// # }
+/// ```
+#[derive(Debug)]
+pub struct OriginSession {
+    origin: ReplicationOrigin,
+    serial: u64,
+    _on_this_thread: PhantomData<*const ()>,
+}
+
+impl OriginSession {
+    /// The origin that it holds.
+    pub fn origin(&self) -> &ReplicationOrigin {
+        &self.origin
+    }
+
+    /// The position to resume after. The commit that holds it is made durable first, so a source may be told of it.
+    pub fn progress(&self) -> Lsn {
+        self.origin.progress(true).expect("a session could not have been set up without room for origins")
+    }
+
+    /// Sets the source's position and commit time for this commit and later ones. The time becomes the local commit
+    /// timestamp. Called inside a transaction, it makes that one move the origin even if it writes nothing.
+    pub fn set_transaction_origin(&self, lsn: Lsn, committed_at: TimestampWithTimeZone) -> Result<()> {
+        if transaction::is_active() {
+            server::require_session(self.serial)?;
+            server::force_commit_record()?;
+        }
+        self.set_for_later(lsn, committed_at)
+    }
+
+    pub(crate) fn set_for_later(&self, lsn: Lsn, committed_at: TimestampWithTimeZone) -> Result<()> {
+        server::set_stamp(self.serial, Stamp { lsn: lsn.into(), time: committed_at.into() })
+    }
+
+    /// Commits or rolls back a [prepared transaction](crate::prepared_transaction), and moves the origin to `lsn` in
+    /// the same step. For a background worker, outside a transaction.
+    pub fn finish_prepared(&self, gid: &str, commit: bool, lsn: Lsn, time: TimestampWithTimeZone) -> Result<()> {
+        transaction::require_idle_worker("finishing a prepared transaction")?;
+        self.set_for_later(lsn, time)?;
+        transaction::finish_prepared(gid, commit)
+    }
+}
+
+impl Drop for OriginSession {
+    fn drop(&mut self) {
+        server::reset_session(self.serial);
+    }
+}

@@ -1,0 +1,221 @@
+//! A logical replication connection, through the server's `libpqwalreceiver`.
+
+use std::cell::Cell;
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use pgrx::pg_sys::ffi::pg_guard_ffi_boundary as guarded;
+use pgrx::pg_sys::{self, WalRcvExecStatus, WalReceiverConn, WalReceiverFunctionsType};
+
+use crate::error::{Error, Report, Result, SqlState, failure};
+use crate::pg::report::catch;
+use crate::pg::{compat, memory, sys, text, transaction};
+
+const FILLED_IN: &str = "the library fills in every function";
+
+pub struct Connection {
+    raw: *mut WalReceiverConn,
+    library: &'static WalReceiverFunctionsType,
+    socket: Option<c_int>,
+}
+
+pub enum Received<'a> {
+    Message(&'a [u8]),
+    NothingYet,
+    End,
+}
+
+fn library() -> &'static WalReceiverFunctionsType {
+    // SAFETY: loading the library sets the pointer to a static table.
+    unsafe {
+        if pg_sys::WalReceiverFunctions.is_null() {
+            pg_sys::load_file(c"libpqwalreceiver".as_ptr(), false);
+        }
+        pg_sys::WalReceiverFunctions.as_ref().expect("libpqwalreceiver did not initialize")
+    }
+}
+
+/// One of libpq's functions, which the library has brought in.
+///
+/// # Safety
+/// `F` must be that function's type.
+unsafe fn libpq<F>(name: &CStr) -> F {
+    // SAFETY: by the caller's promise; a missing function raises an error.
+    unsafe {
+        let function = pg_sys::load_external_function(c"libpqwalreceiver".as_ptr(), name.as_ptr(), true, null_mut());
+        std::mem::transmute_copy(&function)
+    }
+}
+
+/// libpq's `PQconninfoOption`.
+#[repr(C)]
+struct ConnectionOption {
+    keyword: *const c_char,
+    _environment_and_default: [*const c_char; 2],
+    value: *const c_char,
+    _label_and_style: [*const c_char; 2],
+    _size: c_int,
+}
+
+/// Checks a connection string's syntax, and that it holds a password if it must.
+pub fn check_connection_string(conninfo: &str, needs_password: bool) -> Result<()> {
+    type Parse = unsafe extern "C" fn(*const c_char, *mut *mut c_char) -> *mut ConnectionOption;
+    let conninfo = text::to_server_c(conninfo)?;
+    let mut has_password = false;
+    // SAFETY: the types are libpq's. The options end at a null keyword, and are freed after they are read.
+    unsafe {
+        let options = libpq::<Parse>(c"PQconninfoParse")(conninfo.as_ptr(), null_mut());
+        if options.is_null() {
+            // libpq's own message quotes the string, password and all.
+            let hint = "Use keyword=value pairs, as in host=db1 dbname=shop, or a postgresql:// URI.";
+            return Err(failure!(ERRCODE_SYNTAX_ERROR, hint, "invalid connection string syntax"));
+        }
+        for option in (0..).map(|at| &*options.add(at)).take_while(|option| !option.keyword.is_null()) {
+            has_password |= CStr::from_ptr(option.keyword) == c"password" && option.value.as_ref().is_some_and(|&c| c != 0);
+        }
+        libpq::<unsafe extern "C" fn(*mut ConnectionOption)>(c"PQconninfoFree")(options);
+    }
+    if needs_password && !has_password { Err(password_required()) } else { Ok(()) }
+}
+
+fn password_required() -> Error {
+    let hint = "A role that is no superuser must put a password in the connection string, and the provider must ask for it.";
+    failure!(ERRCODE_S_R_E_PROHIBITED_SQL_STATEMENT_ATTEMPTED, hint, "password is required")
+}
+
+static TIMED_OUT: AtomicBool = AtomicBool::new(false);
+
+extern "C" fn on_timeout() {
+    TIMED_OUT.store(true, Ordering::Relaxed);
+    // SAFETY: these flags are made for signal handlers to set.
+    unsafe { (pg_sys::QueryCancelPending, pg_sys::InterruptPending) = (1, 1) };
+}
+
+/// The library waits for ever, but heeds a cancel. `call` must hold no resource of the server while it waits.
+fn within<T>(limit: Option<Duration>, call: impl FnOnce() -> T) -> Result<T> {
+    thread_local! {
+        static TIMER: Cell<Option<c_int>> = const { Cell::new(None) };
+    }
+    /// Any id past the server's own asks for a free one.
+    const FREE_ID: c_int = 1000;
+    // SAFETY: the timer is registered once, and stopped before the cancel that it may have left is taken back.
+    unsafe {
+        let timer = TIMER.get().unwrap_or_else(|| sys::RegisterTimeout(FREE_ID, on_timeout));
+        TIMER.set(Some(timer));
+        if let Some(limit) = limit {
+            sys::enable_timeout_after(timer, limit.as_millis().clamp(1, c_int::MAX as u128) as c_int);
+        }
+        let outcome = catch(call);
+        sys::disable_timeout(timer, false);
+        let timed_out = TIMED_OUT.swap(false, Ordering::Relaxed);
+        if timed_out {
+            pg_sys::QueryCancelPending = 0;
+        }
+        outcome.map_err(|caught| if timed_out { silent(limit.unwrap_or_default()) } else { caught.into_error() })
+    }
+}
+
+pub fn silent(limit: Duration) -> Error {
+    let hint = "Check the network and the provider. The limit follows wal_receiver_timeout.";
+    failure!(ERRCODE_CONNECTION_FAILURE, hint, "the provider has not answered for {limit:?}")
+}
+
+/// libpq's messages are in no known encoding.
+unsafe fn libpq_message(message: *const c_char) -> String {
+    // SAFETY: the caller passes null or a string.
+    let bytes = unsafe { message.as_ref().map_or(&b"unknown error"[..], |_| CStr::from_ptr(message).to_bytes()) };
+    String::from_utf8_lossy(&text::convert_lossily(bytes, false)).into_owned()
+}
+
+impl Connection {
+    pub fn open(conninfo: &str, name: &str, needs_password: bool, limit: Option<Duration>) -> Result<Self> {
+        check_connection_string(conninfo, needs_password)?;
+        let (conninfo, name, library) = (text::to_server_c(conninfo)?, text::to_server_c(name)?, library());
+        let mut error = null_mut();
+        // SAFETY: the strings outlive the call, and the connection's memory must outlive any transaction.
+        let raw = within(limit, || unsafe {
+            let _lasting = memory::Switched::to(pg_sys::TopMemoryContext);
+            compat::connect(library, conninfo.as_ptr(), needs_password, name.as_ptr(), &mut error)
+        });
+        let raw = raw.map_err(|error| if error.sqlstate() == "2F003" { password_required() } else { error })?;
+        if raw.is_null() {
+            let hint = "Check the connection string, that the role has REPLICATION, and pg_hba.conf on the provider.";
+            // SAFETY: the library set the message.
+            let reason = unsafe { libpq_message(error) };
+            return Err(failure!(ERRCODE_CONNECTION_FAILURE, hint, "could not connect to the provider: {reason}"));
+        }
+        let connection = Connection { raw, library, socket: None };
+        // SAFETY: in the versions that do not check this themselves, the library's struct starts with libpq's.
+        let unchecked = needs_password && compat::MAJOR < 16 && unsafe {
+            libpq::<unsafe extern "C" fn(*mut c_void) -> c_int>(c"PQconnectionUsedPassword")(*raw.cast()) == 0
+        };
+        if unchecked { Err(password_required()) } else { Ok(connection) }
+    }
+
+    /// Runs a command that gives `width` columns of text, or none. After `COPY` or `START_REPLICATION`, `receive`.
+    pub fn run(&mut self, command: &str, width: usize, limit: Option<Duration>) -> Result<Vec<Vec<Option<Vec<u8>>>>> {
+        let (exec, types) = (self.library.walrcv_exec.expect(FILLED_IN), vec![pg_sys::TEXTOID; width]);
+        // SAFETY: there is a transaction, which the library needs for rows. They are copied before their memory goes.
+        transaction::ensure(|| memory::scratch(|| unsafe {
+            let command = text::to_server_c(command)?;
+            let result = &*within(limit, || guarded(|| exec(self.raw, command.as_ptr(), width as c_int, types.as_ptr())))?;
+            if result.status == WalRcvExecStatus::WALRCV_ERROR {
+                let lost = pgrx::PgSqlErrorCode::ERRCODE_CONNECTION_FAILURE.into();
+                let sqlstate = if result.sqlstate == 0 { lost } else { SqlState::unpack(result.sqlstate) };
+                let report = Report::new(sqlstate, format!("the provider said: {}", libpq_message(result.err)));
+                return Err(report.hint("The provider's log may say more.").into());
+            }
+            let mut rows = Vec::new();
+            if !result.tuplestore.is_null() {
+                let slot = pg_sys::MakeSingleTupleTableSlot(result.tupledesc, &pg_sys::TTSOpsMinimalTuple);
+                while pg_sys::tuplestore_gettupleslot(result.tuplestore, true, false, slot) {
+                    pg_sys::slot_getallattrs(slot);
+                    let value = |at| crate::pg::table::value_of(slot, at).map(|datum| memory::varlena_bytes(datum).to_vec());
+                    rows.push((0..width).map(value).collect());
+                }
+                pg_sys::ExecDropSingleTupleTableSlot(slot);
+                pg_sys::tuplestore_end(result.tuplestore);
+            }
+            Ok(rows)
+        }))
+    }
+
+    /// Never waits for data. It raises an error if the connection is lost.
+    #[inline]
+    pub fn receive(&mut self) -> Received<'_> {
+        let (receive, mut buffer, mut socket) = (self.library.walrcv_receive.expect(FILLED_IN), null_mut(), -1);
+        // SAFETY: the buffer lasts until the next call, which the borrow of `self` rules out.
+        unsafe {
+            match guarded(|| receive(self.raw, &mut buffer, &mut socket)) {
+                0 => {
+                    self.socket = Some(socket).filter(|&socket| socket >= 0);
+                    Received::NothingYet
+                }
+                ..0 => Received::End,
+                length => Received::Message(memory::slice(buffer.cast(), length)),
+            }
+        }
+    }
+
+    /// What to wait on, once `receive` has found nothing.
+    pub fn socket(&self) -> Option<c_int> {
+        self.socket
+    }
+
+    /// It raises an error if the connection is lost.
+    pub fn send(&mut self, message: &[u8]) {
+        let send = self.library.walrcv_send.expect(FILLED_IN);
+        // SAFETY: the message is only read.
+        unsafe { guarded(|| send(self.raw, message.as_ptr().cast(), message.len() as c_int)) }
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        let disconnect = self.library.walrcv_disconnect.expect(FILLED_IN);
+        // SAFETY: this only closes the socket and frees memory, and raises no error, so it is fit for unwinding too.
+        unsafe { disconnect(self.raw) }
+    }
+}

@@ -1,0 +1,174 @@
+//! Small facts about this server, and small requests to it.
+
+use std::ffi::{CStr, c_int};
+use std::ptr::null_mut;
+use std::time::Duration;
+
+use pgrx::pg_sys::{self, Oid};
+
+use crate::error::Result;
+use crate::lsn::Lsn;
+use crate::pg::{compat, memory, sys, text, transaction, user};
+
+pub fn database() -> Oid {
+    // SAFETY: reads a global.
+    unsafe { pg_sys::MyDatabaseId }
+}
+
+pub fn system_identifier() -> u64 {
+    // SAFETY: reads shared memory.
+    unsafe { pg_sys::GetSystemIdentifier() }
+}
+
+/// Microseconds since 2000.
+pub fn now() -> i64 {
+    // SAFETY: reads the clock.
+    unsafe { pg_sys::GetCurrentTimestamp() }
+}
+
+pub fn random() -> u64 {
+    let mut bits = 0u64;
+    // SAFETY: the buffer has the size that is passed.
+    assert!(unsafe { pg_sys::pg_strong_random((&raw mut bits).cast(), size_of::<u64>()) }, "no source of randomness");
+    bits
+}
+
+/// A hash that is the same in every version, and so may be stored.
+pub fn stable_hash(bytes: &[u8], seed: u64) -> u64 {
+    // SAFETY: the bytes are only read, and no more of them than there are.
+    unsafe { sys::hash_bytes_extended(bytes.as_ptr(), bytes.len().min(c_int::MAX as usize) as c_int, seed) }
+}
+
+/// A setting as `SHOW` gives it, but without a unit; `None` if this version lacks it.
+pub fn setting(name: &CStr) -> Option<String> {
+    // SAFETY: the result is null or a string.
+    unsafe { text::from_server_c(pg_sys::GetConfigOption(name.as_ptr(), true, false)) }
+}
+
+pub fn number_setting(name: &CStr) -> u64 {
+    setting(name).and_then(|value| value.parse().ok()).unwrap_or(0)
+}
+
+/// A setting in milliseconds, where 0 means never.
+pub fn timeout_setting(name: &CStr) -> Option<Duration> {
+    Some(Duration::from_millis(number_setting(name))).filter(|limit| !limit.is_zero())
+}
+
+pub fn tracks_commit_times() -> bool {
+    // SAFETY: reads a global.
+    unsafe { pg_sys::track_commit_timestamp }
+}
+
+/// Where this process's last commit record ends.
+pub fn last_commit() -> Lsn {
+    // SAFETY: reads a global.
+    unsafe { pg_sys::XactLastCommitEnd }.into()
+}
+
+pub fn flushed_wal() -> Lsn {
+    // SAFETY: reads shared memory; workers run only on a primary.
+    unsafe { compat::flushed_wal() }.into()
+}
+
+/// Makes this process's last commit durable.
+pub fn flush_last_commit() {
+    // SAFETY: the position is one that was written.
+    unsafe { pg_sys::XLogFlush(pg_sys::XactLastCommitEnd) }
+}
+
+/// Whether a logical slot could decode the open transaction. A slot that is made later waits for its end, because this
+/// gives the transaction an id first.
+pub fn may_be_decoded() -> bool {
+    assert!(transaction::is_active());
+    let (mut slots, mut active) = (0, 0);
+    // SAFETY: there is a transaction.
+    unsafe {
+        pg_sys::GetTopTransactionId();
+        pg_sys::ReplicationSlotsCountDBSlots(database(), &mut slots, &mut active)
+    }
+}
+
+/// The id of the open transaction or savepoint, which the rows that it writes carry.
+pub fn transaction_id() -> i64 {
+    assert!(transaction::is_active());
+    // SAFETY: there is a transaction.
+    unsafe { pg_sys::GetCurrentTransactionId() }.into_inner().into()
+}
+
+pub fn in_transaction_block() -> bool {
+    // SAFETY: reads a global.
+    unsafe { pg_sys::IsTransactionBlock() }
+}
+
+pub fn notify(channel: &CStr, payload: &str) -> Result<()> {
+    transaction::require("NOTIFY")?;
+    let payload = text::to_server_c(payload)?;
+    // SAFETY: there is a transaction, and the server copies both strings.
+    unsafe { sys::Async_Notify(channel.as_ptr(), payload.as_ptr()) };
+    Ok(())
+}
+
+pub fn is_superuser(role: Oid) -> bool {
+    assert!(transaction::is_active());
+    // SAFETY: there is a transaction.
+    unsafe { pg_sys::superuser_arg(role) }
+}
+
+pub fn acts_for(role: Oid) -> bool {
+    assert!(transaction::is_active());
+    // SAFETY: there is a transaction.
+    unsafe { pg_sys::has_privs_of_role(user::current(), role) }
+}
+
+/// The owner of a table in the extension's schema, if the table exists.
+pub fn owner_of_own_table(name: &CStr) -> Option<Oid> {
+    assert!(transaction::is_active());
+    // SAFETY: there is a transaction, and the catalog's row is read before it is released.
+    unsafe {
+        let table = pg_sys::get_relname_relid(name.as_ptr(), pg_sys::get_namespace_oid(c"inflow".as_ptr(), true));
+        let row = pg_sys::SearchSysCache1(pg_sys::SysCacheIdentifier::RELOID as c_int, table.into());
+        row.as_ref()?;
+        let owner = (*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_class>(row)).relowner;
+        pg_sys::ReleaseSysCache(row);
+        Some(owner)
+    }
+}
+
+/// The databases that accept connections.
+pub fn databases() -> Vec<Oid> {
+    /// `datconnlimit` of a database whose drop was interrupted.
+    const INVALID: i32 = -2;
+    assert!(transaction::is_active());
+    let mut databases = Vec::new();
+    // SAFETY: there is a transaction, and this catalog can be read without a database.
+    unsafe {
+        let catalog = pg_sys::table_open(pg_sys::DatabaseRelationId, pg_sys::AccessShareLock as c_int);
+        let scan = pg_sys::table_beginscan_catalog(catalog, 0, null_mut());
+        while let Some(row) = pg_sys::heap_getnext(scan, pg_sys::ScanDirection::ForwardScanDirection).as_mut() {
+            let database = &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_database>(row);
+            if database.datallowconn && database.datconnlimit != INVALID {
+                databases.push(database.oid);
+            }
+        }
+        pg_sys::table_endscan(scan);
+        pg_sys::table_close(catalog, pg_sys::AccessShareLock as c_int);
+    }
+    databases
+}
+
+/// Whether this process is a built-in subscription's worker that is copying a table, and not yet streaming to it.
+pub fn is_built_in_copy() -> bool {
+    // SAFETY: a logical worker is a background worker, whose name ends with a zero. Triggers run in a transaction.
+    unsafe {
+        if !sys::IsLogicalWorker() || !transaction::is_active() {
+            return false;
+        }
+        // Its name ends in "for subscription 16394 sync 16385".
+        let name = CStr::from_ptr((*pg_sys::MyBgworkerEntry).bgw_name.as_ptr()).to_string_lossy();
+        let mut words = name.rsplit(' ').map(|word| word.parse::<u32>().map(Oid::from).map_err(|_| word));
+        let (Some(Ok(table)), Some(Err("sync")), Some(Ok(subscription))) = (words.next(), words.next(), words.next()) else {
+            return false;
+        };
+        memory::scratch(|| sys::GetSubscriptionRelState(subscription, table, &mut 0) as u8 == b'd')
+    }
+}

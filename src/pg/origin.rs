@@ -1,0 +1,306 @@
+//! Replication origins, and the session's place in one.
+//!
+//! From PostgreSQL 16 every abort, even a savepoint's, moves the session's origin to the position in the server's
+//! variables. So the position is kept aside here, and the variables hold it only for the length of a commit.
+
+use std::cell::RefCell;
+use std::ffi::{CStr, c_int};
+
+use pgrx::pg_sys::{self, Datum, RepOriginId, SubTransactionId};
+
+use super::events::{self, Event, Listener};
+use super::{compat, text, transaction};
+use crate::error::{Error, Result};
+use crate::lsn::Lsn;
+
+const NO_ORIGIN: RepOriginId = 0;
+
+/// A source transaction's position and commit time.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Stamp {
+    pub lsn: u64,
+    pub time: i64,
+}
+
+#[derive(Default)]
+struct Session {
+    /// Counts the sessions set up, so that a handle can tell whether this one is still its own.
+    serial: u64,
+    origin: RepOriginId,
+    /// What was set before each level of the open transaction changed it, to go back to on a rollback.
+    undo: Vec<(SubTransactionId, Stamp)>,
+    /// While the server's variables are set: the origin's position before this commit.
+    armed: Option<Lsn>,
+}
+
+thread_local! {
+    static SESSION: RefCell<Session> = RefCell::default();
+    static STAMP: *mut Stamp = shared_stamp();
+}
+
+/// Each library that links this crate has its own statics. The stamp lives where they all find it, so that the inbox
+/// sees the position of another extension's origin.
+fn shared_stamp() -> *mut Stamp {
+    // SAFETY: the variable's name fixes its layout, and both it and the stamp last as long as the process.
+    unsafe {
+        let variable = pg_sys::find_rendezvous_variable(c"pg_inflow stamp 1".as_ptr());
+        if (*variable).is_null() {
+            *variable = pg_sys::MemoryContextAllocZero(pg_sys::TopMemoryContext, size_of::<Stamp>());
+        }
+        (*variable).cast()
+    }
+}
+
+pub fn stamp() -> Stamp {
+    // SAFETY: see `shared_stamp`.
+    STAMP.with(|stamp| unsafe { **stamp })
+}
+
+fn replace_stamp(new: Stamp) -> Stamp {
+    // SAFETY: see `shared_stamp`.
+    STAMP.with(|stamp| unsafe { stamp.replace(new) })
+}
+
+/// The origin that this session's changes are attributed to, whoever set it.
+pub fn current() -> Option<RepOriginId> {
+    // SAFETY: reads a global.
+    Some(unsafe { pg_sys::replorigin_session_origin }).filter(|&origin| origin != NO_ORIGIN)
+}
+
+pub fn find(name: &CStr) -> Result<Option<RepOriginId>> {
+    transaction::require("finding a replication origin")?;
+    // SAFETY: there is a transaction.
+    Ok(Some(unsafe { pg_sys::replorigin_by_name(name.as_ptr(), true) }).filter(|&origin| origin != NO_ORIGIN))
+}
+
+pub fn name(origin: RepOriginId) -> Result<Option<String>> {
+    transaction::require("finding a replication origin")?;
+    let mut name = std::ptr::null_mut();
+    // SAFETY: there is a transaction, the reserved ids are kept out, and the name is null or a string.
+    unsafe {
+        if origin != NO_ORIGIN && origin != RepOriginId::MAX {
+            pg_sys::replorigin_by_oid(origin, true, &mut name);
+        }
+        Ok(text::from_server_c(name))
+    }
+}
+
+pub fn create(name: &CStr) -> Result<RepOriginId> {
+    transaction::require_writable("create a replication origin")?;
+    // SAFETY: there is a transaction that may write.
+    Ok(transaction::with_snapshot(|| unsafe { pg_sys::replorigin_create(name.as_ptr()) }))
+}
+
+pub fn drop(name: &CStr) -> Result<()> {
+    transaction::require_writable("drop a replication origin")?;
+    // SAFETY: there is a transaction that may write.
+    transaction::with_snapshot(|| unsafe { pg_sys::replorigin_drop_by_name(name.as_ptr(), false, true) });
+    Ok(())
+}
+
+/// Without room for origins in shared memory, the server's functions must not be called.
+fn require_capacity() -> Result<()> {
+    let (setting, capacity) = compat::origin_capacity();
+    if capacity > 0 {
+        return Ok(());
+    }
+    let message = format!("cannot query or manipulate replication origin when \"{setting}\" is 0");
+    let report = crate::Report::new(pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, message);
+    Err(report.hint(format!("Raise {setting} and restart the server.")).into())
+}
+
+pub fn advance(origin: RepOriginId, lsn: Lsn, backward: bool) -> Result<()> {
+    transaction::require_writable("advance a replication origin")?;
+    require_capacity()?;
+    // SAFETY: there is a transaction that may write. The lock keeps the origin from being dropped meanwhile.
+    unsafe {
+        pg_sys::LockRelationOid(ORIGIN_CATALOG, pg_sys::RowExclusiveLock as c_int);
+        pg_sys::replorigin_advance(origin, lsn.into(), 0, backward, true);
+        // The server leaves the record unflushed, and a transaction that has no id does not flush it either.
+        pg_sys::XLogFlush(pg_sys::XactLastRecEnd);
+    }
+    Ok(())
+}
+
+const ORIGIN_CATALOG: pg_sys::Oid = pg_sys::Oid::from_u32(6000);
+
+pub fn progress(origin: RepOriginId, flush: bool) -> Result<Lsn> {
+    require_capacity()?;
+    // SAFETY: origins have shared memory.
+    Ok(unsafe { pg_sys::replorigin_get_progress(origin, flush) }.into())
+}
+
+/// Returns the session's serial number.
+pub fn setup_session(origin: RepOriginId) -> Result<u64> {
+    require_capacity()?;
+    // SAFETY: reads a global.
+    if unsafe { pg_sys::RecoveryInProgress() } {
+        return Err(Error::ReadOnly { action: "set up a replication origin" });
+    }
+    if current().is_some() {
+        return Err(Error::SessionHasOrigin);
+    }
+    events::listen(Listener::Origin, on_event);
+    // SAFETY: origins have shared memory, and the exit hook is a static function.
+    unsafe {
+        compat::origin_session_setup(origin);
+        pg_sys::replorigin_session_origin = origin;
+        if SESSION.with_borrow(|session| session.serial == 0) {
+            pg_sys::before_shmem_exit(Some(on_exit), Datum::null());
+        }
+    }
+    replace_stamp(Stamp::default());
+    Ok(SESSION.with_borrow_mut(|session| {
+        *session = Session { serial: session.serial + 1, origin, ..Session::default() };
+        session.serial
+    }))
+}
+
+/// Whether the session with this serial number still holds its origin. SQL can reset it behind our back.
+pub fn require_session(serial: u64) -> Result<()> {
+    let holds = SESSION.try_with(|session| session.borrow().serial == serial && session.borrow().is_live());
+    if holds == Ok(true) { Ok(()) } else { Err(Error::NoSessionOrigin) }
+}
+
+impl Session {
+    fn is_live(&self) -> bool {
+        current() == Some(self.origin)
+    }
+}
+
+pub fn reset_session(serial: u64) {
+    if require_session(serial).is_ok() {
+        disarm();
+        replace_stamp(Stamp::default());
+        SESSION.with_borrow_mut(|session| *session = Session { serial, ..Session::default() });
+        // SAFETY: the session holds the origin.
+        unsafe {
+            pg_sys::replorigin_session_origin = NO_ORIGIN;
+            pg_sys::replorigin_session_reset();
+        }
+    }
+}
+
+pub fn set_stamp(serial: u64, stamp: Stamp) -> Result<()> {
+    require_session(serial)?;
+    let (before, level) = (replace_stamp(stamp), transaction::current_level());
+    SESSION.with_borrow_mut(|session| {
+        if session.undo.last().is_none_or(|(last, _)| *last != level) {
+            session.undo.push((level, before));
+        }
+    });
+    Ok(())
+}
+
+/// Makes the open transaction write a commit record, and wait for it as `synchronous_commit` says, even if it changes
+/// nothing. Without that record an origin does not move.
+pub fn force_commit_record() -> Result<()> {
+    transaction::require_writable("advance a replication origin")?;
+    // SAFETY: there is a transaction that may write, and the record's data outlives the insert.
+    unsafe {
+        if pg_sys::GetTopTransactionIdIfAny() == pg_sys::InvalidTransactionId {
+            pg_sys::GetTopTransactionId();
+            if pg_sys::synchronous_commit != pg_sys::SyncCommitLevel::SYNCHRONOUS_COMMIT_OFF as c_int {
+                let mut filler = 0u8;
+                pg_sys::XLogBeginInsert();
+                pg_sys::XLogRegisterData((&raw mut filler).cast(), 1);
+                pg_sys::XLogInsert(pg_sys::RmgrIds::RM_XLOG_ID as u8, pg_sys::XLOG_NOOP as u8);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Runs `work` with its changes attributed to `origin`, which need not be free. The origin does not move.
+pub fn attribute<T>(origin: RepOriginId, stamp: Stamp, work: impl FnOnce() -> T) -> T {
+    /// A commit with an origin that the session does not hold would crash, so it is taken back on every path.
+    struct Restore(RepOriginId, Stamp);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            replace_stamp(self.1);
+            // SAFETY: sets a global back.
+            unsafe { pg_sys::replorigin_session_origin = self.0 }
+        }
+    }
+    assert!(transaction::is_active());
+    let _restore = Restore(current().unwrap_or(NO_ORIGIN), replace_stamp(stamp));
+    // SAFETY: `work` runs inside a transaction that it cannot end, so no commit sees this value.
+    unsafe { pg_sys::replorigin_session_origin = origin };
+    work()
+}
+
+/// Hands the position to the server, for the commit that follows at once.
+pub fn arm() {
+    SESSION.with_borrow_mut(|session| {
+        if session.is_live() && session.armed.is_none() && stamp() != Stamp::default() {
+            // SAFETY: the session holds the origin.
+            unsafe {
+                session.armed = Some(pg_sys::replorigin_session_get_progress(false).into());
+                pg_sys::replorigin_session_origin_lsn = stamp().lsn;
+                pg_sys::replorigin_session_origin_timestamp = stamp().time;
+            }
+        }
+    });
+}
+
+/// Takes the position back from the server. Returns the origin and where it stood, if it had been handed over.
+pub fn disarm() -> Option<(RepOriginId, Lsn)> {
+    SESSION.with_borrow_mut(|session| {
+        if session.is_live() {
+            // SAFETY: sets globals. The server fills in the time by itself, and would reuse it for the next commit.
+            unsafe { (pg_sys::replorigin_session_origin_lsn, pg_sys::replorigin_session_origin_timestamp) = (0, 0) };
+        }
+        session.armed.take().map(|before| (session.origin, before))
+    })
+}
+
+fn undo_from(level: SubTransactionId) {
+    SESSION.with_borrow_mut(|session| {
+        while let Some((_, before)) = session.undo.pop_if(|(set_at, _)| *set_at >= level) {
+            replace_stamp(before);
+        }
+    });
+}
+
+fn on_event(event: Event) -> Result<()> {
+    match event {
+        Event::BeforeCommit | Event::BeforePrepare => arm(),
+        Event::BeforeRelease(_) => {}
+        Event::RolledBack(level) => undo_from(level),
+        Event::Committed => {
+            disarm();
+            SESSION.with_borrow_mut(|session| session.undo.clear());
+        }
+        Event::Aborted => {
+            undo_from(0);
+            if let Some((origin, before)) = disarm() {
+                take_back(origin, before);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// A SQL session's commit failed at its very end, as with a serialization failure, and the abort moved the origin.
+fn take_back(origin: RepOriginId, before: Lsn) {
+    // SAFETY: the session holds the origin, and lets go of it only because advancing demands that. Until it has it
+    // again, no change is attributed to it.
+    unsafe {
+        if pg_sys::replorigin_session_get_progress(false) != u64::from(before) {
+            pg_sys::replorigin_session_origin = NO_ORIGIN;
+            pg_sys::replorigin_session_reset();
+            pg_sys::replorigin_advance(origin, before.into(), 0, true, true);
+            pg_sys::XLogFlush(std::mem::replace(&mut *&raw mut pg_sys::XactLastRecEnd, 0));
+            compat::origin_session_setup(origin);
+            pg_sys::replorigin_session_origin = origin;
+        }
+    }
+}
+
+/// Runs before the server aborts the transaction of a process that is told to exit, and before it releases that
+/// process's locks: whoever waited for those finds the origin free.
+#[pgrx::pg_guard]
+unsafe extern "C-unwind" fn on_exit(_code: c_int, _argument: Datum) {
+    reset_session(SESSION.with_borrow(|session| session.serial));
+}

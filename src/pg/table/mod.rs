@@ -1,0 +1,30 @@
+//! Writing one table through the executor. [`Session`] is the safe front of this folder.
+//!
+//! ```text
+//! session    which executor is valid at this level of the transaction, and who may do what
+//! executor   one change: convert, route, find, write
+//! leaf       one physical table: its indexes, triggers and queued rows
+//! ```
+
+mod bulk;
+mod cells;
+mod convert;
+mod descriptor;
+mod executor;
+mod facts;
+mod hints;
+mod leaf;
+mod lookup;
+mod purity;
+mod session;
+mod stored;
+
+pub use bulk::truncate;
+pub use cells::Cells;
+pub use descriptor::{Column, Descriptor};
+pub use executor::{Locator, Modification, Options, Outcome};
+#[cfg(feature = "extension")]
+pub(super) use {facts::key_index, leaf::value_of, stored::text_form};
+pub use facts::{Traits, find_by_name};
+pub use session::Session;
+pub use stored::{Authorship, StoredRow};

@@ -1,0 +1,183 @@
+//! Starting and ending transactions and subtransactions.
+
+use std::ffi::CString;
+
+use pgrx::pg_sys::{self, SubTransactionId};
+
+use super::memory::Switched;
+use super::report::{Caught, catch};
+use super::{origin, sys, text};
+use crate::error::{Error, Result};
+
+pub fn is_active() -> bool {
+    // SAFETY: reads a global.
+    unsafe { pg_sys::IsTransactionState() }
+}
+
+pub fn current_level() -> SubTransactionId {
+    // SAFETY: reads a global.
+    unsafe { pg_sys::GetCurrentSubTransactionId() }
+}
+
+pub fn require(action: &'static str) -> Result<()> {
+    if is_active() { Ok(()) } else { Err(Error::NoTransaction { action }) }
+}
+
+pub fn require_writable(action: &'static str) -> Result<()> {
+    require(action)?;
+    // SAFETY: reads globals.
+    let read_only = unsafe { pg_sys::XactReadOnly || pg_sys::IsInParallelMode() };
+    if read_only { Err(Error::ReadOnly { action }) } else { Ok(()) }
+}
+
+pub fn require_idle_worker(action: &'static str) -> Result<()> {
+    // SAFETY: reads globals.
+    let idle = unsafe {
+        !pg_sys::IsTransactionOrTransactionBlock() && !pg_sys::MyBgworkerEntry.is_null() && !pg_sys::MyBEEntry.is_null()
+    };
+    if idle { Ok(()) } else { Err(Error::InTransaction { action }) }
+}
+
+/// Runs `work` with a snapshot of the present, which is what most of the server expects to find active.
+pub fn with_snapshot<T>(work: impl FnOnce() -> T) -> T {
+    assert!(is_active(), "a snapshot needs a transaction");
+    // SAFETY: there is a transaction. If `work` raises an error, the rollback pops the snapshot.
+    unsafe {
+        pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
+        let result = work();
+        pg_sys::PopActiveSnapshot();
+        result
+    }
+}
+
+/// Runs `work` in a transaction of its own, from a background worker that is connected to a database.
+///
+/// The transaction commits if `work` returns `Ok`. If it returns `Err`, or anything in it or in the commit raises an
+/// error, it rolls back and the error is returned; the worker can go on. With an [`OriginSession`](crate::OriginSession),
+/// the origin's position commits with the rows, and a rollback never moves it.
+///
+/// ```no_run
+/// # use pg_inflow::*;
+/// # fn apply(session: &OriginSession, lsn: Lsn, time: pgrx::datum::TimestampWithTimeZone) -> Result<()> {
+/// transaction(|| {
+///     session.set_transaction_origin(lsn, time)?;
+///     let mut writer = RelationWriter::open_by_name("public", "readings")?;
+///     let mut row = writer.new_row();
+///     row.set("id", 7)?;
+///     writer.insert(&row)
+/// })
+/// # }
+/// ```
+pub fn transaction<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    run(|| with_snapshot(work), None)
+}
+
+/// Like [`transaction`], but ends as `PREPARE TRANSACTION` does, under the name `gid`.
+pub fn prepared_transaction<T>(gid: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let gid = text::to_server_c(gid)?;
+    run(|| with_snapshot(work), Some(gid))
+}
+
+/// A transaction with no snapshot of its own, for work that lasts and takes snapshots as it goes.
+pub fn run<T>(work: impl FnOnce() -> Result<T>, prepare_as: Option<CString>) -> Result<T> {
+    require_idle_worker("starting a transaction")?;
+    // SAFETY: no transaction is open, so the calls follow the order that the server demands, and the current context
+    // is none that a transaction's end frees.
+    unsafe {
+        let _restore = Switched::to(pg_sys::CurrentMemoryContext);
+        let outcome = catch(|| {
+            pg_sys::SetCurrentStatementStartTimestamp();
+            pg_sys::StartTransactionCommand();
+            let value = work()?;
+            if let Some(gid) = &prepare_as {
+                pg_sys::BeginTransactionBlock();
+                pg_sys::CommitTransactionCommand();
+                pg_sys::PrepareTransactionBlock(gid.as_ptr());
+            }
+            pg_sys::CommitTransactionCommand();
+            Ok(value)
+        });
+        if !matches!(outcome, Ok(Ok(_))) {
+            abandon();
+        }
+        outcome.unwrap_or_else(|caught| Err(decode_between_transactions(caught)))
+    }
+}
+
+/// Text outside ASCII may need a conversion from the catalog.
+pub fn decode_between_transactions(caught: Caught) -> Error {
+    if caught.is_ascii() {
+        return caught.into_error();
+    }
+    run(|| Ok(caught.into_error()), None).unwrap_or_else(|error| error)
+}
+
+/// Commits or rolls back a prepared transaction.
+pub fn finish_prepared(gid: &str, commit: bool) -> Result<()> {
+    let gid = text::to_server_c(gid)?;
+    let finish = || {
+        origin::arm();
+        // SAFETY: this is the only work of a top-level transaction, as the server demands.
+        unsafe { sys::FinishPreparedTransaction(gid.as_ptr(), commit) };
+        Ok(())
+    };
+    run(finish, None)
+}
+
+/// Runs `work` under a savepoint. If it returns `Err` or raises an error, all that it did is rolled back, the error
+/// is returned, and the transaction goes on. A writer that was opened before stays usable.
+///
+/// A cancel (57014) is returned like any other error; pass on what you do not handle.
+///
+/// ```no_run
+/// # use pg_inflow::*;
+/// # fn upsert(writer: &mut RelationWriter, row: &Row) -> Result<()> {
+/// match subtransaction(|| writer.insert(row)) {
+///     Err(error) if error.sqlstate() == "23505" => writer.update(row, row).map(drop),
+///     other => other,
+/// }
+/// # }
+/// ```
+pub fn subtransaction<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    under_savepoint(work, true)
+}
+
+/// Like [`subtransaction`], but rolls back whatever the outcome.
+#[cfg(feature = "extension")]
+pub fn trial<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    under_savepoint(work, false)
+}
+
+fn under_savepoint<T>(work: impl FnOnce() -> Result<T>, keep: bool) -> Result<T> {
+    require("a subtransaction")?;
+    // SAFETY: the subtransaction is ended on every path, and then the caller's context and resource owner, which
+    // belong to an outer level, are put back.
+    unsafe {
+        let (owner, depth) = (pg_sys::CurrentResourceOwner, pg_sys::GetCurrentTransactionNestLevel());
+        let context = pg_sys::CurrentMemoryContext;
+        pg_sys::BeginInternalSubTransaction(std::ptr::null());
+        pg_sys::CurrentMemoryContext = context;
+        let outcome = catch(|| work().inspect(|_| keep.then(|| pg_sys::ReleaseCurrentSubTransaction()).unwrap_or(())));
+        while pg_sys::GetCurrentTransactionNestLevel() > depth {
+            pg_sys::RollbackAndReleaseCurrentSubTransaction();
+        }
+        (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner) = (context, owner);
+        outcome.unwrap_or_else(|caught| Err(caught.into_error()))
+    }
+}
+
+/// Aborts whatever transaction a worker has open.
+pub fn abandon() {
+    origin::disarm();
+    // SAFETY: this is the server's own recovery from an error in a worker.
+    unsafe {
+        if pg_sys::IsTransactionOrTransactionBlock() {
+            pg_sys::AbortOutOfAnyTransaction();
+        }
+    }
+}
+
+/// Runs `work` in the open transaction, or else in one of its own.
+pub fn ensure<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    if is_active() { work() } else { transaction(work) }
+}

@@ -1,0 +1,140 @@
+//! Asking the provider. Nothing is installed there, so all of this is stock SQL and replication commands.
+
+pub mod definitions;
+pub mod publications;
+pub mod slot;
+
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use crate::catalog::subscription::Subscription;
+use crate::error::{Error, Result, failure};
+use crate::lsn::Lsn;
+use crate::pg::backend::connection::Connection;
+use crate::pg::backend::{server, spi};
+use crate::pg::transaction;
+use crate::protocol::Malformed;
+use crate::quote;
+
+impl From<Malformed> for Error {
+    fn from(problem: Malformed) -> Self {
+        let hint = "The connection may be damaged. The subscription connects again by itself.";
+        failure!(ERRCODE_PROTOCOL_VIOLATION, hint, "invalid data from the provider: {problem}")
+    }
+}
+
+/// The provider's own settings must change neither the values nor whether a long command ends. With row security off,
+/// a policy that would hide rows is an error. Settings that a version lacks are passed over.
+const SESSION_SETTINGS: &str = "
+    SELECT count(set_config(name, wanted, false)) AS applied, current_setting('server_version_num')::int / 10000 AS major,
+        current_setting('server_encoding') AS encoding
+    FROM pg_settings JOIN (VALUES
+        ('DateStyle', 'ISO'), ('IntervalStyle', 'postgres'), ('extra_float_digits', '3'), ('row_security', 'off'),
+        ('standard_conforming_strings', 'on'), ('statement_timeout', '0'), ('lock_timeout', '0'), ('jit', 'off'),
+        ('idle_in_transaction_session_timeout', '0'), ('idle_session_timeout', '0'), ('transaction_timeout', '0'),
+        ('default_transaction_isolation', 'read committed')
+    ) AS fixed (name, wanted) USING (name)";
+
+pub struct Provider {
+    pub connection: Connection,
+    pub major: u32,
+    pub encoding: String,
+    /// How long an answer may take.
+    pub patience: Option<Duration>,
+}
+
+/// What the provider says of itself.
+#[derive(Deserialize)]
+pub struct Vitals {
+    pub wal_level: String,
+    pub free_slots: i64,
+    /// Where its WAL ends.
+    pub position: Lsn,
+    /// Its commits may be waiting for us.
+    pub has_synchronous_standbys: bool,
+    pub database: u32,
+}
+
+pub fn usual_patience() -> Option<Duration> {
+    server::timeout_setting(c"wal_receiver_timeout")
+}
+
+impl Provider {
+    /// Only the stream goes by the subscription's bare name, by which the provider knows a synchronous standby.
+    pub fn connect(subscription: &Subscription, purpose: Option<&str>, patience: Option<Duration>) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Greeting {
+            major: u32,
+            encoding: String,
+        }
+        let name = purpose.map_or(subscription.name.clone(), |purpose| format!("pg_inflow {purpose} {}", subscription.name));
+        let connection = transaction::ensure(|| {
+            let needs_password = !server::is_superuser(subscription.owner());
+            Connection::open(&subscription.connection, &name, needs_password, patience)
+        })?;
+        let mut provider = Provider { connection, major: 0, encoding: String::new(), patience };
+        // The first statement runs under whatever timeout the provider has, so it is the shortest possible.
+        provider.run("SET statement_timeout = 0")?;
+        Greeting { major: provider.major, encoding: provider.encoding } = provider.value(SESSION_SETTINGS)?;
+        if provider.major < 14 {
+            let (hint, major) = ("Use the built-in subscriber for older versions.", provider.major);
+            return Err(failure!(ERRCODE_FEATURE_NOT_SUPPORTED, hint, "the provider runs PostgreSQL {major}, and 14 is the least"));
+        }
+        Ok(provider)
+    }
+
+    pub fn run(&mut self, command: &str) -> Result<()> {
+        self.connection.run(command, 0, self.patience).map(drop)
+    }
+
+    /// The text of each column of a replication command's one row.
+    fn command_row<const N: usize>(&mut self, command: &str) -> Result<[String; N]> {
+        let row = self.connection.run(command, N, self.patience)?.pop().ok_or(Malformed::Truncated)?;
+        Ok(std::array::from_fn(|column| String::from_utf8_lossy(row[column].as_deref().unwrap_or_default()).into_owned()))
+    }
+
+    /// See [`spi::decode`] for how a row becomes a `T`.
+    pub fn query<T: DeserializeOwned>(&mut self, sql: &str) -> Result<Vec<T>> {
+        let rows = self.connection.run(&spi::as_json(sql), 1, self.patience)?;
+        rows.iter().map(|row| spi::decode(row[0].as_deref().unwrap_or_default())).collect()
+    }
+
+    /// For a query that always gives a row.
+    pub fn value<T: DeserializeOwned>(&mut self, sql: &str) -> Result<T> {
+        Ok(self.query(sql)?.pop().ok_or(Malformed::Truncated)?)
+    }
+
+    pub fn vitals(&mut self) -> Result<Vitals> {
+        self.value(
+            "SELECT current_setting('wal_level') AS wal_level,
+                 current_setting('max_replication_slots')::int - (SELECT count(*) FROM pg_replication_slots) AS free_slots,
+                 CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END AS position,
+                 current_setting('synchronous_standby_names') <> '' AS has_synchronous_standbys,
+                 (SELECT oid::int8 FROM pg_database WHERE datname = current_database()) AS database",
+        )
+    }
+
+    /// Its server and database, which together name it.
+    pub fn identity(&mut self) -> Result<(u64, u32)> {
+        let [system, ..] = self.command_row::<4>("IDENTIFY_SYSTEM")?;
+        Ok((system.parse().map_err(|_| Malformed::Invalid("the system identifier is no number"))?, self.vitals()?.database))
+    }
+
+    /// A position that lies after every commit so far, and that the stream will soon reach.
+    pub fn position_after_commits(&mut self) -> Result<Lsn> {
+        // WAL that is not flushed may hold asynchronous commits, but it may also lie there for long. Taking a
+        // transaction id puts a commit of our own after it, which has it flushed.
+        self.value(
+            "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
+                 WHEN pg_current_wal_insert_lsn() = pg_current_wal_flush_lsn() THEN pg_current_wal_flush_lsn()
+                 ELSE (SELECT lsn FROM pg_current_wal_insert_lsn() AS lsn, pg_current_xact_id() AS id WHERE id IS NOT NULL) END",
+        )
+    }
+
+    /// Starts a transaction that sees what another connection's exported snapshot sees.
+    pub fn begin_at(&mut self, snapshot: &str) -> Result<()> {
+        self.run(&format!("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ; SET TRANSACTION SNAPSHOT {}", quote::literal(snapshot)))
+    }
+}

@@ -1,0 +1,125 @@
+//! The tables that publications hold.
+
+use serde::Deserialize;
+
+use super::Provider;
+use crate::error::{Result, failure};
+use crate::quote::{self, literal};
+
+#[derive(Clone, Deserialize)]
+pub struct PublishedTable {
+    pub oid: u32,
+    pub schema: String,
+    pub name: String,
+    pub partitioned: bool,
+    /// By number.
+    pub columns: Vec<PublishedColumn>,
+    /// The publications name different columns, which the provider refuses to stream.
+    pub columns_disagree: bool,
+    /// The provider's own SQL, which only ever runs there.
+    pub row_filter: Option<String>,
+    /// The columns of the replica identity index, or else of the primary key.
+    pub key: Vec<String>,
+    pub last_number: i16,
+    pub dropped_numbers: Vec<i16>,
+    /// Changes when the table or one of its partitions is rewritten.
+    pub storage: String,
+    pub pages: u64,
+    pub estimated_rows: u64,
+}
+
+#[derive(Clone, Deserialize)]
+pub struct PublishedColumn {
+    pub number: i16,
+    pub name: String,
+    pub type_oid: u32,
+    pub typmod: i32,
+    pub not_null: bool,
+    /// The value, as text, of rows that are older than the column.
+    pub value_in_older_rows: Option<String>,
+    /// The schema and name of a collation that is not its type's.
+    pub collation: Option<(String, String)>,
+}
+
+impl PublishedTable {
+    /// For messages.
+    pub fn label(&self) -> String {
+        format!("{}.{}", self.schema, self.name)
+    }
+
+    /// What follows FROM to read the published rows, ending in a WHERE clause. Children by inheritance are published
+    /// under their own names.
+    pub fn source(&self) -> String {
+        let only = if self.partitioned { "" } else { "ONLY " };
+        let filter = self.row_filter.as_deref().unwrap_or("true");
+        format!("{only}{} WHERE ({filter})", quote::qualified(&self.schema, &self.name))
+    }
+}
+
+impl Provider {
+    /// PostgreSQL 18 streams on without a publication that is missing, and only warns in its own log.
+    pub fn require_publications(&mut self, names: &[String]) -> Result<()> {
+        let present: Vec<String> = self.query("SELECT pubname FROM pg_publication")?;
+        let missing = quote::list(names.iter().filter(|name| !present.contains(name)), |name| format!("\"{name}\""));
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let hint = "Create it there with CREATE PUBLICATION, in the database that the connection names.";
+        Err(failure!(ERRCODE_UNDEFINED_OBJECT, hint, "publication {missing} does not exist on the provider"))
+    }
+
+    /// A provider that runs pg_inflow too has its own tables in `FOR ALL TABLES`. Those are left out.
+    pub fn published_tables(&mut self, publications: &[String]) -> Result<Vec<PublishedTable>> {
+        let names = quote::list(publications, |name| literal(name));
+        let (columns, filter) = if self.major >= 15 { ("t.attnames", "t.rowfilter") } else { ("NULL::name[]", "NULL::text") };
+        let sent = if self.major >= 18 { "true" } else { "a.attgenerated = ''" };
+        self.query(&format!(
+            "WITH listed AS (
+                 SELECT c.oid, {columns} AS attnames, {filter} AS rowfilter
+                 FROM pg_publication_tables AS t JOIN pg_publication AS p USING (pubname)
+                 JOIN pg_namespace AS n ON n.nspname = t.schemaname
+                 JOIN pg_class AS c ON (c.relnamespace, c.relname) = (n.oid, t.tablename)
+                 WHERE t.pubname IN ({names}) AND NOT (p.puballtables AND t.schemaname = 'inflow')
+             ), published AS (
+                 SELECT oid, min(attnames) AS attnames, count(DISTINCT attnames) > 1 AS columns_disagree,
+                     CASE WHEN bool_and(rowfilter IS NOT NULL) THEN string_agg('(' || rowfilter || ')', ' OR ') END AS row_filter
+                 FROM listed GROUP BY oid
+             )
+             SELECT c.oid::int8, n.nspname AS schema, c.relname AS name, c.relkind = 'p' AS partitioned,
+                 p.columns_disagree, p.row_filter, c.relnatts AS last_number,
+                 coalesce(leaves.storage, '') AS storage, coalesce(leaves.pages, 0) AS pages,
+                 coalesce(leaves.estimated_rows, 0) AS estimated_rows,
+                 ARRAY(SELECT attnum FROM pg_attribute WHERE attrelid = c.oid AND attisdropped) AS dropped_numbers,
+                 ARRAY(SELECT a.attname FROM (
+                         SELECT indkey, indnkeyatts FROM pg_index WHERE indrelid = c.oid AND (indisreplident OR indisprimary)
+                         ORDER BY indisreplident DESC LIMIT 1
+                     ) AS i, unnest(i.indkey) WITH ORDINALITY AS k (number, place)
+                     JOIN pg_attribute AS a ON (a.attrelid, a.attnum) = (c.oid, k.number)
+                     WHERE k.place <= i.indnkeyatts ORDER BY k.place) AS key,
+                 ARRAY(SELECT json_build_object(
+                         'number', a.attnum, 'name', a.attname, 'type_oid', a.atttypid::int8, 'typmod', a.atttypmod,
+                         'not_null', a.attnotnull,
+                         'value_in_older_rows', (
+                             SELECT (m.attmissingval::text::text[])[1] FROM pg_attribute AS m
+                             WHERE m.attrelid = ANY (leaves.oids) AND m.attname = a.attname AND m.atthasmissing LIMIT 1),
+                         'collation', (
+                             SELECT json_build_array(cn.nspname, co.collname)
+                             FROM pg_collation AS co JOIN pg_namespace AS cn ON cn.oid = co.collnamespace
+                             WHERE co.oid = a.attcollation AND co.oid <> (SELECT typcollation FROM pg_type WHERE oid = a.atttypid)))
+                     FROM pg_attribute AS a
+                     WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped AND {sent}
+                         AND coalesce(a.attname = ANY (p.attnames), true)
+                     ORDER BY a.attnum) AS columns
+             FROM published AS p JOIN pg_class AS c USING (oid) JOIN pg_namespace AS n ON n.oid = c.relnamespace
+             CROSS JOIN LATERAL (
+                 SELECT array_agg(l.oid) AS oids, sum(l.relfilenode::int8)::text AS storage, sum(l.relpages)::int8 AS pages,
+                     sum(greatest(l.reltuples, 0))::int8 AS estimated_rows
+                 FROM pg_class AS l WHERE l.relkind = 'r' AND l.oid = ANY (
+                     CASE WHEN c.relkind = 'p' THEN ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)) ELSE ARRAY[c.oid] END)
+             ) AS leaves
+             WHERE NOT c.relispartition OR NOT EXISTS (
+                 SELECT FROM pg_partition_ancestors(c.oid) AS above WHERE above.relid <> c.oid AND above.relid IN (SELECT oid FROM listed))
+             ORDER BY 2, 3"
+        ))
+    }
+}

@@ -1,0 +1,86 @@
+//! Replication slots on the provider, and starting the stream.
+
+use serde::Deserialize;
+
+use super::Provider;
+use crate::catalog::subscription::{OriginFilter, Subscription};
+use crate::error::{Error, Result};
+use crate::lsn::Lsn;
+use crate::quote::{self, identifier, literal, replication_literal};
+
+#[derive(Deserialize)]
+pub struct Slot {
+    /// It is a `pgoutput` slot of the database that we are connected to.
+    pub fits: bool,
+    pub active: bool,
+    pub invalidated: bool,
+    pub confirmed: Option<Lsn>,
+    pub restart: Option<Lsn>,
+    pub two_phase: bool,
+    pub failover: bool,
+}
+
+/// A view of the provider that holds exactly the transactions that committed before `lsn`. Other connections can use
+/// it for as long as the one that made it keeps its transaction open.
+#[derive(Clone)]
+pub struct Snapshot {
+    pub name: String,
+    pub lsn: Lsn,
+}
+
+impl Provider {
+    pub fn slot(&mut self, name: &str) -> Result<Option<Slot>> {
+        let sql = format!(
+            "SELECT coalesce(plugin = 'pgoutput' AND database = current_database(), false) AS fits, active,
+                 coalesce(wal_status = 'lost' OR to_jsonb(s) ->> 'invalidation_reason' IS NOT NULL
+                     OR to_jsonb(s) ->> 'conflicting' = 'true', false) AS invalidated,
+                 confirmed_flush_lsn AS confirmed, restart_lsn AS restart, two_phase,
+                 coalesce((to_jsonb(s) ->> 'failover')::bool, false) AS failover
+             FROM pg_replication_slots AS s WHERE slot_name = {}",
+            literal(name)
+        );
+        Ok(self.query(&sql)?.pop())
+    }
+
+    /// Waits for the provider's running transactions, and leaves a transaction open.
+    pub fn create_slot(&mut self, name: &str, temporary: bool) -> Result<Snapshot> {
+        self.run("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ")?;
+        let kind = if temporary { "TEMPORARY LOGICAL" } else { "LOGICAL" };
+        let [_, lsn, ..] = self.command_row::<4>(&format!("CREATE_REPLICATION_SLOT {} {kind} pgoutput USE_SNAPSHOT", identifier(name)))?;
+        Ok(Snapshot { name: self.value("SELECT pg_export_snapshot()")?, lsn: lsn.parse()? })
+    }
+
+    /// Only a slot gives a snapshot at an exact position. It is dropped at once, so that it holds no WAL.
+    pub fn take_snapshot(&mut self) -> Result<Snapshot> {
+        let name = format!("inflow_copy_{}", crate::catalog::new_id());
+        let snapshot = self.create_slot(&name, true)?;
+        self.drop_slot(&name)?;
+        Ok(snapshot)
+    }
+
+    /// Waits for whoever uses it. One that does not exist is no error.
+    pub fn drop_slot(&mut self, name: &str) -> Result<()> {
+        let is_absent = |error: &Error| error.sqlstate() == "42704";
+        self.run(&format!("DROP_REPLICATION_SLOT {} WAIT", identifier(name))).or_else(|e| if is_absent(&e) { Ok(()) } else { Err(e) })
+    }
+
+    pub fn alter_slot(&mut self, name: &str, option: &str, on: bool) -> Result<()> {
+        self.run(&format!("ALTER_REPLICATION_SLOT {} ({option} {on})", identifier(name)))
+    }
+
+    /// Asks for the transactions that commit at or after `start`.
+    pub fn start_streaming(&mut self, subscription: &Subscription, start: Lsn, binary: bool) -> Result<()> {
+        let options = &subscription.options;
+        let version = if options.two_phase { 3 } else { 1 + u8::from(options.streaming) };
+        let names = replication_literal(&quote::list(&subscription.publications, |name| identifier(name)));
+        let wanted = [
+            (binary, ", binary 'true'"),
+            (options.streaming, ", streaming 'on'"),
+            (options.two_phase, ", two_phase 'on'"),
+            (options.origin == OriginFilter::None, ", origin 'none'"),
+        ];
+        let more: String = wanted.iter().filter(|(on, _)| *on).map(|(_, option)| *option).collect();
+        let slot = identifier(&subscription.slot_name);
+        self.run(&format!("START_REPLICATION SLOT {slot} LOGICAL {start} (proto_version '{version}', publication_names {names}{more})"))
+    }
+}

@@ -1,0 +1,188 @@
+//! The replication connection: messages in, status out.
+//!
+//! Messages are copied to a tape as they arrive. The tape goes back to the start of the open group, so after an error
+//! the group can be applied again without asking the provider, unless it has grown too long to keep.
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use super::progress::Progress;
+use crate::crash_point;
+use crate::error::{Result, failure};
+use crate::lsn::Lsn;
+use crate::pg::backend::connection::{self, Received};
+use crate::pg::backend::{process, server};
+use crate::protocol::frame::{Frame, Status};
+use crate::protocol::{Micros, tape};
+use crate::provider::Provider;
+
+const READ_AT_ONCE: usize = 256 << 10;
+const LONGEST_TAPE: usize = 8 << 20;
+
+pub struct Feed {
+    provider: Provider,
+    pub progress: Progress,
+    tape: Vec<u8>,
+    /// Where the open group starts, while the tape still has that.
+    mark: Option<usize>,
+    cursor: usize,
+    current: Range<usize>,
+    /// The provider's clock when it sent the latest message.
+    pub sent_at: Micros,
+    /// The provider has sent all that committed before this.
+    pub keepalive: Lsn,
+    pub reply_wanted: bool,
+    told: Status,
+    told_at: Instant,
+    heard_at: Instant,
+    pinged_at: Option<Instant>,
+    status_interval: Duration,
+}
+
+impl Feed {
+    /// `provider` must be streaming from `start`.
+    pub fn new(provider: Provider, start: Lsn, sender_timeout: Option<Duration>) -> Self {
+        // The provider's own pings queue behind data, so we must speak unasked, well within its timeout.
+        let asked = Duration::from_secs(server::number_setting(c"wal_receiver_status_interval").clamp(1, 10));
+        Feed {
+            provider,
+            progress: Progress::starting_at(start),
+            tape: Vec::new(),
+            mark: None,
+            cursor: 0,
+            current: 0..0,
+            sent_at: 0,
+            keepalive: start,
+            reply_wanted: false,
+            told: Status::default(),
+            told_at: Instant::now(),
+            heard_at: Instant::now(),
+            pinged_at: None,
+            status_interval: sender_timeout.map_or(asked, |limit| asked.min(limit / 4)),
+        }
+    }
+
+    /// Moves to the next message, if one has arrived.
+    #[inline]
+    pub fn advance(&mut self) -> Result<bool> {
+        if self.cursor == self.tape.len() && !self.receive()? {
+            return Ok(false);
+        }
+        let length = tape::messages(&self.tape[self.cursor..]).next().expect("the tape is not at its end")?.len();
+        self.current = self.cursor + 4..self.cursor + 4 + length;
+        self.cursor = self.current.end;
+        Ok(true)
+    }
+
+    #[inline]
+    pub fn message(&self) -> &[u8] {
+        &self.tape[self.current.clone()]
+    }
+
+    /// Has `advance` give the current message again.
+    pub fn put_back(&mut self) {
+        self.cursor = self.current.start - 4;
+    }
+
+    /// The next message is where `rewind` goes.
+    pub fn set_mark(&mut self) {
+        self.mark = Some(self.cursor);
+    }
+
+    pub fn clear_mark(&mut self) {
+        self.mark = None;
+    }
+
+    pub fn bytes_since_mark(&self) -> usize {
+        self.mark.map_or(usize::MAX, |mark| self.cursor - mark)
+    }
+
+    /// False if the tape no longer reaches back to the mark.
+    pub fn rewind(&mut self) -> bool {
+        self.mark.take().inspect(|&mark| self.cursor = mark).is_some()
+    }
+
+    fn receive(&mut self) -> Result<bool> {
+        self.mark = self.mark.filter(|mark| self.cursor - mark < LONGEST_TAPE);
+        let spent = self.mark.unwrap_or(self.cursor);
+        if spent > 0 {
+            self.tape.drain(..spent);
+            self.tape.shrink_to(2 * LONGEST_TAPE);
+            (self.cursor, self.mark, self.current) = (self.cursor - spent, self.mark.map(|_| 0), 0..0);
+        }
+        let mut heard = false;
+        while self.tape.len() - self.cursor < READ_AT_ONCE {
+            match self.provider.connection.receive() {
+                Received::Message(frame) => match Frame::parse(frame)? {
+                    Frame::Data { sent_at, message } => {
+                        tape::append(&mut self.tape, message);
+                        self.sent_at = sent_at;
+                    }
+                    Frame::Keepalive { position, wants_reply } => {
+                        self.keepalive = self.keepalive.max(position);
+                        self.reply_wanted |= wants_reply;
+                        if wants_reply {
+                            heard = true;
+                            break;
+                        }
+                    }
+                },
+                Received::NothingYet => break,
+                Received::End => {
+                    let hint = "It may be shutting down. The subscription connects again by itself.";
+                    return Err(failure!(ERRCODE_CONNECTION_FAILURE, hint, "the provider ended the stream"));
+                }
+            }
+            heard = true;
+        }
+        if heard {
+            (self.heard_at, self.pinged_at) = (Instant::now(), None);
+        }
+        self.keep_alive();
+        Ok(self.cursor < self.tape.len())
+    }
+
+    /// For long work: tells the provider that we are still here, if that is due.
+    pub fn keep_alive(&mut self) {
+        if self.told_at.elapsed() >= self.status_interval {
+            self.send_status(false);
+        }
+    }
+
+    /// Sends our status if it has changed, or was asked for.
+    pub fn report(&mut self) {
+        if self.reply_wanted || self.progress.status(server::flushed_wal()) != self.told {
+            self.send_status(false);
+        }
+    }
+
+    fn send_status(&mut self, ping: bool) {
+        let status = self.progress.status(server::flushed_wal());
+        if status.flushed > self.told.flushed && self.told.flushed != Lsn::ZERO {
+            crash_point::reached("before_feedback");
+        }
+        self.provider.connection.send(&status.encode(server::now(), ping));
+        (self.told, self.told_at, self.reply_wanted) = (status, Instant::now(), false);
+    }
+
+    /// Sleeps until data comes, for at most `limit`. Call it after `advance` has found nothing.
+    pub fn wait(&mut self, limit: Duration) -> Result<()> {
+        let mut limit = limit.min(self.status_interval);
+        if self.reply_wanted {
+            self.send_status(false);
+        }
+        if let Some(patience) = self.provider.patience {
+            match self.pinged_at {
+                Some(pinged_at) if pinged_at.elapsed() >= patience / 2 => return Err(connection::silent(patience)),
+                None if self.heard_at.elapsed() >= patience / 2 => {
+                    self.send_status(true);
+                    self.pinged_at = Some(Instant::now());
+                }
+                _ => {}
+            }
+            limit = limit.min(patience / 4);
+        }
+        process::wait(limit, self.provider.connection.socket());
+        Ok(())
+    }
+}

@@ -1,0 +1,46 @@
+//! From the provider's messages to local rows.
+//!
+//! ```text
+//! feed ─► stream ─► applier ─► target ─► RelationWriter
+//!           │          ▲
+//!           └─► spool, quarantine, backlog
+//! ```
+
+pub mod applier;
+mod backlog;
+mod conflict;
+pub mod copy;
+mod feed;
+mod fold;
+mod layout;
+pub mod membership;
+mod progress;
+pub mod quarantine;
+pub mod schema;
+pub mod sequences;
+mod spool;
+pub mod stream;
+mod target;
+pub mod triage;
+pub mod verify;
+
+use pgrx::datum::TimestampWithTimeZone;
+
+use crate::catalog::subscription::Subscription;
+use crate::error::Result;
+use crate::pg::user::{Impersonation, LocalSettings};
+use crate::protocol::{Malformed, Micros};
+
+fn timestamp(time: Micros) -> Result<TimestampWithTimeZone> {
+    Ok(time.try_into().map_err(|_| Malformed::Invalid("a commit time is out of range"))?)
+}
+
+/// Runs `work` as a worker of this subscription would: as its owner, as a replica, and with no search path.
+fn as_replica<T>(subscription: &Subscription, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let _owner = Impersonation::like_security_definer(subscription.owner());
+    let settings = LocalSettings::begin();
+    settings.set(c"session_replication_role", c"replica");
+    settings.set(c"search_path", c"pg_catalog, pg_temp");
+    work()
+}
+

@@ -1,0 +1,525 @@
+//! Turning the stream into local transactions.
+//!
+//! While all is well, source transactions are applied as they arrive, in groups. After an error the group is rolled back
+//! and its transactions are spooled and applied alone, with no shortcut, so that the right one is blamed. Those that
+//! must be seen whole before they are applied take that second way from the start.
+
+use std::time::{Duration, Instant};
+
+use pgrx::PgLogLevel;
+use rustc_hash::FxHashMap;
+
+use super::applier::{Applier, Request};
+use super::feed::Feed;
+use super::quarantine::{self, Quarantine};
+use super::spool::Spool;
+use super::triage::{self, Kind};
+use super::{schema, timestamp};
+use crate::catalog::errors::{self, STREAM, Trouble};
+use crate::catalog::held::{self, Reason};
+use crate::catalog::subscription::{Format, OnConflict, OnError, Subscription};
+use crate::catalog::tables::{self, Table, TableState};
+use crate::catalog::tapes::Tapes;
+use crate::error::{Error, Report, Result};
+use crate::lsn::Lsn;
+use crate::origin::OriginSession;
+use crate::pg::backend::{process, server};
+use crate::pg::report;
+use crate::pg::transaction::{prepared_transaction, transaction};
+use crate::protocol::Malformed;
+use crate::protocol::pgoutput::{self, Change, End, Message, Source, Xid};
+use crate::provider::Provider;
+use crate::shared::{Entry, Field};
+use crate::{crash_point, settings};
+
+/// A group ends at the first of these. They bound how long its locks are held, and how much an error undoes.
+const GROUP_TIME: Duration = Duration::from_millis(100);
+const GROUP_BYTES: usize = 4 << 20;
+
+/// We are behind if a transaction is sent this long after its commit, by the provider's clock alone.
+const BEHIND: i64 = 20_000;
+/// The provider sends each message by itself, and waking for each costs more than applying it. So while we are behind,
+/// an empty socket is left to fill for a moment.
+const NAP: Duration = Duration::from_micros(100);
+const NAPS_BEFORE_COMMIT: u32 = 8;
+
+/// After a conflict, rows are looked up before they are written, for this long.
+const WARY_FOR: Duration = Duration::from_secs(30);
+
+const OUT_OF_PLACE: Malformed = Malformed::Invalid("a message is out of place");
+
+/// Why the stream stops.
+pub enum Halt {
+    /// It can go on at once, over a new connection.
+    Reconnect,
+    Failed(Box<Trouble>),
+}
+
+impl<E: Into<Error>> From<E> for Halt {
+    fn from(error: E) -> Self {
+        Halt::Failed(error.into().into())
+    }
+}
+
+/// What the worker has learnt, and keeps from one connection to the next.
+#[derive(Default)]
+pub struct Lessons {
+    /// Transactions up to this one are applied alone and carefully.
+    pub careful_until: Lsn,
+    pub needs_text: bool,
+    pub schema_known_to: Lsn,
+    /// If an error stands in the catalog: the position past which it no longer does.
+    pub standing_error: Option<Lsn>,
+    pub last_conflict: Option<Instant>,
+}
+
+pub struct Stream<'a> {
+    pub subscription: &'a mut Subscription,
+    pub entry: Entry,
+    session: &'a OriginSession,
+    pub lessons: &'a mut Lessons,
+    pub feed: Feed,
+    pub applier: Applier,
+    pub quarantine: Quarantine,
+    /// Large transactions that are still open on the provider.
+    streamed: FxHashMap<Xid, Spool>,
+    /// A group may lock this many tables: a small share of the server's lock table.
+    most_tables: usize,
+    pub last_commit: Instant,
+}
+
+impl<'a> Stream<'a> {
+    pub fn start(
+        subscription: &'a mut Subscription,
+        entry: Entry,
+        session: &'a OriginSession,
+        lessons: &'a mut Lessons,
+        mut provider: Provider,
+    ) -> Result<Self> {
+        let (id, start) = (subscription.id, session.progress());
+        let (mut applier, quarantine) =
+            transaction(|| Ok((Applier::new(subscription, session.origin().id(), tables::load(id)?)?, Quarantine::load(id)?)))?;
+        // What may be stored for later is asked for as text, which fits whatever the columns are by then.
+        let options = &subscription.options;
+        let may_store = options.on_error == OnError::Quarantine || options.two_phase || !quarantine.is_empty();
+        applier.binary_by_choice = options.format == Format::Auto && !lessons.needs_text && !may_store;
+        applier.schema_known_to = lessons.schema_known_to;
+        let sender_timeout: u64 = provider.value("SELECT setting::int8 FROM pg_settings WHERE name = 'wal_sender_timeout'")?;
+        provider.start_streaming(subscription, start, applier.binary_by_choice || options.format == Format::Binary)?;
+        let locks = server::number_setting(c"max_locks_per_transaction") * server::number_setting(c"max_connections");
+        Ok(Stream {
+            feed: Feed::new(provider, start, Some(Duration::from_millis(sender_timeout)).filter(|limit| !limit.is_zero())),
+            streamed: FxHashMap::default(),
+            most_tables: locks as usize / 12,
+            last_commit: Instant::now(),
+            subscription,
+            entry,
+            session,
+            lessons,
+            applier,
+            quarantine,
+        })
+    }
+
+    /// Deals with what comes next, up to the end of a local transaction. False if nothing has arrived.
+    pub fn step(&mut self) -> Result<bool, Halt> {
+        if !self.feed.advance()? {
+            return Ok(false);
+        }
+        match Message::parse(self.feed.message())? {
+            Message::Begin(source) if self.goes_straight(source) => self.apply_group(source)?,
+            Message::Begin(source) | Message::BeginPrepare(source) => self.spool_and_apply(source)?,
+            Message::StreamStart { xid, first } => self.spool_block(xid, first)?,
+            Message::StreamAbort { xid, subxid } if xid == subxid => drop(self.streamed.remove(&xid)),
+            Message::StreamAbort { xid, subxid } => {
+                self.streamed.entry(xid).and_modify(|spool| spool.abort_subtransaction(subxid));
+            }
+            Message::StreamCommit(xid, end) => {
+                let mut spool = self.streamed.remove(&xid).ok_or(OUT_OF_PLACE)?;
+                self.apply_alone(&mut spool, end, Ending::Commit(None))?;
+            }
+            Message::StreamPrepare(xid, end) => {
+                let mut spool = self.streamed.remove(&xid).ok_or(OUT_OF_PLACE)?;
+                self.prepare(&mut spool, xid, end)?;
+            }
+            Message::CommitPrepared(xid, end) => self.finish_prepared(xid, end, true)?,
+            Message::RollbackPrepared(xid, end) => self.finish_prepared(xid, end, false)?,
+            Message::Remark => {}
+            _ => return Err(OUT_OF_PLACE.into()),
+        }
+        Ok(true)
+    }
+
+    #[inline]
+    fn goes_straight(&self, source: Source) -> bool {
+        source.lsn > self.lessons.careful_until && self.quarantine.is_empty() && Some(source.lsn) != self.subscription.skip_lsn
+    }
+
+    fn is_behind(&self, source: Source) -> bool {
+        self.feed.sent_at.saturating_sub(source.time) > BEHIND && settings::fast_paths()
+    }
+
+    fn expects_conflicts(&self) -> bool {
+        self.lessons.last_conflict.is_some_and(|at| at.elapsed() < WARY_FOR)
+    }
+
+    fn note_pending(&mut self, source: Source) {
+        self.entry.set(Field::BehindSince, source.time as u64);
+        self.entry.set(Field::Received, self.entry.get(Field::Received).max(source.lsn.into()));
+    }
+
+    /// Moves to the next message of a transaction that has begun, however long it takes.
+    #[inline]
+    fn await_message(&mut self, source: Source) -> Result<()> {
+        process::check_interrupts();
+        let mut napped = false;
+        while !self.feed.advance()? {
+            if !std::mem::replace(&mut napped, true) && self.is_behind(source) {
+                std::thread::sleep(NAP);
+            } else {
+                self.feed.wait(Duration::from_secs(1))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The current message is the group's first `Begin`.
+    fn apply_group(&mut self, first: Source) -> Result<(), Halt> {
+        self.note_pending(first);
+        self.feed.put_back();
+        self.feed.set_mark();
+        self.feed.advance()?;
+        let was_wary = self.expects_conflicts();
+        self.applier.set_pace(false, was_wary);
+        // With commit times tracked, each source transaction needs a commit of its own to carry its time.
+        let groups = self.subscription.options.group_transactions && settings::fast_paths() && !server::tracks_commit_times();
+        let (began, changes) = (Instant::now(), self.entry.get(Field::Changes));
+        let outcome = transaction(|| {
+            let mut source = first;
+            loop {
+                let end = self.apply_as_it_comes(source)?;
+                crash_point::reached("in_group");
+                let may_grow = groups
+                    && !self.applier.should_commit
+                    && self.applier.tables_locked < self.most_tables
+                    && self.feed.bytes_since_mark() < GROUP_BYTES
+                    && self.entry.get(Field::Changes) == changes
+                    && began.elapsed() < GROUP_TIME;
+                match if may_grow { self.next_in_group(source)? } else { None } {
+                    Some(next) => source = next,
+                    None => return self.applier.finish().and_then(|()| self.stamp_end(end)).map(|()| end),
+                }
+            }
+        });
+        let error = match outcome {
+            Ok(end) => {
+                self.feed.clear_mark();
+                return Ok(self.after_commit(end.next)?);
+            }
+            Err(error) => error,
+        };
+        let trouble = self.applier.rolled_back(error);
+        let is_first_conflict = trouble.report.sqlstate == "23505" && self.has_policy() && !was_wary;
+        if triage::kind(trouble.report.sqlstate) == Kind::Connection {
+            return Err(Halt::Failed(Box::new(Trouble { relation: None, lsn: None, ..*trouble })));
+        } else if is_first_conflict {
+            self.lessons.last_conflict = Some(Instant::now());
+        } else if !self.serve_request()? {
+            self.lessons.careful_until = self.applier.source().lsn;
+        }
+        if self.feed.rewind() { Ok(()) } else { Err(Halt::Reconnect) }
+    }
+
+    #[inline]
+    fn apply_as_it_comes(&mut self, source: Source) -> Result<End> {
+        self.applier.begin(source);
+        self.session.set_for_later(source.lsn, timestamp(source.time)?)?;
+        loop {
+            self.await_message(source)?;
+            let message = self.feed.message();
+            match Message::parse(message)? {
+                Message::Change(change) => self.applier.apply(message, change)?,
+                Message::Commit(end) if end.source.lsn == source.lsn => return Ok(end),
+                Message::Remark => {}
+                _ => return Err(OUT_OF_PLACE.into()),
+            }
+        }
+    }
+
+    /// The next transaction, if it is here already or is plainly on its way. When we are current, none is waited for.
+    #[inline]
+    fn next_in_group(&mut self, last: Source) -> Result<Option<Source>> {
+        let mut naps = 0;
+        while !self.feed.advance()? {
+            // A keepalive past the last commit says that the provider has nothing more.
+            if naps == NAPS_BEFORE_COMMIT || !self.is_behind(last) || self.feed.keepalive > last.lsn {
+                return Ok(None);
+            }
+            naps += 1;
+            std::thread::sleep(NAP);
+        }
+        match Message::parse(self.feed.message()) {
+            Ok(Message::Begin(next)) if self.goes_straight(next) => Ok(Some(next)),
+            _ => {
+                self.feed.put_back();
+                Ok(None)
+            }
+        }
+    }
+
+    fn stamp_end(&self, end: End) -> Result<()> {
+        self.session.set_transaction_origin(end.next.max(self.feed.progress.recorded()), timestamp(end.source.time)?)
+    }
+
+    fn has_policy(&self) -> bool {
+        self.subscription.options.on_conflict != OnConflict::Error
+    }
+
+    /// Does what the applier asked for when it failed. Returns whether it had asked for anything.
+    fn serve_request(&mut self) -> Result<bool, Halt> {
+        match self.applier.request.take() {
+            Some(Request::TextFormat) => {
+                self.lessons.needs_text = true;
+                Err(Halt::Reconnect)
+            }
+            Some(Request::SchemaCheck) => self.follow_schema().map(|()| true),
+            None => Ok(false),
+        }
+    }
+
+    /// Brings the local tables up to the provider's present ones.
+    pub fn follow_schema(&mut self) -> Result<(), Halt> {
+        let known_to = schema::follow::catch_up(self.subscription)?;
+        self.lessons.schema_known_to = known_to.max((u64::from(self.applier.source().lsn) + 1).into());
+        self.applier.schema_known_to = self.lessons.schema_known_to;
+        self.applier.set_tables(transaction(|| tables::load(self.subscription.id))?);
+        // New tables need a copy.
+        self.entry.add(Field::Changes, 1);
+        Ok(())
+    }
+
+    fn after_commit(&mut self, position: Lsn) -> Result<()> {
+        crash_point::reached("after_commit");
+        if self.applier.committed(Some(self.entry)) > 0 {
+            self.lessons.last_conflict = Some(Instant::now());
+        }
+        self.feed.progress.committed(position, server::last_commit());
+        self.last_commit = Instant::now();
+        self.publish()?;
+        process::report_statistics(false);
+        Ok(())
+    }
+
+    /// Shows how far we have come. An error that we are past is cleared first, for whoever waits for this position.
+    pub fn publish(&mut self) -> Result<()> {
+        let applied = self.feed.progress.applied();
+        if self.lessons.standing_error.is_some_and(|lsn| applied > lsn) {
+            transaction(|| errors::clear(self.subscription.id, STREAM))?;
+            self.lessons.standing_error = None;
+        }
+        if self.lessons.standing_error.is_none() {
+            self.entry.set(Field::Launches, 0);
+        }
+        self.entry.set(Field::Received, self.entry.get(Field::Received).max(applied.into()));
+        self.entry.set(Field::Applied, applied.into());
+        Ok(())
+    }
+
+    /// Commits the position alone, for a stretch of the provider's WAL that held nothing for us.
+    pub fn record_position(&mut self) -> Result<()> {
+        let position = self.feed.progress.applied();
+        transaction(|| self.session.set_transaction_origin(position, timestamp(server::now())?))?;
+        self.after_commit(position)
+    }
+
+    fn spool_and_apply(&mut self, source: Source) -> Result<(), Halt> {
+        self.note_pending(source);
+        let (mut spool, skipped) = (Spool::default(), Some(source.lsn) == self.subscription.skip_lsn);
+        loop {
+            self.await_message(source)?;
+            match Message::parse(self.feed.message())? {
+                Message::Change(Change::Row(..) | Change::Truncate { .. }) if skipped => {}
+                Message::Change(_) => spool.push(0, self.feed.message()),
+                Message::Commit(end) if end.source.lsn == source.lsn => return self.apply_alone(&mut spool, end, Ending::Commit(None)),
+                Message::Prepare(xid, end) if end.source.lsn == source.lsn => return self.prepare(&mut spool, xid, end),
+                Message::Remark => {}
+                _ => return Err(OUT_OF_PLACE.into()),
+            }
+        }
+    }
+
+    fn spool_block(&mut self, xid: Xid, first: bool) -> Result<()> {
+        let mut spool = if first { Spool::default() } else { self.streamed.remove(&xid).ok_or(OUT_OF_PLACE)? };
+        let mut plain = Vec::new();
+        loop {
+            self.await_message(Source::default())?;
+            match pgoutput::unstream(self.feed.message(), &mut plain)? {
+                Some(subxid) => spool.push(subxid, &plain),
+                None => match Message::parse(self.feed.message())? {
+                    Message::StreamStop => break,
+                    Message::Remark => {}
+                    _ => return Err(OUT_OF_PLACE.into()),
+                },
+            }
+        }
+        self.streamed.insert(xid, spool);
+        Ok(())
+    }
+
+    /// Applies a spooled transaction, or skips it, or sets it aside, in a local transaction of its own.
+    fn apply_alone(&mut self, spool: &mut Spool, end: End, ending: Ending) -> Result<(), Halt> {
+        let source = end.source;
+        self.note_pending(source);
+        let (mut careful, mut duplicates) = (source.lsn <= self.lessons.careful_until, 0);
+        let trouble = loop {
+            self.applier.set_pace(careful, self.expects_conflicts());
+            let gid = if let Ending::Prepare(xid) = ending { Some(self.subscription.gid(xid)) } else { None };
+            let work = || self.apply_spool(spool, end, ending);
+            let Err(error) = (if let Some(gid) = &gid { prepared_transaction(gid, work) } else { transaction(work) }) else {
+                return Ok(self.after_commit(end.next)?);
+            };
+            let trouble = self.applier.rolled_back(error);
+            // A local writer may have added the rival just after we looked for one.
+            duplicates += u32::from(trouble.report.sqlstate == "23505" && self.has_policy());
+            let schema_may_explain = self.subscription.options.follow_schema && source.lsn >= self.lessons.schema_known_to;
+            match triage::kind(trouble.report.sqlstate) {
+                _ if self.serve_request()? => {}
+                Kind::Connection => break trouble,
+                _ if !std::mem::replace(&mut careful, true) => {}
+                _ if schema_may_explain => self.follow_schema()?,
+                _ if trouble.report.sqlstate == "23505" && (1..3).contains(&duplicates) => {}
+                _ => break trouble,
+            }
+        };
+        if self.subscription.options.on_error != OnError::Quarantine || triage::kind(trouble.report.sqlstate) != Kind::Data {
+            return Err(Halt::Failed(trouble));
+        }
+        let reason = if let Ending::Prepare(xid) = ending { Reason::Prepared(xid) } else { Reason::Failed(&trouble) };
+        self.hold(spool, end, ending, reason)?;
+        let message = format!("subscription \"{}\" set aside the transaction at {}: {}", self.subscription.name, source.lsn, trouble.report.message);
+        report::tell(PgLogLevel::WARNING, Report { message, ..trouble.report }.hint("See inflow.quarantine.").into());
+        self.entry.add(Field::Errors, 1);
+        Ok(())
+    }
+
+    fn apply_spool(&mut self, spool: &mut Spool, end: End, ending: Ending) -> Result<()> {
+        let source = end.source;
+        self.applier.begin(source);
+        self.session.set_for_later(source.lsn, timestamp(source.time)?)?;
+        let skipped = Some(source.lsn) == self.subscription.skip_lsn;
+        match if skipped { None } else { self.quarantine.blocker(&mut self.applier, spool)? } {
+            Some(earlier) => self.quarantine.hold(&mut self.applier, spool, source, Reason::Behind(earlier))?,
+            None => spool.read(|message, change| {
+                self.feed.keep_alive();
+                if skipped && !matches!(change, Change::Relation(_)) { Ok(()) } else { self.applier.apply(message, change) }
+            })?,
+        }
+        self.applier.finish()?;
+        self.close_out(end, ending)
+    }
+
+    fn close_out(&self, end: End, ending: Ending) -> Result<()> {
+        match ending {
+            Ending::Commit(stored) => stored.map_or(Ok(()), held::delete)?,
+            Ending::Prepare(_) => crash_point::reached("in_prepare"),
+        }
+        self.stamp_end(end)
+    }
+
+    fn hold(&mut self, spool: &mut Spool, end: End, ending: Ending, reason: Reason) -> Result<(), Halt> {
+        self.applier.begin(end.source);
+        let stored = transaction(|| self.quarantine.hold(&mut self.applier, spool, end.source, reason).and_then(|()| self.close_out(end, ending)));
+        stored.map_err(|error| Halt::Failed(self.applier.rolled_back(error)))?;
+        Ok(self.after_commit(end.next)?)
+    }
+
+    /// While a table is copied, or something is in quarantine, what becomes of a transaction depends on where it commits.
+    /// Then it is stored, and applied at its commit.
+    fn prepare(&mut self, spool: &mut Spool, xid: Xid, end: End) -> Result<(), Halt> {
+        let (is_prepared, stored) = self.find_prepared(xid)?;
+        if is_prepared || stored.is_some() {
+            // One that was prepared before `two_phase` was on is sent with its commit, and so again after a crash.
+            spool.read(|message, change| if let Change::Relation(_) = change { self.applier.apply(message, change) } else { Ok(()) })?;
+            self.applier.layouts.commit();
+            return Ok(());
+        }
+        if self.applier.is_settled_at(end.source.lsn) && self.quarantine.is_empty() {
+            self.apply_alone(spool, end, Ending::Prepare(xid))?;
+        } else {
+            self.hold(spool, end, Ending::Prepare(xid), Reason::Prepared(xid))?;
+        }
+        crash_point::reached("after_prepare");
+        Ok(())
+    }
+
+    fn find_prepared(&self, xid: Xid) -> Result<(bool, Option<i64>)> {
+        let subscription = &*self.subscription;
+        transaction(|| Ok((subscription.prepared()?.contains(&subscription.gid(xid)), held::find_prepared(subscription.id, xid)?)))
+    }
+
+    fn finish_prepared(&mut self, xid: Xid, end: End, commit: bool) -> Result<(), Halt> {
+        match self.find_prepared(xid)? {
+            (true, _) => self.session.finish_prepared(&self.subscription.gid(xid), commit, end.next, timestamp(end.source.time)?)?,
+            (false, Some(stored)) if commit => {
+                let mut spool = Spool::default();
+                transaction(|| quarantine::read_stored(Tapes::Held, stored, |message, _| Ok(spool.push(0, message))))?;
+                // It describes its tables as they were at its prepare, which must not displace what the stream has said since.
+                let layouts = std::mem::take(&mut self.applier.layouts);
+                self.applier.forget_targets();
+                let applied = self.apply_alone(&mut spool, end, Ending::Commit(Some(stored)));
+                self.applier.layouts = layouts;
+                self.applier.forget_targets();
+                return applied;
+            }
+            (false, None) if commit => {
+                let hint = "Its changes are missing here. Call inflow.resync_table for the tables that it touched.";
+                let message = format!("prepared transaction \"{}\" was finished by hand", self.subscription.gid(xid));
+                report::tell(PgLogLevel::WARNING, Report::new(pgrx::PgSqlErrorCode::ERRCODE_UNDEFINED_OBJECT, message).hint(hint).into());
+                transaction(|| self.stamp_end(end))?;
+            }
+            (false, stored) => transaction(|| self.close_out(end, Ending::Commit(stored)))?,
+        }
+        Ok(self.after_commit(end.next)?)
+    }
+
+    /// Applies what arrived for a table while it was copied, and makes it ready, in one commit.
+    pub fn drain_backlog(&mut self, table: &Table) -> Result<(), Box<Trouble>> {
+        let (subscription, session) = (&*self.subscription, self.session);
+        let ready = vec![Table { state: TableState::Ready, ..table.clone() }];
+        let mut applier = transaction(|| Applier::new(subscription, session.origin().id(), ready))?;
+        let mut attempt = |careful| {
+            applier.set_pace(careful, false);
+            let outcome = transaction(|| {
+                if !table.mark_ready()? {
+                    return Ok(());
+                }
+                let mut skipped = false;
+                quarantine::read_stored(Tapes::Backlog, table.id, |bytes, message| match message {
+                    Message::Begin(source) => {
+                        self.feed.keep_alive();
+                        skipped = Some(source.lsn) == subscription.skip_lsn;
+                        applier.begin(source);
+                        session.set_for_later(source.lsn, timestamp(source.time)?)
+                    }
+                    Message::Change(change) if !skipped || matches!(change, Change::Relation(_)) => applier.apply(bytes, change),
+                    _ => Ok(()),
+                })?;
+                applier.finish()?;
+                crash_point::reached("in_hand_over");
+                Tapes::Backlog.delete(table.id)?;
+                errors::clear(subscription.id, table.id)?;
+                session.set_for_later(self.feed.progress.recorded(), timestamp(server::now())?)
+            });
+            outcome.map_err(|error| applier.rolled_back(error))
+        };
+        attempt(false).or_else(|_| attempt(true))
+    }
+}
+
+/// How a spooled transaction ends here.
+#[derive(Clone, Copy)]
+enum Ending {
+    /// With the id of the stored form that this commit replaces, if it has one.
+    Commit(Option<i64>),
+    Prepare(Xid),
+}

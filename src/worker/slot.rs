@@ -1,0 +1,89 @@
+//! Making a subscription's slot, once, and making sure that it still holds all that we lack.
+
+use crate::catalog::subscription::{SlotState, Subscription};
+use crate::catalog::tables;
+use crate::crash_point;
+use crate::error::{Error, Result, failure};
+use crate::lsn::Lsn;
+use crate::origin::ReplicationOrigin;
+use crate::pg::backend::server;
+use crate::pg::transaction::transaction;
+use crate::provider::Provider;
+use crate::provider::slot::{Slot, Snapshot};
+
+const WAY_OUT: &str = "Start over with inflow.restart_subscription, which makes a new slot and copies the tables again.";
+
+fn unusable(subscription: &Subscription, problem: &str) -> Error {
+    let slot = &subscription.slot_name;
+    failure!(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, WAY_OUT, "replication slot \"{slot}\" on the provider {problem}")
+}
+
+pub fn name_is_taken(slot: &str) -> Error {
+    let hint = "Choose another slot_name, or drop that slot if nothing uses it.";
+    failure!(ERRCODE_DUPLICATE_OBJECT, hint, "replication slot \"{slot}\" already exists on the provider")
+}
+
+/// Makes the slot, and leaves `provider` in the transaction that holds its snapshot.
+pub fn create(subscription: &mut Subscription, origin: &ReplicationOrigin, provider: &mut Provider) -> Result<Snapshot> {
+    let name = subscription.slot_name.clone();
+    match (subscription.slot_state, provider.slot(&name)?) {
+        (SlotState::Creating, Some(slot)) if slot.fits => provider.drop_slot(&name)?,
+        (_, Some(_)) => return Err(name_is_taken(&name)),
+        (_, None) => {}
+    }
+    // The slot will survive a crash here, so the record that it is ours must be durable first.
+    transaction(|| {
+        subscription.set_slot_state(SlotState::Creating)?;
+        if subscription.enabled { tables::begin_copying(subscription.id) } else { Ok(()) }
+    })?;
+    server::flush_last_commit();
+    crash_point::reached("before_slot");
+    let snapshot = provider.create_slot(&name, false)?;
+    crash_point::reached("after_slot");
+    start_at(subscription, || origin.move_to(snapshot.lsn))?;
+    crash_point::reached("after_slot_recorded");
+    Ok(snapshot)
+}
+
+fn start_at(subscription: &mut Subscription, set_origin: impl FnOnce() -> Result<()>) -> Result<()> {
+    transaction(|| set_origin().and_then(|()| subscription.set_slot_state(SlotState::Ready)))?;
+    server::flush_last_commit();
+    Ok(())
+}
+
+/// The provider would skip silently to wherever the slot stands, so a slot that is not the one we left is an error.
+pub fn check(subscription: &mut Subscription, origin: &ReplicationOrigin, provider: &mut Provider) -> Result<Slot> {
+    let name = subscription.slot_name.clone();
+    let slot = provider.slot(&name)?.ok_or_else(|| unusable(subscription, "does not exist"))?;
+    let confirmed = match slot.confirmed {
+        _ if slot.invalidated => return Err(unusable(subscription, "has been invalidated, and changes are lost")),
+        Some(confirmed) if slot.fits => confirmed,
+        _ => return Err(unusable(subscription, "is no pgoutput slot of this database")),
+    };
+    if slot.active {
+        let hint = "An earlier connection of ours ends by itself. If it is another subscriber, one of the two must stop.";
+        return Err(failure!(ERRCODE_OBJECT_IN_USE, hint, "replication slot \"{name}\" on the provider is in use"));
+    }
+    if subscription.slot_state == SlotState::Given {
+        start_at(subscription, || origin.advance(confirmed))?;
+    }
+    let (position, end): (Lsn, Lsn) = (origin.progress(true)?, provider.vitals()?.position);
+    if confirmed > position {
+        let problem = format!("has moved on to {confirmed}, while this database has its changes only up to {position}");
+        return Err(unusable(subscription, &problem));
+    }
+    if position > end {
+        return Err(unusable(subscription, &format!("has WAL only up to {end}, while this database is at {position}")));
+    }
+    if slot.two_phase && !subscription.options.two_phase {
+        if provider.major < 18 {
+            let hint = "Set two_phase => true. Before PostgreSQL 18, a slot cannot turn it off.";
+            return Err(failure!(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, hint, "replication slot \"{name}\" has two_phase on"));
+        }
+        provider.alter_slot(&name, "two_phase", false)?;
+    }
+    if slot.failover != subscription.options.failover {
+        provider.alter_slot(&name, "failover", subscription.options.failover)?;
+    }
+    Ok(slot)
+}
