@@ -129,18 +129,16 @@ CREATE TABLE inflow.own_transaction (
 COMMENT ON TABLE inflow.own_transaction IS
     'Internal: copies, replays and repairs, whose rows are the provider''s though their commits carry no origin.';
 
-SELECT pg_catalog.pg_extension_config_dump(name, condition)
-FROM (VALUES
-    ('inflow.subscription_config'::regclass, ''),
-    ('inflow.subscription_table', 'WHERE relation IN (SELECT oid FROM pg_catalog.pg_class)'),
-    ('inflow.table_backlog', ''),
-    ('inflow.held_transaction', ''),
-    ('inflow.held_transaction_id_seq', ''),
-    ('inflow.held_messages', ''),
-    ('inflow.held_key', ''),
-    ('inflow.conflict_log', ''),
-    ('inflow.conflict_log_id_seq', '')
-) AS dumped (name, condition);
+SELECT pg_catalog.pg_extension_config_dump('inflow.subscription_config', '');
+SELECT pg_catalog.pg_extension_config_dump('inflow.subscription_table',
+    'WHERE relation IN (SELECT oid FROM pg_catalog.pg_class)');
+SELECT pg_catalog.pg_extension_config_dump('inflow.table_backlog', '');
+SELECT pg_catalog.pg_extension_config_dump('inflow.held_transaction', '');
+SELECT pg_catalog.pg_extension_config_dump('inflow.held_transaction_id_seq', '');
+SELECT pg_catalog.pg_extension_config_dump('inflow.held_messages', '');
+SELECT pg_catalog.pg_extension_config_dump('inflow.held_key', '');
+SELECT pg_catalog.pg_extension_config_dump('inflow.conflict_log', '');
+SELECT pg_catalog.pg_extension_config_dump('inflow.conflict_log_id_seq', '');
 
 CREATE FUNCTION inflow.worker_status(
     OUT id bigint, OUT pid integer, OUT streaming boolean, OUT lacks_worker boolean, OUT received_lsn pg_lsn,

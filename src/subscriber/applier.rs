@@ -144,11 +144,10 @@ impl Applier {
     #[inline]
     fn apply_row(&mut self, id: RelationId, message: &[u8], change: RowChange) -> Result<()> {
         self.current = Some(id);
-        let mut target = match self.targets.get_mut(&id) {
-            Some(target) if target.open.is_some() => target,
-            _ if self.prepare(id, message)? => self.targets.get_mut(&id).expect("it was just opened"),
-            _ => return Ok(()),
-        };
+        if self.targets.get(&id).is_none_or(|target| target.open.is_none()) && !self.prepare(id, message)? {
+            return Ok(());
+        }
+        let target = self.targets.get_mut(&id).expect("it is open");
         let open = target.open.as_ref().expect("it is open");
         if open.nature == Nature::RunsCode {
             process::begin_statement();
@@ -156,7 +155,6 @@ impl Applier {
             let Manner { queues, wary, checks_authors } = self.manner;
             let folds = queues && !wary && !checks_authors && target.could_fold();
             let folds = folds && !*self.decoded.get_or_insert_with(server::may_be_decoded);
-            target = self.targets.get_mut(&id).expect("it is open");
             target.open.as_mut().expect("it is open").folds = Some(folds);
         }
         *match change {

@@ -77,7 +77,7 @@ pub fn read<T>(inbox: Oid, work: impl FnOnce(&mut Queue) -> T) -> Result<T> {
                 let scans = [ready, by_row, by_old_row].map(|index| compat::begin_index_scan(table, index, snapshot, 2));
                 let slot = pg_sys::table_slot_create(table, null_mut());
                 let mut queue = Queue { table, snapshot, slot, attributes: numbers.map(|n| n as usize - 1), scans };
-                [Index::Ready, Index::HeldByRow, Index::HeldByOldRow].map(|index| queue.seek(index, i64::MIN..=i64::MAX));
+                for index in [Index::Ready, Index::HeldByRow, Index::HeldByOldRow] { queue.seek(index, i64::MIN..=i64::MAX); }
                 let result = work(&mut queue);
                 pg_sys::ExecDropSingleTupleTableSlot(slot);
                 scans.into_iter().for_each(|scan| pg_sys::index_endscan(scan));
