@@ -39,7 +39,8 @@ find_postgres() {
 }
 
 # Makes a private view of the installation, so that tests never touch the real one. PostgreSQL finds its files
-# relative to its programs: those are copied, and the rest is linked. Sets stage and staged_pg_config.
+# relative to its programs: those are copied, and the rest is linked. A build that cannot be moved, as
+# conda-forge's cannot, is used where it is. Sets stage and staged_pg_config.
 stage_postgres() {
     stage=$scratch/$1-$major-$(echo "$pg_config" | cksum | cut -d' ' -f1)
     local bindir directory
@@ -53,7 +54,12 @@ stage_postgres() {
         case $directory in /usr/lib/*-linux-*) continue ;; esac
         cp -Rsn "$directory/." "$stage$directory" 2>/dev/null || true
     done
-    find "$stage" \( -name 'pg_inflow[.-]*' -o -name 'json_feed[.-]*' \) -type l -delete
+    find "$stage" \( -name 'pg_inflow[.-]*' -o -name 'json_feed[.-]*' -o -name 'writer_bench[.-]*' \) -type l -delete
     cp --remove-destination "$bindir"/{postgres,initdb,pg_ctl,pg_upgrade,pg_config} "$stage$bindir"
     chmod -R a+rX "$stage"
+}
+
+use_staged_postgres() {
+    stage_postgres "$1"
+    export PG_CONFIG=$staged_pg_config PGRX_PG_CONFIG_PATH=$staged_pg_config
 }

@@ -86,3 +86,16 @@ pub use origin::{OriginSession, ReplicationOrigin};
 pub use pg::table::{Authorship, Column, Descriptor, Outcome, Traits};
 pub use pg::transaction::{prepared_transaction, subtransaction, transaction};
 pub use writer::{AsRow, ColumnRef, FoundRow, FromColumn, RelationWriter, ReplicatedRow, Row, ToColumn, WriterOptions};
+
+#[cfg(feature = "pg_test")]
+mod pg_tests;
+
+/// What pgrx's test runner asks of a crate.
+#[cfg(all(test, feature = "pg_test"))]
+mod pg_test {
+    pub fn setup(_options: Vec<&str>) {}
+
+    pub fn postgresql_conf_options() -> Vec<&'static str> {
+        Vec::new()
+    }
+}

@@ -1,0 +1,39 @@
+#[pgrx::pg_schema]
+mod tests {
+    use pgrx::prelude::*;
+
+    use crate::pg_tests::failure;
+    use crate::{Error, Lsn, ReplicationOrigin, transaction};
+
+    #[pg_test]
+    fn origin_names_are_checked_as_the_server_does() {
+        assert_eq!(failure(|| ReplicationOrigin::create("pg_mine")), "42939");
+        for name in ["any", "NONE"] {
+            assert_eq!(ReplicationOrigin::create(name).is_err(), crate::pg::compat::MAJOR >= 16);
+        }
+        for name in [String::new(), "a\0b".into(), "x".repeat(513)] {
+            assert!(matches!(ReplicationOrigin::create(&name), Err(Error::InvalidOriginName)));
+        }
+        let origin = ReplicationOrigin::find_or_create("it's é").unwrap();
+        assert_eq!(ReplicationOrigin::find_by_id(origin.id()).unwrap().as_ref(), Some(&origin));
+        assert!(matches!(ReplicationOrigin::create("it's é"), Err(Error::DuplicateOrigin { .. })));
+        origin.clone().drop().unwrap();
+        assert!(matches!(origin.advance(1.into()), Err(Error::UndefinedOrigin { .. })));
+    }
+
+    #[pg_test]
+    fn advance_moves_backward_only_when_asked() {
+        let origin = ReplicationOrigin::create("advancing").unwrap();
+        origin.advance(200.into()).unwrap();
+        origin.advance(100.into()).unwrap();
+        assert_eq!(origin.progress(true).unwrap(), Lsn::from(200));
+        origin.move_to(100.into()).unwrap();
+        assert_eq!(origin.setup_session().unwrap().progress(), Lsn::from(100));
+        origin.drop().unwrap();
+    }
+
+    #[pg_test]
+    fn a_transaction_of_our_own_needs_an_idle_worker() {
+        assert!(matches!(transaction(|| Ok(())), Err(Error::InTransaction { .. })));
+    }
+}

@@ -1,0 +1,81 @@
+//! SQL functions over the Rust API, for tests that need more than one transaction.
+
+#[pgrx::pg_schema]
+mod tests {
+    use std::cell::RefCell;
+
+    use pgrx::pg_sys::panic::ErrorReport;
+    use pgrx::prelude::*;
+    use pgrx::{JsonB, PgXactCallbackEvent, register_xact_callback};
+
+    use crate::pg_tests::user;
+    use crate::{Cell, RelationWriter, ReplicationOrigin};
+
+    thread_local! {
+        static KEPT: RefCell<Option<RelationWriter>> = RefCell::default();
+        static OUTSIDE: RefCell<Vec<String>> = RefCell::default();
+    }
+
+    #[pg_extern]
+    fn insert_user(table: &str, id: i32, name: &str) -> Result<(), ErrorReport> {
+        let mut writer = RelationWriter::open_by_name("public", table)?;
+        Ok(writer.insert(&user(&writer, id, name))?)
+    }
+
+    /// Writes "é" once as a Rust string and once as the given bytes, and reads the first back.
+    #[pg_extern]
+    fn insert_accents(bytes: &[u8]) -> Result<bool, ErrorReport> {
+        let mut writer = RelationWriter::open_by_name("public", "users")?;
+        let first = user(&writer, 1, "é");
+        writer.insert(&first)?;
+        writer.insert(writer.new_replicated_row().set_str("id", "2")?.set("name", Cell::Text(bytes))?)?;
+        Ok(writer.find(&first)?.is_some_and(|found| found.get::<&str>("name").ok() == Some("é")))
+    }
+
+    #[pg_extern]
+    fn keep_writer(leak: bool) -> Result<(), ErrorReport> {
+        let mut writer = RelationWriter::open_by_name("public", "users")?;
+        writer.insert(&user(&writer, 1, "kept"))?;
+        if leak { std::mem::forget(writer) } else { KEPT.set(Some(writer)) };
+        Ok(())
+    }
+
+    #[pg_extern]
+    fn use_kept_writer() -> Result<(), ErrorReport> {
+        let mut writer = KEPT.take().expect("keep_writer comes first");
+        Ok(writer.insert(&user(&writer, 2, "later"))?)
+    }
+
+    #[pg_extern]
+    fn find_user(id: i32) -> Result<Option<JsonB>, ErrorReport> {
+        let mut writer = RelationWriter::open_by_name("public", "users")?;
+        let Some(found) = writer.find(&user(&writer, id, ""))? else { return Ok(None) };
+        Ok(Some(JsonB(serde_json::json!({
+            "name": found.get::<&str>("name")?,
+            "xmin": found.xmin().into_inner(),
+            "origin": found.commit_origin(),
+            "time": found.commit_time().map(i64::from),
+        }))))
+    }
+
+    /// Tries each call just after this transaction has committed.
+    #[pg_extern]
+    fn try_origin_outside_a_transaction(name: &str) -> Result<(), ErrorReport> {
+        let origin = ReplicationOrigin::get(name)?;
+        register_xact_callback(PgXactCallbackEvent::Commit, move || {
+            let outcomes = [
+                ReplicationOrigin::find("other").map(drop),
+                ReplicationOrigin::create("other").map(drop),
+                origin.advance(1.into()),
+                origin.drop(),
+            ];
+            OUTSIDE.set(outcomes.into_iter().filter_map(|outcome| Some(outcome.err()?.sqlstate().to_string())).collect());
+        });
+        Ok(())
+    }
+
+    #[pg_extern]
+    fn errors_outside_a_transaction() -> Vec<String> {
+        OUTSIDE.take()
+    }
+}

@@ -1,0 +1,108 @@
+"""Builds one backlog, and lets each engine drain it from its own copy of the slot."""
+
+from __future__ import annotations
+
+import time
+
+from harness import Database, Server, eventually
+
+from .measure import Cost, median_cost, until
+from .workloads import Workload
+
+OURS, TEXT, BINARY, CEILING, PGLOGICAL = "pg_inflow", "built-in, text", "built-in, binary", "ceiling", "pglogical"
+
+HAND_WRITTEN_INBOX = """
+    CREATE TABLE events (
+        id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, table_name text, operation text, old_data jsonb,
+        new_data jsonb, created_at timestamptz DEFAULT clock_timestamp());
+    CREATE FUNCTION log_event() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+        INSERT INTO public.events (table_name, operation, old_data, new_data)
+        VALUES (TG_TABLE_NAME, TG_OP, to_jsonb(OLD), to_jsonb(NEW));
+        RETURN NULL; END $$;
+    CREATE TRIGGER log_event AFTER INSERT OR UPDATE OR DELETE ON t FOR EACH ROW EXECUTE FUNCTION log_event();
+    ALTER TABLE t ENABLE ALWAYS TRIGGER log_event"""
+
+
+class Backlog:
+    def __init__(self, provider: Server, subscriber: Server, workload: Workload) -> None:
+        self.workload, self.subscriber = workload, subscriber
+        self.source, self.template = provider.new_database(), subscriber.new_database()
+        for database in (self.source, self.template):
+            database.run(*workload.schema.split("\n") if len(workload.schema) > 100_000 else [workload.schema])
+            database.run(workload.initial or "SELECT", "CREATE TABLE finished (id int PRIMARY KEY)", "VACUUM ANALYZE")
+        self.source.run(f"CREATE PUBLICATION pub FOR ALL TABLES {workload.publish}", "CHECKPOINT")
+        self.source.run("SELECT pg_create_logical_replication_slot('start', 'pgoutput')")
+
+    def fill(self) -> None:
+        self.source.run("SET synchronous_commit = off", self.workload.backlog, "RESET synchronous_commit")
+        self.source.run("INSERT INTO finished VALUES (1)")
+        self.end = self.source.value("SELECT pg_current_wal_lsn()")
+        self.source.run("VACUUM ANALYZE", "CHECKPOINT")
+        self.digests = [self.source.digest(table) for table in self.workload.tables]
+
+    def close(self) -> None:
+        self.source.run("SELECT pg_drop_replication_slot('start')")
+        self.source.drop()
+        self.template.drop()
+
+    def ceiling(self) -> Cost:
+        self.source.run("SELECT pg_copy_logical_replication_slot('start', 'run')")
+        options = ("-o", "proto_version=1", "-o", "publication_names=pub", "-o", "binary=true", "-F", "0")
+        began = time.monotonic()
+        where = ("-d", self.source.conninfo, "-S", "run", "-E", self.end, "-f", "/dev/null")
+        self.source.server.program("pg_recvlogical", "--start", *where, *options)
+        wall = time.monotonic() - began
+        self.source.until("SELECT NOT active FROM pg_replication_slots WHERE slot_name = 'run'")
+        self.source.run("SELECT pg_drop_replication_slot('run')")
+        return Cost(wall)
+
+    def drain(self, engine: str) -> Cost:
+        if engine == CEILING:
+            return self.ceiling()
+        workload, target = self.workload, self.subscriber.new_database(f"TEMPLATE {self.template.name}")
+        if not workload.copies:
+            self.source.run("SELECT pg_copy_logical_replication_slot('start', 'run')")
+        cost, events = self.with_ours(target, engine) if engine.startswith(OURS) else self.with_built_in(target, engine)
+        assert [target.digest(table) for table in workload.tables] == self.digests, f"{engine} has other rows"
+        assert not workload.logged or target.value(f"SELECT count(*) FROM {events}") == workload.changes
+        target.run("SELECT inflow.drop_subscription('run')" if engine.startswith(OURS) else "DROP SUBSCRIPTION run")
+        eventually(lambda: self.source.value("SELECT count(*) = 1 FROM pg_replication_slots"))
+        target.drop()
+        return cost
+
+    def timed(self, target: Database, create: str, enable: str, copied: str) -> Cost:
+        """A copy is timed from the subscription's creation, and a catch-up from its start."""
+        if not self.workload.copies:
+            target.run(create)
+        target.run("CHECKPOINT")
+        return until(target, create, copied) if self.workload.copies else until(target, enable, "SELECT EXISTS (TABLE finished)")
+
+    def with_ours(self, target: Database, engine: str) -> tuple[Cost, str]:
+        workload = self.workload
+        target.run("CREATE EXTENSION pg_inflow", "SELECT inflow.enable_inbox('t')" if workload.logged else "SELECT")
+        options = [] if workload.copies else ["create_slot => false", "copy_data => false", "enabled => false"]
+        options += ["synchronous_commit => 'on'"] * workload.durable + [workload.also_with] * (engine != OURS)
+        arguments = ", ".join([f"'run', '{self.source.conninfo}', '{{pub}}'", *options])
+        create = f"SELECT inflow.create_subscription({arguments})"
+        copied = "SELECT bool_and(state = 'ready') FROM inflow.subscription_table"
+        return self.timed(target, create, "SELECT inflow.enable_subscription('run')", copied), "inflow.event_inbox"
+
+    def with_built_in(self, target: Database, engine: str) -> tuple[Cost, str]:
+        workload = self.workload
+        target.run(HAND_WRITTEN_INBOX if workload.logged else "SELECT")
+        options = [] if workload.copies else ["create_slot = false", "copy_data = false", "enabled = false"]
+        options += [f"binary = {engine == BINARY}", *["synchronous_commit = on"] * workload.durable]
+        create = f"CREATE SUBSCRIPTION run CONNECTION '{self.source.conninfo}' PUBLICATION pub WITH ({', '.join(options)})"
+        copied = "SELECT bool_and(srsubstate IN ('s', 'r')) FROM pg_subscription_rel"
+        return self.timed(target, create, "ALTER SUBSCRIPTION run ENABLE", copied), "events"
+
+
+def run(provider: Server, subscriber: Server, workload: Workload, engines: list[str], rounds: int) -> dict[str, Cost]:
+    backlog = Backlog(provider, subscriber, workload)
+    backlog.fill()
+    costs: dict[str, list[Cost]] = {engine: [] for engine in engines}
+    for _ in range(rounds):
+        for engine in engines:
+            costs[engine].append(backlog.drain(engine))
+    backlog.close()
+    return {engine: median_cost(each) for engine, each in costs.items()}

@@ -1,0 +1,6 @@
+"""Throwaway PostgreSQL servers, for the tests, the benchmark and the demo."""
+
+from .link import Link
+from .server import Database, Server, eventually
+
+__all__ = ["Database", "Link", "Server", "eventually"]

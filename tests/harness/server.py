@@ -1,0 +1,173 @@
+"""One server in a temporary directory, on a private socket."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import psycopg
+
+T = TypeVar("T")
+Row = tuple[Any, ...]
+
+# PostgreSQL refuses to run as root.
+SYSTEM_USER = "postgres" if os.geteuid() == 0 else None
+
+SETTINGS = {
+    "listen_addresses": "",
+    "wal_level": "logical",
+    "max_worker_processes": "24",
+    "max_replication_slots": "24",
+    "max_wal_senders": "24",
+    "max_prepared_transactions": "16",
+    "wal_retrieve_retry_interval": "10ms",
+    "timezone": "UTC",
+    "fsync": "off",
+}
+
+
+def eventually(condition: Callable[[], T], what: str = "the condition holds", seconds: float = 60) -> T:
+    """Returns the first true value of `condition`. A server that is restarting counts as false."""
+    deadline, pause = time.monotonic() + seconds, 0.005
+    while True:
+        with contextlib.suppress(psycopg.OperationalError):
+            if result := condition():
+                return result
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"not within {seconds:g} s: {what}")
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.1)
+
+
+class Server:
+    def __init__(self, pg_config: str | None = None, primary: Server | None = None, **settings: str) -> None:
+        """With `primary`, it is a standby of that server."""
+        self.pg_config = pg_config or os.environ["PG_CONFIG"]
+        self.bin = Path(subprocess.check_output([self.pg_config, "--bindir"], text=True).strip())
+        self.home = Path(tempfile.mkdtemp(prefix="inflow-"))
+        self.data, self.log = self.home / "data", self.home / "log"
+        self._names = itertools.count()
+        if SYSTEM_USER:
+            shutil.chown(self.home, SYSTEM_USER)
+        if primary:
+            source = primary.database("postgres").conninfo
+            self.program("pg_basebackup", "-D", self.data, "-d", source, "-R", "-c", "fast", "-N")
+        else:
+            self.program("initdb", "-D", self.data, "-U", "postgres", "-A", "trust", "-N", "-E", "UTF8", "--locale=C")
+        self.major = int((self.data / "PG_VERSION").read_text())
+        self.configure(**SETTINGS | {"unix_socket_directories": str(self.home)} | settings)
+
+    def __enter__(self) -> Self:
+        try:
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if (self.data / "postmaster.pid").exists():
+            self.stop("immediate")
+        shutil.rmtree(self.home)
+
+    def configure(self, **settings: str) -> None:
+        """Takes effect at the next start or reload."""
+        with (self.data / "postgresql.conf").open("a") as file:
+            file.writelines(f"{name} = '{value}'\n" for name, value in settings.items())
+
+    def reload(self, **settings: str) -> None:
+        self.configure(**settings)
+        admin = self.database("postgres")
+        before = admin.value("SELECT pg_conf_load_time()")
+        admin.run("SELECT pg_reload_conf()")
+        eventually(lambda: admin.value("SELECT pg_conf_load_time()") > before)
+
+    def program(self, name: str, *arguments: str | Path) -> str:
+        command = [self.bin / name, *arguments]
+        done = subprocess.run(command, user=SYSTEM_USER, cwd=self.home, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise RuntimeError(f"{name} failed:\n{done.stdout}{done.stderr}{self.log_text()[-2000:]}")
+        return done.stdout
+
+    def log_text(self) -> str:
+        return self.log.read_text(errors="replace") if self.log.exists() else ""
+
+    def start(self) -> None:
+        self.program("pg_ctl", "-D", self.data, "-l", self.log, "-w", "start")
+
+    def stop(self, mode: str = "fast") -> None:
+        self.program("pg_ctl", "-D", self.data, "-m", mode, "-w", "stop")
+
+    def restart(self, mode: str = "fast") -> None:
+        self.stop(mode)
+        self.start()
+
+    def crash(self) -> None:
+        """Stops with no checkpoint, which loses the commits that were not written yet, and starts again."""
+        self.restart("immediate")
+
+    @property
+    def pid(self) -> int:
+        return int((self.data / "postmaster.pid").read_text().split()[0])
+
+    def kill(self, pid: int) -> None:
+        """Kills one of its processes outright, after which the server restarts them all."""
+        os.kill(pid, signal.SIGKILL)
+
+    def database(self, name: str, user: str = "postgres") -> Database:
+        return Database(self, name, user)
+
+    def new_database(self, options: str = "TEMPLATE template0") -> Database:
+        name = f"db_{os.getpid()}_{self.home.name[-4:].lower()}_{next(self._names)}"
+        self.database("postgres").run(f"CREATE DATABASE {name} {options}")
+        return self.database(name)
+
+
+class Database:
+    """Each call has a connection of its own, and so outlives a restart."""
+
+    def __init__(self, server: Server, name: str, user: str) -> None:
+        self.server, self.name = server, name
+        self.conninfo = f"host={server.home} dbname={name} user={user}"
+
+    def connect(self) -> psycopg.Connection[Row]:
+        return psycopg.connect(self.conninfo, autocommit=True, client_encoding="UTF8", prepare_threshold=None)
+
+    def as_user(self, user: str) -> Database:
+        return self.server.database(self.name, user)
+
+    def run(self, *statements: str) -> None:
+        """Each of `statements` is a transaction."""
+        with self.connect() as connection:
+            for statement in statements:
+                connection.execute(statement.encode())
+
+    def rows(self, query: str, parameters: Sequence[object] | None = None) -> list[Row]:
+        with self.connect() as connection:
+            return psycopg.ClientCursor(connection).execute(query.encode(), parameters).fetchall()
+
+    def column(self, query: str, parameters: Sequence[object] | None = None) -> list[Any]:
+        return [row[0] for row in self.rows(query, parameters)]
+
+    def value(self, query: str, parameters: Sequence[object] | None = None) -> Any:
+        return next(iter(self.column(query, parameters)), None)
+
+    def until(self, query: str, seconds: float = 60) -> Any:
+        return eventually(lambda: self.value(query), query, seconds)
+
+    def digest(self, table: str, columns: str = "t.*") -> Row:
+        """Equal for tables with the same rows."""
+        row = f"ROW({columns})::text"
+        return self.rows(f"SELECT count(*), sum(('x' || left(md5({row}), 15))::bit(60)::int8) FROM {table} AS t")[0]
+
+    def drop(self) -> None:
+        self.server.database("postgres").run(f"DROP DATABASE {self.name} WITH (FORCE)")
