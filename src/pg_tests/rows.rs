@@ -99,7 +99,7 @@ mod tests {
         let capacity = row.as_row().cells.capacity();
         row.clear();
         assert_eq!((row.as_row().get("id").unwrap(), row.as_row().cells.capacity()), (Cell::Unsent, capacity));
-        (1..2000).for_each(|length| drop(row.set("name", "x".repeat(length * 10)).unwrap()));
+        (1..2000).try_for_each(|length| row.set("name", "x".repeat(length * 10)).map(drop)).unwrap();
         assert!(row.as_row().cells.capacity() < 1 << 20);
     }
 

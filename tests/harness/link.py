@@ -12,7 +12,7 @@ from .server import Database
 class Link:
     def __init__(self, source: Database, target: Database, name: str | None = None) -> None:
         self.source, self.target, self.name = source, target, name or target.name
-        target.run("CREATE EXTENSION IF NOT EXISTS pg_inflow")
+        target.as_user("postgres").run("CREATE EXTENSION IF NOT EXISTS pg_inflow")
 
     def both(self, *statements: str) -> None:
         self.source.run(*statements)

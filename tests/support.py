@@ -1,0 +1,70 @@
+"""Small helpers that several test files use."""
+
+import contextlib
+import itertools
+import re
+import threading
+from pathlib import Path
+
+import psycopg
+import pytest
+
+ROOT = Path(__file__).parent.parent
+TABLE = "CREATE TABLE t (id int PRIMARY KEY, v text)"
+_roles = itertools.count()
+
+
+@contextlib.contextmanager
+def fails(sqlstate, pattern=""):
+    """The block raises this SQLSTATE, with `pattern` in the error's message, detail or hint."""
+    with pytest.raises(psycopg.Error) as caught:
+        yield caught
+    assert caught.value.sqlstate == sqlstate and re.search(pattern, str(caught.value), re.DOTALL), caught.value
+
+
+def needs(major, *databases):
+    if min(database.server.major for database in databases) < major:
+        pytest.skip(f"needs PostgreSQL {major}")
+
+
+def one_by_one(count, statement):
+    """`statement` in a transaction of its own for each `i` from 1 to `count`."""
+    return f"DO $$ BEGIN FOR i IN 1..{count} LOOP {statement}; COMMIT; END LOOP; END $$"
+
+
+def new_role(database, attributes="LOGIN"):
+    name = f"role_{next(_roles)}"
+    database.run(f"CREATE ROLE {name} {attributes}")
+    return name
+
+
+def slots(database):
+    return database.column("SELECT slot_name FROM pg_replication_slots WHERE database = current_database()")
+
+
+@contextlib.contextmanager
+def repeatedly(*steps):
+    """Runs each step over and over in a thread of its own, for the length of the block. A server may be away."""
+    stop, errors = threading.Event(), []
+
+    def loop(step):
+        while not stop.is_set():
+            try:
+                step()
+            except psycopg.OperationalError:
+                stop.wait(0.02)
+            except BaseException as error:
+                errors.append(error)
+                return
+
+    threads = [threading.Thread(target=loop, args=[step]) for step in steps]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        for thread in threads:
+            thread.join()
+    if errors:
+        raise errors[0]

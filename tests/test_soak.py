@@ -1,0 +1,82 @@
+"""Transfers between accounts, under one fault after another. `make soak` runs many more of them."""
+
+import collections
+import os
+import random
+
+import psycopg
+
+from harness import eventually
+from proxy import Proxy
+from support import repeatedly
+
+FAULTS = int(os.environ.get("INFLOW_FAULTS", "24"))
+SEED = int(os.environ.get("INFLOW_SEED", "1"))
+ACCOUNTS, TOTAL = 100, 100_000
+TRANSFERS = """
+    DO $$ DECLARE a int; b int; BEGIN FOR i IN 1..{count} LOOP
+        a := floor(random() * 100) + 1; b := floor(random() * 100) + 1;
+        UPDATE accounts SET balance = balance - i WHERE id = a;
+        INSERT INTO transfers VALUES (a, b, i);
+        UPDATE accounts SET balance = balance + i WHERE id = b;
+        IF i < {commits} THEN COMMIT; END IF;
+    END LOOP; END $$"""
+
+
+def test_a_reader_always_sees_the_right_total(own_link):
+    rng, writer = random.Random(SEED), random.Random(SEED)
+    link = own_link({"logical_decoding_work_mem": "64kB"}, {"wal_receiver_timeout": "1s", "wal_writer_delay": "1s"})
+    source, target = link.source, link.target
+    link.both("CREATE TABLE accounts (id int PRIMARY KEY, balance int); CREATE TABLE transfers (a int, b int, amount int)")
+    source.run(f"INSERT INTO accounts SELECT i, {TOTAL // ACCOUNTS} FROM generate_series(1, {ACCOUNTS}) i")
+    target.run("SELECT inflow.enable_inbox('transfers')")
+    done = collections.Counter()
+
+    def transfer():
+        count, commits = writer.choice([(20, 20)] * 15 + [(300, 0)])
+        source.run(f"SELECT setseed({writer.random()})", TRANSFERS.format(count=count, commits=commits), "SELECT pg_sleep(0.01)")
+
+    def read():
+        assert target.value("SELECT sum(balance) FROM accounts") == TOTAL
+        done["reads"] += 1
+
+    def hold_a_lock():
+        with target.connect() as connection, connection.transaction():
+            connection.execute("LOCK transfers")
+            target.until("SELECT count(*) > 0 FROM pg_locks WHERE NOT granted")
+
+    def alter():
+        choices = {"streaming": [True, False], "group_transactions": [True, False], "format": ["auto", "text"]}
+        link.call("alter_subscription", **{option: rng.choice(values) for option, values in choices.items()})
+
+    def kill_the_worker_outright():
+        pid = link.until("pid")
+        target.server.kill(pid)
+        target.until(f"SELECT pid <> {pid} FROM inflow.subscriptions")
+
+    with Proxy(source) as proxy:
+        link.start(connection=proxy.conninfo)
+        faults = {
+            "subscriber crashes": target.server.crash,
+            "provider crashes": source.server.crash,
+            "worker is killed": kill_the_worker_outright,
+            "worker is terminated": lambda: target.run("SELECT pg_terminate_backend(pid) FROM inflow.subscriptions"),
+            "connection is cut": proxy.cut,
+            "connection goes silent": proxy.silence,
+            "lock is held": hold_a_lock,
+            "subscription is altered": alter,
+        }
+        with repeatedly(transfer, read):
+            for name in (list(faults) + rng.choices(list(faults), k=FAULTS))[:FAULTS]:
+                try:
+                    faults[name]()
+                except (psycopg.OperationalError, ProcessLookupError):
+                    continue
+                done[name] += 1
+                seen = eventually(lambda: target.rows("SELECT count(*) FROM transfers"))[0][0]
+                target.until(f"SELECT count(*) > {seen} FROM transfers")
+        link.assert_same("accounts", "transfers")
+    transfers = source.value("SELECT count(*) FROM transfers")
+    event = "(new_data->>'a')::int, (new_data->>'b')::int, (new_data->>'amount')::int"
+    assert target.digest("inflow.event_inbox", event) == source.digest("transfers")
+    print(f"SOAK: {transfers} transfers, {dict(done)}")
