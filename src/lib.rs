@@ -4,7 +4,11 @@
 //! objects, workers, settings or module symbols, and it hides the differences between PostgreSQL 14 to 18.
 //!
 //! ```toml
+//! [dependencies]
 //! pg_inflow = { version = "0.1", default-features = false }
+//!
+//! [features]
+//! pg18 = ["pgrx/pg18", "pg_inflow/pg18"] # and so for each version
 //! ```
 //!
 //! # A tour

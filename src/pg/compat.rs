@@ -11,6 +11,9 @@ use pgrx::pg_sys::*;
 
 use super::memory::pointer_list;
 
+#[cfg(not(any(feature = "pg14", feature = "pg15", feature = "pg16", feature = "pg17", feature = "pg18")))]
+compile_error!(r#"forward your version features to pg_inflow, as in pg18 = ["pgrx/pg18", "pg_inflow/pg18"]"#);
+
 pub const MAJOR: u32 = PG_MAJORVERSION_NUM;
 
 /// `since!(16, { new }, { old })` compiles only the block for the version being built.

@@ -16,8 +16,14 @@ use crate::protocol::frame::{Frame, Status};
 use crate::protocol::{Micros, tape};
 use crate::provider::Provider;
 
-const READ_AT_ONCE: usize = 256 << 10;
-const LONGEST_TAPE: usize = 8 << 20;
+/// The provider decodes a transaction in silence, and then sends it in a burst. Reading ahead keeps both sides busy.
+const READ_AHEAD: usize = 4 << 20;
+const LONGEST_REWIND: usize = 8 << 20;
+
+/// The provider sends each message by itself, and waking for each costs both sides more than applying it. So while we
+/// are behind, the socket is left to fill, for as long as this many messages take: well short of what it holds.
+const MESSAGES_PER_READ: u32 = 100;
+const PAUSES: Range<Duration> = Duration::from_micros(50)..Duration::from_micros(1000);
 
 pub struct Feed {
     provider: Provider,
@@ -27,6 +33,9 @@ pub struct Feed {
     mark: Option<usize>,
     cursor: usize,
     current: Range<usize>,
+    taken: u32,
+    read_at: Instant,
+    pause: Duration,
     /// The provider's clock when it sent the latest message.
     pub sent_at: Micros,
     /// The provider has sent all that committed before this.
@@ -51,6 +60,9 @@ impl Feed {
             mark: None,
             cursor: 0,
             current: 0..0,
+            taken: 0,
+            read_at: Instant::now(),
+            pause: PAUSES.start,
             sent_at: 0,
             keepalive: start,
             reply_wanted: false,
@@ -65,13 +77,29 @@ impl Feed {
     /// Moves to the next message, if one has arrived.
     #[inline]
     pub fn advance(&mut self) -> Result<bool> {
-        if self.cursor == self.tape.len() && !self.receive()? {
+        self.taken = self.taken.wrapping_add(1);
+        let is_due = self.is_drained() || (self.taken.is_multiple_of(16) && self.read_at.elapsed() >= self.pause);
+        if is_due && !self.receive()? {
             return Ok(false);
         }
         let length = tape::messages(&self.tape[self.cursor..]).next().expect("the tape is not at its end")?.len();
         self.current = self.cursor + 4..self.cursor + 4 + length;
         self.cursor = self.current.end;
         Ok(true)
+    }
+
+    /// Like `advance`, but first lets the socket fill if there is nothing else to do.
+    #[inline]
+    pub fn advance_unhurried(&mut self) -> Result<bool> {
+        if self.is_drained() {
+            std::thread::sleep(self.pause.saturating_sub(self.read_at.elapsed()));
+        }
+        self.advance()
+    }
+
+    #[inline]
+    fn is_drained(&self) -> bool {
+        self.cursor == self.tape.len()
     }
 
     #[inline]
@@ -103,15 +131,15 @@ impl Feed {
     }
 
     fn receive(&mut self) -> Result<bool> {
-        self.mark = self.mark.filter(|mark| self.cursor - mark < LONGEST_TAPE);
+        self.mark = self.mark.filter(|mark| self.cursor - mark < LONGEST_REWIND);
         let spent = self.mark.unwrap_or(self.cursor);
-        if spent > 0 {
+        if spent > self.tape.len() / 2 {
             self.tape.drain(..spent);
-            self.tape.shrink_to(2 * LONGEST_TAPE);
+            self.tape.shrink_to(2 * (LONGEST_REWIND + READ_AHEAD));
             (self.cursor, self.mark, self.current) = (self.cursor - spent, self.mark.map(|_| 0), 0..0);
         }
-        let mut heard = false;
-        while self.tape.len() - self.cursor < READ_AT_ONCE {
+        let (mut count, began) = (0, Instant::now());
+        while self.tape.len() - self.cursor < READ_AHEAD {
             match self.provider.connection.receive() {
                 Received::Message(frame) => match Frame::parse(frame)? {
                     Frame::Data { sent_at, message } => {
@@ -121,10 +149,6 @@ impl Feed {
                     Frame::Keepalive { position, wants_reply } => {
                         self.keepalive = self.keepalive.max(position);
                         self.reply_wanted |= wants_reply;
-                        if wants_reply {
-                            heard = true;
-                            break;
-                        }
                     }
                 },
                 Received::NothingYet => break,
@@ -133,11 +157,15 @@ impl Feed {
                     return Err(failure!(ERRCODE_CONNECTION_FAILURE, hint, "the provider ended the stream"));
                 }
             }
-            heard = true;
+            count += 1;
         }
-        if heard {
-            (self.heard_at, self.pinged_at) = (Instant::now(), None);
+        if count > 0 {
+            (self.heard_at, self.pinged_at) = (began, None);
+            // It grows slowly and shrinks fast, because a full socket stalls the provider.
+            let factor = if count > 2 * MESSAGES_PER_READ { 0.7 } else if count > MESSAGES_PER_READ { 0.97 } else { 1.03 };
+            self.pause = self.pause.mul_f32(factor).clamp(PAUSES.start, PAUSES.end);
         }
+        self.read_at = began;
         self.keep_alive();
         Ok(self.cursor < self.tape.len())
     }

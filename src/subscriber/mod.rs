@@ -6,6 +6,7 @@
 //!           └─► spool, quarantine, backlog
 //! ```
 
+mod alone;
 pub mod applier;
 mod backlog;
 mod conflict;

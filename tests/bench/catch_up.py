@@ -106,3 +106,26 @@ def run(provider: Server, subscriber: Server, workload: Workload, engines: list[
             costs[engine].append(backlog.drain(engine))
     backlog.close()
     return {engine: median_cost(each) for engine, each in costs.items()}
+
+
+def with_pglogical(provider: Server, subscriber: Server, workload: Workload) -> Cost:
+    """It cannot start from a copy of a slot, so it gets a backlog of its own, made while it is disabled."""
+    backlog = Backlog(provider, subscriber, workload)
+    source, target = backlog.source, backlog.template
+    source.run("DROP PUBLICATION pub")
+    for node in (source, target):
+        node.run("CREATE EXTENSION pglogical", f"SELECT pglogical.create_node('{node.name}', '{node.conninfo}')")
+    source.run(
+        """SELECT pglogical.replication_set_add_table(CASE WHEN relhasindex THEN 'default' ELSE 'default_insert_only' END, oid)
+           FROM pg_class WHERE relkind = 'r' AND relnamespace = 'public'::regnamespace"""
+    )
+    target.run(f"SELECT pglogical.create_subscription('run', '{source.conninfo}', synchronize_data => false)")
+    target.until("SELECT status = 'replicating' FROM pglogical.show_subscription_status()")
+    target.run("SELECT pglogical.alter_subscription_disable('run', true)")
+    backlog.fill()
+    cost = until(target, "SELECT pglogical.alter_subscription_enable('run', true)", "SELECT EXISTS (TABLE finished)")
+    assert [target.digest(table) for table in workload.tables] == backlog.digests, "pglogical has other rows"
+    target.run("SELECT pglogical.drop_subscription('run')")
+    eventually(lambda: source.value("SELECT count(*) = 1 FROM pg_replication_slots"))
+    backlog.close()
+    return cost

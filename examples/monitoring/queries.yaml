@@ -1,0 +1,32 @@
+# For postgres_exporter's --extend.query-path. Connect to each database that has pg_inflow, as a member of pg_monitor.
+pg_inflow_subscription:
+  query: |
+    SELECT current_database() AS datname, name, enabled::int, (state = 'retrying')::int AS failing,
+        coalesce(extract(epoch FROM lag), 0)::float8 AS lag_seconds, coalesce(lag_bytes, 0) AS lag_bytes,
+        coalesce(slot_retained_bytes, 0) AS slot_retained_bytes, quarantined,
+        transactions AS transactions_total, conflicts AS conflicts_total, errors AS errors_total
+    FROM inflow.subscriptions
+  metrics:
+    - datname: {usage: LABEL, description: The database}
+    - name: {usage: LABEL, description: The subscription}
+    - enabled: {usage: GAUGE, description: 1 if it is enabled}
+    - failing: {usage: GAUGE, description: 1 while an error stands}
+    - lag_seconds: {usage: GAUGE, description: The age of the oldest transaction that is not applied}
+    - lag_bytes: {usage: GAUGE, description: The provider's WAL that is not applied}
+    - slot_retained_bytes: {usage: GAUGE, description: The WAL that the slot holds on the provider}
+    - quarantined: {usage: GAUGE, description: Transactions that are set aside}
+    - transactions_total: {usage: COUNTER, description: Source transactions}
+    - conflicts_total: {usage: COUNTER, description: Conflicts that were settled}
+    - errors_total: {usage: COUNTER, description: Errors}
+
+pg_inflow_inbox:
+  query: |
+    SELECT current_database() AS datname, inbox::text, pending, dead,
+        coalesce(extract(epoch FROM oldest_age), 0)::float8 AS oldest_seconds
+    FROM inflow.inboxes
+  metrics:
+    - datname: {usage: LABEL, description: The database}
+    - inbox: {usage: LABEL, description: The inbox}
+    - pending: {usage: GAUGE, description: Events that wait}
+    - dead: {usage: GAUGE, description: Events that used up their attempts}
+    - oldest_seconds: {usage: GAUGE, description: The age of the oldest event}

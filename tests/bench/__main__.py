@@ -1,0 +1,107 @@
+"""Times pg_inflow beside its peers, and prints Markdown."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import subprocess
+from pathlib import Path
+
+from harness import Server
+
+from . import catch_up, chart, others, queue, workloads
+from .catch_up import BINARY, CEILING, OURS, TEXT
+from .measure import Cost, median_cost
+
+SETTINGS = {"fsync": "on", "shared_buffers": "1GB", "max_wal_size": "16GB", "checkpoint_timeout": "1h"}
+OTHERS = {
+    "latency": others.latency,
+    "verify": others.verifying,
+    "writer": others.writer,
+    "drain": queue.draining,
+    "claim": queue.claiming,
+    "steady": queue.steady_flow,
+}
+WITH_PGLOGICAL = ("small", "tpcb", "bulk_insert", "bulk_update", "bulk_delete")
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def table(*headings: str) -> None:
+    print()
+    row(*headings)
+    row(*["---"] * len(headings))
+
+
+def shown(cost: Cost) -> str:
+    return f"{cost.wall:.2f} / {cost.cpu:.2f}"
+
+
+def ratio(value: float, goal: float) -> str:
+    return f"{value:.2f}× ({goal:g}{'' if value >= goal else ', **missed**'})"
+
+
+def catch_ups(provider: Server, subscriber: Server, chosen: list[workloads.Workload], rounds: int) -> dict[str, dict[str, Cost]]:
+    results = {}
+    table("Workload", OURS, TEXT, BINARY, "Wall (goal)", "CPU (goal)", "Share of the ceiling", "Peak MB")
+    for workload in chosen:
+        engines = [OURS, TEXT, BINARY] + [CEILING] * (not workload.copies) + [f"{OURS} with a policy"] * bool(workload.also_with)
+        costs = results[workload.name] = catch_up.run(provider, subscriber, workload, engines, rounds)
+        share = f"{costs[CEILING].wall / costs[OURS].wall:.0%}" if CEILING in costs else ""
+        gains = map(ratio, gain(costs), workload.goal or (0, 0))
+        row(f"`{workload.name}`", *(shown(costs[engine]) for engine in engines[:3]), *gains, share, f"{costs[OURS].megabytes:.0f}")
+    return results
+
+
+def gain(costs: dict[str, Cost]) -> tuple[float, float]:
+    ours, text, binary = costs[OURS], costs[TEXT], costs[BINARY]
+    return min(text.wall, binary.wall) / ours.wall, min(text.cpu, binary.cpu) / ours.cpu
+
+
+def scale(provider: Server, subscriber: Server, results: dict[str, dict[str, Cost]]) -> None:
+    for workload, base in workloads.SCALE:
+        cost = catch_up.run(provider, subscriber, workload, [OURS], 1)[OURS]
+        result = f"{cost.megabytes:.0f} MB"
+        if base in results:
+            changes = next(each.changes for each in workloads.MAIN if each.name == base)
+            result = f"{cost.wall / workload.changes / (results[base][OURS].wall / changes):.2f}× the time for each change; {result}"
+        row(workload.name, result)
+
+
+def main() -> None:
+    parts = [workload.name for workload in workloads.MAIN] + ["scale", *OTHERS]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=parts, help=f"by default all of: {', '.join(parts)}")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--chart", type=Path, help="where to draw the ratios, as SVG")
+    arguments = parser.parse_args()
+    library = subprocess.check_output([os.environ["PG_CONFIG"], "--pkglibdir"], text=True).strip()
+    chosen = [workload for workload in workloads.MAIN if workload.name in arguments.parts]
+
+    with Server(None, None, **SETTINGS) as provider, Server(None, None, shared_preload_libraries="pg_inflow", **SETTINGS) as subscriber:
+        version = provider.database("postgres").value("SHOW server_version")
+        print(f"PostgreSQL {version}, {os.cpu_count()} cores. Wall / CPU seconds, the median of {arguments.rounds} rounds.")
+        results = catch_ups(provider, subscriber, chosen, arguments.rounds)
+        if arguments.chart:
+            arguments.chart.write_text(chart.draw({name: gain(costs) for name, costs in results.items()}))
+        table("Measure", "Result")
+        for name, costs in results.items():
+            if policy := costs.get(f"{OURS} with a policy"):
+                row(f"`{name}` with a conflict policy", f"{policy.wall / costs[OURS].wall:.2f}× the time")
+        if "scale" in arguments.parts:
+            scale(provider, subscriber, results)
+        for name in filter(arguments.parts.__contains__, OTHERS):
+            for label, result in OTHERS[name](provider, subscriber):
+                row(label, result)
+
+    if (Path(library) / "pglogical.so").exists():
+        settings = SETTINGS | {"shared_preload_libraries": "pglogical"}
+        with Server(None, None, **settings) as provider, Server(None, None, **settings) as subscriber:
+            for workload in (each for each in chosen if each.name in WITH_PGLOGICAL):
+                cost = median_cost([catch_up.with_pglogical(provider, subscriber, workload) for _ in range(arguments.rounds)])
+                row(f"`{workload.name}` with pglogical", f"{shown(cost)}; ours is {cost.wall / results[workload.name][OURS].wall:.2f}× as fast")
+
+
+main()

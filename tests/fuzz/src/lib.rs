@@ -1,0 +1,12 @@
+//! The parsers need no server, so they are built here from their own files.
+
+#[path = "../../../src/subscriber/schema/bound.rs"]
+pub mod bound;
+#[path = "../../../src/cell.rs"]
+pub mod cell;
+#[path = "../../../src/lsn.rs"]
+pub mod lsn;
+#[path = "../../../src/protocol/mod.rs"]
+pub mod protocol;
+#[path = "../../../src/quote.rs"]
+pub mod quote;
