@@ -10,7 +10,7 @@ pub fn reached(step: &str) {
         if victim == "server" {
             crate::pg::backend::process::crash();
         }
-        pgrx::FATAL!("crash point {step}");
+        pgrx::ereport!(FATAL, pgrx::PgSqlErrorCode::ERRCODE_ADMIN_SHUTDOWN, format!("crash point {step}"));
     }
 }
 

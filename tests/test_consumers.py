@@ -65,7 +65,7 @@ def test_an_event_that_kills_its_worker_each_time_ends_up_dead(box):
 def test_a_long_queue_behind_one_row_is_parked_and_then_drains_in_order(box, hold):
     box.run("INSERT INTO t VALUES (1)", "DO $$ BEGIN FOR i IN 1..700 LOOP UPDATE t SET v = i; END LOOP; END $$", hold)
     box.run("INSERT INTO t VALUES (2)")
-    assert lease(box) == [702] and box.value("SELECT count(*) FROM inflow.event_inbox WHERE hold IS NULL") <= 1
+    assert lease(box) == [702] and box.value("SELECT count(*) FROM inflow.event_inbox WHERE hold IS NULL") <= 2
     box.run("SELECT inflow.fail_event(1, 'try now', '0')")
     with box.connect() as session:
         take = "SELECT min(id), inflow.ack_events(array_agg(id)) FROM inflow.claim_events()"

@@ -33,8 +33,8 @@ def test_a_restored_dump_keeps_its_subscription_disabled(link, subscriber):
 def test_a_clone_does_not_apply_and_cannot_drop_the_slot(link, subscriber):
     link.start()
     link.call("disable_subscription")
-    link.target.run("UPDATE inflow.subscription_config SET enabled = true")
     clone = Link(link.source, subscriber.new_database(f"TEMPLATE {link.target.name}"), link.name)
+    clone.target.run("UPDATE inflow.subscription_config SET enabled = true")
     assert clone.status("ARRAY[state, pid::text]") == ["disabled", None]
     clone.call("drop_subscription")
     assert slots(link.source) == [link.name]

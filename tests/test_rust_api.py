@@ -1,5 +1,6 @@
 """The Rust API where it takes a commit, a crash or a second session. The rest is in src/pg_tests."""
 
+import contextlib
 import json
 import re
 from pathlib import Path
@@ -106,7 +107,8 @@ def test_a_rollback_advances_nothing(tracked, failure):
 
 def test_position_and_time_stay_set_for_later_commits(tracked):
     with tracked.connect() as session:
-        session.execute(f"{SETUP}; {stamp('0/10')}")
+        session.execute(SETUP)
+        session.execute(stamp("0/10"))
         assert progress(tracked) is None
         for id in (1, 2):
             session.execute(f"INSERT INTO users VALUES ({id})")
@@ -146,7 +148,7 @@ def test_the_example_applies_its_feed_exactly_once_across_a_crash(new_server):
     lines = [{"table": "log", "at": "2020-01-01", "row": {"n": n}} for n in range(2000)]
     lines.insert(1000, {"table": "gate", "at": "2020-01-01", "row": {"n": 0}})
     lines += [{"table": "users", "at": at, "row": {"id": id, "name": "feed"}} for id, at in [(1, "2020-01-01"), (2, "2999-01-01")]]
-    with db.connect() as session:
+    with contextlib.closing(db.connect()) as session:
         session.execute("BEGIN; LOCK gate")
         size = feed(db, *lines)
         db.server.kill(db.until("SELECT pid FROM pg_locks WHERE NOT granted"))

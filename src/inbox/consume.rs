@@ -1,6 +1,6 @@
 //! What becomes of an event after it was claimed.
 
-use super::{COLUMNS, Inbox, as_consumer, log};
+use super::{COLUMNS, Inbox, as_consumer, wake};
 use crate::catalog;
 use crate::error::{Result, failure};
 use crate::pg::backend::server;
@@ -47,7 +47,8 @@ pub(super) fn bury(inbox: &Inbox, id: i64, error: &str) -> Result<()> {
         catalog::run(&sql, &[&event, &inbox.oid, &error])?;
     }
     // The next event of its row is free now.
-    log::wake_consumers(&inbox.name)
+    wake::at_commit(&inbox.name);
+    Ok(())
 }
 
 /// They keep their ids, and so come before the later events of their rows that still wait.
@@ -64,7 +65,7 @@ pub fn requeue(inbox: &Inbox, ids: Option<Vec<i64>>) -> Result<u64> {
     );
     let count = as_consumer(|| spi::run(&sql, &[&events], Plan::Keep))?;
     if count > 0 {
-        log::wake_consumers(&inbox.name)?;
+        wake::at_commit(&inbox.name);
     }
     Ok(count)
 }

@@ -114,11 +114,6 @@ fn as_owner(owner: Oid) -> Option<Impersonation> {
     (owner != user::current()).then(|| Impersonation::restricted(owner))
 }
 
-/// The server sends one notification for a commit, however often it is asked.
-pub fn wake_consumers(inbox_name: &str) -> Result<()> {
-    server::notify(c"inflow_inbox", inbox_name)
-}
-
 /// Refuses what could never work, both when a trigger is attached and when it first fires.
 pub(super) fn check_attachment(table: Oid, inbox: Oid) -> Result<()> {
     let name = catalog::table_name(inbox)?;
@@ -231,7 +226,7 @@ impl Route {
 impl Sink {
     fn open(route: &Route, change: EncodedChange) -> Result<Box<Sink>> {
         let writer = RelationWriter::open(route.inbox)?;
-        wake_consumers(&route.inbox_name)?;
+        super::wake::at_commit(&route.inbox_name);
         let position = |descriptor: &Descriptor, (name, data_type): (&str, Oid)| {
             descriptor.position(name).filter(|&position| fits(descriptor.columns()[position].type_oid(), data_type))
         };

@@ -5,6 +5,7 @@ pub mod consume;
 pub mod log;
 mod order;
 pub mod setup;
+pub mod wake;
 
 use pgrx::pg_sys::Oid;
 use serde::Deserialize;

@@ -55,6 +55,10 @@ fn require_owner(table: Oid) -> Result<String> {
 
 pub fn grant(inbox: Oid, consumer: Oid) -> Result<()> {
     require_owner(inbox)?;
+    if catalog::run("SELECT FROM pg_roles WHERE oid = $1", &[&consumer])? == 0 {
+        let id = consumer.to_u32();
+        return Err(failure!(ERRCODE_UNDEFINED_OBJECT, "pg_roles lists the roles.", "role with OID {id} does not exist"));
+    }
     let (inbox, consumer) = (Inbox::open(inbox)?.name, identifier(&user::name(consumer)));
     run_as_user(&format!("GRANT SELECT, INSERT, UPDATE, DELETE ON {inbox} TO {consumer}"))?;
     // These run with the caller's rights, so they give nothing on any other inbox.
@@ -83,6 +87,11 @@ pub fn attach(table: Oid, inbox: Oid, attachment: Attachment) -> Result<()> {
     }
     if operations.is_empty() {
         return Err(failure!(ERRCODE_INVALID_PARAMETER_VALUE, hint, "no operation is to be logged"));
+    }
+    let sql = "SELECT relkind IN ('r', 'p') AND relnamespace <> 'pg_catalog'::regnamespace FROM pg_class WHERE oid = $1";
+    if !catalog::value::<bool>(sql, &[&table])? {
+        let hint = "Use an ordinary or partitioned table.";
+        return Err(failure!(ERRCODE_WRONG_OBJECT_TYPE, hint, "cannot log the changes of {name}"));
     }
     log::check_attachment(table, inbox)?;
     if !catalog::value::<bool>("SELECT has_table_privilege($1, $2, 'INSERT')", &[&user::current(), &inbox])? {

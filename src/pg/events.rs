@@ -26,15 +26,18 @@ pub enum Event {
 #[cfg_attr(not(feature = "extension"), allow(dead_code))]
 pub enum Listener {
     Inbox,
+    Notifications,
     Subscriptions,
     Writers,
     Origin,
 }
 
+const LISTENERS: usize = Listener::Origin as usize + 1;
+
 type Handler = fn(Event) -> Result<()>;
 
 thread_local! {
-    static HANDLERS: RefCell<[Option<Handler>; 4]> = const { RefCell::new([None; 4]) };
+    static HANDLERS: RefCell<[Option<Handler>; LISTENERS]> = const { RefCell::new([None; LISTENERS]) };
 }
 
 /// Has `handler` called for the rest of the session.
@@ -51,7 +54,7 @@ pub fn listen(listener: Listener, handler: Handler) {
 
 fn announce(event: Event) {
     // Rust may have dropped its thread-locals by the time that an exiting process aborts its transaction.
-    for place in 0..4 {
+    for place in 0..LISTENERS {
         if let Ok(Some(handler)) = HANDLERS.try_with(|handlers| handlers.borrow()[place]) {
             handler(event).unwrap_or_else(|error| error.raise());
         }

@@ -149,7 +149,12 @@ impl Stream<'_> {
 
     pub(super) fn finish_prepared(&mut self, xid: Xid, end: End, commit: bool) -> Result<(), Halt> {
         match self.find_prepared(xid)? {
-            (true, _) => self.session.finish_prepared(&self.subscription.gid(xid), commit, end.next, timestamp(end.source.time)?)?,
+            (true, _) => {
+                self.session.finish_prepared(&self.subscription.gid(xid), commit, end.next, timestamp(end.source.time)?)?;
+                if commit {
+                    crate::inbox::wake::after_commit_prepared()?;
+                }
+            }
             (false, Some(stored)) if commit => {
                 let mut spool = Spool::default();
                 transaction(|| quarantine::read_stored(Tapes::Held, stored, |message, _| Ok(spool.push(0, message))))?;

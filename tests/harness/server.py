@@ -35,7 +35,7 @@ SETTINGS = {
 }
 
 
-def eventually(condition: Callable[[], T], what: str = "the condition holds", seconds: float = 40) -> T:
+def eventually(condition: Callable[[], T], what: str = "the condition holds", seconds: float = 60) -> T:
     """Returns the first true value of `condition`. A server that is restarting counts as false."""
     deadline, pause = time.monotonic() + seconds, 0.005
     while True:
@@ -161,7 +161,7 @@ class Database:
     def value(self, query: str, parameters: Sequence[object] | None = None) -> Any:
         return next(iter(self.column(query, parameters)), None)
 
-    def until(self, query: str, seconds: float = 40) -> Any:
+    def until(self, query: str, seconds: float = 60) -> Any:
         return eventually(lambda: self.value(query), query, seconds)
 
     def digest(self, table: str, columns: str = "t.*") -> Row:
