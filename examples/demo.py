@@ -37,14 +37,25 @@ def story(source: Database, target: Database) -> None:
     source.run(SCHEMA)
     target.run(SCHEMA, "CREATE EXTENSION pg_inflow")
     say("The provider has users and groups, and publishes them.")
-    source.run("INSERT INTO users VALUES (1, 'ada'), (2, 'grace')", "INSERT INTO groups VALUES (1, 'staff'), (2, 'admins')")
+    source.run(
+        "INSERT INTO users VALUES (1, 'ada'), (2, 'grace')", "INSERT INTO groups VALUES (1, 'staff'), (2, 'admins')"
+    )
     source.run("INSERT INTO groups_users VALUES (1, 1)")
     run("provider", source, "CREATE PUBLICATION directory FOR TABLE users, groups, groups_users")
 
     say("The subscriber asks for an event for each change, and subscribes.")
     wait = "SELECT inflow.wait_until_current('directory')"
-    run("subscriber", target, *(f"SELECT inflow.enable_inbox('{table}')" for table in ("users", "groups", "groups_users")))
-    run("subscriber", target, f"SELECT inflow.create_subscription('directory', '{source.conninfo}', '{{directory}}')", wait)
+    run(
+        "subscriber",
+        target,
+        *(f"SELECT inflow.enable_inbox('{table}')" for table in ("users", "groups", "groups_users")),
+    )
+    run(
+        "subscriber",
+        target,
+        f"SELECT inflow.create_subscription('directory', '{source.conninfo}', '{{directory}}')",
+        wait,
+    )
 
     say("The rows were copied, and the copy made no event.")
     show(target, MEMBERS)
@@ -52,7 +63,12 @@ def story(source: Database, target: Database) -> None:
 
     say("Users change, and join groups.")
     run("provider", source, "UPDATE users SET name = 'Ada' WHERE id = 1", "INSERT INTO users VALUES (3, 'edsger')")
-    run("provider", source, "INSERT INTO groups_users VALUES (1, 3), (2, 2)", "DELETE FROM groups_users WHERE user_id = 1")
+    run(
+        "provider",
+        source,
+        "INSERT INTO groups_users VALUES (1, 3), (2, 2)",
+        "DELETE FROM groups_users WHERE user_id = 1",
+    )
     run("subscriber", target, wait)
 
     say("The changes have arrived, each with its event.")

@@ -133,10 +133,14 @@ impl Error {
             Error::RowSecurity { .. } => {
                 (ERRCODE_FEATURE_NOT_SUPPORTED, "Write as a role to which the table's policies do not apply.")
             }
-            Error::UndefinedColumn { .. } => (ERRCODE_UNDEFINED_COLUMN, "Names are case-sensitive; positions start at 0."),
+            Error::UndefinedColumn { .. } => {
+                (ERRCODE_UNDEFINED_COLUMN, "Names are case-sensitive; positions start at 0.")
+            }
             Error::WrongType { .. } => (ERRCODE_DATATYPE_MISMATCH, "Use the matching Rust type, or the text form."),
             Error::UnexpectedNull { .. } => (ERRCODE_NULL_VALUE_NOT_ALLOWED, "Read it as an Option."),
-            Error::WrongDescriptor { .. } => (ERRCODE_DATATYPE_MISMATCH, "Make a new row from the writer's descriptor."),
+            Error::WrongDescriptor { .. } => {
+                (ERRCODE_DATATYPE_MISMATCH, "Make a new row from the writer's descriptor.")
+            }
             Error::MissingKey { .. } => (ERRCODE_INVALID_PARAMETER_VALUE, "Set every column of the key."),
             Error::WriterExpired { .. } => (ERRCODE_INVALID_TRANSACTION_STATE, "Open a new writer."),
             Error::WriterFailed { .. } => (ERRCODE_INVALID_TRANSACTION_STATE, "Catch errors with a subtransaction."),

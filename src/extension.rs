@@ -48,8 +48,13 @@ fn refuse_to_orphan_slots(dropping: Dropping) -> Result<()> {
     match subscription::count_in(database)? {
         0 => Ok(()),
         count => {
-            let hint = "Drop them first with inflow.drop_subscription, in that database and in a transaction of their own.";
-            Err(failure!(ERRCODE_OBJECT_IN_USE, hint, "cannot drop {what}, which has {count} pg_inflow subscription(s)"))
+            let hint =
+                "Drop them first with inflow.drop_subscription, in that database and in a transaction of their own.";
+            Err(failure!(
+                ERRCODE_OBJECT_IN_USE,
+                hint,
+                "cannot drop {what}, which has {count} pg_inflow subscription(s)"
+            ))
         }
     }
 }

@@ -119,7 +119,11 @@ impl ReplicationOrigin {
         if transaction::is_active() {
             self.still_exists()?;
         }
-        Ok(OriginSession { serial: server::setup_session(self.id)?, origin: self.clone(), _on_this_thread: PhantomData })
+        Ok(OriginSession {
+            serial: server::setup_session(self.id)?,
+            origin: self.clone(),
+            _on_this_thread: PhantomData,
+        })
     }
 
     /// Runs `work`, inside a transaction, with its changes attributed to this origin and to the source transaction at

@@ -60,7 +60,11 @@ pub fn words_needed() -> usize {
 pub fn require_preload() -> Result<()> {
     if shared_memory().is_empty() {
         let hint = "Add the line shared_preload_libraries = 'pg_inflow' to postgresql.conf, and restart the server.";
-        return Err(failure!(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, hint, "subscriptions need pg_inflow to be preloaded"));
+        return Err(failure!(
+            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            hint,
+            "subscriptions need pg_inflow to be preloaded"
+        ));
     }
     Ok(())
 }
@@ -119,7 +123,8 @@ impl Entry {
         });
         lock.store(0, SeqCst);
         entry.ok_or_else(|| {
-            let (hint, limit) = ("Raise inflow.max_subscriptions and restart the server.", settings::max_subscriptions());
+            let (hint, limit) =
+                ("Raise inflow.max_subscriptions and restart the server.", settings::max_subscriptions());
             failure!(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED, hint, "this server has {limit} subscriptions already")
         })
     }
@@ -195,7 +200,8 @@ impl Entry {
     /// A place to show a copy's progress. It is given up by `Copier::leave`, or at exit.
     pub fn become_copier(self) -> Option<Copier> {
         let pid = process::own_pid() as u64;
-        let copier = self.copier_places().find(|copier| copier.0[0].compare_exchange(0, pid, SeqCst, SeqCst).is_ok())?;
+        let copier =
+            self.copier_places().find(|copier| copier.0[0].compare_exchange(0, pid, SeqCst, SeqCst).is_ok())?;
         process::at_exit(move || {
             copier.leave();
             self.wake_worker();

@@ -23,14 +23,29 @@ def test_a_policy_settles_each_kind_of_conflict(link, policy, rows, resolution):
     link.both(UNIQUE)
     link.source.run("INSERT INTO t VALUES (5, 'e'), (6, 'f'), (7, 'g')")
     link.start(on_conflict=policy)
-    link.target.run("INSERT INTO t VALUES (1, 'mine'), (91, 'b'), (3, 'mine too'), (92, 'c'), (93, 'y'); DELETE FROM t WHERE id IN (5, 7)")
-    link.backlog("INSERT INTO t VALUES (1, 'a'), (2, 'b'), (3, 'c')", "UPDATE t SET v = 'x' WHERE id = 5", "UPDATE t SET v = 'y' WHERE id = 6", "DELETE FROM t WHERE id = 7")
+    link.target.run(
+        "INSERT INTO t VALUES (1, 'mine'), (91, 'b'), (3, 'mine too'), (92, 'c'), (93, 'y'); DELETE FROM t WHERE id IN (5, 7)"
+    )
+    link.backlog(
+        "INSERT INTO t VALUES (1, 'a'), (2, 'b'), (3, 'c')",
+        "UPDATE t SET v = 'x' WHERE id = 5",
+        "UPDATE t SET v = 'y' WHERE id = 6",
+        "DELETE FROM t WHERE id = 7",
+    )
     link.wait()
     missing = "apply_remote" if policy == "apply_remote" else "skip"
     kinds = [f"insert_exists {resolution}"] * 2 + [f"multiple_unique_conflicts {resolution}"] * 2
-    assert link.target.column(CONFLICTS) == [*kinds, f"update_missing {missing}", f"update_exists {resolution}", "delete_missing skip"]
+    assert link.target.column(CONFLICTS) == [
+        *kinds,
+        f"update_missing {missing}",
+        f"update_exists {resolution}",
+        "delete_missing skip",
+    ]
     assert link.target.rows("TABLE t ORDER BY id") == rows and link.status("ARRAY[conflicts, errors]") == [7, 0]
-    assert link.target.rows("SELECT local_row, remote_row FROM inflow.conflicts ORDER BY id")[0] == ({"id": 1, "v": "mine"}, {"id": 1, "v": "a"})
+    assert link.target.rows("SELECT local_row, remote_row FROM inflow.conflicts ORDER BY id")[0] == (
+        {"id": 1, "v": "mine"},
+        {"id": 1, "v": "a"},
+    )
 
 
 def test_a_missing_row_is_not_made_from_an_update_that_lacks_a_column(link):
@@ -120,9 +135,17 @@ def test_a_bad_transaction_and_its_dependants_wait_and_replay_in_order(guarded):
     assert db.column("SELECT id FROM t UNION ALL TABLE other") == [4, 2] and link.status("quarantined") == 5
     ids = db.column("SELECT id FROM inflow.quarantine ORDER BY id")
     assert db.column("SELECT held_behind FROM inflow.quarantine ORDER BY id") == [None, *ids[:3], None]
-    assert db.value("SELECT changes->1 FROM inflow.quarantine ORDER BY id") == {"operation": "INSERT", "table": "public.t", "key": None, "new": {"id": "2", "n": "-1"}}
+    assert db.value("SELECT changes->1 FROM inflow.quarantine ORDER BY id") == {
+        "operation": "INSERT",
+        "table": "public.t",
+        "key": None,
+        "new": {"id": "2", "n": "-1"},
+    }
     assert link.call("replay_quarantined") == 0
-    db.run("ALTER TABLE t DROP CONSTRAINT sound, ADD CHECK (n > -100)", f"BEGIN; {link.statement('replay_quarantined')}; ROLLBACK")
+    db.run(
+        "ALTER TABLE t DROP CONSTRAINT sound, ADD CHECK (n > -100)",
+        f"BEGIN; {link.statement('replay_quarantined')}; ROLLBACK",
+    )
     assert link.call("replay_quarantined") == 4
     link.call("discard_quarantined", ids[-1])
     link.source.run("DELETE FROM t WHERE id = 5")
@@ -160,7 +183,9 @@ def test_poisoned_rows_under_load_and_crashes_never_hold_up_healthy_ones(own_lin
 
     def write():
         id = rng.randrange(1, 61)
-        link.source.run(f"UPDATE t SET version = version + 1, n = {-1 if id in poisoned and rng.random() < 0.5 else 1} WHERE id = {id}")
+        link.source.run(
+            f"UPDATE t SET version = version + 1, n = {-1 if id in poisoned and rng.random() < 0.5 else 1} WHERE id = {id}"
+        )
 
     healthy = f"(SELECT * FROM t WHERE id <> ALL (ARRAY{poisoned}))"
     with repeatedly(write):
@@ -174,4 +199,6 @@ def test_poisoned_rows_under_load_and_crashes_never_hold_up_healthy_ones(own_lin
         eventually(lambda: link.call("replay_quarantined") == 0)
         link.source.run(one_by_one(20, "UPDATE t SET version = version + 1"))
     link.assert_same("t")
-    assert link.target.value("SELECT count(*) FROM inflow.event_inbox") == link.source.value("SELECT sum(version) FROM t")
+    assert link.target.value("SELECT count(*) FROM inflow.event_inbox") == link.source.value(
+        "SELECT sum(version) FROM t"
+    )

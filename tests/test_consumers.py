@@ -42,12 +42,18 @@ def test_order_holds_across_a_change_of_key_and_a_truncate(box):
 
 
 def test_a_failed_event_backs_off_then_dies_and_lets_its_row_go_on(box):
-    box.run("INSERT INTO t VALUES (1)", "DELETE FROM t", "SELECT inflow.fail_event(id, 'no') FROM inflow.claim_events()")
-    assert box.rows("SELECT attempts, last_error, available_at > created_at + '0.5 s' FROM inflow.event_inbox WHERE id = 1") == [(1, "no", True)]
+    box.run(
+        "INSERT INTO t VALUES (1)", "DELETE FROM t", "SELECT inflow.fail_event(id, 'no') FROM inflow.claim_events()"
+    )
+    assert box.rows(
+        "SELECT attempts, last_error, available_at > created_at + '0.5 s' FROM inflow.event_inbox WHERE id = 1"
+    ) == [(1, "no", True)]
     box.run("SELECT inflow.fail_event(1, 'no', '1 hour')")
     assert lease(box) == []
     box.run("SELECT inflow.fail_event(1, 'still no', '0') FROM generate_series(3, 10)")
-    assert box.rows("SELECT id, attempts, last_error, inbox::text FROM inflow.dead_events") == [(1, 10, "still no", "inflow.event_inbox")]
+    assert box.rows("SELECT id, attempts, last_error, inbox::text FROM inflow.dead_events") == [
+        (1, 10, "still no", "inflow.event_inbox")
+    ]
     assert box.column("SELECT id FROM inflow.claim_events()") == [2]
     with fails("P0002"):
         box.run("SELECT inflow.fail_event(1, 'gone')")
@@ -61,7 +67,9 @@ def test_an_event_that_kills_its_worker_each_time_ends_up_dead(box):
     assert attempts == [*range(1, 11), None] and box.value("SELECT count(*) FROM inflow.dead_events") == 1
 
 
-@pytest.mark.parametrize("hold", ["SELECT inflow.claim_events(1, '1 hour')", "SELECT inflow.fail_event(1, 'no', '1 hour')"])
+@pytest.mark.parametrize(
+    "hold", ["SELECT inflow.claim_events(1, '1 hour')", "SELECT inflow.fail_event(1, 'no', '1 hour')"]
+)
 def test_a_long_queue_behind_one_row_is_parked_and_then_drains_in_order(box, hold):
     box.run("INSERT INTO t VALUES (1)", "DO $$ BEGIN FOR i IN 1..700 LOOP UPDATE t SET v = i; END LOOP; END $$", hold)
     box.run("INSERT INTO t VALUES (2)")
@@ -74,12 +82,22 @@ def test_a_long_queue_behind_one_row_is_parked_and_then_drains_in_order(box, hol
 
 def test_one_grant_lets_a_role_consume_one_inbox(box):
     consumer = new_role(box)
-    box.run("SELECT inflow.enable_inbox('t', inbox => inflow.create_inbox('mail', 1))", f"SELECT inflow.grant_inbox('{consumer}', 'inflow.mail')")
+    box.run(
+        "SELECT inflow.enable_inbox('t', inbox => inflow.create_inbox('mail', 1))",
+        f"SELECT inflow.grant_inbox('{consumer}', 'inflow.mail')",
+    )
     box.run("INSERT INTO t VALUES (1)", "SELECT inflow.fail_event(1, 'no') FROM generate_series(1, 10)")
     own = box.as_user(consumer)
-    own.run("SELECT inflow.fail_event(id, 'no', inbox => 'inflow.mail') FROM inflow.claim_events(inbox => 'inflow.mail')")
-    assert own.column("SELECT inbox::text FROM inflow.dead_events UNION ALL SELECT inbox::text FROM inflow.inboxes") == ["inflow.mail"] * 2
-    own.run("SELECT inflow.requeue_dead_events(inbox => 'inflow.mail')", "SELECT inflow.ack_events('{1}', 'inflow.mail')")
+    own.run(
+        "SELECT inflow.fail_event(id, 'no', inbox => 'inflow.mail') FROM inflow.claim_events(inbox => 'inflow.mail')"
+    )
+    assert (
+        own.column("SELECT inbox::text FROM inflow.dead_events UNION ALL SELECT inbox::text FROM inflow.inboxes")
+        == ["inflow.mail"] * 2
+    )
+    own.run(
+        "SELECT inflow.requeue_dead_events(inbox => 'inflow.mail')", "SELECT inflow.ack_events('{1}', 'inflow.mail')"
+    )
     for call in ("claim_events()", "ack_events('{1}')", "fail_event(1, '')", "requeue_dead_events()"):
         with fails("42501"):
             own.run(f"SELECT inflow.{call}")
@@ -89,7 +107,10 @@ def test_eight_workers_that_fail_and_die_handle_each_event_once_and_in_order(lin
     link.both("CREATE TABLE t (id int PRIMARY KEY, version int)")
     link.source.run("INSERT INTO t SELECT generate_series(1, 300), 0")
     db = link.target
-    db.run("SELECT inflow.enable_inbox('t', inbox => inflow.create_inbox('work', 3))", "CREATE TABLE handled (n serial, event int8, id int, version int)")
+    db.run(
+        "SELECT inflow.enable_inbox('t', inbox => inflow.create_inbox('work', 3))",
+        "CREATE TABLE handled (n serial, event int8, id int, version int)",
+    )
     link.start()
     box = "inbox => 'inflow.work'"
 
@@ -97,7 +118,9 @@ def test_eight_workers_that_fail_and_die_handle_each_event_once_and_in_order(lin
         with db.connect() as session:
             for _ in range(20):
                 session.execute("SELECT" if leased else "BEGIN")
-                events = session.execute(f"SELECT id, new_data FROM inflow.claim_events(10, %s, {box})", ["1 s" if leased else None]).fetchall()
+                events = session.execute(
+                    f"SELECT id, new_data FROM inflow.claim_events(10, %s, {box})", ["1 s" if leased else None]
+                ).fetchall()
                 session.execute("BEGIN" if leased else "SELECT")
                 for event, row in events:
                     if rng.random() < 0.01:
@@ -107,18 +130,27 @@ def test_eight_workers_that_fail_and_die_handle_each_event_once_and_in_order(lin
                     if rng.random() < 0.2:
                         session.execute(f"SELECT inflow.fail_event(%s, 'no', '10 ms', {box})", [event])
                     else:
-                        session.execute("INSERT INTO handled VALUES (DEFAULT, %s, %s, %s)", [event, row["id"], row["version"]])
+                        session.execute(
+                            "INSERT INTO handled VALUES (DEFAULT, %s, %s, %s)", [event, row["id"], row["version"]]
+                        )
                         session.execute(f"SELECT inflow.ack_events(ARRAY[%s::int8], {box})", [event])
                 session.execute("COMMIT")
 
     rng = random.Random(0)
     with repeatedly(*[lambda n=n, rng=random.Random(n): worker(rng, n % 2) for n in range(8)]):  # noqa: B008
         for _ in range(60):
-            link.source.run(f"UPDATE t SET version = version + 1 WHERE id % {rng.randrange(3, 12)} = {rng.randrange(3)}")
+            link.source.run(
+                f"UPDATE t SET version = version + 1 WHERE id % {rng.randrange(3, 12)} = {rng.randrange(3)}"
+            )
         link.wait()
         db.until("SELECT NOT EXISTS (TABLE inflow.work)", 120)
-    handled, dead = db.rows("SELECT event, id, version FROM handled ORDER BY n"), db.column("SELECT id FROM inflow.dead_events")
-    assert dead and sorted([row[0] for row in handled] + dead) == list(range(1, link.source.value("SELECT sum(version) FROM t") + 1))
+    handled, dead = (
+        db.rows("SELECT event, id, version FROM handled ORDER BY n"),
+        db.column("SELECT id FROM inflow.dead_events"),
+    )
+    assert dead and sorted([row[0] for row in handled] + dead) == list(
+        range(1, link.source.value("SELECT sum(version) FROM t") + 1)
+    )
     versions = collections.defaultdict(list)
     for _, id, version in handled:
         versions[id].append(version)
@@ -127,7 +159,9 @@ def test_eight_workers_that_fail_and_die_handle_each_event_once_and_in_order(lin
 
 def test_the_example_worker_drains_the_inbox_and_stops_cleanly(box):
     box.run("INSERT INTO t VALUES (1)")
-    with subprocess.Popen([sys.executable, ROOT / "examples/inbox_worker.py", box.conninfo], stdout=subprocess.PIPE, text=True) as worker:
+    with subprocess.Popen(
+        [sys.executable, ROOT / "examples/inbox_worker.py", box.conninfo], stdout=subprocess.PIPE, text=True
+    ) as worker:
         first = worker.stdout.readline()
         box.run("DELETE FROM t")
         second = worker.stdout.readline()

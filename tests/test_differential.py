@@ -10,7 +10,14 @@ from support import TABLE, one_by_one
 TYPES = {
     "int": lambda rng: str(rng.randrange(-5, 50)),
     "numeric(6, 2)": lambda rng: f"{rng.random() * 100:.2f}",
-    "text": lambda rng: rng.choice(["''", "E'a\\tb'", f"'{rng.randrange(99)}'", "(SELECT string_agg(md5(i::text), '') FROM generate_series(1, 200) i)"]),
+    "text": lambda rng: rng.choice(
+        [
+            "''",
+            "E'a\\tb'",
+            f"'{rng.randrange(99)}'",
+            "(SELECT string_agg(md5(i::text), '') FROM generate_series(1, 200) i)",
+        ]
+    ),
     "timestamptz": lambda rng: f"'2024-01-{rng.randrange(1, 28)}'",
     "int[]": lambda rng: f"'{{{rng.randrange(9)},NULL}}'",
 }
@@ -40,7 +47,16 @@ class Table:
         key, full = f"ALTER TABLE {self.name} ADD PRIMARY KEY (id);", f"ALTER TABLE {self.name} REPLICA IDENTITY FULL;"
         index = f"CREATE UNIQUE INDEX {self.name}_i ON {self.name} (id); ALTER TABLE {self.name} REPLICA IDENTITY USING INDEX {self.name}_i;"
         unique = f"{key} CREATE UNIQUE INDEX ON {self.name} (code);"
-        return sql + {"key": key, "unique": unique, "full": key + full, "keyless": full, "index": key if partitioned else index}[self.kind]
+        return (
+            sql
+            + {
+                "key": key,
+                "unique": unique,
+                "full": key + full,
+                "keyless": full,
+                "index": key if partitioned else index,
+            }[self.kind]
+        )
 
     def change(self):
         rng, name = self.rng, self.name
@@ -72,18 +88,24 @@ def test_we_give_the_same_rows_and_trigger_firings_as_the_built_in(new_link, see
         table, other = rng.choice(tables), rng.choice(tables)
         events = when if "OF" in when else f"{when} INSERT OR UPDATE OR DELETE"
         trigger = when.replace(" ", "_")
-        local.append(f"CREATE TRIGGER {trigger} {events} ON {table.name} FOR EACH ROW EXECUTE FUNCTION spy('{other.name}')")
+        local.append(
+            f"CREATE TRIGGER {trigger} {events} ON {table.name} FOR EACH ROW EXECUTE FUNCTION spy('{other.name}')"
+        )
         local.append(f"ALTER TABLE {table.name} ENABLE ALWAYS TRIGGER {trigger}")
     for target in (link.target, reference):
         target.run(*local)
     link.create(format=rng.choice(["auto", "text"]), streaming=rng.random() < 0.5, copy_data=False)
-    reference.run(f"CREATE SUBSCRIPTION {reference.name} CONNECTION '{link.source.conninfo}' PUBLICATION pub WITH (copy_data = false)")
+    reference.run(
+        f"CREATE SUBSCRIPTION {reference.name} CONNECTION '{link.source.conninfo}' PUBLICATION pub WITH (copy_data = false)"
+    )
     link.wait()
 
     changes = [[rng.choice(tables).change() for _ in range(rng.choice([1, 1, 3, 20]))] for _ in range(250)]
     link.backlog(*(f"BEGIN; {'; '.join(transaction)}; COMMIT" for transaction in changes))
     position = link.source.value("SELECT pg_current_wal_lsn()")
-    link.source.until(f"SELECT replay_lsn >= '{position}' FROM pg_stat_replication WHERE application_name = '{reference.name}'")
+    link.source.until(
+        f"SELECT replay_lsn >= '{position}' FROM pg_stat_replication WHERE application_name = '{reference.name}'"
+    )
     for table in tables:
         link.assert_same(table.name, columns=f"id, code, {', '.join(table.columns)}")
         assert link.target.digest(table.name) == reference.digest(table.name)
@@ -134,7 +156,9 @@ def test_a_setting_gives_each_transaction_its_own_commit(own_link, setting):
 )
 def test_a_function_in_an_expression_sees_the_rows_queued_before_it(link, place):
     link.both(TABLE, "CREATE TABLE other (id int)")
-    link.target.run("CREATE FUNCTION count_others() RETURNS int LANGUAGE sql AS 'SELECT count(*) FROM public.other'", place)
+    link.target.run(
+        "CREATE FUNCTION count_others() RETURNS int LANGUAGE sql AS 'SELECT count(*) FROM public.other'", place
+    )
     link.start()
     link.source.run("INSERT INTO other VALUES (1), (2), (3); INSERT INTO t VALUES (1); INSERT INTO other VALUES (4)")
     link.wait()
@@ -188,6 +212,8 @@ def test_an_error_in_a_group_too_long_to_keep_is_still_blamed_rightly(link):
     link.both(TABLE)
     link.start()
     link.target.run("INSERT INTO t VALUES (2000)")
-    link.backlog("INSERT INTO t VALUES (0)", "INSERT INTO t SELECT i, repeat('x', 6000) FROM generate_series(1, 2000) i")
+    link.backlog(
+        "INSERT INTO t VALUES (0)", "INSERT INTO t SELECT i, repeat('x', 6000) FROM generate_series(1, 2000) i"
+    )
     assert link.until("error_key") == {"id": 2000}
     assert link.target.column("SELECT id FROM t ORDER BY 1") == [0, 2000]

@@ -32,7 +32,11 @@ def test_the_readmes_sql_runs(new_server):
 def test_the_inbox_recipe_runs(new_server):
     db = new_server().new_database()
     attach, consume = sql_blocks("docs/inbox.md")
-    db.run("CREATE EXTENSION pg_inflow; CREATE ROLE app LOGIN; CREATE TABLE users (id int)", attach, "INSERT INTO users VALUES (1), (2)")
+    db.run(
+        "CREATE EXTENSION pg_inflow; CREATE ROLE app LOGIN; CREATE TABLE users (id int)",
+        attach,
+        "INSERT INTO users VALUES (1), (2)",
+    )
     db.as_user("app").run(consume)
     assert db.rows("SELECT id, attempts FROM inflow.event_inbox") == [(2, 1)]
 
@@ -78,7 +82,9 @@ def test_the_reference_agrees_with_the_catalog(db):
     settings = db.rows("SELECT name, boot_val FROM pg_settings WHERE name ~ '^inflow'")
     documented = dict(re.findall(r"^\| `(inflow\.\w+)` \| `(.*?)`", REFERENCE, re.MULTILINE))
     assert sorted(documented) == sorted(name for name, _ in settings)
-    assert all(db.value(f"SHOW {name}") == value for name, value in documented.items() if name != "inflow.max_retry_interval")
+    assert all(
+        db.value(f"SHOW {name}") == value for name, value in documented.items() if name != "inflow.max_retry_interval"
+    )
 
 
 def test_a_library_that_is_newer_than_the_installed_sql_says_so_and_harms_nothing(link):
@@ -106,16 +112,26 @@ def test_an_upgraded_catalog_equals_a_fresh_one(db, subscriber, release):
         upgraded.run(f"CREATE EXTENSION pg_inflow VERSION 'saved_{release.stem}'")
     finally:
         saved.unlink()
-    upgraded.run(f"UPDATE pg_extension SET extversion = '{release.stem}' WHERE extname = 'pg_inflow'", "ALTER EXTENSION pg_inflow UPDATE")
+    upgraded.run(
+        f"UPDATE pg_extension SET extversion = '{release.stem}' WHERE extname = 'pg_inflow'",
+        "ALTER EXTENSION pg_inflow UPDATE",
+    )
 
     def catalog(database):
         dump = subscriber.program("pg_dump", "--schema-only", "--binary-upgrade", "-n", "inflow", database.conninfo)
         lines = [line for line in dump.splitlines() if not re.search(r"binary_upgrade|^--|restrict|relfrozenxid", line)]
-        return lines, database.column(f"SELECT pg_describe_object(classid, objid, 0) {MEMBERS} AND pg_describe_object(classid, objid, 0) !~ 'tests' ORDER BY 1")
+        return lines, database.column(
+            f"SELECT pg_describe_object(classid, objid, 0) {MEMBERS} AND pg_describe_object(classid, objid, 0) !~ 'tests' ORDER BY 1"
+        )
 
     assert catalog(upgraded) == catalog(db) and len(catalog(db)[0]) > 500
 
 
 def test_the_demo_tells_its_story():
-    demo = subprocess.run([sys.executable, ROOT / "examples/demo.py"], capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(ROOT / "tests")})
+    demo = subprocess.run(
+        [sys.executable, ROOT / "examples/demo.py"],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"PYTHONPATH": str(ROOT / "tests")},
+    )
     assert demo.returncode == 0 and "5 DELETE groups_users" in demo.stdout, demo.stdout + demo.stderr

@@ -75,9 +75,13 @@ class Story:
     def live(self):
         link, source, target = self.link, self.link.source, self.link.target
         link.both("CREATE TABLE log (n int); CREATE TABLE other (id int PRIMARY KEY, v text)")
-        source.run("INSERT INTO log VALUES (0)", "INSERT INTO other SELECT i, md5(i::text) FROM generate_series(1, 20000) i")
+        source.run(
+            "INSERT INTO log VALUES (0)", "INSERT INTO other SELECT i, md5(i::text) FROM generate_series(1, 20000) i"
+        )
         source.run("CREATE PUBLICATION pub FOR ALL TABLES")
-        target.run("SELECT inflow.enable_inbox('log')", "ALTER TABLE log ADD CONSTRAINT positive CHECK (n >= 0)", "CHECKPOINT")
+        target.run(
+            "SELECT inflow.enable_inbox('log')", "ALTER TABLE log ADD CONSTRAINT positive CHECK (n >= 0)", "CHECKPOINT"
+        )
         target.run(f"ALTER DATABASE {target.name} SET synchronous_commit = on")
         with contextlib.suppress(psycopg.OperationalError):
             link.create(streaming=True, two_phase=source.server.major >= 15, on_error="quarantine")
@@ -90,7 +94,9 @@ class Story:
         eventually(lambda: target.run("ALTER TABLE log DROP CONSTRAINT IF EXISTS positive") or True)
         self.call("replay_quarantined")
         self.settle()
-        source.until(f"SELECT confirmed_flush_lsn >= '{link.status('applied_lsn')}' FROM pg_replication_slots WHERE slot_name = '{link.name}'")
+        source.until(
+            f"SELECT confirmed_flush_lsn >= '{link.status('applied_lsn')}' FROM pg_replication_slots WHERE slot_name = '{link.name}'"
+        )
         gone = "SELECT count(*) = 0 FROM inflow.subscriptions"
         if self.point in ("in_release", "in_adoption"):
             self.call("release_subscription", gone)
@@ -100,7 +106,9 @@ class Story:
         self.call("drop_subscription", gone)
 
 
-POINTS = sorted({name for file in (ROOT / "src").rglob("*.rs") for name in re.findall(r'reached\("(\w+)"\)', file.read_text())})
+POINTS = sorted(
+    {name for file in (ROOT / "src").rglob("*.rs") for name in re.findall(r'reached\("(\w+)"\)', file.read_text())}
+)
 
 
 @pytest.mark.parametrize("kill", ["worker", "server"])
@@ -135,12 +143,16 @@ def test_a_damaged_stream_is_an_error_and_a_reconnect(link):
         return body
 
     link.both("CREATE TABLE log (n int, v text); ALTER TABLE log REPLICA IDENTITY FULL")
-    link.source.run("INSERT INTO log SELECT i, 'copied' FROM generate_series(1, 100) i", "CREATE PUBLICATION pub FOR ALL TABLES")
+    link.source.run(
+        "INSERT INTO log SELECT i, 'copied' FROM generate_series(1, 100) i", "CREATE PUBLICATION pub FOR ALL TABLES"
+    )
     with Proxy(link.source) as proxy:
         proxy.tamper = tamper
         link.create(proxy.conninfo)
         while left[0] > 0:
-            link.source.run(one_by_one(20, "INSERT INTO log VALUES (i); UPDATE log SET v = 'x' WHERE n = i AND v IS NULL"))
+            link.source.run(
+                one_by_one(20, "INSERT INTO log VALUES (i); UPDATE log SET v = 'x' WHERE n = i AND v IS NULL")
+            )
             link.wait()
         link.assert_same("log")
         assert link.status("errors") >= 10
@@ -160,7 +172,9 @@ def test_random_bytes_in_changes_never_crash_the_worker(link):
     with Proxy(link.source) as proxy:
         link.start(connection=proxy.conninfo, on_conflict="apply_remote")
         proxy.tamper = tamper
-        link.source.run(one_by_one(150, "INSERT INTO t VALUES (i, i / 7.0, '{a,b}', '[1]', now()); UPDATE t SET n = 0 WHERE id = i"))
+        link.source.run(
+            one_by_one(150, "INSERT INTO t VALUES (i, i / 7.0, '{a,b}', '[1]', now()); UPDATE t SET n = 0 WHERE id = i")
+        )
         link.wait()
         proxy.tamper = lambda body: body
         assert link.status("errors") > 0

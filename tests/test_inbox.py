@@ -54,7 +54,9 @@ def test_events_hold_the_same_json_as_to_jsonb(db, seed):
     types = rng.sample(list(VALUES), len(VALUES)) + rng.choices(list(VALUES), k=10)
     columns = [f'"{rng.choice(["a", "É", "long name "])}{n}" {type}' for n, type in enumerate(types)]
     virtual = ", v int GENERATED ALWAYS AS (id * 2) VIRTUAL" * (db.server.major >= 18)
-    db.run(TYPES, f"CREATE TABLE t (id int PRIMARY KEY, {', '.join(columns)}{virtual})", "SELECT inflow.enable_inbox('t')")
+    db.run(
+        TYPES, f"CREATE TABLE t (id int PRIMARY KEY, {', '.join(columns)}{virtual})", "SELECT inflow.enable_inbox('t')"
+    )
     db.run(f"ALTER DATABASE {db.name} SET timezone = '{rng.choice(['Asia/Kolkata', 'Europe/Amsterdam'])}'")
     for id in range(15):
         values = [rng.choice([*VALUES[type], None]) for type in types]
@@ -104,7 +106,10 @@ def test_a_copy_makes_events_only_if_asked(link, initial_copy, events):
 def test_a_built_in_subscription_fills_the_inbox_but_not_with_its_copy(link):
     link.both(TABLE)
     link.source.run("INSERT INTO t VALUES (1)", "CREATE PUBLICATION pub FOR ALL TABLES")
-    link.target.run("SELECT inflow.enable_inbox('t')", f"CREATE SUBSCRIPTION {link.name} CONNECTION '{link.source.conninfo}' PUBLICATION pub")
+    link.target.run(
+        "SELECT inflow.enable_inbox('t')",
+        f"CREATE SUBSCRIPTION {link.name} CONNECTION '{link.source.conninfo}' PUBLICATION pub",
+    )
     link.target.until("SELECT count(*) = 1 FROM t")
     link.source.run("INSERT INTO t VALUES (2)")
     link.target.until("SELECT count(*) = 2 FROM t")
@@ -162,7 +167,10 @@ def test_a_trigger_made_by_hand_needs_only_the_six_columns(db):
         "CREATE TRIGGER usual AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION inflow.log_change()",
         "INSERT INTO t VALUES (1, 'a')",
     )
-    assert db.column("SELECT new_data FROM own UNION ALL SELECT new_data FROM inflow.event_inbox") == [{"id": 1, "v": "a"}] * 2
+    assert (
+        db.column("SELECT new_data FROM own UNION ALL SELECT new_data FROM inflow.event_inbox")
+        == [{"id": 1, "v": "a"}] * 2
+    )
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,9 @@ def test_all_problems_come_in_one_error_and_leave_nothing_behind(link):
         "CREATE TABLE absent (id int); CREATE TABLE narrow (id int, lacking int); CREATE TABLE seen (id int)",
         "CREATE TABLE fleeting (id int); CREATE PUBLICATION pub FOR ALL TABLES",
     )
-    link.target.run("CREATE TABLE narrow (id int); CREATE VIEW seen AS SELECT 1 id; CREATE UNLOGGED TABLE fleeting (id int)")
+    link.target.run(
+        "CREATE TABLE narrow (id int); CREATE VIEW seen AS SELECT 1 id; CREATE UNLOGGED TABLE fleeting (id int)"
+    )
     before = origins(link)
     with fails("55000", '5 problems.*"other".*absent.*fleeting.*unlogged.*lacking.*"seen".*a view.*HINT'):
         link.create(publications="{pub,other}")
@@ -36,7 +38,11 @@ def test_all_problems_come_in_one_error_and_leave_nothing_behind(link):
 
 @pytest.mark.parametrize(
     "connection, sqlstate",
-    [("password=sesame open", "42601"), ("postgresql://u:sesame@[", "42601"), ("host=/nowhere password=sesame", "08006")],
+    [
+        ("password=sesame open", "42601"),
+        ("postgresql://u:sesame@[", "42601"),
+        ("host=/nowhere password=sesame", "08006"),
+    ],
 )
 def test_a_wrong_connection_string_shows_its_password_nowhere(link, connection, sqlstate):
     with fails(sqlstate, "HINT") as caught:
@@ -51,7 +57,8 @@ def test_a_wrong_option_names_the_choices(link):
 
 def test_servers_that_lack_something_say_which_setting(own_link, new_server):
     link = own_link(
-        {"wal_level": "replica", "max_replication_slots": "0"}, {"max_worker_processes": "2", "max_prepared_transactions": "0"}
+        {"wal_level": "replica", "max_replication_slots": "0"},
+        {"max_worker_processes": "2", "max_prepared_transactions": "0"},
     )
     link.source.run("CREATE PUBLICATION pub")
     with fails("55000", "max_prepared_transactions.*max_worker_processes.*wal_level.*max_replication_slots"):
@@ -155,7 +162,9 @@ def test_an_idle_slot_advances(link):
     link.start("")
     link.source.run("CREATE TABLE other AS SELECT generate_series(1, 100000)")
     position = link.source.value("SELECT pg_current_wal_lsn()")
-    link.source.until(f"SELECT confirmed_flush_lsn >= '{position}' FROM pg_replication_slots WHERE slot_name = '{link.name}'")
+    link.source.until(
+        f"SELECT confirmed_flush_lsn >= '{position}' FROM pg_replication_slots WHERE slot_name = '{link.name}'"
+    )
     assert link.status("slot_retained_bytes") >= 0
 
 

@@ -62,7 +62,9 @@ def test_a_standby_that_lacks_confirmed_changes_refuses_to_go_on(own_link, new_s
     standby = new_server(primary=link.target.server)
     standby.stop()
     link.source.run("INSERT INTO log VALUES (1)")
-    link.source.until(f"SELECT confirmed_flush_lsn >= '{link.source.value('SELECT pg_current_wal_lsn()')}' FROM pg_replication_slots")
+    link.source.until(
+        f"SELECT confirmed_flush_lsn >= '{link.source.value('SELECT pg_current_wal_lsn()')}' FROM pg_replication_slots"
+    )
     link.target.server.stop("immediate")
     standby.start()
     standby.database("postgres").run("SELECT pg_promote()")
@@ -108,7 +110,9 @@ def test_after_pg_upgrade_it_resumes_or_says_why_not(own_link, new_server, disab
     for server in (old, new):
         server.stop()
     link.source.run("INSERT INTO log VALUES (2)")
-    new.program("pg_upgrade", "-b", old.bin, "-B", new.bin, "-d", old.data, "-D", new.data, "-U", "postgres", "-s", new.home)
+    new.program(
+        "pg_upgrade", "-b", old.bin, "-B", new.bin, "-d", old.data, "-D", new.data, "-U", "postgres", "-s", new.home
+    )
     new.start()
     upgraded = Link(link.source, new.database(link.name))
     assert upgraded.status("state") == "disabled" and "pg_upgrade" in upgraded.status("error_message")
@@ -127,7 +131,10 @@ def test_the_manuals_walk_through_a_major_upgrade(new_server):
     walk = (ROOT / "docs/operations.md").read_text().split("## A major upgrade")[1].split("\n## ")[0]
     with Server(os.environ.get("INFLOW_OLD_PG_CONFIG")) as server:
         old, new = server.new_database(), new_server().new_database()
-        old.run("CREATE TABLE orders (id serial PRIMARY KEY, at timestamptz DEFAULT now())", "INSERT INTO orders DEFAULT VALUES")
+        old.run(
+            "CREATE TABLE orders (id serial PRIMARY KEY, at timestamptz DEFAULT now())",
+            "INSERT INTO orders DEFAULT VALUES",
+        )
         dump = new.server.home / "schema.sql"
         new.server.program("pg_dump", "--schema-only", "-f", dump, old.conninfo)
         new.server.program("psql", "-v", "ON_ERROR_STOP=1", "-f", dump, new.conninfo)

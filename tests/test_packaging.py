@@ -15,15 +15,21 @@ REAL = os.environ.get("INFLOW_REAL_PG_CONFIG", "")
 
 
 def run(*command, **more):
-    return subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE, env=os.environ | {"PG_CONFIG": REAL}, **more).stdout
+    return subprocess.run(
+        command, check=True, text=True, stdout=subprocess.PIPE, env=os.environ | {"PG_CONFIG": REAL}, **more
+    ).stdout
 
 
 def test_the_package_installs_and_replicates_with_no_checkout_and_no_rust(monkeypatch):
     if not REAL.startswith("/usr/lib/postgresql"):
         pytest.skip("the .deb is for Debian's servers")
     deb, tarball = run(ROOT / "scripts/package").splitlines()[-2:]
-    assert re.search(r"lib/pg_inflow\.so.*", run("tar", "-tf", tarball)) and "Depends: postgresql-" in run("dpkg-deb", "-I", deb)
-    view = run("bash", "-c", f". {ROOT}/scripts/env.sh; find_postgres; stage_postgres package; echo $stage $staged_pg_config")
+    assert re.search(r"lib/pg_inflow\.so.*", run("tar", "-tf", tarball)) and "Depends: postgresql-" in run(
+        "dpkg-deb", "-I", deb
+    )
+    view = run(
+        "bash", "-c", f". {ROOT}/scripts/env.sh; find_postgres; stage_postgres package; echo $stage $staged_pg_config"
+    )
     stage, pg_config = view.split()
     run("dpkg-deb", "-x", deb, stage)
     monkeypatch.setenv("PATH", "/usr/bin:/bin")
@@ -41,7 +47,9 @@ def test_the_package_installs_and_replicates_with_no_checkout_and_no_rust(monkey
 
 @pytest.mark.parametrize("source", ["git", "package"])
 def test_the_example_builds_against_the_crate_as_others_get_it(tmp_path, subscriber, source):
-    example = shutil.copytree(ROOT / "examples/json_feed", tmp_path / "json_feed", ignore=shutil.ignore_patterns("target"))
+    example = shutil.copytree(
+        ROOT / "examples/json_feed", tmp_path / "json_feed", ignore=shutil.ignore_patterns("target")
+    )
     if source == "git":
         dependency = f'git = "{ROOT.resolve().as_uri()}"'
     else:
@@ -50,5 +58,13 @@ def test_the_example_builds_against_the_crate_as_others_get_it(tmp_path, subscri
         dependency = f'path = "{next(tmp_path.glob("pg_inflow-*"))}"'
     manifest = example / "Cargo.toml"
     manifest.write_text(manifest.read_text().replace('path = "../.."', dependency))
-    built = run("cargo", "build", "--message-format=json", "--no-default-features", "--features", f"pg{subscriber.major}", cwd=example)
+    built = run(
+        "cargo",
+        "build",
+        "--message-format=json",
+        "--no-default-features",
+        "--features",
+        f"pg{subscriber.major}",
+        cwd=example,
+    )
     assert "libjson_feed.so" in built

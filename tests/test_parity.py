@@ -7,8 +7,12 @@ from support import TABLE, fails, needs, new_role, one_by_one, repeatedly
 
 
 def test_columns_match_by_name_and_may_differ_in_type(link):
-    link.source.run("CREATE TYPE mood AS ENUM ('low'); CREATE TABLE t (id int PRIMARY KEY, m mood, n int, g int GENERATED ALWAYS AS (n * 2) STORED)")
-    link.target.run("CREATE TABLE t (mine serial, g int GENERATED ALWAYS AS (n * 2) STORED, n numeric, m text, id int8 GENERATED ALWAYS AS IDENTITY PRIMARY KEY)")
+    link.source.run(
+        "CREATE TYPE mood AS ENUM ('low'); CREATE TABLE t (id int PRIMARY KEY, m mood, n int, g int GENERATED ALWAYS AS (n * 2) STORED)"
+    )
+    link.target.run(
+        "CREATE TABLE t (mine serial, g int GENERATED ALWAYS AS (n * 2) STORED, n numeric, m text, id int8 GENERATED ALWAYS AS IDENTITY PRIMARY KEY)"
+    )
     link.source.run("INSERT INTO t VALUES (1, 'low', 1)")
     link.start()
     link.source.run("INSERT INTO t VALUES (2, 'low', 2)", "UPDATE t SET n = n + 1")
@@ -18,7 +22,9 @@ def test_columns_match_by_name_and_may_differ_in_type(link):
 
 def test_published_and_virtual_generated_columns(link):
     needs(18, link.source)
-    link.source.run("CREATE TABLE t (id int PRIMARY KEY, s int GENERATED ALWAYS AS (id * 2) STORED, v int GENERATED ALWAYS AS (id * 3))")
+    link.source.run(
+        "CREATE TABLE t (id int PRIMARY KEY, s int GENERATED ALWAYS AS (id * 2) STORED, v int GENERATED ALWAYS AS (id * 3))"
+    )
     link.target.run("CREATE TABLE t (id int PRIMARY KEY, s int, v int GENERATED ALWAYS AS (id * 3) NOT NULL)")
     link.source.run("INSERT INTO t VALUES (1)")
     link.start("FOR TABLE t WITH (publish_generated_columns = stored)")
@@ -39,9 +45,15 @@ def test_inheritance_and_partitions_published_by_leaf(link):
 
 def test_the_subscriber_may_partition_by_a_column_outside_the_key(link):
     link.source.run(TABLE)
-    link.target.run("CREATE TABLE t (id int, v text) PARTITION BY LIST (v); CREATE TABLE a PARTITION OF t FOR VALUES IN ('a'); CREATE TABLE b PARTITION OF t DEFAULT")
+    link.target.run(
+        "CREATE TABLE t (id int, v text) PARTITION BY LIST (v); CREATE TABLE a PARTITION OF t FOR VALUES IN ('a'); CREATE TABLE b PARTITION OF t DEFAULT"
+    )
     link.start("FOR TABLE t")
-    link.source.run("INSERT INTO t VALUES (1, 'a'), (2, 'a'), (3, 'b')", "UPDATE t SET v = 'b' WHERE id = 1", "DELETE FROM t WHERE id = 2")
+    link.source.run(
+        "INSERT INTO t VALUES (1, 'a'), (2, 'a'), (3, 'b')",
+        "UPDATE t SET v = 'b' WHERE id = 1",
+        "DELETE FROM t WHERE id = 2",
+    )
     link.assert_same("t")
 
 
@@ -75,14 +87,21 @@ def test_publications_add_up_with_their_filters_and_operations(link):
     needs(15, link.source)
     link.both("CREATE SCHEMA s; CREATE TABLE s.log (id int PRIMARY KEY)")
     link.source.run("CREATE TABLE t (id int PRIMARY KEY, secret text); INSERT INTO t SELECT generate_series(1, 9)")
-    link.source.run("CREATE PUBLICATION low FOR TABLE t (id) WHERE (id < 3); CREATE PUBLICATION high FOR TABLE t (id) WHERE (id > 8)")
-    link.source.run("CREATE PUBLICATION whole FOR TABLE t; CREATE PUBLICATION logs FOR TABLES IN SCHEMA s WITH (publish = 'insert')")
+    link.source.run(
+        "CREATE PUBLICATION low FOR TABLE t (id) WHERE (id < 3); CREATE PUBLICATION high FOR TABLE t (id) WHERE (id > 8)"
+    )
+    link.source.run(
+        "CREATE PUBLICATION whole FOR TABLE t; CREATE PUBLICATION logs FOR TABLES IN SCHEMA s WITH (publish = 'insert')"
+    )
     link.target.run("CREATE TABLE t (id int PRIMARY KEY)")
     with fails("0A000", "different columns"):
         link.create(publications="{low,whole}")
     link.create(publications="{low,high,logs}")
     link.wait()
-    link.source.run("UPDATE t SET id = id * 10 WHERE id IN (5, 1); DELETE FROM t WHERE id = 2", "INSERT INTO s.log VALUES (1); DELETE FROM s.log")
+    link.source.run(
+        "UPDATE t SET id = id * 10 WHERE id IN (5, 1); DELETE FROM t WHERE id = 2",
+        "INSERT INTO s.log VALUES (1); DELETE FROM s.log",
+    )
     link.wait()
     assert link.target.column("SELECT id FROM t UNION ALL TABLE s.log ORDER BY 1") == [1, 9, 10, 50]
 
@@ -101,9 +120,19 @@ def test_a_large_value_that_a_row_filter_withholds_is_not_lost_silently(link):
 def test_the_providers_settings_neither_end_nor_thin_a_copy(link):
     reader = new_role(link.source, "LOGIN REPLICATION")
     link.both("CREATE TABLE t (id int, d date, f float8)")
-    link.source.run("INSERT INTO t SELECT i, '2024-03-04', 1 / 3::float8 FROM generate_series(1, 200000) i", f"GRANT SELECT ON t TO {reader}")
-    link.source.run(*(f"ALTER ROLE {reader} SET {s}" for s in ("statement_timeout = 30", "datestyle = 'SQL, DMY'", "extra_float_digits = -5")))
-    link.source.run("ALTER TABLE t ENABLE ROW LEVEL SECURITY; CREATE POLICY p ON t USING (id < 5); CREATE PUBLICATION pub FOR TABLE t")
+    link.source.run(
+        "INSERT INTO t SELECT i, '2024-03-04', 1 / 3::float8 FROM generate_series(1, 200000) i",
+        f"GRANT SELECT ON t TO {reader}",
+    )
+    link.source.run(
+        *(
+            f"ALTER ROLE {reader} SET {s}"
+            for s in ("statement_timeout = 30", "datestyle = 'SQL, DMY'", "extra_float_digits = -5")
+        )
+    )
+    link.source.run(
+        "ALTER TABLE t ENABLE ROW LEVEL SECURITY; CREATE POLICY p ON t USING (id < 5); CREATE PUBLICATION pub FOR TABLE t"
+    )
     link.create(link.source.as_user(reader).conninfo, format="text")
     link.until("error_message ~ 'row-level security'")
     link.source.run(f"ALTER ROLE {reader} BYPASSRLS")
@@ -147,7 +176,9 @@ def test_others_stream_while_a_table_is_copied_again_and_readers_see_its_old_row
         session.execute("SELECT FROM t FOR UPDATE")
         link.target.run(f"DO $$ BEGIN PERFORM inflow.resync_table('{link.name}', 't'); END $$")
         link.target.until("SELECT count(*) > 0 FROM pg_locks WHERE NOT granted")
-        link.source.run("INSERT INTO t VALUES (2)", "TRUNCATE t, child", "INSERT INTO t VALUES (3); INSERT INTO log VALUES (1)")
+        link.source.run(
+            "INSERT INTO t VALUES (2)", "TRUNCATE t, child", "INSERT INTO t VALUES (3); INSERT INTO log VALUES (1)"
+        )
         link.target.until("SELECT count(*) = 1 FROM log")
         link.target.run("SELECT pg_terminate_backend(pid) FROM inflow.subscriptions")
         assert link.target.column("SELECT v FROM t") == ["wrong"]
@@ -196,7 +227,9 @@ def test_prepared_transactions_are_prepared_here_or_wait_for_a_copy(link):
     assert (link.target.value(prepared), link.target.value("SELECT count(*) FROM inflow.held_transaction")) == (0, 0)
 
 
-@pytest.mark.parametrize("option, least", [({"two_phase": True}, 15), ({"origin": "none"}, 16), ({"failover": True}, 17)])
+@pytest.mark.parametrize(
+    "option, least", [({"two_phase": True}, 15), ({"origin": "none"}, 16), ({"failover": True}, 17)]
+)
 def test_an_option_works_or_says_that_the_provider_is_too_old(link, option, least):
     if link.source.server.major < least:
         with fails("0A000", f"needs PostgreSQL {least}"):
@@ -213,7 +246,11 @@ def test_we_can_be_a_synchronous_standby(own_link):
     link.source.server.reload(synchronous_standby_names=link.name, synchronous_commit="local")
     link.start("FOR TABLE t")
     for id in range(10):
-        link.source.run("SET synchronous_commit = remote_apply", f"INSERT INTO t VALUES ({id})", "INSERT INTO unpublished VALUES (1)")
+        link.source.run(
+            "SET synchronous_commit = remote_apply",
+            f"INSERT INTO t VALUES ({id})",
+            "INSERT INTO unpublished VALUES (1)",
+        )
         assert link.target.value("SELECT max(id) FROM t") == id
 
 
@@ -232,7 +269,9 @@ def test_a_subscriber_can_publish_onward(link, subscriber):
 def test_a_subscription_is_adopted_and_released_under_load(link):
     link.both("CREATE TABLE log (n int)")
     link.source.run("CREATE PUBLICATION pub FOR ALL TABLES")
-    link.target.run(f"CREATE SUBSCRIPTION {link.name} CONNECTION '{link.source.conninfo}' PUBLICATION pub WITH (streaming = on)")
+    link.target.run(
+        f"CREATE SUBSCRIPTION {link.name} CONNECTION '{link.source.conninfo}' PUBLICATION pub WITH (streaming = on)"
+    )
     link.target.until("SELECT srsubstate = 'r' FROM pg_subscription_rel")
 
     def flows():
@@ -259,5 +298,7 @@ def test_one_provider_is_split_over_subscribers_by_row_filters(link, subscriber)
     link.source.run("UPDATE t SET id = id + 11")
     for n, shard in enumerate(shards):
         shard.wait()
-        eventually(lambda shard=shard, n=n: shard.target.column("SELECT id FROM t ORDER BY 1") == list(range(12 + n, 22, 2)))
+        eventually(
+            lambda shard=shard, n=n: shard.target.column("SELECT id FROM t ORDER BY 1") == list(range(12 + n, 22, 2))
+        )
     shards[1].call("drop_subscription")

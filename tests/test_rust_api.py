@@ -45,7 +45,15 @@ def test_a_commit_with_an_open_writer_fails_and_the_session_goes_on(db, leak, en
 
 
 def test_a_writer_lasts_from_statement_to_statement(db):
-    db.run(USERS, "BEGIN", "SAVEPOINT s", "SELECT tests.keep_writer(false)", "RELEASE s", "SELECT tests.use_kept_writer()", "COMMIT")
+    db.run(
+        USERS,
+        "BEGIN",
+        "SAVEPOINT s",
+        "SELECT tests.keep_writer(false)",
+        "RELEASE s",
+        "SELECT tests.use_kept_writer()",
+        "COMMIT",
+    )
     assert db.column("SELECT name FROM users ORDER BY id") == ["kept", "later"]
 
 
@@ -57,9 +65,19 @@ def test_strings_are_converted_and_replicated_bytes_are_not(new_link):
 
 
 def test_find_locks_the_row_and_says_who_wrote_it(tracked):
-    tracked.run("INSERT INTO users VALUES (1, 'local')", SETUP, stamp("0/10", "2000-01-01 00:00:05"), "INSERT INTO users VALUES (2, 'far')")
+    tracked.run(
+        "INSERT INTO users VALUES (1, 'local')",
+        SETUP,
+        stamp("0/10", "2000-01-01 00:00:05"),
+        "INSERT INTO users VALUES (2, 'far')",
+    )
     xmin, origin = tracked.rows("SELECT xmin::text::int, inflow.origin_find('feed') FROM users WHERE id = 2")[0]
-    assert tracked.value("SELECT tests.find_user(2)") == {"name": "far", "xmin": xmin, "origin": origin, "time": 5_000_000}
+    assert tracked.value("SELECT tests.find_user(2)") == {
+        "name": "far",
+        "xmin": xmin,
+        "origin": origin,
+        "time": 5_000_000,
+    }
     with tracked.connect() as session, session.transaction():
         local = session.execute("SELECT tests.find_user(1)").fetchone()[0]
         assert local["origin"] is None and local["time"] > 5_000_000
@@ -147,7 +165,10 @@ def test_the_example_applies_its_feed_exactly_once_across_a_crash(new_server):
     db.run("INSERT INTO users VALUES (1, 'local'), (2, 'local')")
     lines = [{"table": "log", "at": "2020-01-01", "row": {"n": n}} for n in range(2000)]
     lines.insert(1000, {"table": "gate", "at": "2020-01-01", "row": {"n": 0}})
-    lines += [{"table": "users", "at": at, "row": {"id": id, "name": "feed"}} for id, at in [(1, "2020-01-01"), (2, "2999-01-01")]]
+    lines += [
+        {"table": "users", "at": at, "row": {"id": id, "name": "feed"}}
+        for id, at in [(1, "2020-01-01"), (2, "2999-01-01")]
+    ]
     with contextlib.closing(db.connect()) as session:
         session.execute("BEGIN; LOCK gate")
         size = feed(db, *lines)
@@ -162,10 +183,16 @@ def test_the_example_works_beside_pg_inflow_and_has_none_of_its_objects(new_serv
     db = new_server(shared_preload_libraries="pg_inflow,json_feed").database("postgres")
     db.run("CREATE EXTENSION json_feed; CREATE EXTENSION pg_inflow", USERS, "SELECT inflow.enable_inbox('users')")
     size = feed(db, {"table": "users", "at": "2020-01-01", "row": {"id": 1}})
-    assert db.until("SELECT ARRAY[source, (source_lsn - '0/0')::text] FROM inflow.event_inbox") == ["json_feed", str(size)]
+    assert db.until("SELECT ARRAY[source, (source_lsn - '0/0')::text] FROM inflow.event_inbox") == [
+        "json_feed",
+        str(size),
+    ]
     directories = dict(db.rows("SELECT name, setting FROM pg_config"))
     script = (Path(directories["SHAREDIR"]) / "extension/json_feed--0.1.0.sql").read_text()
-    assert re.findall(r"^CREATE\s+(\w+ \S+?)\(", script, re.MULTILINE) == ['FUNCTION "json_feed_position"'] and "inflow." not in script
+    assert (
+        re.findall(r"^CREATE\s+(\w+ \S+?)\(", script, re.MULTILINE) == ['FUNCTION "json_feed_position"']
+        and "inflow." not in script
+    )
     assert b"inflow_worker_main" not in (Path(directories["PKGLIBDIR"]) / "json_feed.so").read_bytes()
 
 

@@ -28,11 +28,15 @@ def test_an_ordinary_role_can_own_a_subscription_with_a_password_of_its_own(own_
     link = own_link()
     source, target = link.source, link.target
     link.both(TABLE)
-    source.run("CREATE ROLE feeder LOGIN REPLICATION PASSWORD 'sesame'; GRANT SELECT ON t TO feeder; CREATE PUBLICATION pub FOR TABLE t")
+    source.run(
+        "CREATE ROLE feeder LOGIN REPLICATION PASSWORD 'sesame'; GRANT SELECT ON t TO feeder; CREATE PUBLICATION pub FOR TABLE t"
+    )
     rules = source.server.data / "pg_hba.conf"
     rules.write_text("local all feeder scram-sha-256\nlocal all feeder md5\n" + rules.read_text())
     source.server.reload()
-    owner, other, monitor = (new_role(target, attributes) for attributes in ("LOGIN", "LOGIN", "LOGIN IN ROLE pg_monitor, pg_read_all_data"))
+    owner, other, monitor = (
+        new_role(target, attributes) for attributes in ("LOGIN", "LOGIN", "LOGIN IN ROLE pg_monitor, pg_read_all_data")
+    )
     target.run(f"GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA inflow TO {owner}, {other}")
     own, theirs = (Link(source, target.as_user(role)) for role in (owner, other))
     connection = source.as_user("feeder").conninfo + " password=sesame"
@@ -47,7 +51,13 @@ def test_an_ordinary_role_can_own_a_subscription_with_a_password_of_its_own(own_
     own.assert_same("t")
 
     assert own.call("subscription_connection") == connection and theirs.status("name") is None
-    for function in ("subscription_connection", "disable_subscription", "alter_subscription", "drop_subscription", "verify"):
+    for function in (
+        "subscription_connection",
+        "disable_subscription",
+        "alter_subscription",
+        "drop_subscription",
+        "verify",
+    ):
         with fails("42501", "must be owner"):
             theirs.call(function)
     with fails("42501"):
@@ -78,14 +88,34 @@ ODD = {
     "timestamp with time zone": ["infinity"],
     "boolean": [],
 }
-USUAL = {"regclass": "t", "regrole": "postgres", "interval": "10 ms", "integer": 1, "bigint": 1, "bigint[]": [1], "pg_lsn": "0/1", "boolean": False}
+USUAL = {
+    "regclass": "t",
+    "regrole": "postgres",
+    "interval": "10 ms",
+    "integer": 1,
+    "bigint": 1,
+    "bigint[]": [1],
+    "pg_lsn": "0/1",
+    "boolean": False,
+}
 
 
 def test_odd_arguments_get_a_clear_error_or_are_taken_as_they_are(link):
     link.both(TABLE)
     link.start()
-    options = {"format": "auto", "origin": "any", "synchronous_commit": "off", "on_conflict": "error", "on_error": "retry"}
-    by_name = options | {"name": link.name, "connection": link.source.conninfo, "publications": ["pub"], "operations": ["INSERT"]}
+    options = {
+        "format": "auto",
+        "origin": "any",
+        "synchronous_commit": "off",
+        "on_conflict": "error",
+        "on_error": "retry",
+    }
+    by_name = options | {
+        "name": link.name,
+        "connection": link.source.conninfo,
+        "publications": ["pub"],
+        "operations": ["INSERT"],
+    }
     by_name |= {"inbox": "inflow.event_inbox", "slot_name": "slot", "error": "no", "new_name": "renamed"}
     refused = 0
     for function, types, _ in link.target.rows(FUNCTIONS):
@@ -103,7 +133,11 @@ def test_odd_arguments_get_a_clear_error_or_are_taken_as_they_are(link):
                         session.execute(call, [*usual[:place], odd, *usual[place + 1 :]])
                 except psycopg.Error as error:
                     refused += 1
-                    assert error.sqlstate not in (None, "XX000") and error.diag.message_hint, (function, names[place], error)
+                    assert error.sqlstate not in (None, "XX000") and error.diag.message_hint, (
+                        function,
+                        names[place],
+                        error,
+                    )
                     assert len(str(error)) < 2000, (function, names[place])
     assert refused > 200
 
@@ -111,7 +145,12 @@ def test_odd_arguments_get_a_clear_error_or_are_taken_as_they_are(link):
 def test_a_caller_with_no_rights_can_change_nothing(db):
     nobody = db.as_user(new_role(db))
     functions = db.rows(FUNCTIONS)
-    assert sorted(name for name, _, public in functions if public) == ["copy_status", "inbox_status", "origin_find", "worker_status"]
+    assert sorted(name for name, _, public in functions if public) == [
+        "copy_status",
+        "inbox_status",
+        "origin_find",
+        "worker_status",
+    ]
     for function, types, public in functions:
         if not public:
             with fails("42501"):

@@ -27,14 +27,20 @@ def test_a_reader_always_sees_the_right_total(own_link):
     rng, writer = random.Random(SEED), random.Random(SEED)
     link = own_link({"logical_decoding_work_mem": "64kB"}, {"wal_receiver_timeout": "1s", "wal_writer_delay": "1s"})
     source, target = link.source, link.target
-    link.both("CREATE TABLE accounts (id int PRIMARY KEY, balance int); CREATE TABLE transfers (a int, b int, amount int)")
+    link.both(
+        "CREATE TABLE accounts (id int PRIMARY KEY, balance int); CREATE TABLE transfers (a int, b int, amount int)"
+    )
     source.run(f"INSERT INTO accounts SELECT i, {TOTAL // ACCOUNTS} FROM generate_series(1, {ACCOUNTS}) i")
     target.run("SELECT inflow.enable_inbox('transfers')")
     done = collections.Counter()
 
     def transfer():
         count, commits = writer.choice([(20, 20)] * 15 + [(300, 0)])
-        source.run(f"SELECT setseed({writer.random()})", TRANSFERS.format(count=count, commits=commits), "SELECT pg_sleep(0.01)")
+        source.run(
+            f"SELECT setseed({writer.random()})",
+            TRANSFERS.format(count=count, commits=commits),
+            "SELECT pg_sleep(0.01)",
+        )
 
     def read():
         assert target.value("SELECT sum(balance) FROM accounts") == TOTAL

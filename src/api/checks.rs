@@ -25,8 +25,14 @@ fn choice<T: DeserializeOwned>(call: &Call, name: &str, present: Option<T>) -> R
         _ => call.get::<bool>(name)?.into(),
     };
     T::deserialize(&given).map_err(|error| {
-        let choices = error.to_string().rsplit_once("expected").map(|parts| parts.1.replace('`', "'")).unwrap_or_default();
-        failure!(ERRCODE_INVALID_PARAMETER_VALUE, format!("Use{choices}."), "invalid value for option \"{name}\": {:.80}", given.to_string())
+        let choices =
+            error.to_string().rsplit_once("expected").map(|parts| parts.1.replace('`', "'")).unwrap_or_default();
+        failure!(
+            ERRCODE_INVALID_PARAMETER_VALUE,
+            format!("Use{choices}."),
+            "invalid value for option \"{name}\": {:.80}",
+            given.to_string()
+        )
     })
 }
 
@@ -37,19 +43,37 @@ pub fn read_options(call: &Call, present: Option<&subscription::Options>) -> Res
         };
     }
     Ok(options!(
-        create_tables, format, streaming, two_phase, origin, failover, run_as_owner, synchronous_commit,
-        group_transactions, on_conflict, on_error, follow_schema
+        create_tables,
+        format,
+        streaming,
+        two_phase,
+        origin,
+        failover,
+        run_as_owner,
+        synchronous_commit,
+        group_transactions,
+        on_conflict,
+        on_error,
+        follow_schema
     ))
 }
 
 pub fn check_publications(names: &[String]) -> Result<()> {
     if names.is_empty() {
-        return Err(failure!(ERRCODE_INVALID_PARAMETER_VALUE, "Name at least one.", "a subscription needs a publication"));
+        return Err(failure!(
+            ERRCODE_INVALID_PARAMETER_VALUE,
+            "Name at least one.",
+            "a subscription needs a publication"
+        ));
     }
     for (place, name) in names.iter().enumerate() {
         check_name("publication", name)?;
         if names[..place].contains(name) {
-            return Err(failure!(ERRCODE_DUPLICATE_OBJECT, "Name each once.", "publication name \"{name}\" used more than once"));
+            return Err(failure!(
+                ERRCODE_DUPLICATE_OBJECT,
+                "Name each once.",
+                "publication name \"{name}\" used more than once"
+            ));
         }
     }
     Ok(())
@@ -73,7 +97,8 @@ pub fn default_slot_name(name: &str) -> String {
     if name.chars().all(fits_a_slot_name) {
         return name.to_owned();
     }
-    let plain: String = name.to_lowercase().chars().map(|c| if fits_a_slot_name(c) { c } else { '_' }).take(54).collect();
+    let plain: String =
+        name.to_lowercase().chars().map(|c| if fits_a_slot_name(c) { c } else { '_' }).take(54).collect();
     format!("{plain}_{:08x}", server::stable_hash(name.as_bytes(), 0) as u32)
 }
 
@@ -96,7 +121,8 @@ pub fn check_here(subscription: &Subscription, problems: &mut Problems) -> Resul
         "two_phase needs max_prepared_transactions above 0",
     );
     require(
-        options.format != Format::Binary || (options.on_error != OnError::Quarantine && held::quarantined(subscription.id)?.is_empty()),
+        options.format != Format::Binary
+            || (options.on_error != OnError::Quarantine && held::quarantined(subscription.id)?.is_empty()),
         "Use format => 'auto'.",
         "format => 'binary' cannot be used with a quarantine, whose changes must stay readable",
     );
@@ -117,11 +143,14 @@ pub fn check_capacity(enabled: bool, problems: &mut Problems) -> Result<()> {
         problems.add(failure!(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED, hint, "no replication origin is free"));
     }
     // Subscriptions that are between two tries need their place too.
-    let waiting = Entry::in_use().filter(|entry| entry.get(Field::Changes) != entry.get(Field::IdleAt) && entry.get(Field::Pid) == 0);
+    let waiting = Entry::in_use()
+        .filter(|entry| entry.get(Field::Changes) != entry.get(Field::IdleAt) && entry.get(Field::Pid) == 0);
     let sql = "SELECT count(*) FROM pg_stat_activity WHERE backend_type NOT IN (
                    'client backend', 'walsender', 'autovacuum launcher', 'autovacuum worker', 'archiver', 'background writer',
                    'checkpointer', 'walwriter', 'walsummarizer', 'io worker', 'parallel worker', 'pg_inflow scout', 'pg_inflow copier')";
-    if enabled && catalog::value::<u64>(sql, &[])? + waiting.count() as u64 >= server::number_setting(c"max_worker_processes") {
+    if enabled
+        && catalog::value::<u64>(sql, &[])? + waiting.count() as u64 >= server::number_setting(c"max_worker_processes")
+    {
         let hint = "Raise max_worker_processes here, and restart the server.";
         problems.add(failure!(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED, hint, "no background worker is free"));
     }
@@ -131,10 +160,18 @@ pub fn check_capacity(enabled: bool, problems: &mut Problems) -> Result<()> {
 /// What the provider must have. It also settles who wins a tie.
 pub fn check_there(subscription: &mut Subscription, provider: &mut Provider, problems: &mut Problems) -> Result<()> {
     let options = &subscription.options;
-    let needs = [(options.two_phase, "two_phase", 15), (options.origin == OriginFilter::None, "origin => 'none'", 16), (options.failover, "failover", 17)];
+    let needs = [
+        (options.two_phase, "two_phase", 15),
+        (options.origin == OriginFilter::None, "origin => 'none'", 16),
+        (options.failover, "failover", 17),
+    ];
     for (_, option, least) in needs.into_iter().filter(|&(wanted, _, least)| wanted && provider.major < least) {
         let (hint, major) = ("Upgrade the provider, or leave the option out.", provider.major);
-        problems.add(failure!(ERRCODE_FEATURE_NOT_SUPPORTED, hint, "{option} needs PostgreSQL {least} on the provider, which runs {major}"));
+        problems.add(failure!(
+            ERRCODE_FEATURE_NOT_SUPPORTED,
+            hint,
+            "{option} needs PostgreSQL {least} on the provider, which runs {major}"
+        ));
     }
     let level = provider.vitals()?.wal_level;
     if level != "logical" {
@@ -158,18 +195,30 @@ pub fn check_new_slot(name: &str, provider: &mut Provider, problems: &mut Proble
         problems.add(slot::name_is_taken(name));
     } else if provider.vitals()?.free_slots < 1 {
         let hint = "Raise max_replication_slots there and restart it, or drop a slot that nothing uses.";
-        problems.add(failure!(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED, hint, "all replication slots of the provider are in use"));
+        problems.add(failure!(
+            ERRCODE_CONFIGURATION_LIMIT_EXCEEDED,
+            hint,
+            "all replication slots of the provider are in use"
+        ));
     }
     Ok(())
 }
 
 /// A slot that someone else has made. The subscription takes its `failover` from it.
-pub fn check_given_slot(subscription: &mut Subscription, provider: &mut Provider, problems: &mut Problems) -> Result<()> {
+pub fn check_given_slot(
+    subscription: &mut Subscription,
+    provider: &mut Provider,
+    problems: &mut Problems,
+) -> Result<()> {
     match provider.slot(&subscription.slot_name)? {
         Some(slot) if slot.fits => subscription.options.failover |= slot.failover,
         _ => {
             let (hint, name) = ("Make it there with pg_create_logical_replication_slot.", &subscription.slot_name);
-            problems.add(failure!(ERRCODE_UNDEFINED_OBJECT, hint, "the provider's database has no pgoutput slot \"{name}\""));
+            problems.add(failure!(
+                ERRCODE_UNDEFINED_OBJECT,
+                hint,
+                "the provider's database has no pgoutput slot \"{name}\""
+            ));
         }
     }
     Ok(())

@@ -10,7 +10,9 @@ const MOST_EVENTS: i64 = 100_000;
 
 pub fn log_change(call: &mut Call) -> Result<Reply> {
     let hint = "Attach it to a table with inflow.enable_inbox.";
-    let trigger = call.trigger().ok_or_else(|| failure!(ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED, hint, "inflow.log_change must be called as a trigger"))?;
+    let trigger = call.trigger().ok_or_else(|| {
+        failure!(ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED, hint, "inflow.log_change must be called as a trigger")
+    })?;
     log::log_change(&trigger).map(|()| Reply::Nothing)
 }
 
@@ -41,7 +43,11 @@ pub fn grant(call: &mut Call) -> Result<Reply> {
 pub fn claim(call: &mut Call) -> Result<Reply> {
     let (wanted, lease, inbox) = (call.get::<i64>("max_events")?, duration(call, "lease")?, call.oid("inbox")?);
     if !(0..=MOST_EVENTS).contains(&wanted) {
-        return Err(failure!(ERRCODE_INVALID_PARAMETER_VALUE, format!("Claim 0 to {MOST_EVENTS} at a time."), "max_events is {wanted}"));
+        return Err(failure!(
+            ERRCODE_INVALID_PARAMETER_VALUE,
+            format!("Claim 0 to {MOST_EVENTS} at a time."),
+            "max_events is {wanted}"
+        ));
     }
     inbox::claim::claim(call, inbox, wanted as usize, lease)
 }

@@ -43,7 +43,11 @@ pub fn skip_transaction(call: &mut Call) -> Result<Reply> {
     // A table's backlog holds transactions that the stream has passed.
     if lsn < position && tables::all_ready(subscription.id)? {
         let (hint, name) = ("Pass the error_lsn that inflow.subscriptions shows.", &subscription.name);
-        return Err(failure!(ERRCODE_INVALID_PARAMETER_VALUE, hint, "subscription \"{name}\" is at {position}, and so past {lsn}"));
+        return Err(failure!(
+            ERRCODE_INVALID_PARAMETER_VALUE,
+            hint,
+            "subscription \"{name}\" is at {position}, and so past {lsn}"
+        ));
     }
     subscription.skip_lsn = Some(lsn);
     subscription.save().map(|()| Reply::Nothing)
@@ -61,7 +65,11 @@ pub fn discard_quarantined(call: &mut Call) -> Result<Reply> {
     Lock::Quarantine(subscription.id).take();
     if !held::quarantined(subscription.id)?.iter().any(|entry| entry.id == id) {
         let (hint, name) = ("inflow.quarantine lists them.", &subscription.name);
-        return Err(failure!(ERRCODE_UNDEFINED_OBJECT, hint, "subscription \"{name}\" has no quarantined transaction {id}"));
+        return Err(failure!(
+            ERRCODE_UNDEFINED_OBJECT,
+            hint,
+            "subscription \"{name}\" has no quarantined transaction {id}"
+        ));
     }
     held::delete(id).map(|()| Reply::Nothing)
 }
@@ -80,15 +88,20 @@ pub fn verify(call: &mut Call) -> Result<Reply> {
     let published = provider.published_tables(&subscription.publications)?;
     let (pairs, _no_longer_published) = membership::pair(tables::load(subscription.id)?, &published)?;
     let wanted = |table: &&Table| only.is_none_or(|only| table.local_oid == only);
-    let chosen = pairs.iter().zip(&published).filter_map(|(table, remote)| Some((table.as_ref().filter(wanted)?, remote)));
-    let mut comparisons = chosen.map(|(table, remote)| Comparison::new(&subscription, &provider, table, remote)).collect::<Result<Vec<_>>>()?;
+    let chosen =
+        pairs.iter().zip(&published).filter_map(|(table, remote)| Some((table.as_ref().filter(wanted)?, remote)));
+    let mut comparisons = chosen
+        .map(|(table, remote)| Comparison::new(&subscription, &provider, table, remote))
+        .collect::<Result<Vec<_>>>()?;
     if let Some(relation) = only.filter(|_| comparisons.is_empty()) {
         return Err(not_subscribed(&subscription, relation.into())?);
     }
     verify::run(&subscription, &mut provider, &mut comparisons, repair, |provider| wait.until_current(provider))?;
     let row = |comparison: &Comparison| {
         let Findings { compared, missing, extra, different } = comparison.findings;
-        [comparison.table.local_oid.into(), compared, missing, extra, different].map(|number| Some(number.to_string())).to_vec()
+        [comparison.table.local_oid.into(), compared, missing, extra, different]
+            .map(|number| Some(number.to_string()))
+            .to_vec()
     };
     Ok(Reply::Rows(comparisons.iter().map(row).collect()))
 }

@@ -103,9 +103,11 @@ fn to_change(call: &Call) -> Result<Subscription> {
 fn duration(call: &Call, name: &str) -> Result<Option<i64>> {
     const CENTURY: i64 = 100 * 366 * 86_400_000_000;
     match call.get::<Option<i64>>(name)? {
-        Some(micros) if !(0..=CENTURY).contains(&micros) => {
-            Err(failure!(ERRCODE_INVALID_PARAMETER_VALUE, "Pass an interval from zero to 100 years.", "argument \"{name}\" is out of range"))
-        }
+        Some(micros) if !(0..=CENTURY).contains(&micros) => Err(failure!(
+            ERRCODE_INVALID_PARAMETER_VALUE,
+            "Pass an interval from zero to 100 years.",
+            "argument \"{name}\" is out of range"
+        )),
         given => Ok(given),
     }
 }

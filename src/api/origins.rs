@@ -23,7 +23,11 @@ fn own_name(call: &Call) -> Result<String> {
     let is_built_in = name.strip_prefix("pg_").is_some_and(|rest| rest.split('_').all(is_number));
     if (is_ours || is_built_in) && !server::is_superuser(user::current()) {
         let hint = "Only a superuser may use such a name.";
-        return Err(failure!(ERRCODE_INSUFFICIENT_PRIVILEGE, hint, "replication origin \"{name}\" is for a subscription"));
+        return Err(failure!(
+            ERRCODE_INSUFFICIENT_PRIVILEGE,
+            hint,
+            "replication origin \"{name}\" is for a subscription"
+        ));
     }
     Ok(name)
 }
@@ -73,7 +77,9 @@ pub fn session_progress(call: &mut Call) -> Result<Reply> {
 
 pub fn transaction_setup(call: &mut Call) -> Result<Reply> {
     let (lsn, time) = (call.get("lsn")?, call.get::<i64>("committed_at")?);
-    let time = time.try_into().map_err(|_| failure!(ERRCODE_DATETIME_FIELD_OVERFLOW, "Pass a finite time.", "committed_at is out of range"))?;
+    let time = time.try_into().map_err(|_| {
+        failure!(ERRCODE_DATETIME_FIELD_OVERFLOW, "Pass a finite time.", "committed_at is out of range")
+    })?;
     // Outside a transaction block the rows are yet to come, in a later commit, so this one must not move the origin.
     with_session(|session| match server::in_transaction_block() {
         true => session.set_transaction_origin(lsn, time),

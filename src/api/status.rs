@@ -11,19 +11,26 @@ fn entries() -> impl Iterator<Item = Entry> {
 }
 
 pub fn workers(_call: &mut Call) -> Result<Reply> {
-    let row = |entry: Entry| {
-        let known = |field| Some(entry.get(field)).filter(|&value| value != 0);
-        let lag = known(Field::BehindSince).map(|since| server::now().saturating_sub(since as i64).max(0));
-        let lag = lag.or(known(Field::Streaming).map(|_| 0));
-        let mut row = vec![Some(entry.id().to_string()), known(Field::Pid).map(|pid| pid.to_string())];
-        row.extend([Field::Streaming, Field::LacksWorker].map(|field| Some(known(field).is_some().to_string())));
-        row.extend([Field::Received, Field::Applied, Field::ProviderLsn].map(|field| known(field).map(|lsn| Lsn::from(lsn).to_string())));
-        row.push(known(Field::Retained).map(|bytes| (bytes - 1).to_string()));
-        row.push(lag.map(|micros| format!("{}.{:06} seconds", (micros / 1_000_000).min(i32::MAX.into()), micros % 1_000_000)));
-        let counts = [Field::Transactions, Field::Inserts, Field::Updates, Field::Deletes, Field::Conflicts, Field::Errors];
-        row.extend(counts.map(|field| Some(entry.get(field).to_string())));
-        row
-    };
+    let row =
+        |entry: Entry| {
+            let known = |field| Some(entry.get(field)).filter(|&value| value != 0);
+            let lag = known(Field::BehindSince).map(|since| server::now().saturating_sub(since as i64).max(0));
+            let lag = lag.or(known(Field::Streaming).map(|_| 0));
+            let mut row = vec![Some(entry.id().to_string()), known(Field::Pid).map(|pid| pid.to_string())];
+            row.extend([Field::Streaming, Field::LacksWorker].map(|field| Some(known(field).is_some().to_string())));
+            row.extend(
+                [Field::Received, Field::Applied, Field::ProviderLsn]
+                    .map(|field| known(field).map(|lsn| Lsn::from(lsn).to_string())),
+            );
+            row.push(known(Field::Retained).map(|bytes| (bytes - 1).to_string()));
+            row.push(lag.map(|micros| {
+                format!("{}.{:06} seconds", (micros / 1_000_000).min(i32::MAX.into()), micros % 1_000_000)
+            }));
+            let counts =
+                [Field::Transactions, Field::Inserts, Field::Updates, Field::Deletes, Field::Conflicts, Field::Errors];
+            row.extend(counts.map(|field| Some(entry.get(field).to_string())));
+            row
+        };
     Ok(Reply::Rows(entries().map(row).collect()))
 }
 

@@ -8,6 +8,7 @@ use crate::catalog::errors::{self, STREAM};
 use crate::catalog::subscription::{SlotState, Subscription};
 use crate::catalog::tables::{self, Table, TableState};
 use crate::catalog::{self, held};
+use crate::crash_point;
 use crate::error::{Error, Report, Result, failure};
 use crate::origin::ReplicationOrigin;
 use crate::pg::backend::connection::check_connection_string;
@@ -17,7 +18,6 @@ use crate::pg::{report, user};
 use crate::provider::{Provider, usual_patience};
 use crate::shared::{self, Entry, Field};
 use crate::subscriber::membership::{self, Problems};
-use crate::crash_point;
 
 pub fn connect(subscription: &Subscription) -> Result<Provider> {
     Provider::connect(subscription, Some("check"), usual_patience())
@@ -26,7 +26,9 @@ pub fn connect(subscription: &Subscription) -> Result<Provider> {
 pub fn require_free_name(name: &str) -> Result<()> {
     check_name("subscription", name)?;
     match Subscription::by_name(name)? {
-        Some(_) => Err(failure!(ERRCODE_DUPLICATE_OBJECT, "Choose another name.", "subscription \"{name}\" already exists")),
+        Some(_) => {
+            Err(failure!(ERRCODE_DUPLICATE_OBJECT, "Choose another name.", "subscription \"{name}\" already exists"))
+        }
         None => Ok(()),
     }
 }
@@ -93,7 +95,8 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
         require_free_name(&after.name)?;
     }
     if after.owner_oid != before.owner_oid && !crate::pg::compat::can_set_role(user::current(), after.owner()) {
-        let (hint, role) = ("A subscription can be given only to a role that you can become.", user::name(after.owner()));
+        let (hint, role) =
+            ("A subscription can be given only to a role that you can become.", user::name(after.owner()));
         return Err(failure!(ERRCODE_INSUFFICIENT_PRIVILEGE, hint, "must be able to SET ROLE \"{role}\""));
     }
     check_connection_string(&after.connection, !server::is_superuser(after.owner()))?;
@@ -101,16 +104,31 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
     let mut problems = Problems::default();
     checks::check_here(&after, &mut problems)?;
     // A new connection alone is not tried, since the provider that it names may not be there yet.
-    let demands = |of: &Subscription| (of.options.two_phase, of.options.origin, of.options.failover, of.publications.clone());
-    let asks_provider = demands(&after) != demands(&before) || call.get::<Option<Vec<String>>>("publications")?.is_some();
+    let demands =
+        |of: &Subscription| (of.options.two_phase, of.options.origin, of.options.failover, of.publications.clone());
+    let asks_provider =
+        demands(&after) != demands(&before) || call.get::<Option<Vec<String>>>("publications")?.is_some();
     if let Some(mut provider) = asks_provider.then(|| problems.check(connect(&after))).flatten() {
         checks::check_there(&mut after, &mut provider, &mut problems)?;
-        if before.options.two_phase && !after.options.two_phase && (provider.major < 18 || !before.prepared()?.is_empty()) {
+        if before.options.two_phase
+            && !after.options.two_phase
+            && (provider.major < 18 || !before.prepared()?.is_empty())
+        {
             let hint = "That needs PostgreSQL 18 on the provider, and no transaction that is still prepared.";
-            problems.add(failure!(ERRCODE_FEATURE_NOT_SUPPORTED, hint, "cannot turn two_phase off for subscription \"{}\"", after.name));
+            problems.add(failure!(
+                ERRCODE_FEATURE_NOT_SUPPORTED,
+                hint,
+                "cannot turn two_phase off for subscription \"{}\"",
+                after.name
+            ));
         }
         if call.get::<Option<Vec<String>>>("publications")?.is_some() {
-            membership::refresh(&after, &mut provider, call.get::<Option<bool>>("copy_data")?.unwrap_or(true), &mut problems)?;
+            membership::refresh(
+                &after,
+                &mut provider,
+                call.get::<Option<bool>>("copy_data")?.unwrap_or(true),
+                &mut problems,
+            )?;
         }
     }
     problems.into_result(&after.name)?;
@@ -126,7 +144,9 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
     match call.get("enabled")? {
         Some(true) => start(after),
         Some(false) => stop(after),
-        None if after.owner_oid != before.owner_oid && after.origin()?.is_some() => transaction_end::register(&after).map(|()| Reply::Nothing),
+        None if after.owner_oid != before.owner_oid && after.origin()?.is_some() => {
+            transaction_end::register(&after).map(|()| Reply::Nothing)
+        }
         None => Ok(Reply::Nothing),
     }
 }
@@ -173,7 +193,8 @@ fn drop_slot_at_commit(subscription: &Subscription) -> Result<()> {
     let explain = move |error: Error| -> Error {
         let report = error.into_report();
         let message = format!("could not drop replication slot \"{slot}\": {}", report.message);
-        let hint = "To leave the slot, pass drop_slot => false. It holds WAL on the provider until it is dropped there.";
+        let hint =
+            "To leave the slot, pass drop_slot => false. It holds WAL on the provider until it is dropped there.";
         Report { message, ..report }.hint(hint).into()
     };
     let (mut provider, slot) = (connect(subscription).map_err(&explain)?, subscription.slot_name.clone());
@@ -189,7 +210,10 @@ fn drop_slot_at_commit(subscription: &Subscription) -> Result<()> {
 fn warn_of_prepared(subscription: &Subscription) -> Result<()> {
     for gid in subscription.prepared()? {
         let hint = "It holds its locks until you run COMMIT PREPARED or ROLLBACK PREPARED.";
-        report::tell(PgLogLevel::WARNING, failure!(ERRCODE_WARNING, hint, "prepared transaction \"{gid}\" is left behind"));
+        report::tell(
+            PgLogLevel::WARNING,
+            failure!(ERRCODE_WARNING, hint, "prepared transaction \"{gid}\" is left behind"),
+        );
     }
     Ok(())
 }
@@ -210,7 +234,11 @@ pub fn drop(call: &mut Call) -> Result<Reply> {
         }
         None => {
             let (hint, slot) = ("If no other database uses it, drop it on the provider.", &subscription.slot_name);
-            let notice = failure!(ERRCODE_SUCCESSFUL_COMPLETION, hint, "replication slot \"{slot}\" stays, since the subscription was made elsewhere");
+            let notice = failure!(
+                ERRCODE_SUCCESSFUL_COMPLETION,
+                hint,
+                "replication slot \"{slot}\" stays, since the subscription was made elsewhere"
+            );
             report::tell(PgLogLevel::NOTICE, notice);
         }
     }
@@ -225,8 +253,14 @@ pub fn restart(call: &mut Call) -> Result<Reply> {
     let (before, copy_data) = (stopped(call)?, call.get::<bool>("copy_data")?);
     let slot_name = call.get::<Option<String>>("slot_name")?.unwrap_or(before.slot_name.clone());
     checks::check_slot_name(&slot_name)?;
-    let mut after =
-        Subscription { slot_name, slot_state: SlotState::Wanted, enabled: true, skip_lsn: None, disabled_at_lsn: None, ..before.clone() };
+    let mut after = Subscription {
+        slot_name,
+        slot_state: SlotState::Wanted,
+        enabled: true,
+        skip_lsn: None,
+        disabled_at_lsn: None,
+        ..before.clone()
+    };
     let (mut provider, mut problems) = (connect(&after)?, Problems::default());
     checks::check_there(&mut after, &mut provider, &mut problems)?;
     let owns_slot = before.origin()?.is_some() && before.slot_state != SlotState::Wanted;
@@ -243,7 +277,10 @@ pub fn restart(call: &mut Call) -> Result<Reply> {
     tables::delete_all(after.id)?;
     membership::refresh(&after, &mut provider, copy_data, &mut problems)?;
     problems.into_result(&after.name)?;
-    for table in tables::load(after.id)?.iter().filter(|table| table.state == TableState::Pending && followed.contains(&table.local())) {
+    for table in tables::load(after.id)?
+        .iter()
+        .filter(|table| table.state == TableState::Pending && followed.contains(&table.local()))
+    {
         table.copy_again(after.id)?;
     }
     warn_of_prepared(&before)?;

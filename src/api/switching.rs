@@ -53,7 +53,8 @@ fn rename_origin(from: &str, to: &str) -> Result<bool> {
 
 impl BuiltIn {
     fn into_subscription(self, name: String) -> Result<Subscription> {
-        let slot_name = self.subslotname.ok_or_else(|| cannot("adopt", &name, "it has no slot", "Set its slot_name first."))?;
+        let slot_name =
+            self.subslotname.ok_or_else(|| cannot("adopt", &name, "it has no slot", "Set its slot_name first."))?;
         // The setting also takes the many spellings of true and false.
         let synchronous_commit = match self.subsynccommit.to_lowercase().as_str() {
             "true" | "yes" | "1" => "on".into(),
@@ -97,8 +98,15 @@ pub fn adopt(call: &mut Call) -> Result<Reply> {
     catalog::require_matching_version()?;
     let name: String = call.get("name")?;
     require_free_name(&name)?;
-    let built_in: BuiltIn = catalog::first(&format!("SELECT s.*, oid::int8 AS id, subowner::int8 AS owner {THIS_ONE}"), &[&name])?
-        .ok_or_else(|| failure!(ERRCODE_UNDEFINED_OBJECT, "pg_subscription lists them.", "built-in subscription \"{name}\" does not exist"))?;
+    let built_in: BuiltIn =
+        catalog::first(&format!("SELECT s.*, oid::int8 AS id, subowner::int8 AS owner {THIS_ONE}"), &[&name])?
+            .ok_or_else(|| {
+                failure!(
+                    ERRCODE_UNDEFINED_OBJECT,
+                    "pg_subscription lists them.",
+                    "built-in subscription \"{name}\" does not exist"
+                )
+            })?;
     let (id, quoted) = (Oid::from(built_in.id), identifier(&name));
     // This checks that it is the caller's, and keeps others from changing it.
     run_as_user(&format!("ALTER SUBSCRIPTION {quoted} DISABLE"))?;
@@ -111,12 +119,19 @@ pub fn adopt(call: &mut Call) -> Result<Reply> {
     let sql = "SELECT json_build_array(srrelid::int8, srsubstate = 'r') FROM pg_subscription_rel WHERE srsubid = $1";
     let followed: Vec<(u32, bool)> = catalog::query(sql, &[&id])?;
     if followed.iter().any(|(_, ready)| !ready) {
-        problems.add(cannot("adopt", &name, "it is still copying a table", "Try again when pg_subscription_rel shows every table in state r."));
+        problems.add(cannot(
+            "adopt",
+            &name,
+            "it is still copying a table",
+            "Try again when pg_subscription_rel shows every table in state r.",
+        ));
     }
     for remote in provider.published_tables(&subscription.publications)? {
         let local = table::find_by_name(&remote.schema, &remote.name).ok();
         if followed.iter().any(|(oid, _)| local == Some((*oid).into())) {
-            problems.check(membership::admit(&subscription, &remote, false)).map_or(Ok(()), |table| table.insert(subscription.id))?;
+            problems
+                .check(membership::admit(&subscription, &remote, false))
+                .map_or(Ok(()), |table| table.insert(subscription.id))?;
         }
     }
     problems.into_result(&name)?;
@@ -128,7 +143,12 @@ pub fn adopt(call: &mut Call) -> Result<Reply> {
     run_as_user(&format!("ALTER SUBSCRIPTION {quoted} SET (slot_name = NONE)"))?;
     run_as_user(&format!("DROP SUBSCRIPTION {quoted}"))?;
     if catalog::run("SELECT FROM pg_prepared_xacts WHERE starts_with(gid, 'pg_gid_' || $1 || '_')", &[&id])? > 0 {
-        return Err(cannot("adopt", &name, "it has a prepared transaction", "Try again when the provider has finished it."));
+        return Err(cannot(
+            "adopt",
+            &name,
+            "it has a prepared transaction",
+            "Try again when the provider has finished it.",
+        ));
     }
     crash_point::reached("in_adoption");
     subscription.save()?;
@@ -141,7 +161,10 @@ pub fn release(call: &mut Call) -> Result<Reply> {
     let (tables, position) = (tables::load(subscription.id)?, origin.progress(true)?);
     let obstacles = [
         (!matches!(subscription.slot_state, SlotState::Ready | SlotState::Given), "it has no slot yet"),
-        (tables.iter().any(|table| table.state != TableState::Ready || table.copied_at_lsn > position), "it is still copying a table"),
+        (
+            tables.iter().any(|table| table.state != TableState::Ready || table.copied_at_lsn > position),
+            "it is still copying a table",
+        ),
         (held::total_bytes(subscription.id)? > 0, "it has transactions in quarantine, or waiting for their commit"),
         (!subscription.prepared()?.is_empty(), "it has a prepared transaction"),
     ];
@@ -165,7 +188,14 @@ pub fn release(call: &mut Call) -> Result<Reply> {
     ] {
         match (wanted, compat::MAJOR >= least) {
             (true, true) => with += &format!(", {option}"),
-            (true, false) => return Err(cannot("release", name, &format!("this version's built-in subscriber lacks {option}"), "Turn that option off first.")),
+            (true, false) => {
+                return Err(cannot(
+                    "release",
+                    name,
+                    &format!("this version's built-in subscriber lacks {option}"),
+                    "Turn that option off first.",
+                ));
+            }
             (false, _) => {}
         }
     }
@@ -174,17 +204,25 @@ pub fn release(call: &mut Call) -> Result<Reply> {
     let (quoted, publications) = (identifier(name), quote::list(&subscription.publications, |name| identifier(name)));
     let quiet = LocalSettings::begin();
     quiet.set(c"client_min_messages", c"error");
-    run_as_user(&format!("CREATE SUBSCRIPTION {quoted} CONNECTION 'password=none' PUBLICATION {publications} WITH ({with})"))?;
+    run_as_user(&format!(
+        "CREATE SUBSCRIPTION {quoted} CONNECTION 'password=none' PUBLICATION {publications} WITH ({with})"
+    ))?;
     drop(quiet);
     let id = Oid::from(catalog::value::<u32>(&format!("SELECT oid::int8 {THIS_ONE}"), &[name])?);
     catalog::run("UPDATE pg_subscription SET subconninfo = $2 WHERE oid = $1", &[&id, &subscription.connection])?;
     let relations: Vec<i64> = tables.iter().map(|table| table.local_oid.into()).collect();
-    catalog::run("INSERT INTO pg_subscription_rel SELECT $1, oid, 'r', NULL FROM pg_class WHERE oid = ANY ($2)", &[&id, &relations])?;
+    catalog::run(
+        "INSERT INTO pg_subscription_rel SELECT $1, oid, 'r', NULL FROM pg_class WHERE oid = ANY ($2)",
+        &[&id, &relations],
+    )?;
     let built_in_origin = format!("pg_{}", id.to_u32());
     ReplicationOrigin::get(&built_in_origin)?.drop()?;
     rename_origin(origin.name(), &built_in_origin)?;
     if subscription.owner() != user::current() {
-        run_as_user(&format!("ALTER SUBSCRIPTION {quoted} OWNER TO {}", identifier(&user::name(subscription.owner()))))?;
+        run_as_user(&format!(
+            "ALTER SUBSCRIPTION {quoted} OWNER TO {}",
+            identifier(&user::name(subscription.owner()))
+        ))?;
     }
     if subscription.enabled {
         run_as_user(&format!("ALTER SUBSCRIPTION {quoted} ENABLE"))?;

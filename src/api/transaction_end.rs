@@ -47,7 +47,9 @@ pub fn register(subscription: &Subscription) -> Result<()> {
         add(Task::Created(subscription.id));
     }
     let (id, owner) = (subscription.id, subscription.owner_oid);
-    add(Task::AfterCommit(Box::new(move || entry(id).into_iter().for_each(|entry| entry.set(Field::Owner, owner.into())))));
+    add(Task::AfterCommit(Box::new(move || {
+        entry(id).into_iter().for_each(|entry| entry.set(Field::Owner, owner.into()))
+    })));
     announce(subscription);
     Ok(())
 }
@@ -81,7 +83,11 @@ fn on_event(event: Event) -> Result<()> {
     let (tasks, kept) = match event {
         Event::BeforePrepare if TASKS.with_borrow(|tasks| !tasks.is_empty()) => {
             let hint = "Change subscriptions in a transaction that commits at once.";
-            return Err(failure!(ERRCODE_FEATURE_NOT_SUPPORTED, hint, "cannot PREPARE a transaction that has changed a subscription"));
+            return Err(failure!(
+                ERRCODE_FEATURE_NOT_SUPPORTED,
+                hint,
+                "cannot PREPARE a transaction that has changed a subscription"
+            ));
         }
         Event::BeforePrepare | Event::BeforeRelease(_) => return Ok(()),
         Event::BeforeCommit => (take(&|task| matches!(task.1, Task::BeforeCommit(_))), true),

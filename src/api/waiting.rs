@@ -25,7 +25,11 @@ impl<'a> Wait<'a> {
         shared::require_preload()?;
         if transaction_end::has_changed(subscription.id) {
             let (hint, name) = ("Commit first: its worker cannot see the change until then.", &subscription.name);
-            return Err(failure!(ERRCODE_ACTIVE_SQL_TRANSACTION, hint, "cannot wait for subscription \"{name}\" in the transaction that changed it"));
+            return Err(failure!(
+                ERRCODE_ACTIVE_SQL_TRANSACTION,
+                hint,
+                "cannot wait for subscription \"{name}\" in the transaction that changed it"
+            ));
         }
         call.get::<i64>("timeout")?;
         let timeout = Duration::from_micros(duration(call, "timeout")?.unwrap_or_default() as u64);
@@ -47,7 +51,9 @@ impl<'a> Wait<'a> {
                 looked_at = Some(Instant::now());
                 let present = Subscription::named(&self.subscription.name)?;
                 if !present.enabled || present.origin()?.is_none() {
-                    return Err(self.explain(pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "cannot wait")?);
+                    return Err(
+                        self.explain(pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "cannot wait")?
+                    );
                 }
             }
             if since.elapsed() >= self.timeout {
@@ -61,8 +67,10 @@ impl<'a> Wait<'a> {
     fn explain(&self, code: pgrx::PgSqlErrorCode, what: &str) -> Result<Error> {
         let name = &self.subscription.name;
         let sql = "SELECT json_build_array(state, error_message, error_hint) FROM inflow.subscriptions WHERE name = $1";
-        let seen: Option<(String, Option<String>, Option<String>)> = catalog::with_safe_names(|| spi::query(sql, &[name], Plan::Once))?.pop();
-        let (state, error, hint) = seen.map_or((String::new(), None, None), |(state, error, hint)| (format!(", which is {state}"), error, hint));
+        let seen: Option<(String, Option<String>, Option<String>)> =
+            catalog::with_safe_names(|| spi::query(sql, &[name], Plan::Once))?.pop();
+        let (state, error, hint) = seen
+            .map_or((String::new(), None, None), |(state, error, hint)| (format!(", which is {state}"), error, hint));
         let error = error.map_or(String::new(), |error| format!(": {error}"));
         let hint = hint.unwrap_or("inflow.subscriptions and inflow.tables show how far it has come.".to_owned());
         Ok(Report::new(code, format!("{what} for subscription \"{name}\"{state}{error}")).hint(hint).into())
@@ -78,7 +86,11 @@ impl<'a> Wait<'a> {
             0 => Ok(()),
             count => {
                 let hint = "See inflow.quarantine, and call inflow.replay_quarantined. To go on regardless, pass allow_quarantined => true.";
-                Err(failure!(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, hint, "subscription \"{name}\" has caught up, but {count} transactions are held in quarantine"))
+                Err(failure!(
+                    ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+                    hint,
+                    "subscription \"{name}\" has caught up, but {count} transactions are held in quarantine"
+                ))
             }
         }
     }
@@ -105,7 +117,9 @@ pub fn until_current(call: &mut Call) -> Result<Reply> {
         if Instant::now() < next_try || !subscription.enabled {
             return Ok(None);
         }
-        match Provider::connect(&subscription, Some("wait"), Some(patience)).and_then(|mut provider| provider.position_after_commits()) {
+        match Provider::connect(&subscription, Some("wait"), Some(patience))
+            .and_then(|mut provider| provider.position_after_commits())
+        {
             Ok(position) => Ok(Some(position)),
             // The provider may be starting, or come back in time.
             Err(error) if triage::kind(error.sqlstate()) == Kind::Connection || error.sqlstate() == "57P01" => {
@@ -120,5 +134,7 @@ pub fn until_current(call: &mut Call) -> Result<Reply> {
 
 pub fn for_lsn(call: &mut Call) -> Result<Reply> {
     let subscription = named(call)?;
-    Wait::new(call, &subscription, call.get("allow_quarantined")?)?.reach(Instant::now(), call.get("lsn")?).map(|()| Reply::Nothing)
+    Wait::new(call, &subscription, call.get("allow_quarantined")?)?
+        .reach(Instant::now(), call.get("lsn")?)
+        .map(|()| Reply::Nothing)
 }

@@ -32,7 +32,10 @@ pub fn record(subscription: i64, conflict: &Conflict) -> Result<()> {
 pub fn prune(subscription: i64) -> Result<bool> {
     const AT_ONCE: i64 = 10_000;
     // An id that is half-way round could soon be another transaction's.
-    run("DELETE FROM inflow.own_transaction WHERE subscription_id = $1 AND age(xid::text::xid) > 1e9", &[&subscription])?;
+    run(
+        "DELETE FROM inflow.own_transaction WHERE subscription_id = $1 AND age(xid::text::xid) > 1e9",
+        &[&subscription],
+    )?;
     let cutoff = Time(server::now() - settings::conflict_retention().as_micros() as i64);
     let sql = "DELETE FROM inflow.conflict_log WHERE id = ANY (ARRAY(
                    SELECT id FROM inflow.conflict_log WHERE subscription_id = $1 AND occurred_at < $2 LIMIT $3))";

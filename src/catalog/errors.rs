@@ -26,7 +26,8 @@ impl From<Error> for Box<Trouble> {
 
 pub fn record(subscription: i64, table_id: i64, trouble: &Trouble) -> Result<()> {
     let Report { sqlstate, message, detail, hint, context } = &trouble.report;
-    let detail = [detail, context].into_iter().flatten().cloned().reduce(|detail, context| format!("{detail}\n{context}"));
+    let detail =
+        [detail, context].into_iter().flatten().cloned().reduce(|detail, context| format!("{detail}\n{context}"));
     // An error's text can quote bytes that the database's encoding cannot hold.
     let storable = |text: &String| {
         let converted = crate::pg::text::convert_lossily(text.replace('\0', "").as_bytes(), true);

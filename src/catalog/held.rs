@@ -73,7 +73,8 @@ pub fn keys(subscription: i64) -> Result<impl Iterator<Item = i64>> {
 
 /// The latest entry that has one of these hashes.
 pub fn latest_with(hashes: Vec<i64>) -> Result<Option<i64>> {
-    let sql = "SELECT max((SELECT max(transaction_id) FROM inflow.held_key WHERE hash = wanted)) FROM unnest($1) AS wanted";
+    let sql =
+        "SELECT max((SELECT max(transaction_id) FROM inflow.held_key WHERE hash = wanted)) FROM unnest($1) AS wanted";
     value(sql, &[&hashes])
 }
 
@@ -109,5 +110,7 @@ pub fn delete(id: i64) -> Result<()> {
 }
 
 pub fn delete_all(subscription: i64) -> Result<()> {
-    query("SELECT id FROM inflow.held_transaction WHERE subscription_id = $1", &[&subscription])?.into_iter().try_for_each(delete)
+    query("SELECT id FROM inflow.held_transaction WHERE subscription_id = $1", &[&subscription])?
+        .into_iter()
+        .try_for_each(delete)
 }

@@ -31,7 +31,8 @@ pub fn with_safe_names<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 }
 
 pub fn as_owner<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let missing = || failure!(ERRCODE_UNDEFINED_OBJECT, "Run CREATE EXTENSION pg_inflow.", "pg_inflow is not installed");
+    let missing =
+        || failure!(ERRCODE_UNDEFINED_OBJECT, "Run CREATE EXTENSION pg_inflow.", "pg_inflow is not installed");
     let _owner = Impersonation::restricted(owner().ok_or_else(missing)?);
     with_safe_names(work)
 }

@@ -91,7 +91,8 @@ impl Subscription {
 
     pub fn named(name: &str) -> Result<Self> {
         let hint = "inflow.subscriptions lists this database's subscriptions.";
-        Self::by_name(name)?.ok_or_else(|| failure!(ERRCODE_UNDEFINED_OBJECT, hint, "subscription \"{name}\" does not exist"))
+        Self::by_name(name)?
+            .ok_or_else(|| failure!(ERRCODE_UNDEFINED_OBJECT, hint, "subscription \"{name}\" does not exist"))
     }
 
     /// Keeps others from changing the subscription or its tables until the transaction ends.
@@ -126,7 +127,11 @@ impl Subscription {
                     position is unknown: start over with inflow.restart_subscription.";
         let name = &self.name;
         self.origin()?.ok_or_else(|| {
-            failure!(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, hint, "subscription \"{name}\" came here by a restore, a clone or pg_upgrade")
+            failure!(
+                ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+                hint,
+                "subscription \"{name}\" came here by a restore, a clone or pg_upgrade"
+            )
         })
     }
 
@@ -183,7 +188,9 @@ fn origin_prefix(database: Oid) -> String {
 /// How many subscriptions a database has, as seen from any database of the server.
 pub fn count_in(database: Oid) -> Result<i64> {
     let sql = "SELECT count(*) FROM pg_replication_origin WHERE roname ~ ('^' || $1 || '[0-9]+$')";
-    let count = |sql: &str| crate::pg::backend::spi::query(sql, &[&origin_prefix(database)], crate::pg::backend::spi::Plan::Once);
+    let count = |sql: &str| {
+        crate::pg::backend::spi::query(sql, &[&origin_prefix(database)], crate::pg::backend::spi::Plan::Once)
+    };
     Ok(super::with_safe_names(|| count(sql))?.pop().unwrap_or(0))
 }
 

@@ -60,7 +60,8 @@ pub struct Table {
     pub copied_at_lsn: Lsn,
 }
 
-const SELECT: &str = "SELECT *, relation::oid::int8 AS local_oid FROM inflow.subscription_table WHERE subscription_id = $1";
+const SELECT: &str =
+    "SELECT *, relation::oid::int8 AS local_oid FROM inflow.subscription_table WHERE subscription_id = $1";
 
 pub fn load(subscription: i64) -> Result<Vec<Table>> {
     query(SELECT, &[&subscription])
@@ -71,7 +72,8 @@ pub fn load_one(subscription: i64, remote_oid: u32) -> Result<Option<Table>> {
 }
 
 pub fn all_ready(subscription: i64) -> Result<bool> {
-    let sql = "SELECT NOT EXISTS (SELECT FROM inflow.subscription_table WHERE subscription_id = $1 AND state <> 'ready')";
+    let sql =
+        "SELECT NOT EXISTS (SELECT FROM inflow.subscription_table WHERE subscription_id = $1 AND state <> 'ready')";
     super::value(sql, &[&subscription])
 }
 
@@ -119,7 +121,13 @@ impl Table {
         run(
             "UPDATE inflow.subscription_table
              SET (remote_oid, remote_schema, remote_name, remote_layout) = ($2, $3, $4, $5::jsonb) WHERE id = $1",
-            &[&self.id, &i64::from(self.remote_oid), &self.remote_schema, &self.remote_name, &to_json(&self.remote_layout)],
+            &[
+                &self.id,
+                &i64::from(self.remote_oid),
+                &self.remote_schema,
+                &self.remote_name,
+                &to_json(&self.remote_layout),
+            ],
         )
         .map(drop)
     }

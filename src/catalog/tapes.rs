@@ -22,7 +22,8 @@ impl Tapes {
 
     pub fn append(self, id: i64, messages: &[u8]) -> Result<()> {
         let (table, key) = self.table_and_key();
-        let sql = format!("INSERT INTO {table} SELECT $1, coalesce(max(part) + 1, 0), $2 FROM {table} WHERE {key} = $1");
+        let sql =
+            format!("INSERT INTO {table} SELECT $1, coalesce(max(part) + 1, 0), $2 FROM {table} WHERE {key} = $1");
         run(&sql, &[&id, &messages]).map(drop)
     }
 
@@ -45,5 +46,6 @@ impl Tapes {
 
 /// The worker may add to a table's backlog just as a user removes the table.
 pub fn delete_orphaned_backlogs() -> Result<()> {
-    run("DELETE FROM inflow.table_backlog WHERE table_id NOT IN (SELECT id FROM inflow.subscription_table)", &[]).map(drop)
+    run("DELETE FROM inflow.table_backlog WHERE table_id NOT IN (SELECT id FROM inflow.subscription_table)", &[])
+        .map(drop)
 }

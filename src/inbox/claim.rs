@@ -39,7 +39,11 @@ fn hashes(event: &Entry) -> impl Iterator<Item = i64> + use<> {
 }
 
 /// The earliest event on hold, in `range`, that `wanted` accepts.
-fn first_held(queue: &mut Queue, range: std::ops::RangeInclusive<i64>, wanted: impl Fn(&Entry) -> bool) -> Option<Entry> {
+fn first_held(
+    queue: &mut Queue,
+    range: std::ops::RangeInclusive<i64>,
+    wanted: impl Fn(&Entry) -> bool,
+) -> Option<Entry> {
     let one_row = range.start() == range.end();
     let earliest = |index| {
         queue.seek(index, range.clone());
@@ -71,7 +75,8 @@ fn select(queue: &mut Queue, wanted: usize, now: i64) -> Selection {
             Some(_) => {}
             None if ahead > 1 => blocked.push((event, now + (i64::from(ahead) * PARKING_STEP).min(LONGEST_PARKING))),
             None if ahead == 1 => {
-                let retry = hashes(&event).filter(|_| has_holds).find_map(|hash| first_held(queue, hash..=hash, |_| true));
+                let retry =
+                    hashes(&event).filter(|_| has_holds).find_map(|hash| first_held(queue, hash..=hash, |_| true));
                 let retry = retry.filter(|held| held.id < event.id && held.hold == Some(RETRYING));
                 blocked.extend(retry.map(|held| (event, held.available_at)));
             }
@@ -121,7 +126,8 @@ pub fn claim(call: &mut Call, inbox: Oid, wanted: usize, lease: Option<i64>) -> 
         }
         let Selection { claimed, parked, woken } = queue::read(inbox.oid, |queue| select(queue, wanted, now))?;
         if !parked.is_empty() {
-            let (ids, until): (Vec<i64>, Vec<i64>) = parked.into_iter().map(|(id, until)| (id, until.saturating_sub(now))).unzip();
+            let (ids, until): (Vec<i64>, Vec<i64>) =
+                parked.into_iter().map(|(id, until)| (id, until.saturating_sub(now))).unzip();
             let sql = format!(
                 "UPDATE {name} AS e SET hold = 'o', available_at = $3 + least(p.wait, 3e15) * interval '1 microsecond'
                  FROM unnest($1, $2) AS p (id, wait) WHERE e.id = p.id"
@@ -133,7 +139,10 @@ pub fn claim(call: &mut Call, inbox: Oid, wanted: usize, lease: Option<i64>) -> 
             spi::run(&sql, &[&woken, &Time(now)], Plan::Keep)?;
         }
         match lease {
-            None => call.reply_with_query(&format!("SELECT {COLUMNS} FROM {name} WHERE id = ANY ($1) ORDER BY id"), &[&claimed]),
+            None => call.reply_with_query(
+                &format!("SELECT {COLUMNS} FROM {name} WHERE id = ANY ($1) ORDER BY id"),
+                &[&claimed],
+            ),
             Some(lease) => {
                 let sql = format!(
                     "WITH leased AS (

@@ -29,7 +29,8 @@ pub fn fail(inbox: &Inbox, id: i64, error: &str, retry_in: Option<i64>) -> Resul
             return Err(failure!(ERRCODE_NO_DATA_FOUND, hint, "inbox {name} has no event {id}"));
         };
         let due = Time(server::now() + retry_in.unwrap_or_else(|| backoff(attempts, server::random())));
-        let sql = format!("UPDATE {name} SET (hold, attempts, available_at, last_error) = ('r', $2, $3, $4) WHERE id = $1");
+        let sql =
+            format!("UPDATE {name} SET (hold, attempts, available_at, last_error) = ('r', $2, $3, $4) WHERE id = $1");
         spi::run(&sql, &[&id, &attempts, &due, &error], Plan::Keep)?;
         if attempts >= inbox.max_attempts { bury(inbox, id, error) } else { Ok(()) }
     })

@@ -120,16 +120,27 @@ pub(super) fn check_attachment(table: Oid, inbox: Oid) -> Result<()> {
     let sql = format!("SELECT $1 = $2 OR $1 IN (SELECT inbox FROM ({}) AS known)", super::INBOXES);
     if catalog::value(&sql, &[&table, &inbox])? {
         let (hint, table) = ("Attach it to the tables whose changes you need.", catalog::table_name(table)?);
-        return Err(failure!(ERRCODE_INVALID_OBJECT_DEFINITION, hint, "cannot log the changes of {table}, which is an inbox"));
+        return Err(failure!(
+            ERRCODE_INVALID_OBJECT_DEFINITION,
+            hint,
+            "cannot log the changes of {table}, which is an inbox"
+        ));
     }
     let sql = "SELECT json_build_array(attname, atttypid::int8) FROM pg_attribute JOIN pg_class ON oid = attrelid
                WHERE attrelid = $1 AND relkind IN ('r', 'p')";
     let columns: Vec<(String, u32)> = catalog::query(sql, &[&inbox])?;
-    let has = |(wanted, data_type): &(&str, Oid)| columns.iter().any(|column| column.0 == *wanted && fits(column.1.into(), *data_type));
+    let has = |(wanted, data_type): &(&str, Oid)| {
+        columns.iter().any(|column| column.0 == *wanted && fits(column.1.into(), *data_type))
+    };
     match FIELDS[..REQUIRED].iter().find(|field| !has(field)) {
         Some((column, _)) => {
-            let hint = "An inbox is a table with the first six columns of inflow.event_inbox. inflow.create_inbox makes one.";
-            Err(failure!(ERRCODE_WRONG_OBJECT_TYPE, hint, "{name} is not an inbox: it lacks column \"{column}\", or its type"))
+            let hint =
+                "An inbox is a table with the first six columns of inflow.event_inbox. inflow.create_inbox makes one.";
+            Err(failure!(
+                ERRCODE_WRONG_OBJECT_TYPE,
+                hint,
+                "{name} is not an inbox: it lacks column \"{column}\", or its type"
+            ))
         }
         None => Ok(()),
     }
@@ -175,7 +186,8 @@ impl Source {
         let name = name.map_or("inflow.event_inbox", String::as_str);
         let inbox = match catalog::first::<(u32, bool)>(sql, &[&name, &Oid::from(table)])? {
             Some((_, false)) => {
-                let hint = "Grant INSERT on it to the owner of the trigger's table, or attach it with inflow.enable_inbox.";
+                let hint =
+                    "Grant INSERT on it to the owner of the trigger's table, or attach it with inflow.enable_inbox.";
                 return Err(failure!(ERRCODE_INSUFFICIENT_PRIVILEGE, hint, "permission denied for inbox {name}"));
             }
             found => found.map(|(inbox, _)| inbox),
@@ -192,8 +204,13 @@ impl Route {
         let token = attached.as_ref().and_then(|_| arguments[1].parse::<u64>().ok());
         let source = attached.map_or_else(|| Source::by_hand(call, arguments.first(), &lineage), Ok)?;
         let Some(inbox) = source.inbox.map(Oid::from) else {
-            let (hint, name) = ("Drop the trigger, which \\d on its table shows.", arguments.first().map_or("", String::as_str));
-            return Err(failure!(ERRCODE_UNDEFINED_TABLE, hint, "the inbox {name} of this table's trigger does not exist"));
+            let (hint, name) =
+                ("Drop the trigger, which \\d on its table shows.", arguments.first().map_or("", String::as_str));
+            return Err(failure!(
+                ERRCODE_UNDEFINED_TABLE,
+                hint,
+                "the inbox {name} of this table's trigger does not exist"
+            ));
         };
         watch.add(inbox);
         check_attachment(lineage[0], inbox)?;
@@ -206,7 +223,8 @@ impl Route {
             inbox,
             inbox_name: catalog::table_name(inbox)?,
             inbox_owner: owner.into(),
-            table_token: token.map_or_else(|| server::stable_hash(quote::qualified(&schema, &name).as_bytes(), 0), |id| id << 1),
+            table_token: token
+                .map_or_else(|| server::stable_hash(quote::qualified(&schema, &name).as_bytes(), 0), |id| id << 1),
             names: [schema, name].map(|name| text::to_server(&name).into_owned()),
             initial_copy: source.initial_copy,
             encoder: ChangeEncoder::new(call, source.columns.as_deref()),
@@ -214,7 +232,9 @@ impl Route {
     }
 
     fn of(call: &TriggerCall) -> Result<Rc<Route>> {
-        if let Some(route) = ROUTES.with_borrow(|routes| routes.get(&call.oid()).filter(|r| r.watch.is_quiet()).cloned()) {
+        if let Some(route) =
+            ROUTES.with_borrow(|routes| routes.get(&call.oid()).filter(|r| r.watch.is_quiet()).cloned())
+        {
             return Ok(route);
         }
         let route = Rc::new(Route::read(call)?);
@@ -231,7 +251,14 @@ impl Sink {
             descriptor.position(name).filter(|&position| fits(descriptor.columns()[position].type_oid(), data_type))
         };
         let positions = FIELDS.map(|field| position(writer.descriptor(), field));
-        Ok(Box::new(Sink { row: writer.new_replicated_row(), writer, owner: route.inbox_owner, positions, change, origin: None }))
+        Ok(Box::new(Sink {
+            row: writer.new_replicated_row(),
+            writer,
+            owner: route.inbox_owner,
+            positions,
+            change,
+            origin: None,
+        }))
     }
 
     fn write(&mut self, route: &Route, operation: Operation) -> Result<()> {
@@ -250,14 +277,40 @@ impl Sink {
         let stamp = Some(origin::stamp()).filter(|stamp| source.is_some() && stamp.lsn != 0);
         let change = &self.change;
         let [old_hash, new_hash] = [&change.old, &change.new].map(|side| order::row_hash(route.table_token, side.hash));
-        let hash = if has_new { new_hash } else if has_old { old_hash } else { order::table_hash(route.table_token) };
+        let hash = if has_new {
+            new_hash
+        } else if has_old {
+            old_hash
+        } else {
+            order::table_hash(route.table_token)
+        };
 
-        let [table_name, operation, old_data, new_data, created_at, schema_name, row_key, source_name, source_lsn, source_time, attempts, available_at, row_hash, old_row_hash] =
-            self.positions;
+        let [
+            table_name,
+            operation,
+            old_data,
+            new_data,
+            created_at,
+            schema_name,
+            row_key,
+            source_name,
+            source_lsn,
+            source_time,
+            attempts,
+            available_at,
+            row_hash,
+            old_row_hash,
+        ] = self.positions;
         let cells = &mut self.row.cells;
         cells.clear();
-        let mut set = |position: Option<usize>, cell: Option<Cell>| position.map(|at| cells.set(at, cell.unwrap_or(Cell::Null)));
-        for (position, text) in [(schema_name, Some(&*route.names[0])), (table_name, Some(&route.names[1])), (operation, Some(name)), (source_name, source)] {
+        let mut set =
+            |position: Option<usize>, cell: Option<Cell>| position.map(|at| cells.set(at, cell.unwrap_or(Cell::Null)));
+        for (position, text) in [
+            (schema_name, Some(&*route.names[0])),
+            (table_name, Some(&route.names[1])),
+            (operation, Some(name)),
+            (source_name, source),
+        ] {
             set(position, text.map(Cell::Text));
         }
         let now = server::now();
@@ -273,7 +326,11 @@ impl Sink {
         }
         set(attempts, Some(Cell::Binary(&[0; 4])));
         let has_key = (has_old || has_new) && route.encoder.has_key();
-        for (position, present, json) in [(old_data, has_old, &change.old.data), (new_data, has_new, &change.new.data), (row_key, has_key, &change.key)] {
+        for (position, present, json) in [
+            (old_data, has_old, &change.old.data),
+            (new_data, has_new, &change.new.data),
+            (row_key, has_key, &change.key),
+        ] {
             match position {
                 Some(position) if present => cells.set_jsonb(position, json),
                 Some(position) => cells.set(position, Cell::Null),
@@ -289,14 +346,19 @@ impl Sink {
 pub fn log_change(call: &TriggerCall) -> Result<()> {
     if !call.is_after_each_change() {
         let hint = "Use AFTER ... FOR EACH ROW, or attach it with inflow.enable_inbox.";
-        return Err(failure!(ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED, hint, "inflow.log_change must be fired AFTER each row"));
+        return Err(failure!(
+            ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED,
+            hint,
+            "inflow.log_change must be fired AFTER each row"
+        ));
     }
     let route = Route::of(call)?;
     if !route.initial_copy && (COPYING.get() || server::is_built_in_copy()) {
         return Ok(());
     }
     let is_this_inbox = |(inbox, _): &(Oid, _)| *inbox == route.inbox;
-    let mut kept = SINKS.with_borrow_mut(|sinks| sinks.iter().position(is_this_inbox).map(|at| sinks.swap_remove(at).1));
+    let mut kept =
+        SINKS.with_borrow_mut(|sinks| sinks.iter().position(is_this_inbox).map(|at| sinks.swap_remove(at).1));
     let mut fresh = EncodedChange::default();
     if route.encoder.encode(call, kept.as_mut().map_or(&mut fresh, |sink| &mut sink.change)) {
         let _owner = as_owner(route.inbox_owner);

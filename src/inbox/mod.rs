@@ -47,7 +47,11 @@ impl Inbox {
         let Row { name, max_attempts, permitted } =
             row.ok_or_else(|| crate::Error::UndefinedTable { table: oid.to_u32().to_string() })?;
         let Some(max_attempts) = max_attempts else {
-            return Err(failure!(ERRCODE_WRONG_OBJECT_TYPE, "Make one with inflow.create_inbox.", "{name} is not an inbox"));
+            return Err(failure!(
+                ERRCODE_WRONG_OBJECT_TYPE,
+                "Make one with inflow.create_inbox.",
+                "{name} is not an inbox"
+            ));
         };
         if !permitted {
             let hint = "Its owner can allow it with inflow.grant_inbox.";

@@ -77,7 +77,8 @@ mod tests {
 
     #[test]
     fn a_truncate_follows_and_precedes_every_row_of_its_table() {
-        let events: [&[i64]; 4] = [&[row_hash(USERS, 1)], &[table_hash(USERS)], &[row_hash(USERS, 2)], &[row_hash(GROUPS, 2)]];
+        let events: [&[i64]; 4] =
+            [&[row_hash(USERS, 1)], &[table_hash(USERS)], &[row_hash(USERS, 2)], &[row_hash(GROUPS, 2)]];
         assert_eq!(ahead(&events), [0, 1, 1, 0]);
     }
 }

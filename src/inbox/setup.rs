@@ -25,8 +25,10 @@ pub fn create(name: &str, max_attempts: i64) -> Result<Oid> {
         return Err(failure!(ERRCODE_INVALID_PARAMETER_VALUE, "Allow at least one.", "max_attempts is {max_attempts}"));
     }
     let (table, caller) = (quote::qualified("inflow", name), identifier(&user::name(user::current())));
-    let options: String =
-        catalog::value("SELECT coalesce(array_to_string(reloptions, ', '), 'fillfactor=100') FROM pg_class WHERE oid = 'inflow.event_inbox'::regclass", &[])?;
+    let options: String = catalog::value(
+        "SELECT coalesce(array_to_string(reloptions, ', '), 'fillfactor=100') FROM pg_class WHERE oid = 'inflow.event_inbox'::regclass",
+        &[],
+    )?;
     catalog::as_owner(|| {
         let parts = "INCLUDING DEFAULTS INCLUDING IDENTITY INCLUDING INDEXES INCLUDING COMMENTS";
         run_as_user(&format!("CREATE TABLE {table} (LIKE inflow.event_inbox {parts}) WITH ({options})"))?;
@@ -40,14 +42,20 @@ pub fn create(name: &str, max_attempts: i64) -> Result<Oid> {
 /// Inboxes and tables are dropped with DROP TABLE, which leaves their rows here.
 fn forget_dropped() -> Result<()> {
     for (table, column) in [("inbox_config", "inbox"), ("dead_events", "inbox"), ("inbox_source", "relation")] {
-        catalog::run(&format!("DELETE FROM inflow.{table} WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = {column})"), &[])?;
+        catalog::run(
+            &format!("DELETE FROM inflow.{table} WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = {column})"),
+            &[],
+        )?;
     }
     Ok(())
 }
 
 fn require_owner(table: Oid) -> Result<String> {
     let name = catalog::table_name(table)?;
-    if catalog::value("SELECT pg_has_role($2, relowner, 'USAGE') FROM pg_class WHERE oid = $1", &[&table, &user::current()])? {
+    if catalog::value(
+        "SELECT pg_has_role($2, relowner, 'USAGE') FROM pg_class WHERE oid = $1",
+        &[&table, &user::current()],
+    )? {
         return Ok(name);
     }
     Err(failure!(ERRCODE_INSUFFICIENT_PRIVILEGE, "Call this as the table's owner.", "must be owner of table {name}"))
@@ -57,7 +65,11 @@ pub fn grant(inbox: Oid, consumer: Oid) -> Result<()> {
     require_owner(inbox)?;
     if catalog::run("SELECT FROM pg_roles WHERE oid = $1", &[&consumer])? == 0 {
         let id = consumer.to_u32();
-        return Err(failure!(ERRCODE_UNDEFINED_OBJECT, "pg_roles lists the roles.", "role with OID {id} does not exist"));
+        return Err(failure!(
+            ERRCODE_UNDEFINED_OBJECT,
+            "pg_roles lists the roles.",
+            "role with OID {id} does not exist"
+        ));
     }
     let (inbox, consumer) = (Inbox::open(inbox)?.name, identifier(&user::name(consumer)));
     run_as_user(&format!("GRANT SELECT, INSERT, UPDATE, DELETE ON {inbox} TO {consumer}"))?;
@@ -68,7 +80,8 @@ pub fn grant(inbox: Oid, consumer: Oid) -> Result<()> {
 
 /// Drops the triggers of one attachment, and returns its id.
 fn drop_triggers(table: Oid, name: &str, inbox: Oid) -> Result<Option<i64>> {
-    let id: Option<i64> = catalog::first("SELECT id FROM inflow.inbox_source WHERE relation = $1 AND inbox = $2", &[&table, &inbox])?;
+    let id: Option<i64> =
+        catalog::first("SELECT id FROM inflow.inbox_source WHERE relation = $1 AND inbox = $2", &[&table, &inbox])?;
     let sql = "SELECT tgname FROM pg_trigger WHERE tgrelid = $1 AND tgfoid = 'inflow.log_change'::regproc
                AND position(convert_to($2::text, 'SQL_ASCII') IN tgargs) > 0";
     for trigger in catalog::query::<String>(sql, &[&table, &id])? {
@@ -88,7 +101,8 @@ pub fn attach(table: Oid, inbox: Oid, attachment: Attachment) -> Result<()> {
     if operations.is_empty() {
         return Err(failure!(ERRCODE_INVALID_PARAMETER_VALUE, hint, "no operation is to be logged"));
     }
-    let sql = "SELECT relkind IN ('r', 'p') AND relnamespace <> 'pg_catalog'::regnamespace FROM pg_class WHERE oid = $1";
+    let sql =
+        "SELECT relkind IN ('r', 'p') AND relnamespace <> 'pg_catalog'::regnamespace FROM pg_class WHERE oid = $1";
     if !catalog::value::<bool>(sql, &[&table])? {
         let hint = "Use an ordinary or partitioned table.";
         return Err(failure!(ERRCODE_WRONG_OBJECT_TYPE, hint, "cannot log the changes of {name}"));
@@ -108,7 +122,8 @@ pub fn attach(table: Oid, inbox: Oid, attachment: Attachment) -> Result<()> {
     forget_dropped()?;
     // The id is also the table's part of each event's hash. Taking it from the names keeps the order of events that
     // still wait when a table is detached and attached again.
-    let from_names = (crate::pg::backend::server::stable_hash(format!("{name} {inbox_name}").as_bytes(), 0) >> 1) as i64;
+    let from_names =
+        (crate::pg::backend::server::stable_hash(format!("{name} {inbox_name}").as_bytes(), 0) >> 1) as i64;
     let taken = catalog::run("SELECT FROM inflow.inbox_source WHERE id = $1", &[&from_names])? > 0;
     let id = drop_triggers(table, &name, inbox)?.unwrap_or(if taken { catalog::new_id() } else { from_names });
     catalog::run(
@@ -116,13 +131,20 @@ pub fn attach(table: Oid, inbox: Oid, attachment: Attachment) -> Result<()> {
          ON CONFLICT (id) DO UPDATE SET (columns, initial_copy) = ($4, $5)",
         &[&id, &table, &inbox, &columns, &initial_copy],
     )?;
-    let chosen = |among: &[&str]| among.iter().filter(|&&one| operations.iter().any(|name| name == one)).copied().collect::<Vec<_>>().join(" OR ");
+    let chosen = |among: &[&str]| {
+        among.iter().filter(|&&one| operations.iter().any(|name| name == one)).copied().collect::<Vec<_>>().join(" OR ")
+    };
     for (events, level) in [(chosen(&ROW_OPERATIONS), "row"), (chosen(&["TRUNCATE"]), "statement")] {
         if !events.is_empty() {
             let (trigger, inbox) = (format!("inflow_{level}_{id:x}"), literal(&inbox_name));
             let function = format!("inflow.log_change({inbox}, '{id}')");
-            run_as_user(&format!("CREATE TRIGGER {trigger} AFTER {events} ON {name} FOR EACH {level} EXECUTE FUNCTION {function}"))?;
-            run_as_user(&format!("ALTER TABLE {name} ENABLE {} TRIGGER {trigger}", if local_changes { "ALWAYS" } else { "REPLICA" }))?;
+            run_as_user(&format!(
+                "CREATE TRIGGER {trigger} AFTER {events} ON {name} FOR EACH {level} EXECUTE FUNCTION {function}"
+            ))?;
+            run_as_user(&format!(
+                "ALTER TABLE {name} ENABLE {} TRIGGER {trigger}",
+                if local_changes { "ALWAYS" } else { "REPLICA" }
+            ))?;
         }
     }
     Ok(())

@@ -28,7 +28,11 @@ pub fn at_commit(inbox: &str) {
 /// For a worker that has just committed a transaction that it had prepared.
 pub fn after_commit_prepared() -> Result<()> {
     let inboxes = PREPARED.with_borrow(Vec::clone);
-    if inboxes.is_empty() { Ok(()) } else { transaction::transaction(|| inboxes.iter().try_for_each(|name| notify(name))) }
+    if inboxes.is_empty() {
+        Ok(())
+    } else {
+        transaction::transaction(|| inboxes.iter().try_for_each(|name| notify(name)))
+    }
 }
 
 fn notify(inbox: &str) -> Result<()> {

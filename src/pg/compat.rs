@@ -26,27 +26,33 @@ macro_rules! since {
 }
 
 pub unsafe fn attribute<'a>(row_type: TupleDesc, index: usize) -> &'a FormData_pg_attribute {
-    since!(18, {
-        let compact = (*row_type).compact_attrs.as_ptr();
-        &*compact.add((*row_type).natts as usize).cast::<FormData_pg_attribute>().add(index)
-    }, {
-        &*(*row_type).attrs.as_ptr().add(index)
-    })
+    since!(
+        18,
+        {
+            let compact = (*row_type).compact_attrs.as_ptr();
+            &*compact.add((*row_type).natts as usize).cast::<FormData_pg_attribute>().add(index)
+        },
+        { &*(*row_type).attrs.as_ptr().add(index) }
+    )
 }
 
 /// Gives `estate` a range table of the one `entry`, with `updated` as the columns that an update sets.
 pub unsafe fn init_range_table(estate: *mut EState, entry: *mut RangeTblEntry, updated: *mut Bitmapset) {
     let table = pointer_list([entry]);
-    since!(16, {
-        let mut permissions = null_mut();
-        (*addRTEPermissionInfo(&mut permissions, entry)).updatedCols = updated;
-        since!(18, { ExecInitRangeTable(estate, table, permissions, bms_make_singleton(1)) }, {
-            ExecInitRangeTable(estate, table, permissions)
-        })
-    }, {
-        (*entry).updatedCols = updated;
-        ExecInitRangeTable(estate, table)
-    })
+    since!(
+        16,
+        {
+            let mut permissions = null_mut();
+            (*addRTEPermissionInfo(&mut permissions, entry)).updatedCols = updated;
+            since!(18, { ExecInitRangeTable(estate, table, permissions, bms_make_singleton(1)) }, {
+                ExecInitRangeTable(estate, table, permissions)
+            })
+        },
+        {
+            (*entry).updatedCols = updated;
+            ExecInitRangeTable(estate, table)
+        }
+    )
 }
 
 pub unsafe fn init_recheck(state: *mut EPQState, estate: *mut EState) {
@@ -84,15 +90,17 @@ pub unsafe fn update_tuple(
     let (mut failure, mut lock, mut indexes) = Default::default();
     let result =
         table_tuple_update(table, old, new, command, snapshot, null_mut(), true, &mut failure, &mut lock, &mut indexes);
-    let reindex = since!(16, {
-        match indexes {
-            TU_UpdateIndexes::TU_None => Reindex::None,
-            TU_UpdateIndexes::TU_Summarizing => Reindex::Summarizing,
-            _ => Reindex::All,
-        }
-    }, {
-        if indexes { Reindex::All } else { Reindex::None }
-    });
+    let reindex = since!(
+        16,
+        {
+            match indexes {
+                TU_UpdateIndexes::TU_None => Reindex::None,
+                TU_UpdateIndexes::TU_Summarizing => Reindex::Summarizing,
+                _ => Reindex::All,
+            }
+        },
+        { if indexes { Reindex::All } else { Reindex::None } }
+    );
     (result, reindex)
 }
 
@@ -103,12 +111,14 @@ pub unsafe fn insert_index_entries(
     estate: *mut EState,
     update: Option<Reindex>,
 ) -> *mut List {
-    since!(16, {
-        let summarizing = update == Some(Reindex::Summarizing);
-        ExecInsertIndexTuples(target, slot, estate, update.is_some(), false, null_mut(), null_mut(), summarizing)
-    }, {
-        ExecInsertIndexTuples(target, slot, estate, update.is_some(), false, null_mut(), null_mut())
-    })
+    since!(
+        16,
+        {
+            let summarizing = update == Some(Reindex::Summarizing);
+            ExecInsertIndexTuples(target, slot, estate, update.is_some(), false, null_mut(), null_mut(), summarizing)
+        },
+        { ExecInsertIndexTuples(target, slot, estate, update.is_some(), false, null_mut(), null_mut()) }
+    )
 }
 
 pub unsafe fn after_update(
@@ -118,11 +128,24 @@ pub unsafe fn after_update(
     new: *mut TupleTableSlot,
     recheck: *mut List,
 ) {
-    since!(15, {
-        ExecARUpdateTriggers(estate, target, null_mut(), null_mut(), old, null_mut(), new, recheck, null_mut(), false)
-    }, {
-        ExecARUpdateTriggers(estate, target, old, null_mut(), new, recheck, null_mut())
-    })
+    since!(
+        15,
+        {
+            ExecARUpdateTriggers(
+                estate,
+                target,
+                null_mut(),
+                null_mut(),
+                old,
+                null_mut(),
+                new,
+                recheck,
+                null_mut(),
+                false,
+            )
+        },
+        { ExecARUpdateTriggers(estate, target, old, null_mut(), new, recheck, null_mut()) }
+    )
 }
 
 pub unsafe fn after_delete(estate: *mut EState, target: *mut ResultRelInfo, old: ItemPointer) {
@@ -139,9 +162,10 @@ pub unsafe fn index_conflict(
     indexes: *mut List,
 ) -> Option<ItemPointerData> {
     let mut other = ItemPointerData::default();
-    let free = since!(18, { ExecCheckIndexConstraints(target, slot, estate, &mut other, &mut other.clone(), indexes) }, {
-        ExecCheckIndexConstraints(target, slot, estate, &mut other, indexes)
-    });
+    let free =
+        since!(18, { ExecCheckIndexConstraints(target, slot, estate, &mut other, &mut other.clone(), indexes) }, {
+            ExecCheckIndexConstraints(target, slot, estate, &mut other, indexes)
+        });
     (!free).then_some(other)
 }
 
@@ -163,13 +187,17 @@ pub unsafe fn rebuild_indexes(table: Oid) {
 
 /// The expression of a column that is computed when it is read, or null.
 pub unsafe fn virtual_column(table: Relation, index: usize) -> *mut Node {
-    since!(18, {
-        let is_virtual = attribute((*table).rd_att, index).attgenerated as u8 == ATTRIBUTE_GENERATED_VIRTUAL;
-        if is_virtual { build_generation_expression(table, index as c_int + 1) } else { null_mut() }
-    }, {
-        let _ = (table, index);
-        null_mut()
-    })
+    since!(
+        18,
+        {
+            let is_virtual = attribute((*table).rd_att, index).attgenerated as u8 == ATTRIBUTE_GENERATED_VIRTUAL;
+            if is_virtual { build_generation_expression(table, index as c_int + 1) } else { null_mut() }
+        },
+        {
+            let _ = (table, index);
+            null_mut()
+        }
+    )
 }
 
 pub fn can_set_role(member: Oid, role: Oid) -> bool {
@@ -197,26 +225,30 @@ pub unsafe fn flushed_wal() -> XLogRecPtr {
 }
 
 pub unsafe fn handle_signal(signal: u32, handler: unsafe extern "C-unwind" fn(c_int)) {
-    since!(18, { pqsignal_be(signal as c_int, Some(handler)) }, { pqsignal(signal as c_int, Some(handler)); })
+    since!(18, { pqsignal_be(signal as c_int, Some(handler)) }, {
+        pqsignal(signal as c_int, Some(handler));
+    })
 }
 
 /// Calls `request` at the moment when the postmaster takes requests for shared memory. Only from `_PG_init`.
 pub unsafe fn when_shared_memory_is_requested(request: fn()) {
-    since!(15, {
-        static HOOKS: std::sync::OnceLock<(shmem_request_hook_type, fn())> = std::sync::OnceLock::new();
-        #[pgrx::pg_guard]
-        unsafe extern "C-unwind" fn hook() {
-            let (previous, request) = *HOOKS.get().expect("set before the hook");
-            if let Some(previous) = previous {
-                pg_guard_ffi_boundary(|| previous());
+    since!(
+        15,
+        {
+            static HOOKS: std::sync::OnceLock<(shmem_request_hook_type, fn())> = std::sync::OnceLock::new();
+            #[pgrx::pg_guard]
+            unsafe extern "C-unwind" fn hook() {
+                let (previous, request) = *HOOKS.get().expect("set before the hook");
+                if let Some(previous) = previous {
+                    pg_guard_ffi_boundary(|| previous());
+                }
+                request();
             }
-            request();
-        }
-        HOOKS.get_or_init(|| (shmem_request_hook, request));
-        shmem_request_hook = Some(hook);
-    }, {
-        request()
-    })
+            HOOKS.get_or_init(|| (shmem_request_hook, request));
+            shmem_request_hook = Some(hook);
+        },
+        { request() }
+    )
 }
 
 /// Opens a logical replication connection. Before 16 the library cannot insist that a password is used.

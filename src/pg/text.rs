@@ -81,7 +81,16 @@ pub fn convert_lossily(bytes: &[u8], to_server: bool) -> Vec<u8> {
             let (source, length, room) = (rest.as_ptr().cast_mut(), rest.len() as c_int, buffer.len() as c_int);
             let used = match function {
                 pg_sys::InvalidOid => 0,
-                _ => pg_sys::pg_do_encoding_conversion_buf(function, from, to, source, length, buffer.as_mut_ptr(), room, true),
+                _ => pg_sys::pg_do_encoding_conversion_buf(
+                    function,
+                    from,
+                    to,
+                    source,
+                    length,
+                    buffer.as_mut_ptr(),
+                    room,
+                    true,
+                ),
             };
             if used > 0 {
                 converted.extend(buffer.iter().take_while(|&&byte| byte != 0));

@@ -36,7 +36,11 @@ mod tests {
     fn keep_writer(leak: bool) -> Result<(), ErrorReport> {
         let mut writer = RelationWriter::open_by_name("public", "users")?;
         writer.insert(&user(&writer, 1, "kept"))?;
-        if leak { std::mem::forget(writer) } else { KEPT.set(Some(writer)) };
+        if leak {
+            std::mem::forget(writer)
+        } else {
+            KEPT.set(Some(writer))
+        };
         Ok(())
     }
 
@@ -69,7 +73,8 @@ mod tests {
                 origin.advance(1.into()),
                 origin.drop(),
             ];
-            OUTSIDE.set(outcomes.into_iter().filter_map(|outcome| Some(outcome.err()?.sqlstate().to_string())).collect());
+            OUTSIDE
+                .set(outcomes.into_iter().filter_map(|outcome| Some(outcome.err()?.sqlstate().to_string())).collect());
         });
         Ok(())
     }

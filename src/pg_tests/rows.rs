@@ -24,7 +24,10 @@ mod tests {
         let shown = r#"(7,t,0.5,é,"\\x0001",1.3,01010101-0101-0101-0101-010101010101,2024-02-29,"2000-01-01 00:00:01+00",[1],0/10,)"#;
         assert_eq!(show("TABLE t"), shown);
         let found = writer.find(&row).unwrap().unwrap();
-        assert_eq!((found.get("at").ok(), found.get("y").ok(), found.get("l").ok()), (Some(time), Some(vec![0u8, 1]), Some(Lsn::from(16))));
+        assert_eq!(
+            (found.get("at").ok(), found.get("y").ok(), found.get("l").ok()),
+            (Some(time), Some(vec![0u8, 1]), Some(Lsn::from(16)))
+        );
         assert_eq!(found.get::<Option<i16>>("absent").unwrap(), None);
         assert!(matches!(found.get::<i16>("absent"), Err(Error::UnexpectedNull { .. })));
         assert!(matches!(found.get::<i32>("id"), Err(Error::WrongType { .. })));
@@ -55,7 +58,11 @@ mod tests {
              CREATE TABLE t (m mood, p point, s small, n int2, c char(2))");
         let mut writer = open("t");
         let mut row = writer.new_replicated_row();
-        for (position, cell) in [Cell::Binary(b"low"), Cell::Text(b"(1,2)"), Cell::Binary(&[0, 0, 0, 9]), Cell::Binary(&[1, 0])].into_iter().enumerate() {
+        for (position, cell) in
+            [Cell::Binary(b"low"), Cell::Text(b"(1,2)"), Cell::Binary(&[0, 0, 0, 9]), Cell::Binary(&[1, 0])]
+                .into_iter()
+                .enumerate()
+        {
             row.set(position, cell).unwrap();
         }
         writer.insert(&row).unwrap();
@@ -116,8 +123,23 @@ mod tests {
 
     #[pg_test]
     fn lsn_is_ordered_and_reads_and_prints_like_pg_lsn() {
-        for text in ["0/0", "16/B374D848", "ffffffff/FFFFFFFF", "00000001/01", "1", "/1", "1/", "+1/1", "1/1 ", "123456789/0", "1/2/3", "g/1"] {
-            let theirs = crate::subtransaction(|| Ok(Spi::get_one_with_args::<String>("SELECT $1::pg_lsn::text", &[text.into()]).unwrap()));
+        for text in [
+            "0/0",
+            "16/B374D848",
+            "ffffffff/FFFFFFFF",
+            "00000001/01",
+            "1",
+            "/1",
+            "1/",
+            "+1/1",
+            "1/1 ",
+            "123456789/0",
+            "1/2/3",
+            "g/1",
+        ] {
+            let theirs = crate::subtransaction(|| {
+                Ok(Spi::get_one_with_args::<String>("SELECT $1::pg_lsn::text", &[text.into()]).unwrap())
+            });
             assert_eq!(text.parse::<Lsn>().ok().map(|lsn| lsn.to_string()), theirs.ok().flatten(), "{text}");
         }
         let high: Lsn = "FFFFFFFF/0".parse().unwrap();

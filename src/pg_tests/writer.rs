@@ -25,7 +25,10 @@ mod tests {
     #[pg_test]
     fn the_lock_is_held_after_the_writer_is_dropped() {
         drop(users());
-        assert_eq!(show("SELECT mode FROM pg_locks WHERE relation = 'users'::regclass AND mode ~ 'Row'"), "(RowExclusiveLock)");
+        assert_eq!(
+            show("SELECT mode FROM pg_locks WHERE relation = 'users'::regclass AND mode ~ 'Row'"),
+            "(RowExclusiveLock)"
+        );
     }
 
     #[pg_test]
@@ -124,7 +127,9 @@ mod tests {
     fn a_column_trigger_fires_only_for_columns_that_are_set() {
         drop(users());
         run(NOTE);
-        run("CREATE TRIGGER n AFTER UPDATE OF name ON users FOR EACH ROW EXECUTE FUNCTION note(); INSERT INTO users VALUES (1)");
+        run(
+            "CREATE TRIGGER n AFTER UPDATE OF name ON users FOR EACH ROW EXECUTE FUNCTION note(); INSERT INTO users VALUES (1)",
+        );
         let mut writer = open("users");
         let (mut key, whole) = (writer.new_row(), user(&writer, 1, "a"));
         key.set("id", 1).unwrap();
@@ -140,10 +145,20 @@ mod tests {
         let row = user(&writer, 1, "a");
         run("CREATE ROLE clerk");
         for granted in ["INSERT", "UPDATE", "DELETE", "SELECT"] {
-            run(&format!("RESET ROLE; REVOKE ALL ON users FROM clerk; GRANT {granted} ON users TO clerk; SET ROLE clerk"));
-            let tried = [writer.insert(&row), writer.update(&row, &row).map(drop), writer.delete(&row).map(drop), writer.find(&row).map(drop)];
+            run(&format!(
+                "RESET ROLE; REVOKE ALL ON users FROM clerk; GRANT {granted} ON users TO clerk; SET ROLE clerk"
+            ));
+            let tried = [
+                writer.insert(&row),
+                writer.update(&row, &row).map(drop),
+                writer.delete(&row).map(drop),
+                writer.find(&row).map(drop),
+            ];
             for (needed, outcome) in ["INSERT", "UPDATE", "DELETE", "SELECT"].into_iter().zip(tried) {
-                assert_eq!(outcome.err().map(|error| error.sqlstate().to_string()), (needed != granted).then(|| "42501".into()));
+                assert_eq!(
+                    outcome.err().map(|error| error.sqlstate().to_string()),
+                    (needed != granted).then(|| "42501".into())
+                );
             }
         }
     }
@@ -239,7 +254,10 @@ mod tests {
         run("CREATE VIEW v AS SELECT 1 AS id; CREATE SEQUENCE s; CREATE FOREIGN DATA WRAPPER w;
              CREATE SERVER far FOREIGN DATA WRAPPER w; CREATE FOREIGN TABLE f (id int) SERVER far");
         for (schema, name) in [("public", "v"), ("public", "s"), ("public", "f"), ("pg_catalog", "pg_class")] {
-            assert!(matches!(RelationWriter::open_by_name(schema, name), Err(Error::UnsupportedRelation { .. })), "{name}");
+            assert!(
+                matches!(RelationWriter::open_by_name(schema, name), Err(Error::UnsupportedRelation { .. })),
+                "{name}"
+            );
         }
         assert_eq!(failure(|| RelationWriter::open_by_name("public", &"x".repeat(100))), "42P01");
         assert_eq!(failure(|| RelationWriter::open(pg_sys::InvalidOid)), "42P01");

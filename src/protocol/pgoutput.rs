@@ -18,11 +18,17 @@ pub enum Message<'a> {
     Prepare(Xid, End),
     CommitPrepared(Xid, End),
     RollbackPrepared(Xid, End),
-    StreamStart { xid: Xid, first: bool },
+    StreamStart {
+        xid: Xid,
+        first: bool,
+    },
     StreamStop,
     StreamCommit(Xid, End),
     StreamPrepare(Xid, End),
-    StreamAbort { xid: Xid, subxid: Xid },
+    StreamAbort {
+        xid: Xid,
+        subxid: Xid,
+    },
     Change(Change<'a>),
     /// An origin's name, a type's name or a logical message, none of which changes a row.
     Remark,
@@ -38,10 +44,17 @@ pub enum Change<'a> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RowChange<'a> {
-    Insert { new: Tuple<'a> },
+    Insert {
+        new: Tuple<'a>,
+    },
     /// `old` is there if the key changed or is stored out of line, and always with `REPLICA IDENTITY FULL`.
-    Update { old: Option<Tuple<'a>>, new: Tuple<'a> },
-    Delete { old: Tuple<'a> },
+    Update {
+        old: Option<Tuple<'a>>,
+        new: Tuple<'a>,
+    },
+    Delete {
+        old: Tuple<'a>,
+    },
 }
 
 /// The position and time of a transaction's commit or prepare record. The position names the transaction.

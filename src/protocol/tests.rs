@@ -60,11 +60,15 @@ fn a_transactions_bounds_are_read() {
 #[test]
 fn changes_are_read() {
     let Message::Change(Change::Relation(table)) = parse(RELATION) else { panic!() };
-    let columns: Vec<_> = table.columns().map(|column| (column.name, column.in_key, column.type_oid, column.typmod)).collect();
+    let columns: Vec<_> =
+        table.columns().map(|column| (column.name, column.in_key, column.type_oid, column.typmod)).collect();
     assert_eq!((table.schema, table.name), (&b"public"[..], &b"t"[..]));
     assert_eq!(columns, [(&b"id"[..], true, 23, -1), (b"v", false, 25, -1)]);
     assert_eq!(row(parse(INSERT)).1.unwrap(), [Cell::Text(b"1"), Cell::Text(b"a")]);
-    assert_eq!(row(parse(UPDATE_OF_KEY)), (vec![Cell::Text(b"1"), Cell::Null], Some(vec![Cell::Text(b"2"), Cell::Null])));
+    assert_eq!(
+        row(parse(UPDATE_OF_KEY)),
+        (vec![Cell::Text(b"1"), Cell::Null], Some(vec![Cell::Text(b"2"), Cell::Null]))
+    );
     assert_eq!(row(parse(BINARY_UPDATE)).0, [Cell::Binary(&[0, 0, 0, 1]), Cell::Unsent]);
     assert_eq!(row(parse(DELETE)), (vec![Cell::Text(b"2"), Cell::Null], None));
     let Message::Change(Change::Truncate { relations, restart_identity: true }) = parse(TRUNCATE) else { panic!() };
@@ -97,9 +101,16 @@ fn copied_rows_are_read_in_both_formats() {
         RowParser::new(binary, 2).parse(message, |_, cell| cells.push(format!("{cell:?}"))).map(|_| cells.join(" "))
     };
     assert_eq!(read(false, b"\\\\N\\t\t\\N\n").unwrap(), "Text([92, 78, 9]) Null");
-    assert_eq!(read(true, b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0\0\x02\0\0\0\x01\x07\xff\xff\xff\xff").unwrap(), "Binary([7]) Null");
+    assert_eq!(
+        read(true, b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0\0\x02\0\0\0\x01\x07\xff\xff\xff\xff").unwrap(),
+        "Binary([7]) Null"
+    );
     assert_eq!(read(true, b"\xff\xff").unwrap(), "");
-    assert!([read(false, b"one\n"), read(false, b"a\tb\tc\n"), read(false, b"a\tb"), read(true, b"\0\x01")].iter().all(Result::is_err));
+    assert!(
+        [read(false, b"one\n"), read(false, b"a\tb\tc\n"), read(false, b"a\tb"), read(true, b"\0\x01")]
+            .iter()
+            .all(Result::is_err)
+    );
 }
 
 /// Random bytes seldom get past the tag, so most cases are real messages with a few bytes changed.

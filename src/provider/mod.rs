@@ -69,7 +69,8 @@ impl Provider {
             major: u32,
             encoding: String,
         }
-        let name = purpose.map_or(subscription.name.clone(), |purpose| format!("pg_inflow {purpose} {}", subscription.name));
+        let name =
+            purpose.map_or(subscription.name.clone(), |purpose| format!("pg_inflow {purpose} {}", subscription.name));
         let connection = transaction::ensure(|| {
             let needs_password = !server::is_superuser(subscription.owner());
             Connection::open(&subscription.connection, &name, needs_password, patience)
@@ -80,7 +81,11 @@ impl Provider {
         Greeting { major: provider.major, encoding: provider.encoding } = provider.value(SESSION_SETTINGS)?;
         if provider.major < 14 {
             let (hint, major) = ("Use the built-in subscriber for older versions.", provider.major);
-            return Err(failure!(ERRCODE_FEATURE_NOT_SUPPORTED, hint, "the provider runs PostgreSQL {major}, and 14 is the least"));
+            return Err(failure!(
+                ERRCODE_FEATURE_NOT_SUPPORTED,
+                hint,
+                "the provider runs PostgreSQL {major}, and 14 is the least"
+            ));
         }
         Ok(provider)
     }
@@ -92,7 +97,9 @@ impl Provider {
     /// The text of each column of a replication command's one row.
     fn command_row<const N: usize>(&mut self, command: &str) -> Result<[String; N]> {
         let row = self.connection.run(command, N, self.patience)?.pop().ok_or(Malformed::Truncated)?;
-        Ok(std::array::from_fn(|column| String::from_utf8_lossy(row[column].as_deref().unwrap_or_default()).into_owned()))
+        Ok(std::array::from_fn(|column| {
+            String::from_utf8_lossy(row[column].as_deref().unwrap_or_default()).into_owned()
+        }))
     }
 
     /// See [`spi::decode`] for how a row becomes a `T`.
@@ -119,7 +126,10 @@ impl Provider {
     /// Its server and database, which together name it.
     pub fn identity(&mut self) -> Result<(u64, u32)> {
         let [system, ..] = self.command_row::<4>("IDENTIFY_SYSTEM")?;
-        Ok((system.parse().map_err(|_| Malformed::Invalid("the system identifier is no number"))?, self.vitals()?.database))
+        Ok((
+            system.parse().map_err(|_| Malformed::Invalid("the system identifier is no number"))?,
+            self.vitals()?.database,
+        ))
     }
 
     /// A position that lies after every commit so far, and that the stream will soon reach.
@@ -135,6 +145,9 @@ impl Provider {
 
     /// Starts a transaction that sees what another connection's exported snapshot sees.
     pub fn begin_at(&mut self, snapshot: &str) -> Result<()> {
-        self.run(&format!("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ; SET TRANSACTION SNAPSHOT {}", quote::literal(snapshot)))
+        self.run(&format!(
+            "BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ; SET TRANSACTION SNAPSHOT {}",
+            quote::literal(snapshot)
+        ))
     }
 }

@@ -71,7 +71,8 @@ impl Provider {
     /// A provider that runs pg_inflow too has its own tables in `FOR ALL TABLES`. Those are left out.
     pub fn published_tables(&mut self, publications: &[String]) -> Result<Vec<PublishedTable>> {
         let names = quote::list(publications, |name| literal(name));
-        let (columns, filter) = if self.major >= 15 { ("t.attnames", "t.rowfilter") } else { ("NULL::name[]", "NULL::text") };
+        let (columns, filter) =
+            if self.major >= 15 { ("t.attnames", "t.rowfilter") } else { ("NULL::name[]", "NULL::text") };
         let sent = if self.major >= 18 { "true" } else { "a.attgenerated = ''" };
         self.query(&format!(
             "WITH listed AS (

@@ -46,7 +46,8 @@ impl Provider {
     pub fn create_slot(&mut self, name: &str, temporary: bool) -> Result<Snapshot> {
         self.run("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ")?;
         let kind = if temporary { "TEMPORARY LOGICAL" } else { "LOGICAL" };
-        let [_, lsn, ..] = self.command_row::<4>(&format!("CREATE_REPLICATION_SLOT {} {kind} pgoutput USE_SNAPSHOT", identifier(name)))?;
+        let [_, lsn, ..] = self
+            .command_row::<4>(&format!("CREATE_REPLICATION_SLOT {} {kind} pgoutput USE_SNAPSHOT", identifier(name)))?;
         Ok(Snapshot { name: self.value("SELECT pg_export_snapshot()")?, lsn: lsn.parse()? })
     }
 
@@ -61,7 +62,8 @@ impl Provider {
     /// Waits for whoever uses it. One that does not exist is no error.
     pub fn drop_slot(&mut self, name: &str) -> Result<()> {
         let is_absent = |error: &Error| error.sqlstate() == "42704";
-        self.run(&format!("DROP_REPLICATION_SLOT {} WAIT", identifier(name))).or_else(|e| if is_absent(&e) { Ok(()) } else { Err(e) })
+        self.run(&format!("DROP_REPLICATION_SLOT {} WAIT", identifier(name)))
+            .or_else(|e| if is_absent(&e) { Ok(()) } else { Err(e) })
     }
 
     pub fn alter_slot(&mut self, name: &str, option: &str, on: bool) -> Result<()> {
@@ -81,6 +83,8 @@ impl Provider {
         ];
         let more: String = wanted.iter().filter(|(on, _)| *on).map(|(_, option)| *option).collect();
         let slot = identifier(&subscription.slot_name);
-        self.run(&format!("START_REPLICATION SLOT {slot} LOGICAL {start} (proto_version '{version}', publication_names {names}{more})"))
+        self.run(&format!(
+            "START_REPLICATION SLOT {slot} LOGICAL {start} (proto_version '{version}', publication_names {names}{more})"
+        ))
     }
 }

@@ -30,8 +30,12 @@ impl Stream<'_> {
             match Message::parse(self.feed.message())? {
                 Message::Change(Change::Row(..) | Change::Truncate { .. }) if skipped => {}
                 Message::Change(_) => spool.push(0, self.feed.message()),
-                Message::Commit(end) if end.source.lsn == source.lsn => return self.apply_alone(&mut spool, end, Ending::Commit(None)),
-                Message::Prepare(xid, end) if end.source.lsn == source.lsn => return self.prepare(&mut spool, xid, end),
+                Message::Commit(end) if end.source.lsn == source.lsn => {
+                    return self.apply_alone(&mut spool, end, Ending::Commit(None));
+                }
+                Message::Prepare(xid, end) if end.source.lsn == source.lsn => {
+                    return self.prepare(&mut spool, xid, end);
+                }
                 Message::Remark => {}
                 _ => return Err(OUT_OF_PLACE.into()),
             }
@@ -65,13 +69,15 @@ impl Stream<'_> {
             self.applier.set_pace(careful, self.expects_conflicts());
             let gid = if let Ending::Prepare(xid) = ending { Some(self.subscription.gid(xid)) } else { None };
             let work = || self.apply_spool(spool, end, ending);
-            let Err(error) = (if let Some(gid) = &gid { prepared_transaction(gid, work) } else { transaction(work) }) else {
+            let Err(error) = (if let Some(gid) = &gid { prepared_transaction(gid, work) } else { transaction(work) })
+            else {
                 return Ok(self.after_commit(end.next)?);
             };
             let trouble = self.applier.rolled_back(error);
             // A local writer may have added the rival just after we looked for one.
             duplicates += u32::from(trouble.report.sqlstate == "23505" && self.has_policy());
-            let schema_may_explain = self.subscription.options.follow_schema && source.lsn >= self.lessons.schema_known_to;
+            let schema_may_explain =
+                self.subscription.options.follow_schema && source.lsn >= self.lessons.schema_known_to;
             match triage::kind(trouble.report.sqlstate) {
                 _ if self.serve_request()? => {}
                 Kind::Connection => break trouble,
@@ -81,12 +87,17 @@ impl Stream<'_> {
                 _ => break trouble,
             }
         };
-        if self.subscription.options.on_error != OnError::Quarantine || triage::kind(trouble.report.sqlstate) != Kind::Data {
+        if self.subscription.options.on_error != OnError::Quarantine
+            || triage::kind(trouble.report.sqlstate) != Kind::Data
+        {
             return Err(Halt::Failed(trouble));
         }
         let reason = if let Ending::Prepare(xid) = ending { Reason::Prepared(xid) } else { Reason::Failed(&trouble) };
         self.hold(spool, end, ending, reason)?;
-        let message = format!("subscription \"{}\" set aside the transaction at {}: {}", self.subscription.name, source.lsn, trouble.report.message);
+        let message = format!(
+            "subscription \"{}\" set aside the transaction at {}: {}",
+            self.subscription.name, source.lsn, trouble.report.message
+        );
         report::tell(PgLogLevel::WARNING, Report { message, ..trouble.report }.hint("See inflow.quarantine.").into());
         self.entry.add(Field::Errors, 1);
         Ok(())
@@ -101,7 +112,11 @@ impl Stream<'_> {
             Some(earlier) => self.quarantine.hold(&mut self.applier, spool, source, Reason::Behind(earlier))?,
             None => spool.read(|message, change| {
                 self.feed.keep_alive();
-                if skipped && !matches!(change, Change::Relation(_)) { Ok(()) } else { self.applier.apply(message, change) }
+                if skipped && !matches!(change, Change::Relation(_)) {
+                    Ok(())
+                } else {
+                    self.applier.apply(message, change)
+                }
             })?,
         }
         self.applier.finish()?;
@@ -118,7 +133,11 @@ impl Stream<'_> {
 
     fn hold(&mut self, spool: &mut Spool, end: End, ending: Ending, reason: Reason) -> Result<(), Halt> {
         self.applier.begin(end.source);
-        let stored = transaction(|| self.quarantine.hold(&mut self.applier, spool, end.source, reason).and_then(|()| self.close_out(end, ending)));
+        let stored = transaction(|| {
+            self.quarantine
+                .hold(&mut self.applier, spool, end.source, reason)
+                .and_then(|()| self.close_out(end, ending))
+        });
         stored.map_err(|error| Halt::Failed(self.applier.rolled_back(error)))?;
         Ok(self.after_commit(end.next)?)
     }
@@ -129,7 +148,11 @@ impl Stream<'_> {
         let (is_prepared, stored) = self.find_prepared(xid)?;
         if is_prepared || stored.is_some() {
             // One that was prepared before `two_phase` was on is sent with its commit, and so again after a crash.
-            spool.read(|message, change| if let Change::Relation(_) = change { self.applier.apply(message, change) } else { Ok(()) })?;
+            spool.read(
+                |message, change| {
+                    if let Change::Relation(_) = change { self.applier.apply(message, change) } else { Ok(()) }
+                },
+            )?;
             self.applier.layouts.commit();
             return Ok(());
         }
@@ -144,13 +167,20 @@ impl Stream<'_> {
 
     fn find_prepared(&self, xid: Xid) -> Result<(bool, Option<i64>)> {
         let subscription = &*self.subscription;
-        transaction(|| Ok((subscription.prepared()?.contains(&subscription.gid(xid)), held::find_prepared(subscription.id, xid)?)))
+        transaction(|| {
+            Ok((subscription.prepared()?.contains(&subscription.gid(xid)), held::find_prepared(subscription.id, xid)?))
+        })
     }
 
     pub(super) fn finish_prepared(&mut self, xid: Xid, end: End, commit: bool) -> Result<(), Halt> {
         match self.find_prepared(xid)? {
             (true, _) => {
-                self.session.finish_prepared(&self.subscription.gid(xid), commit, end.next, timestamp(end.source.time)?)?;
+                self.session.finish_prepared(
+                    &self.subscription.gid(xid),
+                    commit,
+                    end.next,
+                    timestamp(end.source.time)?,
+                )?;
                 if commit {
                     crate::inbox::wake::after_commit_prepared()?;
                 }
@@ -169,7 +199,10 @@ impl Stream<'_> {
             (false, None) if commit => {
                 let hint = "Its changes are missing here. Call inflow.resync_table for the tables that it touched.";
                 let message = format!("prepared transaction \"{}\" was finished by hand", self.subscription.gid(xid));
-                report::tell(PgLogLevel::WARNING, Report::new(pgrx::PgSqlErrorCode::ERRCODE_UNDEFINED_OBJECT, message).hint(hint).into());
+                report::tell(
+                    PgLogLevel::WARNING,
+                    Report::new(pgrx::PgSqlErrorCode::ERRCODE_UNDEFINED_OBJECT, message).hint(hint).into(),
+                );
                 transaction(|| self.stamp_end(end))?;
             }
             (false, stored) => transaction(|| self.close_out(end, Ending::Commit(stored)))?,
@@ -196,7 +229,9 @@ impl Stream<'_> {
                         applier.begin(source);
                         session.set_for_later(source.lsn, timestamp(source.time)?)
                     }
-                    Message::Change(change) if !skipped || matches!(change, Change::Relation(_)) => applier.apply(bytes, change),
+                    Message::Change(change) if !skipped || matches!(change, Change::Relation(_)) => {
+                        applier.apply(bytes, change)
+                    }
                     _ => Ok(()),
                 })?;
                 applier.finish()?;

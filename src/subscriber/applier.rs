@@ -173,19 +173,28 @@ impl Applier {
             let layout = self.layouts.get(id)?.clone();
             let table = self.tables.of(&layout).cloned();
             let explained = table.as_ref().is_some_and(|table| align::is_current(table, &layout));
-            if self.follows_schema && !explained && layout.schema != "inflow" && self.source.lsn >= self.schema_known_to {
+            if self.follows_schema && !explained && layout.schema != "inflow" && self.source.lsn >= self.schema_known_to
+            {
                 return Err(self.ask(Request::SchemaCheck, &layout));
             }
             self.targets.insert(id, Target::new(layout, table));
         }
         let table = self.targets[&id].table.clone();
-        Ok(table.map(|table| (disposal(table.state, table.copied_at_lsn, self.source.lsn), table)).map(|(how, table)| (table, how)))
+        Ok(table
+            .map(|table| (disposal(table.state, table.copied_at_lsn, self.source.lsn), table))
+            .map(|(how, table)| (table, how)))
     }
 
     fn ask(&mut self, request: Request, layout: &Layout) -> Error {
         self.request = Some(request);
         let hint = "If this persists, call inflow.resync_table.";
-        failure!(ERRCODE_DATATYPE_MISMATCH, hint, "the columns of table \"{}.{}\" have changed", layout.schema, layout.name)
+        failure!(
+            ERRCODE_DATATYPE_MISMATCH,
+            hint,
+            "the columns of table \"{}.{}\" have changed",
+            layout.schema,
+            layout.name
+        )
     }
 
     fn writer_options(&self) -> WriterOptions {
@@ -214,7 +223,13 @@ impl Applier {
         let writer = target::open_table(self.writer_options(), &table)?;
         let traits = writer.traits();
         let only_logs = traits.trigger_functions == [self.log_change] && !traits.calls_user_code && inbox::can_batch();
-        let nature = if traits.is_plain() { Nature::Plain } else if only_logs { Nature::Logged } else { Nature::RunsCode };
+        let nature = if traits.is_plain() {
+            Nature::Plain
+        } else if only_logs {
+            Nature::Logged
+        } else {
+            Nature::RunsCode
+        };
         match nature {
             // Its code finds every earlier change written, and no table open. Nothing of it reaches a later transaction.
             Nature::RunsCode => {
@@ -263,10 +278,13 @@ impl Applier {
         for id in relations {
             // A backlog describes only its own table.
             let disposal = if self.layouts.get(id).is_ok() { self.dispose(id)? } else { None };
-            partial |= self.layouts.get(id).is_err() || disposal.as_ref().is_some_and(|(_, how)| *how != Disposal::Apply);
+            partial |=
+                self.layouts.get(id).is_err() || disposal.as_ref().is_some_and(|(_, how)| *how != Disposal::Apply);
             match disposal {
                 Some((table, Disposal::Apply)) => due.push((id, table)),
-                Some((table, Disposal::Backlog)) => self.backlogs.add(table.id, self.source, &self.targets[&id].layout, message)?,
+                Some((table, Disposal::Backlog)) => {
+                    self.backlogs.add(table.id, self.source, &self.targets[&id].layout, message)?
+                }
                 _ => {}
             }
         }
@@ -279,7 +297,8 @@ impl Applier {
             }
         }
         if !partial {
-            self.writer_options().truncate(&due.iter().map(|(_, table)| table.local()).collect::<Vec<_>>(), restart_identity)?;
+            self.writer_options()
+                .truncate(&due.iter().map(|(_, table)| table.local()).collect::<Vec<_>>(), restart_identity)?;
         }
         self.current = None;
         Ok(())
@@ -306,7 +325,8 @@ impl Applier {
     pub fn rolled_back(&mut self, error: Error) -> Box<Trouble> {
         let target = self.current.and_then(|id| self.targets.get(&id));
         let relation = target.and_then(|target| target.table.as_ref()).map(|table| table.local());
-        let key = target.and_then(|target| target.mapping.as_ref()).filter(|_| !self.manner.queues).map(Mapping::last_key);
+        let key =
+            target.and_then(|target| target.mapping.as_ref()).filter(|_| !self.manner.queues).map(Mapping::last_key);
         let options = self.writer_options();
         self.targets.clear();
         self.open.clear();
@@ -315,7 +335,12 @@ impl Applier {
         self.reset();
         let row_key = key.and_then(|key| {
             let describe = || options.open(key.descriptor().oid())?.to_json(&key);
-            if transaction::is_active() { transaction::subtransaction(describe) } else { transaction::transaction(describe) }.ok()
+            if transaction::is_active() {
+                transaction::subtransaction(describe)
+            } else {
+                transaction::transaction(describe)
+            }
+            .ok()
         });
         Box::new(Trouble { report: error.into_report(), relation, row_key, lsn: Some(self.source.lsn) })
     }

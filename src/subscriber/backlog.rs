@@ -42,6 +42,9 @@ impl Backlogs {
     }
 
     pub fn write(&mut self) -> Result<()> {
-        std::mem::take(self).parts.into_iter().try_for_each(|(table_id, part)| Tapes::Backlog.append(table_id, &part.tape))
+        std::mem::take(self)
+            .parts
+            .into_iter()
+            .try_for_each(|(table_id, part)| Tapes::Backlog.append(table_id, &part.tape))
     }
 }

@@ -74,7 +74,13 @@ impl Resolver {
     }
 
     /// Settles a conflict with `locals` as a whole, and returns whether the remote row won.
-    fn settle(&mut self, writer: &mut RelationWriter, kind: &str, locals: &[FoundRow], remote: &ReplicatedRow) -> Result<bool> {
+    fn settle(
+        &mut self,
+        writer: &mut RelationWriter,
+        kind: &str,
+        locals: &[FoundRow],
+        remote: &ReplicatedRow,
+    ) -> Result<bool> {
         let mut wins = true;
         for local in locals {
             wins &= self.remote_wins(local)?;
@@ -87,7 +93,12 @@ impl Resolver {
     }
 
     /// With the policy `error`, a duplicate is left for the index to raise.
-    fn rivals(&self, writer: &mut RelationWriter, row: &ReplicatedRow, old: Option<&FoundRow>) -> Result<Vec<FoundRow>> {
+    fn rivals(
+        &self,
+        writer: &mut RelationWriter,
+        row: &ReplicatedRow,
+        old: Option<&FoundRow>,
+    ) -> Result<Vec<FoundRow>> {
         if self.policy == OnConflict::Error { Ok(Vec::new()) } else { writer.find_conflicts(row, old) }
     }
 
@@ -110,13 +121,21 @@ impl Resolver {
     }
 
     /// `whole` says that `row` has a value for each of the provider's columns.
-    pub fn update(&mut self, writer: &mut RelationWriter, key: &ReplicatedRow, row: &ReplicatedRow, whole: bool) -> Result<()> {
+    pub fn update(
+        &mut self,
+        writer: &mut RelationWriter,
+        key: &ReplicatedRow,
+        row: &ReplicatedRow,
+        whole: bool,
+    ) -> Result<()> {
         let Some(local) = writer.find(key)? else {
             let inserts = whole && matches!(self.policy, OnConflict::ApplyRemote | OnConflict::NewestWins);
             self.record(writer, ("update_missing", if inserts { "apply_remote" } else { "skip" }), None, row)?;
             return if inserts { self.insert(writer, row) } else { Ok(()) };
         };
-        if !self.wrote(local.authorship())? && !self.settle(writer, "update_origin_differs", std::slice::from_ref(&local), row)? {
+        if !self.wrote(local.authorship())?
+            && !self.settle(writer, "update_origin_differs", std::slice::from_ref(&local), row)?
+        {
             return Ok(());
         }
         let rivals = self.rivals(writer, row, Some(&local))?;
@@ -129,7 +148,9 @@ impl Resolver {
 
     pub fn delete(&mut self, writer: &mut RelationWriter, key: &ReplicatedRow) -> Result<()> {
         let Some(local) = writer.find(key)? else { return self.record(writer, ("delete_missing", "skip"), None, key) };
-        if self.wrote(local.authorship())? || self.settle(writer, "delete_origin_differs", std::slice::from_ref(&local), key)? {
+        if self.wrote(local.authorship())?
+            || self.settle(writer, "delete_origin_differs", std::slice::from_ref(&local), key)?
+        {
             writer.delete_found(&local)?;
         }
         Ok(())

@@ -41,7 +41,12 @@ pub struct Copy<'a> {
 }
 
 impl<'a> Copy<'a> {
-    pub fn new(subscription: &'a Subscription, snapshot: &'a Snapshot, copier: Copier, patience: Option<Duration>) -> Result<Self> {
+    pub fn new(
+        subscription: &'a Subscription,
+        snapshot: &'a Snapshot,
+        copier: Copier,
+        patience: Option<Duration>,
+    ) -> Result<Self> {
         let mut copy = Copy { subscription, snapshot, copier, patience, spare: Vec::new(), published: Vec::new() };
         let mut reader = copy.reader()?;
         copy.published = reader.published_tables(&subscription.publications)?;
@@ -52,18 +57,27 @@ impl<'a> Copy<'a> {
     /// `tables` with what the provider has for each, the largest first, so that copiers finish at about the same time.
     pub fn plan(&self, tables: Vec<Table>) -> Vec<(Table, Option<PublishedTable>)> {
         let subscribed = Subscribed::new(tables);
-        let pairs = self.published.iter().filter_map(|remote| Some((subscribed.find(remote.oid, &remote.schema, &remote.name)?.id, remote)));
+        let pairs = self
+            .published
+            .iter()
+            .filter_map(|remote| Some((subscribed.find(remote.oid, &remote.schema, &remote.name)?.id, remote)));
         let remotes: rustc_hash::FxHashMap<i64, &PublishedTable> = pairs.collect();
         let due = subscribed.all.iter().filter(|table| table.state == TableState::Copying);
-        let mut plan: Vec<_> = due.map(|table| ((**table).clone(), remotes.get(&table.id).map(|&remote| remote.clone()))).collect();
+        let mut plan: Vec<_> =
+            due.map(|table| ((**table).clone(), remotes.get(&table.id).map(|&remote| remote.clone()))).collect();
         plan.sort_by_key(|(_, remote)| std::cmp::Reverse(remote.as_ref().map(|remote| remote.pages)));
         plan
     }
 
     fn reader(&mut self) -> Result<Provider> {
-        let mut reader = self.spare.pop().map_or_else(|| Provider::connect(self.subscription, Some("copy"), self.patience), Ok)?;
+        let mut reader =
+            self.spare.pop().map_or_else(|| Provider::connect(self.subscription, Some("copy"), self.patience), Ok)?;
         reader.begin_at(&self.snapshot.name).map_err(|error| {
-            failure!(ERRCODE_CONNECTION_FAILURE, "The copy starts again by itself.", "the copy's snapshot is gone: {error}")
+            failure!(
+                ERRCODE_CONNECTION_FAILURE,
+                "The copy starts again by itself.",
+                "the copy's snapshot is gone: {error}"
+            )
         })?;
         Ok(reader)
     }
@@ -84,7 +98,12 @@ impl<'a> Copy<'a> {
             }
             let Some(remote) = remote else {
                 let hint = "Call inflow.refresh_subscription.";
-                return Err(failure!(ERRCODE_UNDEFINED_TABLE, hint, "table \"{}\" is no longer published", table.label()));
+                return Err(failure!(
+                    ERRCODE_UNDEFINED_TABLE,
+                    hint,
+                    "table \"{}\" is no longer published",
+                    table.label()
+                ));
             };
             crash_point::reached("before_copy");
             let origin = subscription.home_origin()?;
@@ -95,7 +114,12 @@ impl<'a> Copy<'a> {
             errors::clear(subscription.id, table.id)?;
             if !table.mark_copied(self.snapshot.lsn, rows)? {
                 let hint = "The subscription's tables were changed meanwhile.";
-                return Err(failure!(ERRCODE_QUERY_CANCELED, hint, "the copy of \"{}\" is no longer wanted", table.label()));
+                return Err(failure!(
+                    ERRCODE_QUERY_CANCELED,
+                    hint,
+                    "the copy of \"{}\" is no longer wanted",
+                    table.label()
+                ));
             }
             crash_point::reached("before_copy_commit");
             Ok(resolver.conflicts)
@@ -104,7 +128,10 @@ impl<'a> Copy<'a> {
 
     fn load(&mut self, table: &Table, remote: &PublishedTable, resolver: &mut Resolver) -> Result<u64> {
         let options = &self.subscription.options;
-        let mut writer = target::open_table(WriterOptions::default().as_table_owner(!options.run_as_owner).shortcuts(settings::fast_paths()), table)?;
+        let mut writer = target::open_table(
+            WriterOptions::default().as_table_owner(!options.run_as_owner).shortcuts(settings::fast_paths()),
+            table,
+        )?;
         let names = remote.columns.iter().map(|column| Some(column.name.as_str()));
         let positions: Vec<usize> = target::positions(writer.descriptor(), names)?.into_iter().flatten().collect();
         if table.replace_rows {
@@ -114,10 +141,15 @@ impl<'a> Copy<'a> {
         // Only the server's own COPY fires statement triggers, as the built-in subscriber's copy does.
         let by_server = !merges && !writer.traits().trigger_functions.is_empty() && !positions.is_empty();
         let local = |position: &usize| &writer.descriptor().columns()[*position];
-        let fits = remote.columns.iter().zip(&positions).all(|(column, position)| target::binary_is_safe(column.type_oid, local(position)));
+        let fits = remote
+            .columns
+            .iter()
+            .zip(&positions)
+            .all(|(column, position)| target::binary_is_safe(column.type_oid, local(position)));
         let binary = fits && !by_server && options.format != Format::Text;
 
-        let mut source = Source { readers: Vec::new(), finished: Vec::new(), turn: 0, rows: 0, patience: self.patience };
+        let mut source =
+            Source { readers: Vec::new(), finished: Vec::new(), turn: 0, rows: 0, patience: self.patience };
         let size = self.start(remote, binary, &mut source.readers)?;
         let (copier, expected) = (self.copier, remote.estimated_rows);
         let mut next = |each: &mut dyn FnMut(&[u8]) -> Result<()>| {
@@ -155,9 +187,18 @@ impl<'a> Copy<'a> {
         ))?;
         if rewritten {
             let hint = "The copy starts again by itself, with a new snapshot.";
-            return Err(failure!(ERRCODE_T_R_SERIALIZATION_FAILURE, hint, "table \"{}\" was rewritten on the provider", remote.label()));
+            return Err(failure!(
+                ERRCODE_T_R_SERIALIZATION_FAILURE,
+                hint,
+                "table \"{}\" was rewritten on the provider",
+                remote.label()
+            ));
         }
-        let wanted = if remote.partitioned { 1 } else { (size / settings::copy_range_bytes()).min(settings::max_copy_workers() as u64) };
+        let wanted = if remote.partitioned {
+            1
+        } else {
+            (size / settings::copy_range_bytes()).min(settings::max_copy_workers() as u64)
+        };
         let mut connections = vec![first];
         // A provider with no connection to spare is read over fewer.
         connections.extend((1..wanted).map_while(|_| self.reader().ok()));
@@ -168,7 +209,8 @@ impl<'a> Copy<'a> {
                 0 => String::new(),
                 _ => format!(" AND ctid {operator} '({},0)'", pages * edge / count),
             };
-            let (from, to, format) = (bound(range, ">="), bound(range + 1, "<"), if binary { "binary" } else { "text" });
+            let (from, to, format) =
+                (bound(range, ">="), bound(range + 1, "<"), if binary { "binary" } else { "text" });
             reader.run(&format!("COPY (SELECT {columns} FROM {source}{from}{to}) TO STDOUT (FORMAT {format})"))?;
             readers.push(reader);
         }

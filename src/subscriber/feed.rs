@@ -162,7 +162,13 @@ impl Feed {
         if count > 0 {
             (self.heard_at, self.pinged_at) = (began, None);
             // It grows slowly and shrinks fast, because a full socket stalls the provider.
-            let factor = if count > 2 * MESSAGES_PER_READ { 0.7 } else if count > MESSAGES_PER_READ { 0.97 } else { 1.03 };
+            let factor = if count > 2 * MESSAGES_PER_READ {
+                0.7
+            } else if count > MESSAGES_PER_READ {
+                0.97
+            } else {
+                1.03
+            };
             self.pause = self.pause.mul_f32(factor).clamp(PAUSES.start, PAUSES.end);
         }
         self.read_at = began;

@@ -30,7 +30,11 @@ pub struct RemoteColumn {
 impl Layout {
     #[inline]
     pub fn check_width(&self, tuple: Tuple) -> Result<(), Malformed> {
-        if tuple.width() == self.columns.len() { Ok(()) } else { Err(Malformed::Invalid("a row does not fit its table")) }
+        if tuple.width() == self.columns.len() {
+            Ok(())
+        } else {
+            Err(Malformed::Invalid("a row does not fit its table"))
+        }
     }
 }
 

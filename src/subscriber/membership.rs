@@ -4,9 +4,9 @@ use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 
 use super::schema::{align, create};
 use super::target;
+use crate::catalog;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Table, TableState};
-use crate::catalog;
 use crate::error::{Error, Report, Result, failure};
 use crate::lsn::Lsn;
 use crate::pg::table::find_by_name;
@@ -41,7 +41,11 @@ impl Problems {
         }
         let same = self.0.iter().all(|report| report.sqlstate == self.0[0].sqlstate);
         let sqlstate = if same { self.0[0].sqlstate } else { ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE.into() };
-        let message = format!("subscription \"{subscription}\" has {} problems, the first of which is: {}", self.0.len(), lines[0]);
+        let message = format!(
+            "subscription \"{subscription}\" has {} problems, the first of which is: {}",
+            self.0.len(),
+            lines[0]
+        );
         Err(Report::new(sqlstate, message).detail(lines.join("\n")).hint(hints.join("\n")).into())
     }
 }
@@ -50,11 +54,17 @@ impl Problems {
 pub fn pair(mut known: Vec<Table>, published: &[PublishedTable]) -> Result<(Vec<Option<Table>>, Vec<Table>)> {
     let sql = "SELECT oid::int8 FROM pg_class WHERE oid = ANY ($1)";
     let existing: rustc_hash::FxHashSet<u32> =
-        catalog::query(sql, &[&known.iter().map(|table| table.local_oid.into()).collect::<Vec<i64>>()])?.into_iter().collect();
+        catalog::query(sql, &[&known.iter().map(|table| table.local_oid.into()).collect::<Vec<i64>>()])?
+            .into_iter()
+            .collect();
     let mut take = |wanted: &dyn Fn(&Table) -> bool| {
-        known.iter().position(|table| wanted(table) && existing.contains(&table.local_oid)).map(|at| known.swap_remove(at))
+        known
+            .iter()
+            .position(|table| wanted(table) && existing.contains(&table.local_oid))
+            .map(|at| known.swap_remove(at))
     };
-    let mut pairs: Vec<Option<Table>> = published.iter().map(|remote| take(&|table| table.remote_oid == remote.oid)).collect();
+    let mut pairs: Vec<Option<Table>> =
+        published.iter().map(|remote| take(&|table| table.remote_oid == remote.oid)).collect();
     for (pair, remote) in pairs.iter_mut().zip(published).filter(|(pair, _)| pair.is_none()) {
         *pair = take(&|table| (&table.remote_schema, &table.remote_name) == (&remote.schema, &remote.name));
     }
@@ -66,10 +76,18 @@ pub fn admit(subscription: &Subscription, remote: &PublishedTable, copy_data: bo
     let label = remote.label();
     if remote.columns_disagree {
         let hint = "Give it the same column list in each.";
-        return Err(failure!(ERRCODE_FEATURE_NOT_SUPPORTED, hint, "the publications have different columns for table \"{label}\""));
+        return Err(failure!(
+            ERRCODE_FEATURE_NOT_SUPPORTED,
+            hint,
+            "the publications have different columns for table \"{label}\""
+        ));
     }
     let local = find_by_name(&remote.schema, &remote.name).map_err(|_| {
-        failure!(ERRCODE_UNDEFINED_TABLE, "Create it, or set create_tables => true.", "table \"{label}\" does not exist here")
+        failure!(
+            ERRCODE_UNDEFINED_TABLE,
+            "Create it, or set create_tables => true.",
+            "table \"{label}\" does not exist here"
+        )
     })?;
     let table = Table {
         id: 0,
@@ -83,7 +101,8 @@ pub fn admit(subscription: &Subscription, remote: &PublishedTable, copy_data: bo
         copied_at_lsn: Lsn::ZERO,
     };
     let check = || {
-        let writer = target::open_table(WriterOptions::default().as_table_owner(!subscription.options.run_as_owner), &table)?;
+        let writer =
+            target::open_table(WriterOptions::default().as_table_owner(!subscription.options.run_as_owner), &table)?;
         target::positions(writer.descriptor(), remote.columns.iter().map(|column| Some(column.name.as_str())))?;
         // A partition that cannot be written would otherwise show only when a row reaches it.
         let sql = "SELECT relid::text FROM pg_partition_tree($1) JOIN pg_class ON oid = relid WHERE relkind = 'f'";
@@ -97,7 +116,12 @@ pub fn admit(subscription: &Subscription, remote: &PublishedTable, copy_data: bo
 }
 
 /// Makes the subscription's tables those that the publications hold now.
-pub fn refresh(subscription: &Subscription, provider: &mut Provider, copy_data: bool, problems: &mut Problems) -> Result<()> {
+pub fn refresh(
+    subscription: &Subscription,
+    provider: &mut Provider,
+    copy_data: bool,
+    problems: &mut Problems,
+) -> Result<()> {
     let published = provider.published_tables(&subscription.publications)?;
     let (pairs, gone) = pair(tables::load(subscription.id)?, &published)?;
     gone.iter().try_for_each(|table| table.delete(subscription.id))?;
@@ -105,7 +129,9 @@ pub fn refresh(subscription: &Subscription, provider: &mut Provider, copy_data: 
         match known {
             Some(table) if table.remote_oid == remote.oid => {}
             // The provider's table was made again, so what we know of its columns no longer holds.
-            Some(table) => Table { remote_oid: remote.oid, remote_layout: align::first_sight(remote), ..table }.save_remote()?,
+            Some(table) => {
+                Table { remote_oid: remote.oid, remote_layout: align::first_sight(remote), ..table }.save_remote()?
+            }
             None => {
                 if subscription.options.create_tables {
                     create::table(provider, remote)?;
@@ -113,7 +139,9 @@ pub fn refresh(subscription: &Subscription, provider: &mut Provider, copy_data: 
                 if subscription.options.follow_schema {
                     super::schema::follow::add_missing_columns(provider, remote)?;
                 }
-                problems.check(admit(subscription, remote, copy_data)).map_or(Ok(()), |table| table.insert(subscription.id))?;
+                problems
+                    .check(admit(subscription, remote, copy_data))
+                    .map_or(Ok(()), |table| table.insert(subscription.id))?;
             }
         }
     }

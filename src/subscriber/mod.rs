@@ -44,4 +44,3 @@ fn as_replica<T>(subscription: &Subscription, work: impl FnOnce() -> Result<T>) 
     settings.set(c"search_path", c"pg_catalog, pg_temp");
     work()
 }
-

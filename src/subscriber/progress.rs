@@ -64,7 +64,13 @@ impl Progress {
     /// makes another stretch, so small ones wait.
     pub fn should_record(&self, since_last_commit: Duration, urgent: bool) -> bool {
         let gap = u64::from(self.status.applied) - u64::from(self.recorded);
-        let wait = if urgent { 0 } else if gap >= 1 << 20 { 1 } else { 10 };
+        let wait = if urgent {
+            0
+        } else if gap >= 1 << 20 {
+            1
+        } else {
+            10
+        };
         gap > 0 && since_last_commit >= Duration::from_secs(wait)
     }
 }

@@ -50,7 +50,11 @@ struct Scanner<'a> {
 }
 
 impl Scanner<'_> {
-    fn scan(&mut self, spool: &mut Spool, mut each: impl FnMut(&[u8], Change, &[Rc<Layout>], &[Claim]) -> Result<()>) -> Result<()> {
+    fn scan(
+        &mut self,
+        spool: &mut Spool,
+        mut each: impl FnMut(&[u8], Change, &[Rc<Layout>], &[Claim]) -> Result<()>,
+    ) -> Result<()> {
         let (mut touched, mut claims) = (Vec::new(), Vec::new());
         spool.read(|message, change| {
             touched.clear();
@@ -58,13 +62,21 @@ impl Scanner<'_> {
             match change {
                 Change::Relation(relation) => drop(self.layouts.define(message, relation)),
                 Change::Row(id, row) => self.add(id, Some(row), &mut touched, &mut claims)?,
-                Change::Truncate { mut relations, .. } => relations.try_for_each(|id| self.add(id, None, &mut touched, &mut claims))?,
+                Change::Truncate { mut relations, .. } => {
+                    relations.try_for_each(|id| self.add(id, None, &mut touched, &mut claims))?
+                }
             }
             if touched.is_empty() { Ok(()) } else { each(message, change, &touched, &claims) }
         })
     }
 
-    fn add(&self, id: RelationId, row: Option<RowChange>, touched: &mut Vec<Rc<Layout>>, claims: &mut Vec<Claim>) -> Result<()> {
+    fn add(
+        &self,
+        id: RelationId,
+        row: Option<RowChange>,
+        touched: &mut Vec<Rc<Layout>>,
+        claims: &mut Vec<Claim>,
+    ) -> Result<()> {
         let layout = self.layouts.get(id)?;
         let Some(table) = self.tables.of(layout) else { return Ok(()) };
         touched.push(layout.clone());
@@ -77,7 +89,8 @@ impl Scanner<'_> {
             let hash = |tuple: Tuple| {
                 // A value that an update did not send is in its old tuple. NULLs count for nothing, so that a new
                 // column does not change the hash of a row whose identity is all of it.
-                let cells = tuple.cells().zip(row.key().cells()).map(|(own, old)| if own == Cell::Unsent { old } else { own });
+                let cells =
+                    tuple.cells().zip(row.key().cells()).map(|(own, old)| if own == Cell::Unsent { old } else { own });
                 let key = cells.zip(&layout.columns).filter(|(_, column)| column.in_key);
                 key.fold(seed, |hash, (cell, _)| match cell {
                     Cell::Text(bytes) | Cell::Binary(bytes) => server::stable_hash(bytes, hash),
@@ -116,7 +129,12 @@ impl Quarantine {
         let mut met = FxHashSet::default();
         if !self.is_empty() {
             self.scanner(applier).scan(spool, |_, _, _, claims| {
-                met.extend(claims.iter().filter(|claim| claim.needs && self.hashes.contains(&claim.hash)).map(|claim| claim.hash));
+                met.extend(
+                    claims
+                        .iter()
+                        .filter(|claim| claim.needs && self.hashes.contains(&claim.hash))
+                        .map(|claim| claim.hash),
+                );
                 Ok(())
             })?;
             applier.layouts.roll_back();
@@ -135,7 +153,12 @@ impl Quarantine {
             let hint = "Mend the cause and call inflow.replay_quarantined, or raise inflow.max_quarantine_size.";
             let message = format!("the quarantine is full: it may hold {} kB", limit >> 10);
             let report = Report::new(pgrx::PgSqlErrorCode::ERRCODE_CONFIGURATION_LIMIT_EXCEEDED, message).hint(hint);
-            return Err(if let Reason::Failed(trouble) = reason { report.detail(&trouble.report.message) } else { report }.into());
+            return Err(if let Reason::Failed(trouble) = reason {
+                report.detail(&trouble.report.message)
+            } else {
+                report
+            }
+            .into());
         }
         let id = held::insert(self.subscription, source, spool.bytes(), &reason)?;
         let (mut part, mut described) = (Vec::new(), FxHashMap::<RelationId, Rc<Layout>>::default());
@@ -214,7 +237,11 @@ pub fn replay(subscription: &Subscription) -> Result<u64> {
     let entries = held::quarantined(id)?;
     if !entries.is_empty() && !tables::all_ready(id)? {
         let hint = "Try again when inflow.tables shows every table ready.";
-        return Err(failure!(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, hint, "subscription \"{name}\" is copying a table"));
+        return Err(failure!(
+            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            hint,
+            "subscription \"{name}\" is copying a table"
+        ));
     }
     let mut applier = Applier::new(subscription, origin.id(), tables::load(id)?)?;
     applier.set_pace(true, true);

@@ -45,14 +45,20 @@ pub fn sync(subscription: &Subscription) -> Result<u64> {
     let tables = tables::load(subscription.id)?;
     let mut provider = Provider::connect(subscription, Some("sequences"), provider::usual_patience())?;
     let remote: Vec<Feeder> = provider.query(&feeders_query(tables.iter().map(|table| table.remote_oid)))?;
-    let local: Vec<Feeder> = catalog::as_owner(|| spi::query(&feeders_query(tables.iter().map(|table| table.local_oid)), &[], Plan::Once))?;
+    let local: Vec<Feeder> =
+        catalog::as_owner(|| spi::query(&feeders_query(tables.iter().map(|table| table.local_oid)), &[], Plan::Once))?;
     let mut moved = 0;
     for here in &local {
         let remote_oid = tables.iter().find(|table| table.local_oid == here.table).map(|table| table.remote_oid);
         for there in remote.iter().filter(|there| Some(there.table) == remote_oid && there.column == here.column) {
             if !there.readable {
                 let hint = "Grant SELECT on it there to the connection's role.";
-                return Err(failure!(ERRCODE_INSUFFICIENT_PRIVILEGE, hint, "permission denied for the provider's sequence {}", there.name));
+                return Err(failure!(
+                    ERRCODE_INSUFFICIENT_PRIVILEGE,
+                    hint,
+                    "permission denied for the provider's sequence {}",
+                    there.name
+                ));
             }
             // A sequence that has not been used yet would give its `last_value` itself next.
             let sql = format!(
@@ -60,7 +66,9 @@ pub fn sync(subscription: &Subscription) -> Result<u64> {
                  AND (sign(seqincrement) * ($2::numeric - now.last_value) > 0 OR ($2 = now.last_value AND NOT now.is_called))",
                 here.name
             );
-            moved += catalog::with_safe_names(|| spi::run(&sql, &[&Oid::from(here.sequence), &there.last_value], Plan::Once))?;
+            moved += catalog::with_safe_names(|| {
+                spi::run(&sql, &[&Oid::from(here.sequence), &there.last_value], Plan::Once)
+            })?;
         }
     }
     Ok(moved)

@@ -50,7 +50,9 @@ impl Spool {
                 match Message::parse(bytes)? {
                     // The provider takes a table's layout as sent, whatever became of the subtransaction.
                     Message::Change(change @ Change::Relation(_)) => each(bytes, change),
-                    Message::Change(change) if !self.aborted.contains(&Xid::from_be_bytes(*subxid)) => each(bytes, change),
+                    Message::Change(change) if !self.aborted.contains(&Xid::from_be_bytes(*subxid)) => {
+                        each(bytes, change)
+                    }
                     _ => Ok(()),
                 }
             })

@@ -92,18 +92,24 @@ impl<'a> Stream<'a> {
         mut provider: Provider,
     ) -> Result<Self> {
         let (id, start) = (subscription.id, session.progress());
-        let (mut applier, quarantine) =
-            transaction(|| Ok((Applier::new(subscription, session.origin().id(), tables::load(id)?)?, Quarantine::load(id)?)))?;
+        let (mut applier, quarantine) = transaction(|| {
+            Ok((Applier::new(subscription, session.origin().id(), tables::load(id)?)?, Quarantine::load(id)?))
+        })?;
         // What may be stored for later is asked for as text, which fits whatever the columns are by then.
         let options = &subscription.options;
         let may_store = options.on_error == OnError::Quarantine || options.two_phase || !quarantine.is_empty();
         applier.binary_by_choice = options.format == Format::Auto && !lessons.needs_text && !may_store;
         applier.schema_known_to = lessons.schema_known_to;
-        let sender_timeout: u64 = provider.value("SELECT setting::int8 FROM pg_settings WHERE name = 'wal_sender_timeout'")?;
+        let sender_timeout: u64 =
+            provider.value("SELECT setting::int8 FROM pg_settings WHERE name = 'wal_sender_timeout'")?;
         provider.start_streaming(subscription, start, applier.binary_by_choice || options.format == Format::Binary)?;
         let locks = server::number_setting(c"max_locks_per_transaction") * server::number_setting(c"max_connections");
         Ok(Stream {
-            feed: Feed::new(provider, start, Some(Duration::from_millis(sender_timeout)).filter(|limit| !limit.is_zero())),
+            feed: Feed::new(
+                provider,
+                start,
+                Some(Duration::from_millis(sender_timeout)).filter(|limit| !limit.is_zero()),
+            ),
             streamed: FxHashMap::default(),
             most_tables: locks as usize / 12,
             last_commit: Instant::now(),
@@ -147,7 +153,9 @@ impl<'a> Stream<'a> {
 
     #[inline]
     fn goes_straight(&self, source: Source) -> bool {
-        source.lsn > self.lessons.careful_until && self.quarantine.is_empty() && Some(source.lsn) != self.subscription.skip_lsn
+        source.lsn > self.lessons.careful_until
+            && self.quarantine.is_empty()
+            && Some(source.lsn) != self.subscription.skip_lsn
     }
 
     fn is_behind(&self, source: Source) -> bool {
@@ -187,7 +195,8 @@ impl<'a> Stream<'a> {
         let was_wary = self.expects_conflicts();
         self.applier.set_pace(false, was_wary);
         // With commit times tracked, each source transaction needs a commit of its own to carry its time.
-        let groups = self.subscription.options.group_transactions && settings::fast_paths() && !server::tracks_commit_times();
+        let groups =
+            self.subscription.options.group_transactions && settings::fast_paths() && !server::tracks_commit_times();
         let (began, changes) = (Instant::now(), self.entry.get(Field::Changes));
         let outcome = transaction(|| {
             let mut source = first;

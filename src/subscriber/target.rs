@@ -34,7 +34,8 @@ const SAME_IN_BINARY: &[Oid] = {
 pub fn binary_is_safe(remote_type: u32, local: &Column) -> bool {
     let local = local.base_type_oid();
     // Before 17, a newer provider's infinite interval would pass for a very long one.
-    remote_type == local.to_u32() && (SAME_IN_BINARY.contains(&local) || (local == pg_sys::INTERVALOID && compat::MAJOR >= 17))
+    remote_type == local.to_u32()
+        && (SAME_IN_BINARY.contains(&local) || (local == pg_sys::INTERVALOID && compat::MAJOR >= 17))
 }
 
 /// Opens a subscribed table, if it is one whose rows can be kept in step with the origin.
@@ -48,7 +49,11 @@ pub fn open_table(options: WriterOptions, table: &Table) -> Result<RelationWrite
     })?;
     if writer.traits().unlogged {
         let (hint, name) = ("A crash would empty it. Use ALTER TABLE ... SET LOGGED.", table.label());
-        return Err(failure!(ERRCODE_WRONG_OBJECT_TYPE, hint, "table \"{name}\" is unlogged, or has an unlogged partition"));
+        return Err(failure!(
+            ERRCODE_WRONG_OBJECT_TYPE,
+            hint,
+            "table \"{name}\" is unlogged, or has an unlogged partition"
+        ));
     }
     Ok(writer)
 }
@@ -63,12 +68,20 @@ pub fn positions<'a>(local: &Descriptor, names: impl Iterator<Item = Option<&'a 
     let missing = those(&|position| position.is_none());
     if !missing.is_empty() {
         let hint = "Add it with ALTER TABLE, or set follow_schema => true.";
-        return Err(failure!(ERRCODE_UNDEFINED_COLUMN, hint, "table \"{table}\" lacks the provider's column {missing}"));
+        return Err(failure!(
+            ERRCODE_UNDEFINED_COLUMN,
+            hint,
+            "table \"{table}\" lacks the provider's column {missing}"
+        ));
     }
     let generated = those(&|position| position.is_some_and(|position| local.columns()[position].is_generated()));
     if !generated.is_empty() {
         let hint = "Use ALTER TABLE ... ALTER COLUMN ... DROP EXPRESSION, or leave the column out of the publication.";
-        return Err(failure!(ERRCODE_GENERATED_ALWAYS, hint, "column {generated} of table \"{table}\" is published, but generated here"));
+        return Err(failure!(
+            ERRCODE_GENERATED_ALWAYS,
+            hint,
+            "column {generated} of table \"{table}\" is published, but generated here"
+        ));
     }
     Ok(names.iter().map(|name| local.position((*name)?)).collect())
 }
@@ -97,10 +110,13 @@ pub struct Mapping {
 impl Mapping {
     pub fn new<'a>(layout: &Layout, local: &Descriptor, names: impl Iterator<Item = Option<&'a str>>) -> Result<Self> {
         let positions = positions(local, names)?;
-        let mapped = || layout.columns.iter().zip(&positions).enumerate().filter_map(|(place, (c, p))| Some((place, c, (*p)?)));
-        let (key_places, key_positions) = mapped().filter(|(_, column, _)| column.in_key).map(|(place, _, at)| (place, at)).unzip();
+        let mapped =
+            || layout.columns.iter().zip(&positions).enumerate().filter_map(|(place, (c, p))| Some((place, c, (*p)?)));
+        let (key_places, key_positions) =
+            mapped().filter(|(_, column, _)| column.in_key).map(|(place, _, at)| (place, at)).unzip();
         Ok(Mapping {
-            binary_is_safe: mapped().all(|(_, column, position)| binary_is_safe(column.type_oid, &local.columns()[position])),
+            binary_is_safe: mapped()
+                .all(|(_, column, position)| binary_is_safe(column.type_oid, &local.columns()[position])),
             row: ReplicatedRow::new(local),
             key: ReplicatedRow::new(local),
             key_places,
@@ -149,7 +165,8 @@ impl Mapping {
 
     /// The key of the row that was last being changed.
     pub fn last_key(&self) -> ReplicatedRow {
-        let (mut key, source) = (ReplicatedRow::new(self.descriptor()), if self.key.cells.size() > 0 { &self.key } else { &self.row });
+        let (mut key, source) =
+            (ReplicatedRow::new(self.descriptor()), if self.key.cells.size() > 0 { &self.key } else { &self.row });
         self.key_positions.iter().for_each(|&position| key.cells.set(position, source.cells.get(position)));
         key
     }
@@ -197,7 +214,8 @@ impl Target {
     pub fn could_fold(&self) -> bool {
         let (Some(open), Some(mapping)) = (&self.open, &self.mapping) else { return false };
         let (traits, key) = (open.writer.traits(), mapping.descriptor().key());
-        let same_key = key.len() == mapping.key_positions.len() && key.iter().all(|at| mapping.key_positions.contains(at));
+        let same_key =
+            key.len() == mapping.key_positions.len() && key.iter().all(|at| mapping.key_positions.contains(at));
         open.nature == Nature::Plain && !traits.has_checks && !traits.has_other_unique_index && same_key
     }
 
@@ -220,7 +238,8 @@ impl Target {
             unreachable!("the table is opened first")
         };
         self.layout.check_width(change.key())?;
-        let whole = change.outcome().map(|new| self.layout.check_width(new).map(|()| mapping.fill_row(new))).transpose()?;
+        let whole =
+            change.outcome().map(|new| self.layout.check_width(new).map(|()| mapping.fill_row(new))).transpose()?;
         if mapping.key.cells.size() > 0 {
             mapping.key.clear();
         }
@@ -242,7 +261,8 @@ impl Target {
         let written = |found: bool| if found { Outcome::Written } else { Outcome::Missing };
 
         let Some(whole) = whole else {
-            let outcome = if manner.checks_authors { writer.delete_if(key, is_ours)? } else { written(writer.delete(key)?) };
+            let outcome =
+                if manner.checks_authors { writer.delete_if(key, is_ours)? } else { written(writer.delete(key)?) };
             return if outcome == Outcome::Written { Ok(()) } else { resolver.delete(writer, key) };
         };
         let hash = (*folds == Some(true) && old.is_none()).then(|| Folder::hash(key));
@@ -257,7 +277,11 @@ impl Target {
             return Ok(());
         }
         self.folder.flush(writer)?;
-        let whole = whole || (outcome == Outcome::Missing || manner.wary) && old.is_some() && writer.find(key)?.is_none() && mapping.complete_row_from_key();
+        let whole = whole
+            || (outcome == Outcome::Missing || manner.wary)
+                && old.is_some()
+                && writer.find(key)?.is_none()
+                && mapping.complete_row_from_key();
         resolver.update(writer, if old.is_some() { &mapping.key } else { &mapping.row }, &mapping.row, whole)
     }
 }
@@ -265,10 +289,22 @@ impl Target {
 /// A row filter turns an update into an insert when the row comes into view, even if a large value was not sent.
 fn value_withheld(layout: &Layout) -> Error {
     let hint = "Set REPLICA IDENTITY FULL on the provider's table, and call inflow.resync_table.";
-    failure!(ERRCODE_NULL_VALUE_NOT_ALLOWED, hint, "the provider left a large value out of a new row of \"{}.{}\"", layout.schema, layout.name)
+    failure!(
+        ERRCODE_NULL_VALUE_NOT_ALLOWED,
+        hint,
+        "the provider left a large value out of a new row of \"{}.{}\"",
+        layout.schema,
+        layout.name
+    )
 }
 
 fn no_key(layout: &Layout) -> Error {
     let hint = "Give the provider's table a primary key or a replica identity, and call inflow.resync_table.";
-    failure!(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, hint, "the provider sent no key for a row of \"{}.{}\"", layout.schema, layout.name)
+    failure!(
+        ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+        hint,
+        "the provider sent no key for a row of \"{}.{}\"",
+        layout.schema,
+        layout.name
+    )
 }

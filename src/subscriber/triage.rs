@@ -32,9 +32,15 @@ mod tests {
     #[test]
     fn only_a_refusal_of_the_values_counts_as_data() {
         let kinds = |codes: &[pgrx::PgSqlErrorCode], wanted| codes.iter().all(|&code| kind(code.into()) == wanted);
-        assert!(kinds(&[ERRCODE_UNIQUE_VIOLATION, ERRCODE_NUMERIC_VALUE_OUT_OF_RANGE, ERRCODE_RAISE_EXCEPTION], Kind::Data));
+        assert!(kinds(
+            &[ERRCODE_UNIQUE_VIOLATION, ERRCODE_NUMERIC_VALUE_OUT_OF_RANGE, ERRCODE_RAISE_EXCEPTION],
+            Kind::Data
+        ));
         assert!(kinds(&[ERRCODE_T_R_DEADLOCK_DETECTED, ERRCODE_DISK_FULL, ERRCODE_LOCK_NOT_AVAILABLE], Kind::Passing));
-        assert!(kinds(&[ERRCODE_UNDEFINED_COLUMN, ERRCODE_INSUFFICIENT_PRIVILEGE, ERRCODE_DATA_CORRUPTED], Kind::Setup));
+        assert!(kinds(
+            &[ERRCODE_UNDEFINED_COLUMN, ERRCODE_INSUFFICIENT_PRIVILEGE, ERRCODE_DATA_CORRUPTED],
+            Kind::Setup
+        ));
         assert!(kinds(&[ERRCODE_CONNECTION_FAILURE, ERRCODE_PROTOCOL_VIOLATION], Kind::Connection));
     }
 }

@@ -84,30 +84,46 @@ fn writer_options(subscription: &Subscription) -> WriterOptions {
 }
 
 impl<'a> Comparison<'a> {
-    pub fn new(subscription: &Subscription, provider: &Provider, table: &'a Table, remote: &'a PublishedTable) -> Result<Self> {
-        let open = || target::open_table(writer_options(subscription), table).map(|w| (w.descriptor().clone(), w.traits().partitioned));
+    pub fn new(
+        subscription: &Subscription,
+        provider: &Provider,
+        table: &'a Table,
+        remote: &'a PublishedTable,
+    ) -> Result<Self> {
+        let open = || {
+            target::open_table(writer_options(subscription), table)
+                .map(|w| (w.descriptor().clone(), w.traits().partitioned))
+        };
         let (local, partitioned): (Descriptor, bool) = transaction::trial(|| as_replica(subscription, open))?;
         let positions = target::positions(&local, remote.columns.iter().map(|column| Some(column.name.as_str())))?;
         let same_encoding = server::setting(c"server_encoding").as_ref() == Some(&provider.encoding);
         let mut expressions = Vec::new();
         for (column, position) in remote.columns.iter().zip(positions.into_iter().flatten()) {
             let (local, name) = (&local.columns()[position], identifier(&column.name));
-            let (data_type, same_type) = (local.type_oid(), (local.type_oid().to_u32(), local.typmod()) == (column.type_oid, column.typmod));
+            let (data_type, same_type) =
+                (local.type_oid(), (local.type_oid().to_u32(), local.typmod()) == (column.type_oid, column.typmod));
             let as_text = |value: &str| match same_encoding {
                 true => format!("{value}::text COLLATE \"C\""),
                 false => format!("convert_to({value}::text, 'UTF8')"),
             };
-            expressions.push((&column.name, match () {
-                () if same_type && HASHED_AS_THEY_ARE.contains(&data_type) => [name.clone(), name],
-                // The provider reads its value as our type would, where it has that type.
-                () if !same_type && data_type.to_u32() < pg_sys::FirstGenbkiObjectId => {
-                    let cast: String = catalog::value("SELECT format_type($1, $2::int)", &[&data_type, &i64::from(local.typmod())])?;
-                    [as_text(&name), as_text(&format!("{name}::text::{cast}"))]
-                }
-                () => [as_text(&name), as_text(&name)],
-            }));
+            expressions.push((
+                &column.name,
+                match () {
+                    () if same_type && HASHED_AS_THEY_ARE.contains(&data_type) => [name.clone(), name],
+                    // The provider reads its value as our type would, where it has that type.
+                    () if !same_type && data_type.to_u32() < pg_sys::FirstGenbkiObjectId => {
+                        let cast: String = catalog::value(
+                            "SELECT format_type($1, $2::int)",
+                            &[&data_type, &i64::from(local.typmod())],
+                        )?;
+                        [as_text(&name), as_text(&format!("{name}::text::{cast}"))]
+                    }
+                    () => [as_text(&name), as_text(&name)],
+                },
+            ));
         }
-        let has_key = !remote.key.is_empty() && remote.key.iter().all(|name| expressions.iter().any(|column| column.0 == name));
+        let has_key =
+            !remote.key.is_empty() && remote.key.iter().all(|name| expressions.iter().any(|column| column.0 == name));
         let side = |which: usize, source: String| {
             let hash = |key_only: bool| {
                 let chosen = expressions.iter().filter(|(name, _)| !key_only || remote.key.contains(name));
@@ -122,7 +138,10 @@ impl<'a> Comparison<'a> {
             there: side(1, remote.source()),
             local_owner: match subscription.options.run_as_owner {
                 true => subscription.owner(),
-                false => catalog::value::<u32>("SELECT relowner::int8 FROM pg_class WHERE oid = $1", &[&table.local()])?.into(),
+                false => {
+                    catalog::value::<u32>("SELECT relowner::int8 FROM pg_class WHERE oid = $1", &[&table.local()])?
+                        .into()
+                }
             },
             suspects: FxHashMap::default(),
             findings: Findings::default(),
@@ -155,7 +174,10 @@ impl<'a> Comparison<'a> {
 
     fn first_look(&mut self, provider: &mut Provider) -> Result<()> {
         let sides: [Vec<(i64, u64, i64)>; 2] = self.ask(provider, |Side { source, key, row }| {
-            format!("SELECT json_build_array({key} & {0}, count(*), sum({row})) FROM {source} GROUP BY {key} & {0}", BUCKETS - 1)
+            format!(
+                "SELECT json_build_array({key} & {0}, count(*), sum({row})) FROM {source} GROUP BY {key} & {0}",
+                BUCKETS - 1
+            )
         })?;
         self.findings.compared = sides[1].iter().map(|bucket| bucket.1).sum();
         let [here, there] = sides.map(|side| side.into_iter().collect::<FxHashSet<_>>());
@@ -172,11 +194,16 @@ impl<'a> Comparison<'a> {
         }
         for (buckets, _) in batches {
             let [here, there] = self.groups(provider, BUCKETS - 1, &buckets)?;
-            let seen = here.keys().chain(there.keys()).map(|key| (*key, [here.get(key).copied(), there.get(key).copied()]));
+            let seen =
+                here.keys().chain(there.keys()).map(|key| (*key, [here.get(key).copied(), there.get(key).copied()]));
             self.suspects.extend(seen.filter(|(_, sides)| differ(sides)));
             if self.suspects.len() > MOST_SUSPECTS {
                 let (hint, name) = ("Copy it again with inflow.resync_table.", self.table.label());
-                return Err(failure!(ERRCODE_PROGRAM_LIMIT_EXCEEDED, hint, "more than {MOST_SUSPECTS} rows of \"{name}\" differ"));
+                return Err(failure!(
+                    ERRCODE_PROGRAM_LIMIT_EXCEEDED,
+                    hint,
+                    "more than {MOST_SUSPECTS} rows of \"{name}\" differ"
+                ));
             }
         }
         Ok(())
@@ -206,7 +233,9 @@ impl<'a> Comparison<'a> {
     fn repair(&self, subscription: &Subscription, provider: &mut Provider, keys: &[i64]) -> Result<()> {
         let (keys, columns) = (quote::list(keys, |key| key.to_string()), &self.remote.columns);
         // Casts to text are not always the type's own text form, which is what the writer reads.
-        let values = quote::list(columns, |column| format!("CASE WHEN {0} IS DISTINCT FROM NULL THEN format('%s', {0}) END", identifier(&column.name)));
+        let values = quote::list(columns, |column| {
+            format!("CASE WHEN {0} IS DISTINCT FROM NULL THEN format('%s', {0}) END", identifier(&column.name))
+        });
         type Rows = Vec<(i64, Vec<Option<String>>)>;
         let [here, there]: [Rows; 2] = self.ask(provider, |Side { source, key, .. }| {
             format!("SELECT json_build_array({key}, ARRAY[{values}]::text[]) FROM {source} AND {key} = ANY ('{{{keys}}}'::int8[])")
@@ -236,13 +265,16 @@ impl<'a> Comparison<'a> {
                 Ok::<_, crate::Error>(row)
             };
             // Extra rows go first, since they may hold unique values that others need.
-            let (pairs, others): (Vec<_>, Vec<_>) = groups.values().partition(|[here, there]| here.len() == 1 && there.len() == 1);
+            let (pairs, others): (Vec<_>, Vec<_>) =
+                groups.values().partition(|[here, there]| here.len() == 1 && there.len() == 1);
             others.iter().flat_map(|[here, _]| here).try_for_each(|old| writer.delete(&row(old)?).map(drop))?;
             let mut inserts: Vec<_> = others.iter().flat_map(|[_, there]| there).collect();
             for [here, there] in pairs {
                 let (old, new) = (row(&here[0])?, row(&there[0])?);
                 let found = writer.find(&old)?;
-                if let Some(found) = found.as_ref().filter(|found| writer.find_conflicts(&new, Some(found)).is_ok_and(|r| r.is_empty())) {
+                if let Some(found) =
+                    found.as_ref().filter(|found| writer.find_conflicts(&new, Some(found)).is_ok_and(|r| r.is_empty()))
+                {
                     writer.update_found(found, &new)?;
                 } else {
                     writer.delete(&old)?;
@@ -284,7 +316,10 @@ pub fn run(
         for comparison in suspect().filter(|_| repair) {
             let only = if comparison.here.source.starts_with("ONLY ") { "ONLY " } else { "" };
             let _owner = Impersonation::restricted(comparison.local_owner);
-            catalog::run_as_user(&format!("LOCK TABLE {only}{} IN SHARE ROW EXCLUSIVE MODE", catalog::table_name(comparison.table.local())?))?;
+            catalog::run_as_user(&format!(
+                "LOCK TABLE {only}{} IN SHARE ROW EXCLUSIVE MODE",
+                catalog::table_name(comparison.table.local())?
+            ))?;
         }
         for comparison in comparisons.iter_mut() {
             // A repair reads the provider twice, and both reads must see the same. Ours are locked, so order is moot.

@@ -90,11 +90,13 @@ fn run(subscription: &mut Subscription, entry: Entry) -> Result<(), Box<Trouble>
     if !subscription.enabled {
         return Ok(transaction(|| errors::clear(subscription.id, STREAM))?);
     }
-    let mut lessons = Lessons { standing_error, careful_until: standing_error.unwrap_or_default(), ..Lessons::default() };
+    let mut lessons =
+        Lessons { standing_error, careful_until: standing_error.unwrap_or_default(), ..Lessons::default() };
     loop {
         let mut provider = provider.take().map_or_else(|| connect(subscription), Ok)?;
         let since = Instant::now();
-        while provider.slot(&subscription.slot_name)?.is_some_and(|slot| slot.active) && since.elapsed() < SLOT_RELEASE {
+        while provider.slot(&subscription.slot_name)?.is_some_and(|slot| slot.active) && since.elapsed() < SLOT_RELEASE
+        {
             process::wait(Duration::from_millis(10), None);
         }
         let slot = slot::check(subscription, &origin, &mut provider)?;
@@ -121,7 +123,8 @@ fn connect(subscription: &Subscription) -> Result<Provider> {
 
 fn show_provider(entry: Entry, vitals: &Vitals, slot: Option<&Slot>) {
     entry.set(Field::ProviderLsn, vitals.position.into());
-    let retained = slot.and_then(|slot| slot.restart).map(|restart| u64::from(vitals.position).saturating_sub(restart.into()));
+    let retained =
+        slot.and_then(|slot| slot.restart).map(|restart| u64::from(vitals.position).saturating_sub(restart.into()));
     entry.set(Field::Retained, retained.map_or(0, |bytes| bytes + 1));
 }
 
@@ -214,7 +217,9 @@ impl<'a> Supervisor<'a> {
     /// Hands copied tables over to the stream, and has the others copied.
     fn see_to_tables(&mut self) -> Result<()> {
         let (entry, id, now) = (self.stream.entry, self.stream.subscription.id, Instant::now());
-        let in_state = |stream: &Stream, state| stream.applier.tables.all.iter().filter(|t| t.state == state).cloned().collect::<Vec<_>>();
+        let in_state = |stream: &Stream, state| {
+            stream.applier.tables.all.iter().filter(|t| t.state == state).cloned().collect::<Vec<_>>()
+        };
         self.round = self.round.take().filter(|round| !round.has_exited());
         let is_copying = self.round.is_some() || entry.copiers().next().is_some();
         let pending = !is_copying && !in_state(&self.stream, TableState::Pending).is_empty();
@@ -243,11 +248,17 @@ impl<'a> Supervisor<'a> {
             entry.add(Field::Changes, 1);
         }
         let due = in_state(&self.stream, TableState::Copying);
-        if let Some(first) = due.first().filter(|_| !is_copying && self.changes_seen.is_some_and(|seen| changed || seen == entry.get(Field::Changes))) {
+        if let Some(first) = due.first().filter(|_| {
+            !is_copying && self.changes_seen.is_some_and(|seen| changed || seen == entry.get(Field::Changes))
+        }) {
             self.round = copier::start(entry, None);
             if self.round.is_none() {
                 let hint = "Raise max_worker_processes and restart the server.";
-                let error = failure!(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED, hint, "no background worker is free to copy a table");
+                let error = failure!(
+                    ERRCODE_CONFIGURATION_LIMIT_EXCEEDED,
+                    hint,
+                    "no background worker is free to copy a table"
+                );
                 record(entry, &self.stream.subscription.name, first.id, &Box::<Trouble>::from(error));
             }
             failed |= self.attempts > 0 || self.round.is_none();

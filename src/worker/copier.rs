@@ -27,17 +27,23 @@ pub fn start(entry: Entry, snapshot: Option<&Snapshot>) -> Option<Child> {
 
 pub fn main(argument: &str) -> Result<()> {
     let assignment = Assignment::read(argument);
-    let Some((entry, copier)) = assignment.entry().and_then(|entry| Some((entry, entry.become_copier()?))) else { return Ok(()) };
-    let Some(subscription) = enter(entry, assignment.1)?.filter(|found| found.enabled && found.owner() == entry.owner()) else {
+    let Some((entry, copier)) = assignment.entry().and_then(|entry| Some((entry, entry.become_copier()?))) else {
+        return Ok(());
+    };
+    let Some(subscription) =
+        enter(entry, assignment.1)?.filter(|found| found.enabled && found.owner() == entry.owner())
+    else {
         return Ok(());
     };
     match assignment.2 {
         Some((name, lsn)) => copy_tables(&subscription, entry, copier, &Snapshot { name, lsn }),
         None => {
-            let taken = Provider::connect(&subscription, Some("snapshot"), crate::provider::usual_patience()).and_then(|mut holder| {
-                holder.patience = long_patience(entry);
-                Ok((holder.take_snapshot()?, holder))
-            });
+            let taken = Provider::connect(&subscription, Some("snapshot"), crate::provider::usual_patience()).and_then(
+                |mut holder| {
+                    holder.patience = long_patience(entry);
+                    Ok((holder.take_snapshot()?, holder))
+                },
+            );
             match taken {
                 Ok((snapshot, _holder)) => lead(&subscription, entry, copier, &snapshot),
                 Err(error) => blame_round(&subscription, entry, error),
@@ -47,7 +53,10 @@ pub fn main(argument: &str) -> Result<()> {
 }
 
 fn due(subscription: &Subscription) -> Result<Vec<Table>> {
-    Ok(transaction(|| tables::load(subscription.id))?.into_iter().filter(|table| table.state == TableState::Copying).collect())
+    Ok(transaction(|| tables::load(subscription.id))?
+        .into_iter()
+        .filter(|table| table.state == TableState::Copying)
+        .collect())
 }
 
 /// An error that strikes before any one table is shown on the first.

@@ -91,8 +91,10 @@ fn long_patience(entry: Entry) -> Option<Duration> {
 fn record(entry: Entry, name: &str, table_id: i64, trouble: &Trouble) {
     entry.add(Field::Errors, 1);
     let stored = transaction(|| {
-        let table = trouble.relation.and_then(|table| catalog::table_name(table).ok()).map(|table| format!(", table {table}"));
-        let place = [table, trouble.lsn.map(|lsn| format!(", transaction at {lsn}"))].map(Option::unwrap_or_default).concat();
+        let table =
+            trouble.relation.and_then(|table| catalog::table_name(table).ok()).map(|table| format!(", table {table}"));
+        let place =
+            [table, trouble.lsn.map(|lsn| format!(", transaction at {lsn}"))].map(Option::unwrap_or_default).concat();
         let message = format!("subscription \"{name}\"{place}: {}", trouble.report.message);
         report::tell(PgLogLevel::WARNING, Report { message, ..trouble.report.clone() }.into());
         errors::record(entry.id(), table_id, trouble)

@@ -11,7 +11,8 @@ use crate::pg::transaction::transaction;
 use crate::provider::Provider;
 use crate::provider::slot::{Slot, Snapshot};
 
-const WAY_OUT: &str = "Start over with inflow.restart_subscription, which makes a new slot and copies the tables again.";
+const WAY_OUT: &str =
+    "Start over with inflow.restart_subscription, which makes a new slot and copies the tables again.";
 
 fn unusable(subscription: &Subscription, problem: &str) -> Error {
     let slot = &subscription.slot_name;
@@ -24,7 +25,11 @@ pub fn name_is_taken(slot: &str) -> Error {
 }
 
 /// Makes the slot, and leaves `provider` in the transaction that holds its snapshot.
-pub fn create(subscription: &mut Subscription, origin: &ReplicationOrigin, provider: &mut Provider) -> Result<Snapshot> {
+pub fn create(
+    subscription: &mut Subscription,
+    origin: &ReplicationOrigin,
+    provider: &mut Provider,
+) -> Result<Snapshot> {
     let name = subscription.slot_name.clone();
     match (subscription.slot_state, provider.slot(&name)?) {
         (SlotState::Creating, Some(slot)) if slot.fits => provider.drop_slot(&name)?,
@@ -61,7 +66,8 @@ pub fn check(subscription: &mut Subscription, origin: &ReplicationOrigin, provid
         _ => return Err(unusable(subscription, "is no pgoutput slot of this database")),
     };
     if slot.active {
-        let hint = "An earlier connection of ours ends by itself. If it is another subscriber, one of the two must stop.";
+        let hint =
+            "An earlier connection of ours ends by itself. If it is another subscriber, one of the two must stop.";
         return Err(failure!(ERRCODE_OBJECT_IN_USE, hint, "replication slot \"{name}\" on the provider is in use"));
     }
     if subscription.slot_state == SlotState::Given {
@@ -78,7 +84,11 @@ pub fn check(subscription: &mut Subscription, origin: &ReplicationOrigin, provid
     if slot.two_phase && !subscription.options.two_phase {
         if provider.major < 18 {
             let hint = "Set two_phase => true. Before PostgreSQL 18, a slot cannot turn it off.";
-            return Err(failure!(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, hint, "replication slot \"{name}\" has two_phase on"));
+            return Err(failure!(
+                ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+                hint,
+                "replication slot \"{name}\" has two_phase on"
+            ));
         }
         provider.alter_slot(&name, "two_phase", false)?;
     }

@@ -238,7 +238,11 @@ impl RelationWriter {
     ///
     /// `source` appends the next piece of data to its buffer, in `COPY`'s text format and the database's encoding, for
     /// the columns at `positions`. It returns false at the end. An error that it returns is raised.
-    pub fn copy_from(&mut self, positions: &[usize], mut source: impl FnMut(&mut Vec<u8>) -> Result<bool>) -> Result<u64> {
+    pub fn copy_from(
+        &mut self,
+        positions: &[usize],
+        mut source: impl FnMut(&mut Vec<u8>) -> Result<bool>,
+    ) -> Result<u64> {
         self.0.copy_from(positions, &mut source)
     }
 }

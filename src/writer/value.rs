@@ -96,7 +96,10 @@ column_value!(&'row str, TEXTOID | VARCHAROID | BPCHAROID | NAMEOID, |value| Tex
 column_value!(String, TEXTOID | VARCHAROID | BPCHAROID | NAMEOID, |value| Text(text::to_server(value)), |bytes| {
     String::from_utf8(bytes.to_vec()).ok()
 });
-column_value!(AnyNumeric, NUMERICOID, |value| Text(value.to_string()), |bytes| str::from_utf8(bytes).ok()?.parse().ok());
+column_value!(AnyNumeric, NUMERICOID, |value| Text(value.to_string()), |bytes| str::from_utf8(bytes)
+    .ok()?
+    .parse()
+    .ok());
 column_value!(serde_json::Value, JSONBOID | JSONOID, |value| Text(text::to_server(&value.to_string())), |bytes| {
     serde_json::from_slice(bytes).ok()
 });

@@ -43,15 +43,27 @@ def ratio(value: float, goal: float) -> str:
     return f"{value:.2f}× ({goal:g}{'' if value >= goal else ', **missed**'})"
 
 
-def catch_ups(provider: Server, subscriber: Server, chosen: list[workloads.Workload], rounds: int) -> dict[str, dict[str, Cost]]:
+def catch_ups(
+    provider: Server, subscriber: Server, chosen: list[workloads.Workload], rounds: int
+) -> dict[str, dict[str, Cost]]:
     results = {}
     table("Workload", OURS, TEXT, BINARY, "Wall (goal)", "CPU (goal)", "Share of the ceiling", "Peak MB")
     for workload in chosen:
-        engines = [OURS, TEXT, BINARY] + [CEILING] * (not workload.copies) + [f"{OURS} with a policy"] * bool(workload.also_with)
+        engines = (
+            [OURS, TEXT, BINARY]
+            + [CEILING] * (not workload.copies)
+            + [f"{OURS} with a policy"] * bool(workload.also_with)
+        )
         costs = results[workload.name] = catch_up.run(provider, subscriber, workload, engines, rounds)
         share = f"{costs[CEILING].wall / costs[OURS].wall:.0%}" if CEILING in costs else ""
         gains = map(ratio, gain(costs), workload.goal or (0, 0))
-        row(f"`{workload.name}`", *(shown(costs[engine]) for engine in engines[:3]), *gains, share, f"{costs[OURS].megabytes:.0f}")
+        row(
+            f"`{workload.name}`",
+            *(shown(costs[engine]) for engine in engines[:3]),
+            *gains,
+            share,
+            f"{costs[OURS].megabytes:.0f}",
+        )
     return results
 
 
@@ -80,9 +92,14 @@ def main() -> None:
     library = subprocess.check_output([os.environ["PG_CONFIG"], "--pkglibdir"], text=True).strip()
     chosen = [workload for workload in workloads.MAIN if workload.name in arguments.parts]
 
-    with Server(None, None, **SETTINGS) as provider, Server(None, None, shared_preload_libraries="pg_inflow", **SETTINGS) as subscriber:
+    with (
+        Server(None, None, **SETTINGS) as provider,
+        Server(None, None, shared_preload_libraries="pg_inflow", **SETTINGS) as subscriber,
+    ):
         version = provider.database("postgres").value("SHOW server_version")
-        print(f"PostgreSQL {version}, {os.cpu_count()} cores. Wall / CPU seconds, the median of {arguments.rounds} rounds.")
+        print(
+            f"PostgreSQL {version}, {os.cpu_count()} cores. Wall / CPU seconds, the median of {arguments.rounds} rounds."
+        )
         results = catch_ups(provider, subscriber, chosen, arguments.rounds)
         if arguments.chart:
             arguments.chart.write_text(chart.draw({name: gain(costs) for name, costs in results.items()}))
@@ -100,8 +117,13 @@ def main() -> None:
         settings = SETTINGS | {"shared_preload_libraries": "pglogical"}
         with Server(None, None, **settings) as provider, Server(None, None, **settings) as subscriber:
             for workload in (each for each in chosen if each.name in WITH_PGLOGICAL):
-                cost = median_cost([catch_up.with_pglogical(provider, subscriber, workload) for _ in range(arguments.rounds)])
-                row(f"`{workload.name}` with pglogical", f"{shown(cost)}; ours is {cost.wall / results[workload.name][OURS].wall:.2f}× as fast")
+                cost = median_cost(
+                    [catch_up.with_pglogical(provider, subscriber, workload) for _ in range(arguments.rounds)]
+                )
+                row(
+                    f"`{workload.name}` with pglogical",
+                    f"{shown(cost)}; ours is {cost.wall / results[workload.name][OURS].wall:.2f}× as fast",
+                )
 
 
 main()

@@ -75,7 +75,11 @@ class Backlog:
         if not self.workload.copies:
             target.run(create)
         target.run("CHECKPOINT")
-        return until(target, create, copied) if self.workload.copies else until(target, enable, "SELECT EXISTS (TABLE finished)")
+        return (
+            until(target, create, copied)
+            if self.workload.copies
+            else until(target, enable, "SELECT EXISTS (TABLE finished)")
+        )
 
     def with_ours(self, target: Database, engine: str) -> tuple[Cost, str]:
         workload = self.workload
@@ -92,7 +96,9 @@ class Backlog:
         target.run(HAND_WRITTEN_INBOX if workload.logged else "SELECT")
         options = [] if workload.copies else ["create_slot = false", "copy_data = false", "enabled = false"]
         options += [f"binary = {engine == BINARY}", *["synchronous_commit = on"] * workload.durable]
-        create = f"CREATE SUBSCRIPTION run CONNECTION '{self.source.conninfo}' PUBLICATION pub WITH ({', '.join(options)})"
+        create = (
+            f"CREATE SUBSCRIPTION run CONNECTION '{self.source.conninfo}' PUBLICATION pub WITH ({', '.join(options)})"
+        )
         copied = "SELECT bool_and(srsubstate IN ('s', 'r')) FROM pg_subscription_rel"
         return self.timed(target, create, "ALTER SUBSCRIPTION run ENABLE", copied), "events"
 

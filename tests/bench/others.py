@@ -66,7 +66,10 @@ def verifying(provider: Server, subscriber: Server) -> Rows:
     create = link.statement("create_subscription", link.source.conninfo, "{pub}")
     copy = seconds(link.target, create, link.statement("wait_until_current"))
     link.target.run("ANALYZE t")
-    yield "`verify` of a million equal rows", f"{seconds(link.target, link.statement('verify')):.2f} s; their copy {copy:.2f} s"
+    yield (
+        "`verify` of a million equal rows",
+        f"{seconds(link.target, link.statement('verify')):.2f} s; their copy {copy:.2f} s",
+    )
     link.call("drop_subscription")
 
 
@@ -85,4 +88,7 @@ def writer(_provider: Server, subscriber: Server) -> Rows:
         session.execute("TRUNCATE t; SELECT through_writer(false, 1000); DELETE FROM t")
         before = private_megabytes(session.info.backend_pid)
         session.execute("SELECT through_writer(false, 500000), through_writer(true, 500000)")
-        yield "Memory after a million writes in one transaction", f"{private_megabytes(session.info.backend_pid) - before:+.1f} MB"
+        yield (
+            "Memory after a million writes in one transaction",
+            f"{private_megabytes(session.info.backend_pid) - before:+.1f} MB",
+        )

@@ -42,7 +42,9 @@ def consume(conninfo: str, loop: str, until: float) -> int:
 
 def filled(subscriber: Server, count: int) -> Database:
     db = subscriber.new_database()
-    db.run("CREATE EXTENSION pg_inflow", ordinary("source"), "SELECT inflow.enable_inbox('source')", rows(1000, "source"))
+    db.run(
+        "CREATE EXTENSION pg_inflow", ordinary("source"), "SELECT inflow.enable_inbox('source')", rows(1000, "source")
+    )
     # Events are multiplied in place, which is quicker than making a change for each.
     db.run(
         f"""INSERT INTO inflow.event_inbox (table_name, operation, new_data, row_key, row_hash)
@@ -65,7 +67,10 @@ def draining(_provider: Server, subscriber: Server) -> Rows:
                 times[loop].append(time.monotonic() - began)
                 db.drop()
         ours, plain = median(times["ours"]), median(times["plain"])
-        yield f"Draining 200,000 events, {workers} worker(s)", f"{ours:.2f} s; the plain loop {plain:.2f} s; {plain / ours:.2f}×"
+        yield (
+            f"Draining 200,000 events, {workers} worker(s)",
+            f"{ours:.2f} s; the plain loop {plain:.2f} s; {plain / ours:.2f}×",
+        )
 
 
 def claim_milliseconds(db: Database) -> str:
@@ -89,7 +94,11 @@ def claiming(_provider: Server, subscriber: Server) -> Rows:
     yield "…with the older half waiting for a retry", claim_milliseconds(db)
     db.drop()
     db = filled(subscriber, 120_000)
-    db.run("UPDATE inflow.event_inbox SET row_hash = 1 WHERE id <= 100000", "VACUUM", "SELECT inflow.fail_event(1, 'no', '1 hour')")
+    db.run(
+        "UPDATE inflow.event_inbox SET row_hash = 1 WHERE id <= 100000",
+        "VACUUM",
+        "SELECT inflow.fail_event(1, 'no', '1 hour')",
+    )
     yield "…with 100,000 behind one blocked row", claim_milliseconds(db)
 
 
@@ -102,5 +111,11 @@ def steady_flow(_provider: Server, subscriber: Server) -> Rows:
             for step in range(STEADY_SECONDS * 10):
                 producer.execute(f"UPDATE source SET quantity = {step} WHERE id % 5 = {step % 5}".encode())
                 time.sleep(max(0, end - STEADY_SECONDS + (step + 1) / 10 - time.time()))
-            rate, size = handled.get() / STEADY_SECONDS, db.value("SELECT pg_total_relation_size('inflow.event_inbox') >> 20")
-        yield f"2,000 events a second for a minute under an old snapshot, {loop}", f"{rate:,.0f} handled a second; {size} MB"
+            rate, size = (
+                handled.get() / STEADY_SECONDS,
+                db.value("SELECT pg_total_relation_size('inflow.event_inbox') >> 20"),
+            )
+        yield (
+            f"2,000 events a second for a minute under an old snapshot, {loop}",
+            f"{rate:,.0f} handled a second; {size} MB",
+        )

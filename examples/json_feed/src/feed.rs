@@ -37,7 +37,9 @@ pub fn apply_new_lines(session: &OriginSession, path: &str, go_on: impl Fn() -> 
 }
 
 fn apply(session: &OriginSession, line: &str, position: Lsn) -> Result<()> {
-    let invalid = |problem: String| Report::new(ERRCODE_INVALID_JSON_TEXT, format!("the line that ends at {position}: {problem}"));
+    let invalid = |problem: String| {
+        Report::new(ERRCODE_INVALID_JSON_TEXT, format!("the line that ends at {position}: {problem}"))
+    };
     let change: Change = serde_json::from_str(line).map_err(|error| invalid(error.to_string()))?;
     let time: TimestampWithTimeZone = change.at.parse().map_err(|_| invalid("\"at\" is no time".into()))?;
     session.set_transaction_origin(position, time)?;

@@ -73,7 +73,8 @@ pub fn check_connection_string(conninfo: &str, needs_password: bool) -> Result<(
             return Err(failure!(ERRCODE_SYNTAX_ERROR, hint, "invalid connection string syntax"));
         }
         for option in (0..).map(|at| &*options.add(at)).take_while(|option| !option.keyword.is_null()) {
-            has_password |= CStr::from_ptr(option.keyword) == c"password" && option.value.as_ref().is_some_and(|&c| c != 0);
+            has_password |=
+                CStr::from_ptr(option.keyword) == c"password" && option.value.as_ref().is_some_and(|&c| c != 0);
         }
         libpq::<unsafe extern "C" fn(*mut ConnectionOption)>(c"PQconninfoFree")(options);
     }
@@ -81,7 +82,8 @@ pub fn check_connection_string(conninfo: &str, needs_password: bool) -> Result<(
 }
 
 fn password_required() -> Error {
-    let hint = "A role that is no superuser must put a password in the connection string, and the provider must ask for it.";
+    let hint =
+        "A role that is no superuser must put a password in the connection string, and the provider must ask for it.";
     failure!(ERRCODE_S_R_E_PROHIBITED_SQL_STATEMENT_ATTEMPTED, hint, "password is required")
 }
 
@@ -148,9 +150,11 @@ impl Connection {
         }
         let connection = Connection { raw, library, socket: None };
         // SAFETY: in the versions that do not check this themselves, the library's struct starts with libpq's.
-        let unchecked = needs_password && compat::MAJOR < 16 && unsafe {
-            libpq::<unsafe extern "C" fn(*mut c_void) -> c_int>(c"PQconnectionUsedPassword")(*raw.cast()) == 0
-        };
+        let unchecked = needs_password
+            && compat::MAJOR < 16
+            && unsafe {
+                libpq::<unsafe extern "C" fn(*mut c_void) -> c_int>(c"PQconnectionUsedPassword")(*raw.cast()) == 0
+            };
         if unchecked { Err(password_required()) } else { Ok(connection) }
     }
 
@@ -158,28 +162,33 @@ impl Connection {
     pub fn run(&mut self, command: &str, width: usize, limit: Option<Duration>) -> Result<Vec<Vec<Option<Vec<u8>>>>> {
         let (exec, types) = (self.library.walrcv_exec.expect(FILLED_IN), vec![pg_sys::TEXTOID; width]);
         // SAFETY: there is a transaction, which the library needs for rows. They are copied before their memory goes.
-        transaction::ensure(|| memory::scratch(|| unsafe {
-            let command = text::to_server_c(command)?;
-            let result = &*within(limit, || guarded(|| exec(self.raw, command.as_ptr(), width as c_int, types.as_ptr())))?;
-            if result.status == WalRcvExecStatus::WALRCV_ERROR {
-                let lost = pgrx::PgSqlErrorCode::ERRCODE_CONNECTION_FAILURE.into();
-                let sqlstate = if result.sqlstate == 0 { lost } else { SqlState::unpack(result.sqlstate) };
-                let report = Report::new(sqlstate, format!("the provider said: {}", libpq_message(result.err)));
-                return Err(report.hint("The provider's log may say more.").into());
-            }
-            let mut rows = Vec::new();
-            if !result.tuplestore.is_null() {
-                let slot = pg_sys::MakeSingleTupleTableSlot(result.tupledesc, &pg_sys::TTSOpsMinimalTuple);
-                while pg_sys::tuplestore_gettupleslot(result.tuplestore, true, false, slot) {
-                    pg_sys::slot_getallattrs(slot);
-                    let value = |at| crate::pg::table::value_of(slot, at).map(|datum| memory::varlena_bytes(datum).to_vec());
-                    rows.push((0..width).map(value).collect());
+        transaction::ensure(|| {
+            memory::scratch(|| unsafe {
+                let command = text::to_server_c(command)?;
+                let result =
+                    &*within(limit, || guarded(|| exec(self.raw, command.as_ptr(), width as c_int, types.as_ptr())))?;
+                if result.status == WalRcvExecStatus::WALRCV_ERROR {
+                    let lost = pgrx::PgSqlErrorCode::ERRCODE_CONNECTION_FAILURE.into();
+                    let sqlstate = if result.sqlstate == 0 { lost } else { SqlState::unpack(result.sqlstate) };
+                    let report = Report::new(sqlstate, format!("the provider said: {}", libpq_message(result.err)));
+                    return Err(report.hint("The provider's log may say more.").into());
                 }
-                pg_sys::ExecDropSingleTupleTableSlot(slot);
-                pg_sys::tuplestore_end(result.tuplestore);
-            }
-            Ok(rows)
-        }))
+                let mut rows = Vec::new();
+                if !result.tuplestore.is_null() {
+                    let slot = pg_sys::MakeSingleTupleTableSlot(result.tupledesc, &pg_sys::TTSOpsMinimalTuple);
+                    while pg_sys::tuplestore_gettupleslot(result.tuplestore, true, false, slot) {
+                        pg_sys::slot_getallattrs(slot);
+                        let value = |at| {
+                            crate::pg::table::value_of(slot, at).map(|datum| memory::varlena_bytes(datum).to_vec())
+                        };
+                        rows.push((0..width).map(value).collect());
+                    }
+                    pg_sys::ExecDropSingleTupleTableSlot(slot);
+                    pg_sys::tuplestore_end(result.tuplestore);
+                }
+                Ok(rows)
+            })
+        })
     }
 
     /// Never waits for data. It raises an error if the connection is lost.

@@ -42,7 +42,11 @@ pub unsafe fn run(info: FunctionCallInfo, body: fn(&mut Call) -> Result<Reply>) 
             Reply::Value(None) => (*info).isnull = true,
             Reply::Value(Some(value)) => {
                 let (mut input, mut parameter) = Default::default();
-                pg_sys::getTypeInputInfo(pg_sys::get_func_rettype((*(*info).flinfo).fn_oid), &mut input, &mut parameter);
+                pg_sys::getTypeInputInfo(
+                    pg_sys::get_func_rettype((*(*info).flinfo).fn_oid),
+                    &mut input,
+                    &mut parameter,
+                );
                 let value = pg_sys::pstrdup(text::to_server_c(&value)?.as_ptr());
                 return Ok(pg_sys::OidInputFunctionCall(input, value, parameter, -1));
             }
@@ -53,7 +57,8 @@ pub unsafe fn run(info: FunctionCallInfo, body: fn(&mut Call) -> Result<Reply>) 
                     assert_eq!(row.len(), (*row_type).natts as usize, "the function's SQL declares other columns");
                     let row = row.iter().map(|value| value.as_deref().map(text::to_server_c).transpose());
                     let row = row.collect::<Result<Vec<_>>>()?;
-                    let mut values: Vec<_> = row.iter().map(|v| v.as_ref().map_or(null_mut(), |v| v.as_ptr().cast_mut())).collect();
+                    let mut values: Vec<_> =
+                        row.iter().map(|v| v.as_ref().map_or(null_mut(), |v| v.as_ptr().cast_mut())).collect();
                     pg_sys::tuplestore_puttuple(store, pg_sys::BuildTupleFromCStrings(inputs, values.as_mut_ptr()));
                 }
             }
@@ -66,7 +71,11 @@ impl Call {
     /// An OID is a number, and an interval or a time is microseconds. Only an `Option` takes NULL.
     pub fn get<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
         T::deserialize(self.arguments.get(name).unwrap_or(&Value::Null)).map_err(|_| {
-            failure!(ERRCODE_NULL_VALUE_NOT_ALLOWED, "Pass a value.", "argument \"{name}\" must not be null, or hold a null")
+            failure!(
+                ERRCODE_NULL_VALUE_NOT_ALLOWED,
+                "Pass a value.",
+                "argument \"{name}\" must not be null, or hold a null"
+            )
         })
     }
 
@@ -88,10 +97,15 @@ impl Call {
         unsafe {
             let (store, declared) = self.begin_rows()?;
             spi::execute(sql, parameters, spi::Plan::Keep, |actual, rows, _| {
-                let types = |of: pg_sys::TupleDesc| (0..(*of).natts as usize).map(move |at| compat::attribute(of, at).atttypid);
+                let types =
+                    |of: pg_sys::TupleDesc| (0..(*of).natts as usize).map(move |at| compat::attribute(of, at).atttypid);
                 if actual.is_null() || !types(actual).eq(types(declared)) {
                     let hint = "Do not change the columns of an inbox.";
-                    return Err(failure!(ERRCODE_DATATYPE_MISMATCH, hint, "the rows do not match the function's result type"));
+                    return Err(failure!(
+                        ERRCODE_DATATYPE_MISMATCH,
+                        hint,
+                        "the rows do not match the function's result type"
+                    ));
                 }
                 rows.iter().for_each(|&row| pg_sys::tuplestore_puttuple(store, row));
                 Ok(Reply::Nothing)
@@ -104,9 +118,14 @@ impl Call {
         unsafe {
             let materialize = pg_sys::SetFunctionReturnMode::SFRM_Materialize;
             let result = (*self.info).resultinfo.cast::<pg_sys::ReturnSetInfo>().as_mut();
-            let result = result.filter(|r| r.type_ == NodeTag::T_ReturnSetInfo && r.allowedModes & materialize as c_int != 0);
+            let result =
+                result.filter(|r| r.type_ == NodeTag::T_ReturnSetInfo && r.allowedModes & materialize as c_int != 0);
             let Some(result) = result else {
-                return Err(failure!(ERRCODE_FEATURE_NOT_SUPPORTED, "Call it in FROM.", "this context cannot accept a set"));
+                return Err(failure!(
+                    ERRCODE_FEATURE_NOT_SUPPORTED,
+                    "Call it in FROM.",
+                    "this context cannot accept a set"
+                ));
             };
             let _query = memory::Switched::to((*result.econtext).ecxt_per_query_memory);
             pg_sys::get_call_result_type(self.info, null_mut(), &mut result.setDesc);
@@ -126,7 +145,8 @@ unsafe fn read_arguments(info: FunctionCallInfo) -> Map<String, Value> {
         if values.is_empty() {
             return Map::new();
         }
-        let row = pg_sys::SearchSysCache1(pg_sys::SysCacheIdentifier::PROCOID as c_int, (*(*info).flinfo).fn_oid.into());
+        let row =
+            pg_sys::SearchSysCache1(pg_sys::SysCacheIdentifier::PROCOID as c_int, (*(*info).flinfo).fn_oid.into());
         assert!(!row.is_null(), "the function was dropped");
         let (mut types, mut names, mut modes) = (null_mut(), null_mut(), null_mut());
         let count = pg_sys::get_func_arg_info(row, &mut types, &mut names, &mut modes);
@@ -159,7 +179,16 @@ unsafe fn to_value(datum: Datum, data_type: Oid) -> Value {
                 let (element, mut length, mut by_value, mut align) = ((*array).elemtype, 0, false, 0);
                 pg_sys::get_typlenbyvalalign(element, &mut length, &mut by_value, &mut align);
                 let (mut values, mut nulls, mut count) = (null_mut(), null_mut(), 0);
-                pg_sys::deconstruct_array(array, element, length.into(), by_value, align, &mut values, &mut nulls, &mut count);
+                pg_sys::deconstruct_array(
+                    array,
+                    element,
+                    length.into(),
+                    by_value,
+                    align,
+                    &mut values,
+                    &mut nulls,
+                    &mut count,
+                );
                 let items = memory::slice(values, count).iter().zip(memory::slice(nulls, count));
                 items.map(|(&value, &null)| if null { Value::Null } else { to_value(value, element) }).collect()
             }

@@ -74,7 +74,13 @@ unsafe extern "C-unwind" fn on_startup() {
 }
 
 #[pgrx::pg_guard]
-unsafe extern "C-unwind" fn on_access(access: ObjectAccessType::Type, class: Oid, object: Oid, part: c_int, argument: *mut c_void) {
+unsafe extern "C-unwind" fn on_access(
+    access: ObjectAccessType::Type,
+    class: Oid,
+    object: Oid,
+    part: c_int,
+    argument: *mut c_void,
+) {
     // SAFETY: the arguments are passed on as they came. An extension that is being dropped still has its name.
     let dropping = unsafe {
         if let Some(previous) = hooks().previous_access {

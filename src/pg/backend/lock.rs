@@ -31,7 +31,9 @@ impl Lock {
         };
         assert!(crate::pg::transaction::is_active());
         // SAFETY: there is a transaction, and the tag is that of an advisory lock.
-        unsafe { pg_sys::LockAcquire(&tag, mode as c_int, for_session, !wait) != LockAcquireResult::LOCKACQUIRE_NOT_AVAIL }
+        unsafe {
+            pg_sys::LockAcquire(&tag, mode as c_int, for_session, !wait) != LockAcquireResult::LOCKACQUIRE_NOT_AVAIL
+        }
     }
 
     pub fn share_for_session(self) {

@@ -109,7 +109,9 @@ pub fn connect(database: Option<Oid>, role: Option<Oid>) {
 pub fn pin_setting(name: &str, value: &str) -> Result<()> {
     let (name, value) = (text::to_server_c(name)?, text::to_server_c(value)?);
     // SAFETY: the server copies both strings.
-    unsafe { pg_sys::SetConfigOption(name.as_ptr(), value.as_ptr(), GucContext::PGC_SUSET, pg_sys::GucSource::PGC_S_OVERRIDE) };
+    unsafe {
+        pg_sys::SetConfigOption(name.as_ptr(), value.as_ptr(), GucContext::PGC_SUSET, pg_sys::GucSource::PGC_S_OVERRIDE)
+    };
     Ok(())
 }
 
@@ -139,7 +141,9 @@ pub fn wait(limit: Duration, socket: Option<c_int>) {
     // SAFETY: the latch is this process's own.
     unsafe {
         let happened = match socket {
-            Some(socket) => pg_sys::WaitLatchOrSocket(pg_sys::MyLatch, events, socket, milliseconds, pg_sys::PG_WAIT_EXTENSION),
+            Some(socket) => {
+                pg_sys::WaitLatchOrSocket(pg_sys::MyLatch, events, socket, milliseconds, pg_sys::PG_WAIT_EXTENSION)
+            }
             None => pg_sys::WaitLatch(pg_sys::MyLatch, events, milliseconds, pg_sys::PG_WAIT_EXTENSION),
         };
         if happened & pg_sys::WL_LATCH_SET as c_int != 0 {

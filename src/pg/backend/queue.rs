@@ -51,13 +51,22 @@ pub struct Queue {
 /// Opens an inbox for `work`. The caller must have checked that the user may read and update it.
 pub fn read<T>(inbox: Oid, work: impl FnOnce(&mut Queue) -> T) -> Result<T> {
     transaction::require_writable("claim events")?;
-    let damaged = || failure!(ERRCODE_WRONG_OBJECT_TYPE, "Make it again with inflow.create_inbox.", "the inbox lacks a column or an index");
+    let damaged = || {
+        failure!(
+            ERRCODE_WRONG_OBJECT_TYPE,
+            "Make it again with inflow.create_inbox.",
+            "the inbox lacks a column or an index"
+        )
+    };
     // SAFETY: there is a transaction. The columns' types are checked before any is read. What is opened is closed on
     // each path that returns, and by the rollback otherwise.
     memory::scratch(|| unsafe {
         let table = pg_sys::table_open(inbox, LOCK);
         let numbers = COLUMNS.map(|(name, _)| pg_sys::get_attnum(inbox, name.as_ptr()));
-        let typed = numbers.iter().zip(COLUMNS).all(|(&number, (_, wanted))| number > 0 && pg_sys::get_atttype(inbox, number) == wanted);
+        let typed = numbers
+            .iter()
+            .zip(COLUMNS)
+            .all(|(&number, (_, wanted))| number > 0 && pg_sys::get_atttype(inbox, number) == wanted);
         let indexes: Vec<Relation> = memory::oids(pg_sys::RelationGetIndexList(table))
             .into_iter()
             .map(|index| pg_sys::index_open(index, pg_sys::AccessShareLock as c_int))
@@ -66,7 +75,10 @@ pub fn read<T>(inbox: Oid, work: impl FnOnce(&mut Queue) -> T) -> Result<T> {
             indexes.iter().copied().find(|&index| {
                 let form = &*(*index).rd_index;
                 let is_btree = (*(*index).rd_rel).relam == pg_sys::BTREE_AM_OID;
-                is_btree && form.indisvalid && *form.indkey.values.as_ptr() == number && !pg_sys::RelationGetIndexPredicate(index).is_null()
+                is_btree
+                    && form.indisvalid
+                    && *form.indkey.values.as_ptr() == number
+                    && !pg_sys::RelationGetIndexPredicate(index).is_null()
             })
         };
         let plain = (*(*table).rd_rel).relkind as u8 == pg_sys::RELKIND_RELATION;
@@ -74,10 +86,13 @@ pub fn read<T>(inbox: Oid, work: impl FnOnce(&mut Queue) -> T) -> Result<T> {
             [Some(ready), Some(by_row), Some(by_old_row)] if typed && plain => {
                 pg_sys::CommandCounterIncrement();
                 let snapshot = pg_sys::RegisterSnapshot(pg_sys::GetLatestSnapshot());
-                let scans = [ready, by_row, by_old_row].map(|index| compat::begin_index_scan(table, index, snapshot, 2));
+                let scans =
+                    [ready, by_row, by_old_row].map(|index| compat::begin_index_scan(table, index, snapshot, 2));
                 let slot = pg_sys::table_slot_create(table, null_mut());
                 let mut queue = Queue { table, snapshot, slot, attributes: numbers.map(|n| n as usize - 1), scans };
-                for index in [Index::Ready, Index::HeldByRow, Index::HeldByOldRow] { queue.seek(index, i64::MIN..=i64::MAX); }
+                for index in [Index::Ready, Index::HeldByRow, Index::HeldByOldRow] {
+                    queue.seek(index, i64::MIN..=i64::MAX);
+                }
                 let result = work(&mut queue);
                 pg_sys::ExecDropSingleTupleTableSlot(slot);
                 scans.into_iter().for_each(|scan| pg_sys::index_endscan(scan));
@@ -120,7 +135,14 @@ impl Queue {
             let [id, row_hash, old_row_hash, available_at, hold] =
                 self.attributes.map(|at| value_of(self.slot, at).map(|datum| datum.value() as i64));
             let (id, available_at) = (id.unwrap_or_default(), available_at.unwrap_or(i64::MIN));
-            Some(Entry { id, row_hash, old_row_hash, available_at, hold: hold.map(|hold| hold as u8), place: (*self.slot).tts_tid })
+            Some(Entry {
+                id,
+                row_hash,
+                old_row_hash,
+                available_at,
+                hold: hold.map(|hold| hold as u8),
+                place: (*self.slot).tts_tid,
+            })
         }
     }
 
@@ -131,8 +153,17 @@ impl Queue {
         // SAFETY: the snapshot sees the row at this place, so it is still there.
         unsafe {
             let command = pg_sys::GetCurrentCommandId(true);
-            pg_sys::table_tuple_lock(self.table, &mut place, self.snapshot, self.slot, command, mode, skip, 0, &mut failure)
-                == pg_sys::TM_Result::TM_Ok
+            pg_sys::table_tuple_lock(
+                self.table,
+                &mut place,
+                self.snapshot,
+                self.slot,
+                command,
+                mode,
+                skip,
+                0,
+                &mut failure,
+            ) == pg_sys::TM_Result::TM_Ok
         }
     }
 }

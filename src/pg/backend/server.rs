@@ -166,7 +166,8 @@ pub fn is_built_in_copy() -> bool {
         // Its name ends in "for subscription 16394 sync 16385".
         let name = CStr::from_ptr((*pg_sys::MyBgworkerEntry).bgw_name.as_ptr()).to_string_lossy();
         let mut words = name.rsplit(' ').map(|word| word.parse::<u32>().map(Oid::from).map_err(|_| word));
-        let (Some(Ok(table)), Some(Err("sync")), Some(Ok(subscription))) = (words.next(), words.next(), words.next()) else {
+        let (Some(Ok(table)), Some(Err("sync")), Some(Ok(subscription))) = (words.next(), words.next(), words.next())
+        else {
             return false;
         };
         memory::scratch(|| sys::GetSubscriptionRelState(subscription, table, &mut 0) as u8 == b'd')

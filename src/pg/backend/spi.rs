@@ -153,7 +153,12 @@ pub fn decode<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
     serde_json::from_str(&json).or_else(lone_column).map_err(|error: serde_json::Error| {
         let hint = "If this persists, the extension's tables or the connection are damaged.";
         // The error's own text could quote a password.
-        failure!(ERRCODE_PROTOCOL_VIOLATION, hint, "a query's result has an unexpected form at column {}", error.column())
+        failure!(
+            ERRCODE_PROTOCOL_VIOLATION,
+            hint,
+            "a query's result has an unexpected form at column {}",
+            error.column()
+        )
     })
 }
 

@@ -70,7 +70,8 @@ impl<'a> TriggerCall<'a> {
         // SAFETY: the trigger's table is open.
         unsafe {
             let table = &*self.0.tg_relation;
-            let above = if (*table.rd_rel).relispartition { sys::get_partition_ancestors(table.rd_id) } else { null_mut() };
+            let above =
+                if (*table.rd_rel).relispartition { sys::get_partition_ancestors(table.rd_id) } else { null_mut() };
             [vec![table.rd_id], memory::oids(above)].concat()
         }
     }
@@ -85,7 +86,9 @@ impl<'a> TriggerCall<'a> {
         };
         // SAFETY: a row trigger's slots hold rows of its table's type, which is checked to be the encoder's.
         unsafe {
-            assert!(self.is_after_each_change() && attribute_types(self.0.tg_relation).eq(encoder.types.iter().copied()));
+            assert!(
+                self.is_after_each_change() && attribute_types(self.0.tg_relation).eq(encoder.types.iter().copied())
+            );
             rows.map(|row| {
                 pg_sys::slot_getallattrs(row?);
                 Some(if encoder.has_virtual { with_virtual_columns(self.0.tg_relation, row?) } else { row? })
@@ -96,7 +99,9 @@ impl<'a> TriggerCall<'a> {
 
 unsafe fn attribute_types(table: pg_sys::Relation) -> impl Iterator<Item = Oid> {
     // SAFETY: the caller keeps `table` open while it uses the result.
-    unsafe { (0..(*(*table).rd_att).natts as usize).map(move |index| compat::attribute((*table).rd_att, index).atttypid) }
+    unsafe {
+        (0..(*(*table).rd_att).natts as usize).map(move |index| compat::attribute((*table).rd_att, index).atttypid)
+    }
 }
 
 /// Triggers see virtual generated columns as NULL, while `to_jsonb` of a row shows their values.
@@ -104,7 +109,8 @@ unsafe fn with_virtual_columns(table: pg_sys::Relation, row: *mut TupleTableSlot
     // SAFETY: the caller passes a row of the open table. The copy and all that fills it live in the current context.
     unsafe {
         let row_type = pg_sys::CreateTupleDescCopy((*table).rd_att);
-        let (copy, context) = (pg_sys::MakeTupleTableSlot(row_type, &pg_sys::TTSOpsVirtual), pg_sys::CreateStandaloneExprContext());
+        let (copy, context) =
+            (pg_sys::MakeTupleTableSlot(row_type, &pg_sys::TTSOpsVirtual), pg_sys::CreateStandaloneExprContext());
         (*context).ecxt_scantuple = row;
         for index in 0..(*row_type).natts as usize {
             let (expression, is_null) = (compat::virtual_column(table, index), (*copy).tts_isnull.add(index));
@@ -176,7 +182,8 @@ impl ChangeEncoder {
                 let data_type = pg_sys::getBaseType(attribute.atttypid);
                 let entry = pg_sys::lookup_type_cache(data_type, pg_sys::TYPECACHE_HASH_EXTENDED_PROC_FINFO as c_int);
                 let stable = data_type.to_u32() < pg_sys::FirstNormalObjectId
-                    || ((*entry).typtype as u8 == pg_sys::TYPTYPE_BASE && pg_sys::get_element_type(data_type) == pg_sys::InvalidOid);
+                    || ((*entry).typtype as u8 == pg_sys::TYPTYPE_BASE
+                        && pg_sys::get_element_type(data_type) == pg_sys::InvalidOid);
                 let hash = &raw mut (*entry).hash_extended_proc_finfo;
                 let hash = (stable && (*hash).fn_oid != pg_sys::InvalidOid).then_some(hash);
                 KeyPart { index, data_type, collation: attribute.attcollation, hash }
@@ -236,8 +243,12 @@ impl KeyPart {
         unsafe {
             match (value_of(row, self.index), self.hash.filter(|&hash| (*hash).fn_oid != pg_sys::InvalidOid)) {
                 (None, _) => 0,
-                (Some(value), Some(hash)) => pg_sys::FunctionCall2Coll(hash, self.collation, value, Datum::from(seed)).value() as u64,
-                (Some(value), None) => stable_hash(CStr::from_ptr(table::text_form(self.data_type, value)).to_bytes(), seed),
+                (Some(value), Some(hash)) => {
+                    pg_sys::FunctionCall2Coll(hash, self.collation, value, Datum::from(seed)).value() as u64
+                }
+                (Some(value), None) => {
+                    stable_hash(CStr::from_ptr(table::text_form(self.data_type, value)).to_bytes(), seed)
+                }
             }
         }
     }

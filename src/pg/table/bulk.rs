@@ -142,7 +142,8 @@ impl Executor {
             let lock = pg_sys::RowExclusiveLock as c_int;
             pg_sys::addRangeTableEntryForRelation(parse, table, lock, null_mut(), false, false);
             let names = memory::pointer_list(names.iter().map(|name| pg_sys::makeString(name.as_ptr().cast_mut())));
-            let copy = pg_sys::BeginCopyFrom(parse, table, null_mut(), null(), false, Some(read_feed), names, null_mut());
+            let copy =
+                pg_sys::BeginCopyFrom(parse, table, null_mut(), null(), false, Some(read_feed), names, null_mut());
             let rows = pg_sys::CopyFrom(copy);
             pg_sys::EndCopyFrom(copy);
             Ok(rows)
@@ -172,7 +173,8 @@ pub fn truncate(tables: &[Oid], restart_identity: bool, as_table_owner: bool) ->
             pg_sys::relation_close(table, pg_sys::NoLock as c_int);
             allowed?;
             pg_sys::LockRelationOid(oid, LOCK);
-            let members = if partitioned { memory::oids(sys::find_all_inheritors(oid, LOCK, null_mut())) } else { vec![oid] };
+            let members =
+                if partitioned { memory::oids(sys::find_all_inheritors(oid, LOCK, null_mut())) } else { vec![oid] };
             members.into_iter().try_for_each(|member| {
                 if opened.iter().all(|&table| (*table).rd_id != member) {
                     opened.push(pg_sys::relation_open(member, LOCK));
@@ -187,7 +189,8 @@ pub fn truncate(tables: &[Oid], restart_identity: bool, as_table_owner: bool) ->
                 memory::oid_list(opened.iter().filter(|&&table| wanted(table)).map(|&table| (*table).rd_id))
             };
             let decoded = pg_sys::wal_level >= pg_sys::WalLevel::WAL_LEVEL_LOGICAL as c_int;
-            let logged = oids(&|table| decoded && (*(*table).rd_rel).relpersistence as u8 == pg_sys::RELPERSISTENCE_PERMANENT);
+            let logged =
+                oids(&|table| decoded && (*(*table).rd_rel).relpersistence as u8 == pg_sys::RELPERSISTENCE_PERMANENT);
             let all = oids(&|_| true);
             let _user = if as_table_owner && compat::MAJOR < 16 { owner_for_triggers(&opened)? } else { None };
             if !opened.is_empty() {
@@ -206,7 +209,8 @@ pub fn truncate(tables: &[Oid], restart_identity: bool, as_table_owner: bool) ->
 unsafe fn owner_for_triggers(tables: &[pg_sys::Relation]) -> Result<Option<Impersonation>> {
     // SAFETY: the caller has the tables open.
     unsafe {
-        let is_truncate = |trigger: &pg_sys::Trigger| u32::from(trigger.tgtype as u16) & pg_sys::TRIGGER_TYPE_TRUNCATE != 0;
+        let is_truncate =
+            |trigger: &pg_sys::Trigger| u32::from(trigger.tgtype as u16) & pg_sys::TRIGGER_TYPE_TRUNCATE != 0;
         let mut triggered = tables.iter().filter(|&&table| facts::firing_triggers(table).any(is_truncate));
         let Some(&first) = triggered.next() else { return Ok(None) };
         let owner = (*(*first).rd_rel).relowner;

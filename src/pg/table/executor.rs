@@ -595,8 +595,12 @@ impl Executor {
             leaf.compute_generated(CmdType::CMD_INSERT);
             let mut rows: Vec<StoredRow> = Vec::new();
             for unique in leaf.unique_indexes() {
-                while let Some(other) = compat::index_conflict(leaf.target, leaf.new, leaf.estate, memory::oid_list([unique])) {
-                    if lookup::fetch(leaf, lookup::place_of(other), &raw mut pg_sys::SnapshotSelfData) && leaf.lock_found() {
+                while let Some(other) =
+                    compat::index_conflict(leaf.target, leaf.new, leaf.estate, memory::oid_list([unique]))
+                {
+                    if lookup::fetch(leaf, lookup::place_of(other), &raw mut pg_sys::SnapshotSelfData)
+                        && leaf.lock_found()
+                    {
                         let row = StoredRow::read(leaf, &self.facts.descriptor);
                         if !rows.iter().chain(replacing).any(|known| known.is_same_row(&row)) {
                             rows.push(row);
@@ -638,7 +642,8 @@ pub(super) unsafe fn check_access(table: pg_sys::Relation, (bits, privilege): Pr
         if bits != 0 && pg_sys::pg_class_aclcheck(oid, user, bits as AclMode) != pg_sys::AclResult::ACLCHECK_OK {
             return Err(Error::PermissionDenied { table: facts::name_of(table), privilege });
         }
-        if pg_sys::check_enable_rls(oid, pg_sys::InvalidOid, true) == pg_sys::CheckEnableRlsResult::RLS_ENABLED as c_int {
+        if pg_sys::check_enable_rls(oid, pg_sys::InvalidOid, true) == pg_sys::CheckEnableRlsResult::RLS_ENABLED as c_int
+        {
             return Err(Error::RowSecurity { table: facts::name_of(table), user: user::name(user) });
         }
     }

@@ -92,7 +92,8 @@ pub fn find_by_name(schema: &str, name: &str) -> Result<Oid> {
     let oid = fits.then(|| unsafe {
         pg_sys::get_relname_relid(c_name.as_ptr(), pg_sys::LookupExplicitNamespace(c_schema.as_ptr(), true))
     });
-    oid.filter(|&oid| oid != pg_sys::InvalidOid).ok_or_else(|| Error::UndefinedTable { table: format!("{schema}.{name}") })
+    oid.filter(|&oid| oid != pg_sys::InvalidOid)
+        .ok_or_else(|| Error::UndefinedTable { table: format!("{schema}.{name}") })
 }
 
 /// # Safety
@@ -170,7 +171,8 @@ pub unsafe fn key_index(table: Relation) -> Option<(Oid, Vec<usize>)> {
 /// `index` must stay open while the result is used.
 pub(super) unsafe fn key_attributes(index: Relation) -> impl Iterator<Item = Option<usize>> {
     // SAFETY: by the caller's promise.
-    let numbers = unsafe { memory::slice((*(*index).rd_index).indkey.values.as_ptr(), (*(*index).rd_index).indnkeyatts) };
+    let numbers =
+        unsafe { memory::slice((*(*index).rd_index).indkey.values.as_ptr(), (*(*index).rd_index).indnkeyatts) };
     numbers.iter().map(|&number| usize::try_from(number - 1).ok())
 }
 
@@ -248,7 +250,8 @@ unsafe fn add_traits(table: Relation, traits: &mut Traits) {
             }
         }
         traits.unlogged |= (*(*table).rd_rel).relpersistence as u8 != pg_sys::RELPERSISTENCE_PERMANENT;
-        traits.has_checks |= (*(*table).rd_att).constr.as_ref().is_some_and(|c| c.num_check > 0 || c.has_generated_stored);
+        traits.has_checks |=
+            (*(*table).rd_att).constr.as_ref().is_some_and(|c| c.num_check > 0 || c.has_generated_stored);
         traits.calls_user_code |= purity::table_calls_user_code(table);
         let key = key_index(table).map(|(oid, _)| oid);
         for oid in memory::oids(pg_sys::RelationGetIndexList(table)) {

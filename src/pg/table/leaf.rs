@@ -97,7 +97,11 @@ impl Leaf {
                 estate,
                 target,
                 attributes,
-                new: pg_sys::ExecAllocTableSlot(&raw mut (*estate).es_tupleTable, (*table).rd_att, &pg_sys::TTSOpsVirtual),
+                new: pg_sys::ExecAllocTableSlot(
+                    &raw mut (*estate).es_tupleTable,
+                    (*table).rd_att,
+                    &pg_sys::TTSOpsVirtual,
+                ),
                 found: pg_sys::table_slot_create(table, &raw mut (*estate).es_tupleTable),
                 lookup: None,
                 purpose: cares.then_some(purpose),
@@ -270,8 +274,17 @@ impl Leaf {
             let (mode, wait) = (pg_sys::LockTupleMode::LockTupleExclusive, pg_sys::LockWaitPolicy::LockWaitBlock);
             let command = self.command_that_sees_found();
             let snapshot = pg_sys::GetActiveSnapshot();
-            let result =
-                pg_sys::table_tuple_lock(self.table, &mut place, snapshot, self.found, command, mode, wait, 0, &mut failure);
+            let result = pg_sys::table_tuple_lock(
+                self.table,
+                &mut place,
+                snapshot,
+                self.found,
+                command,
+                mode,
+                wait,
+                0,
+                &mut failure,
+            );
             succeeded(result)
         }
     }
@@ -363,7 +376,8 @@ impl Leaf {
             pg_sys::CheckCmdReplicaIdentity(self.table, CmdType::CMD_DELETE);
             let (mut old, command) = ((*self.found).tts_tid, self.command_that_sees_found());
             let (snapshot, failure) = ((*self.estate).es_snapshot, &mut pg_sys::TM_FailureData::default());
-            let result = pg_sys::table_tuple_delete(self.table, &mut old, command, snapshot, null_mut(), true, failure, false);
+            let result =
+                pg_sys::table_tuple_delete(self.table, &mut old, command, snapshot, null_mut(), true, failure, false);
             if succeeded(result) && self.triggers().is_some() {
                 (*self.estate).es_output_cid = command;
                 compat::after_delete(self.estate, self.target, &mut old);

@@ -25,7 +25,6 @@ pub struct Lookup {
 }
 
 struct IndexScan {
-
     scan: pg_sys::IndexScanDesc,
     keys: Vec<pg_sys::ScanKeyData>,
     /// The descriptor's position for each of `keys`.
@@ -64,7 +63,6 @@ impl Lookup {
                 fits.then_some(((rank, whole && form.indisunique, positions.len()), index, positions))
             });
             let index = usable.max_by_key(|(merit, ..)| *merit).map(|((rank, ..), index, positions)| IndexScan {
-
                 scan: compat::begin_index_scan(leaf.table, index, dirty, positions.len() as c_int),
                 keys: (0..positions.len()).map(|column| equality_key(index, column)).collect(),
                 positions,
@@ -104,7 +102,8 @@ impl Lookup {
         let IndexScan { scan, keys, positions, .. } = self.index.as_mut().expect("the caller saw an index");
         for (scan_key, &position) in keys.iter_mut().zip(&*positions) {
             scan_key.sk_argument = key[position].unwrap_or(pg_sys::Datum::null());
-            scan_key.sk_flags = if key[position].is_some() { 0 } else { pg_sys::SK_ISNULL | pg_sys::SK_SEARCHNULL } as c_int;
+            scan_key.sk_flags =
+                if key[position].is_some() { 0 } else { pg_sys::SK_ISNULL | pg_sys::SK_SEARCHNULL } as c_int;
         }
         // SAFETY: see the module. A scan allocates for its own later use, so it runs in the lasting context.
         unsafe {
@@ -148,7 +147,8 @@ impl Lookup {
             if hints.is_built() {
                 let hash = self.hash(leaf.found, |column| key[column.0]);
                 while let Some(place) = hints.take(hash) {
-                    if place.0 < blocks && fetch(leaf, place, self.dirty) && self.matches(leaf.found, key, Match::Same) {
+                    if place.0 < blocks && fetch(leaf, place, self.dirty) && self.matches(leaf.found, key, Match::Same)
+                    {
                         return true;
                     }
                 }
@@ -241,7 +241,9 @@ fn by_value_bits(datum: pg_sys::Datum, length: i16) -> u64 {
 unsafe fn are_equal(attribute: &pg_sys::FormData_pg_attribute, left: pg_sys::Datum, right: pg_sys::Datum) -> bool {
     // SAFETY: the caller passes two values of the attribute's type.
     unsafe {
-        let equality = &raw mut (*pg_sys::lookup_type_cache(attribute.atttypid, pg_sys::TYPECACHE_EQ_OPR_FINFO as c_int)).eq_opr_finfo;
+        let equality =
+            &raw mut (*pg_sys::lookup_type_cache(attribute.atttypid, pg_sys::TYPECACHE_EQ_OPR_FINFO as c_int))
+                .eq_opr_finfo;
         if (*equality).fn_oid != pg_sys::InvalidOid {
             return pg_sys::FunctionCall2Coll(equality, attribute.attcollation, left, right).value() as u8 != 0;
         }

@@ -23,8 +23,8 @@ pub use bulk::truncate;
 pub use cells::Cells;
 pub use descriptor::{Column, Descriptor};
 pub use executor::{Locator, Modification, Options, Outcome};
-#[cfg(feature = "extension")]
-pub(super) use {facts::key_index, leaf::value_of, stored::text_form};
 pub use facts::{Traits, find_by_name};
 pub use session::Session;
 pub use stored::{Authorship, StoredRow};
+#[cfg(feature = "extension")]
+pub(super) use {facts::key_index, leaf::value_of, stored::text_form};

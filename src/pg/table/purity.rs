@@ -61,7 +61,8 @@ unsafe fn data_type(oid: Oid) -> bool {
             pg_sys::TYPTYPE_DOMAIN => {
                 let domain = memory::zeroed::<pg_sys::DomainConstraintRef>();
                 pg_sys::InitDomainConstraintRef(oid, domain, pg_sys::CurrentMemoryContext, false);
-                let check = |cell: &pg_sys::ListCell| (*cell.ptr_value.cast::<pg_sys::DomainConstraintState>()).check_expr;
+                let check =
+                    |cell: &pg_sys::ListCell| (*cell.ptr_value.cast::<pg_sys::DomainConstraintState>()).check_expr;
                 memory::cells((*domain).constraints).iter().any(|cell| expression(check(cell).cast(), null_mut()))
                     || expression(pg_sys::get_typdefault(oid), null_mut())
                     || data_type(pg_sys::getBaseType(oid))

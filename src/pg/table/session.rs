@@ -189,7 +189,12 @@ impl Session {
         self.step(executor::SELECT, &[descriptor], |executor| unsafe { executor.find(key) })
     }
 
-    pub fn conflicts(&mut self, descriptor: &Descriptor, cells: &Cells, old: Option<&StoredRow>) -> Result<Vec<StoredRow>> {
+    pub fn conflicts(
+        &mut self,
+        descriptor: &Descriptor,
+        cells: &Cells,
+        old: Option<&StoredRow>,
+    ) -> Result<Vec<StoredRow>> {
         // SAFETY: as for `insert`.
         self.step(executor::SELECT, &[descriptor], |executor| unsafe { executor.conflicts(cells, old) })
     }
@@ -244,7 +249,9 @@ impl Drop for Session {
             shared.close_from(transaction::current_level());
             if shared.executors.borrow().is_empty() {
                 // Writers mostly close in the reverse order of their opening.
-                OPEN.with_borrow_mut(|open| open.iter().rposition(|other| Rc::ptr_eq(other, shared)).map(|at| open.remove(at)));
+                OPEN.with_borrow_mut(|open| {
+                    open.iter().rposition(|other| Rc::ptr_eq(other, shared)).map(|at| open.remove(at))
+                });
             }
         }
     }
@@ -278,7 +285,9 @@ fn on_event(event: Event) -> Result<()> {
             Event::BeforeCommit | Event::BeforePrepare if shared.status.get() == Status::Open => {
                 return shared.refuse_to_commit("is open");
             }
-            Event::BeforeCommit | Event::BeforePrepare if failed_from(0) => return shared.refuse_to_commit("has failed"),
+            Event::BeforeCommit | Event::BeforePrepare if failed_from(0) => {
+                return shared.refuse_to_commit("has failed");
+            }
             Event::BeforeCommit | Event::BeforePrepare => shared.close_from(0),
             Event::BeforeRelease(level) if failed_from(level) => return shared.refuse_to_commit("has failed"),
             Event::BeforeRelease(level) => shared.close_from(level),
@@ -288,7 +297,9 @@ fn on_event(event: Event) -> Result<()> {
     }
     let is_over = |shared: &Rc<Shared>| match shared.status.get() {
         Status::Open => false,
-        Status::Dropped => shared.working_at.get().is_none() && shared.executors.try_borrow().is_ok_and(|e| e.is_empty()),
+        Status::Dropped => {
+            shared.working_at.get().is_none() && shared.executors.try_borrow().is_ok_and(|e| e.is_empty())
+        }
         Status::Expired => true,
     };
     OPEN.with_borrow_mut(|open| open.retain(|shared| !is_over(shared)));

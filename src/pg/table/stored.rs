@@ -51,7 +51,8 @@ impl Authorship {
         unsafe {
             let xmin = pg_sys::slot_getsysattr(slot, pg_sys::MinTransactionIdAttributeNumber, &mut false);
             let xmin = TransactionId::from(xmin.value() as u32);
-            let known = pg_sys::track_commit_timestamp && pg_sys::TransactionIdGetCommitTsData(xmin, &mut time, &mut origin);
+            let known =
+                pg_sys::track_commit_timestamp && pg_sys::TransactionIdGetCommitTsData(xmin, &mut time, &mut origin);
             Authorship {
                 xmin,
                 commit_origin: (known && origin != 0).then_some(origin),

@@ -19,7 +19,8 @@ pub fn first_sight(table: &PublishedTable) -> KnownLayout {
 
 /// Whether the stream describes the table just as we last saw it.
 pub fn is_current(table: &Table, layout: &Layout) -> bool {
-    let known = table.remote_layout.columns.iter().filter(|column| !column.vanished).map(|c| (&c.name, c.type_oid, c.typmod));
+    let known =
+        table.remote_layout.columns.iter().filter(|column| !column.vanished).map(|c| (&c.name, c.type_oid, c.typmod));
     (&table.remote_schema, &table.remote_name) == (&layout.schema, &layout.name)
         && known.eq(layout.columns.iter().map(|column| (&column.name, column.type_oid, column.typmod)))
 }
@@ -37,7 +38,8 @@ fn assign<'a>(known: &'a [KnownColumn], names: &[&str]) -> Option<Vec<&'a KnownC
     let mut best = vec![vec![0; spare + 1]; names.len() + 1];
     for i in (0..names.len()).rev() {
         for s in (0..=spare).rev() {
-            best[i][s] = (merit(names[i], &known[i + s]) + best[i + 1][s]).max(best[i].get(s + 1).copied().unwrap_or(0));
+            best[i][s] =
+                (merit(names[i], &known[i + s]) + best[i + 1][s]).max(best[i].get(s + 1).copied().unwrap_or(0));
         }
     }
     let mut s = 0;
@@ -57,7 +59,9 @@ fn assign_layout<'a>(known: &'a KnownLayout, layout: &Layout) -> Option<Vec<&'a 
 /// The local name for each of the stream's columns. `None` for one that was dropped before we ever saw it.
 pub fn local_names<'a>(known: &'a KnownLayout, layout: &'a Layout) -> Vec<Option<&'a str>> {
     match assign_layout(known, layout) {
-        Some(columns) => columns.iter().map(|column| Some(column.name.as_str()).filter(|name| !name.is_empty())).collect(),
+        Some(columns) => {
+            columns.iter().map(|column| Some(column.name.as_str()).filter(|name| !name.is_empty())).collect()
+        }
         None => layout.columns.iter().map(|column| Some(column.name.as_str())).collect(),
     }
 }
@@ -71,7 +75,13 @@ mod tests {
         let column = |(text, number): (&&str, i16)| {
             let mut names = text.trim_start_matches('-').split('<').map(String::from);
             let name = names.next().unwrap();
-            KnownColumn { number, name, former_names: names.collect(), vanished: text.starts_with('-'), ..KnownColumn::default() }
+            KnownColumn {
+                number,
+                name,
+                former_names: names.collect(),
+                vanished: text.starts_with('-'),
+                ..KnownColumn::default()
+            }
         };
         let known: Vec<KnownColumn> = known.iter().zip(1..).map(column).collect();
         assign(&known, names).map(|columns| columns.iter().map(|column| column.number).collect())

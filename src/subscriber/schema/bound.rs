@@ -3,7 +3,20 @@
 use crate::quote;
 
 const KEYWORDS: [&str; 14] = [
-    "for", "values", "in", "from", "to", "with", "modulus", "remainder", "default", "minvalue", "maxvalue", "null", "true", "false",
+    "for",
+    "values",
+    "in",
+    "from",
+    "to",
+    "with",
+    "modulus",
+    "remainder",
+    "default",
+    "minvalue",
+    "maxvalue",
+    "null",
+    "true",
+    "false",
 ];
 /// Those that a list follows. After any other, a parenthesis would make a call.
 const BEFORE_LIST: [&str; 4] = ["in", "from", "to", "with"];
@@ -51,7 +64,10 @@ mod tests {
     fn every_kind_of_bound_is_read() {
         for (bound, rebuilt) in [
             ("DEFAULT", "default"),
-            ("FOR VALUES FROM (MINVALUE, 1.5) TO ('-3', MAXVALUE)", "for values from ( minvalue , 1.5 ) to ( E'-3' , maxvalue )"),
+            (
+                "FOR VALUES FROM (MINVALUE, 1.5) TO ('-3', MAXVALUE)",
+                "for values from ( minvalue , 1.5 ) to ( E'-3' , maxvalue )",
+            ),
             (r"FOR VALUES IN ('it''s \', '', NULL, true)", r"for values in ( E'it''s \\' , E'' , null , true )"),
             ("FOR VALUES WITH (modulus 4, remainder 0)", "for values with ( modulus 4 , remainder 0 )"),
         ] {
@@ -61,7 +77,14 @@ mod tests {
 
     #[test]
     fn an_expression_is_refused() {
-        for bound in ["FOR VALUES IN (f())", "FOR VALUES IN (modulus(1))", "DEFAULT; DROP TABLE t", "FOR VALUES IN ('a'::t)", "FOR VALUES IN ('a", "é"] {
+        for bound in [
+            "FOR VALUES IN (f())",
+            "FOR VALUES IN (modulus(1))",
+            "DEFAULT; DROP TABLE t",
+            "FOR VALUES IN ('a'::t)",
+            "FOR VALUES IN ('a",
+            "é",
+        ] {
             assert_eq!(rebuild(bound), None, "{bound}");
         }
     }

@@ -28,7 +28,8 @@ fn names(columns: &[String]) -> String {
 
 /// `None` unless it is partitioned by plain columns that are published.
 fn partitioning(member: &TableDefinition, published: &PublishedTable) -> Option<String> {
-    let method = [('h', "HASH"), ('l', "LIST"), ('r', "RANGE")].iter().find(|(code, _)| member.strategy == Some(*code))?.1;
+    let method =
+        [('h', "HASH"), ('l', "LIST"), ('r', "RANGE")].iter().find(|(code, _)| member.strategy == Some(*code))?.1;
     let key: Vec<String> = member.partition_key.iter().cloned().collect::<Option<_>>()?;
     covers(published, &key).then(|| format!("{method} ({})", names(&key)))
 }
@@ -64,18 +65,23 @@ pub fn table(provider: &mut Provider, published: &PublishedTable) -> Result<()> 
         }
         if columns.is_none() {
             let types = Types::fetch(provider, published.columns.iter().map(|column| column.type_oid))?;
-            let define = |column: &PublishedColumn| Ok(column_definition(&types, column)? + if column.not_null { " NOT NULL" } else { "" });
+            let define = |column: &PublishedColumn| {
+                Ok(column_definition(&types, column)? + if column.not_null { " NOT NULL" } else { "" })
+            };
             columns = Some(published.columns.iter().map(define).collect::<Result<Vec<_>>>()?.join(", "));
         }
         types::ensure_schema(&member.schema)?;
         // A partition must have its parent's columns, which by now may be more than the provider's.
-        let body = parent.as_ref().map_or(columns.clone().unwrap_or_default(), |parent| format!("LIKE {parent} INCLUDING DEFAULTS INCLUDING CONSTRAINTS INCLUDING GENERATED"));
+        let body = parent.as_ref().map_or(columns.clone().unwrap_or_default(), |parent| {
+            format!("LIKE {parent} INCLUDING DEFAULTS INCLUDING CONSTRAINTS INCLUDING GENERATED")
+        });
         let partition_by = partitioning.as_ref().map_or(String::new(), |by| format!(" PARTITION BY {by}"));
         run_as_user(&format!("CREATE TABLE {name} ({body}){partition_by}"))?;
         add_identity(&name, member, published)?;
         if let Some(parent) = parent {
             let bound = member.bound.as_deref().and_then(bound::rebuild);
-            let bound = bound.ok_or(crate::protocol::Malformed::Invalid("a partition's bound holds more than constants"))?;
+            let bound =
+                bound.ok_or(crate::protocol::Malformed::Invalid("a partition's bound holds more than constants"))?;
             run_as_user(&format!("ALTER TABLE {parent} ATTACH PARTITION {name} {bound}"))?;
         }
         parents.extend(partitioning.map(|_| (member.oid, name)));

@@ -27,7 +27,8 @@ pub fn catch_up(subscription: &Subscription) -> Result<Lsn> {
     let mut provider = Provider::connect(subscription, Some("schema"), provider::usual_patience())?;
     let position = provider.vitals()?.position;
     let published = provider.published_tables(&subscription.publications)?;
-    let types = Types::fetch(&mut provider, published.iter().flat_map(|table| &table.columns).map(|column| column.type_oid))?;
+    let types =
+        Types::fetch(&mut provider, published.iter().flat_map(|table| &table.columns).map(|column| column.type_oid))?;
     let (pairs, _no_longer_published) = transaction(|| {
         types.add_enum_labels()?;
         membership::pair(tables::load(subscription.id)?, &published)
@@ -111,7 +112,8 @@ impl Local {
         if types::fits_in(there, here) {
             return Ok(());
         }
-        let action = format!("ALTER COLUMN {} TYPE {}", identifier(&remote.name), types.name(remote.type_oid, remote.typmod)?);
+        let action =
+            format!("ALTER COLUMN {} TYPE {}", identifier(&remote.name), types.name(remote.type_oid, remote.typmod)?);
         if types::fits_in(here, there) {
             return self.alter(&action);
         }
@@ -124,12 +126,19 @@ impl Local {
 
 fn cannot_follow(problem: &str, statement: &str) -> Error {
     let hint = format!("Run this here, and the subscription goes on: {statement}");
-    failure!(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, hint, "cannot follow the provider's schema: {problem}; run {statement}")
+    failure!(
+        ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+        hint,
+        "cannot follow the provider's schema: {problem}; run {statement}"
+    )
 }
 
 fn run(statement: &str) -> Result<()> {
     run_as_user_or_explain(statement)?;
-    report::tell(PgLogLevel::LOG, failure!(ERRCODE_SUCCESSFUL_COMPLETION, "follow_schema is on.", "pg_inflow ran: {statement}"));
+    report::tell(
+        PgLogLevel::LOG,
+        failure!(ERRCODE_SUCCESSFUL_COMPLETION, "follow_schema is on.", "pg_inflow ran: {statement}"),
+    );
     Ok(())
 }
 
@@ -152,7 +161,13 @@ pub fn add_missing_columns(provider: &mut Provider, remote: &PublishedTable) -> 
     Ok(())
 }
 
-fn follow_table(subscription: &Subscription, provider: &mut Provider, types: &Types, table: Table, remote: &PublishedTable) -> Result<()> {
+fn follow_table(
+    subscription: &Subscription,
+    provider: &mut Provider,
+    types: &Types,
+    table: Table,
+    remote: &PublishedTable,
+) -> Result<()> {
     let local = Local::of(table.local())?;
     if table.remote_oid != remote.oid {
         add_missing_columns(provider, remote)?;
@@ -189,11 +204,19 @@ fn follow_table(subscription: &Subscription, provider: &mut Provider, types: &Ty
                 // The catalog has the older rows' value only for a new column, and only until the table is rewritten.
                 let rewritten = column.value_in_older_rows.is_none() && known.storage != remote.storage;
                 if column.number <= known.last_number || rewritten {
-                    let sql = format!("SELECT EXISTS (SELECT FROM {} AND {} IS DISTINCT FROM NULL)", remote.source(), identifier(&column.name));
+                    let sql = format!(
+                        "SELECT EXISTS (SELECT FROM {} AND {} IS DISTINCT FROM NULL)",
+                        remote.source(),
+                        identifier(&column.name)
+                    );
                     needs_copy |= provider.value::<bool>(&sql)?;
                 }
                 // The old column of this name has been renamed by hand, and takes nothing more.
-                known.columns.iter_mut().filter(|old| old.name == column.name).for_each(|old| old.former_names.push(std::mem::take(&mut old.name)));
+                known
+                    .columns
+                    .iter_mut()
+                    .filter(|old| old.name == column.name)
+                    .for_each(|old| old.former_names.push(std::mem::take(&mut old.name)));
             }
         }
         let former_names = before.map(|before| before.former_names).unwrap_or_default();
@@ -210,7 +233,8 @@ fn follow_table(subscription: &Subscription, provider: &mut Provider, types: &Ty
             report::tell(PgLogLevel::WARNING, error);
         }
     }
-    let table = Table { remote_schema: remote.schema.clone(), remote_name: remote.name.clone(), remote_layout: known, ..table };
+    let table =
+        Table { remote_schema: remote.schema.clone(), remote_name: remote.name.clone(), remote_layout: known, ..table };
     table.save_remote()?;
     // A copy that is under way has the old columns.
     let is_outdated = needs_copy && table.state != TableState::Pending;
@@ -230,7 +254,9 @@ fn name_is_taken(local: &Local, old: &KnownColumn) -> Error {
 
 /// A table that the user has renamed here already is left alone.
 fn follow_name(table: &Table, remote: &PublishedTable) -> Result<()> {
-    if table.label() == remote.label() || find_by_name(&table.remote_schema, &table.remote_name).ok() != Some(table.local()) {
+    if table.label() == remote.label()
+        || find_by_name(&table.remote_schema, &table.remote_name).ok() != Some(table.local())
+    {
         return Ok(());
     }
     if table.remote_name != remote.name {
@@ -238,7 +264,11 @@ fn follow_name(table: &Table, remote: &PublishedTable) -> Result<()> {
     }
     if table.remote_schema != remote.schema {
         types::ensure_schema(&remote.schema)?;
-        run(&format!("ALTER TABLE {} SET SCHEMA {}", quote::qualified(&table.remote_schema, &remote.name), identifier(&remote.schema)))?;
+        run(&format!(
+            "ALTER TABLE {} SET SCHEMA {}",
+            quote::qualified(&table.remote_schema, &remote.name),
+            identifier(&remote.schema)
+        ))?;
     }
     Ok(())
 }
@@ -247,19 +277,32 @@ fn follow_name(table: &Table, remote: &PublishedTable) -> Result<()> {
 fn follow_renames(local: &Local, known: &mut [KnownColumn], remote: &PublishedTable) -> Result<()> {
     let mut moved = Vec::new();
     for column in known.iter_mut().filter(|column| !column.vanished) {
-        let Some(now) = remote.columns.iter().find(|now| now.number == column.number && now.name != column.name) else { continue };
+        let Some(now) = remote.columns.iter().find(|now| now.number == column.number && now.name != column.name) else {
+            continue;
+        };
         if local.column(&column.name)?.is_some() {
             let interim = format!("inflow_renaming_{}", column.number);
-            run_as_user_or_explain(&format!("ALTER TABLE {} RENAME COLUMN {} TO {interim}", local.root, identifier(&column.name)))?;
+            run_as_user_or_explain(&format!(
+                "ALTER TABLE {} RENAME COLUMN {} TO {interim}",
+                local.root,
+                identifier(&column.name)
+            ))?;
             moved.push((interim, &now.name));
         }
         column.former_names.push(std::mem::replace(&mut column.name, now.name.clone()));
     }
     for (interim, name) in moved {
-        if let Some(old) = known.iter().find(|old| old.vanished && old.name == *name).filter(|_| local.column(name).is_ok_and(|c| c.is_some())) {
+        if let Some(old) = known
+            .iter()
+            .find(|old| old.vanished && old.name == *name)
+            .filter(|_| local.column(name).is_ok_and(|c| c.is_some()))
+        {
             return Err(name_is_taken(local, old));
         }
-        known.iter_mut().filter(|old| old.vanished && old.name == *name).for_each(|old| old.former_names.push(std::mem::take(&mut old.name)));
+        known
+            .iter_mut()
+            .filter(|old| old.vanished && old.name == *name)
+            .for_each(|old| old.former_names.push(std::mem::take(&mut old.name)));
         local.alter(&format!("RENAME COLUMN {interim} TO {}", identifier(name)))?;
     }
     Ok(())

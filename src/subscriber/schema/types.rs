@@ -47,7 +47,8 @@ impl Types {
         let definition = definition.ok_or(Malformed::Invalid("a type is unknown, or made of itself"))?;
         if let Some(element) = definition.element {
             let element = self.local_within(element, depth + 1)?;
-            return catalog::value::<u32>("SELECT typarray::int8 FROM pg_type WHERE oid = $1", &[&element]).map(Oid::from);
+            return catalog::value::<u32>("SELECT typarray::int8 FROM pg_type WHERE oid = $1", &[&element])
+                .map(Oid::from);
         }
         if let Some(local) = find_local(definition)? {
             return Ok(local);
@@ -57,9 +58,14 @@ impl Types {
             Ok(format!("{} {}", identifier(name), self.name_within(*data_type, *typmod, depth + 1)?))
         };
         let statement = match definition.kind as u8 {
-            pg_sys::TYPTYPE_ENUM => format!("CREATE TYPE {name} AS ENUM ({})", quote::list(&definition.labels, |label| literal(label))),
+            pg_sys::TYPTYPE_ENUM => {
+                format!("CREATE TYPE {name} AS ENUM ({})", quote::list(&definition.labels, |label| literal(label)))
+            }
             pg_sys::TYPTYPE_COMPOSITE => {
-                format!("CREATE TYPE {name} AS ({})", definition.fields.iter().map(field).collect::<Result<Vec<_>>>()?.join(", "))
+                format!(
+                    "CREATE TYPE {name} AS ({})",
+                    definition.fields.iter().map(field).collect::<Result<Vec<_>>>()?.join(", ")
+                )
             }
             pg_sys::TYPTYPE_DOMAIN => {
                 let base = self.name_within(definition.base, definition.base_typmod, depth + 1)?;
@@ -81,7 +87,9 @@ impl Types {
             let Some(local) = find_local(definition)? else { continue };
             let present: Vec<String> = catalog::query("SELECT enumlabel FROM pg_enum WHERE enumtypid = $1", &[&local])?;
             let (name, labels) = (quote::qualified(&definition.schema, &definition.name), &definition.labels);
-            for (place, label) in labels.iter().enumerate().filter(|(_, label)| !present.is_empty() && !present.contains(label)) {
+            for (place, label) in
+                labels.iter().enumerate().filter(|(_, label)| !present.is_empty() && !present.contains(label))
+            {
                 let next = labels[place..].iter().find(|later| present.contains(later));
                 let before = next.map_or(String::new(), |next| format!(" BEFORE {}", literal(next)));
                 run_as_user(&format!("ALTER TYPE {name} ADD VALUE {}{before}", literal(label)))?;
@@ -99,7 +107,8 @@ pub fn fits_in((from, from_mod): (Oid, i32), (to, to_mod): (Oid, i32)) -> bool {
         let scale = (((typmod - 4) & 0x7FF) ^ 0x400) - 0x400;
         (((typmod - 4) >> 16) - scale, scale)
     };
-    let integer_digits = |oid| [(INT2OID, 5), (INT4OID, 10), (INT8OID, 19)].iter().find(|pair| pair.0 == oid).map(|pair| pair.1);
+    let integer_digits =
+        |oid| [(INT2OID, 5), (INT4OID, 10), (INT8OID, 19)].iter().find(|pair| pair.0 == oid).map(|pair| pair.1);
     match (from, to) {
         (NUMERICOID, NUMERICOID) if from_mod >= 0 && to_mod >= 0 => {
             digits(to_mod).0 >= digits(from_mod).0 && digits(to_mod).1 >= digits(from_mod).1
@@ -108,7 +117,8 @@ pub fn fits_in((from, from_mod): (Oid, i32), (to, to_mod): (Oid, i32)) -> bool {
         _ if from == to || (from, to) == (BPCHAROID, VARCHAROID) => to_mod < 0 || (0..=to_mod).contains(&from_mod),
         (VARCHAROID | BPCHAROID | TEXTOID, TEXTOID | VARCHAROID) => to_mod < 0,
         (FLOAT4OID, FLOAT8OID) => true,
-        (_, NUMERICOID) => integer_digits(from).is_some_and(|needed| to_mod < 0 || (digits(to_mod).0 >= needed && digits(to_mod).1 >= 0)),
+        (_, NUMERICOID) => integer_digits(from)
+            .is_some_and(|needed| to_mod < 0 || (digits(to_mod).0 >= needed && digits(to_mod).1 >= 0)),
         _ => integer_digits(from).zip(integer_digits(to)).is_some_and(|(needed, room)| room >= needed),
     }
 }

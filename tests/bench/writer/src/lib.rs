@@ -24,7 +24,11 @@ fn through_spi(update: bool, count: i64) -> Result<(), pgrx::spi::Error> {
     Spi::connect_mut(|client| {
         let statement = client.prepare_mut(sql, &pgrx::oids_of![i64, i32, &str])?;
         for id in 0..count {
-            client.update(&statement, None, &[id.into(), i32::from(update).into(), "a note of ordinary length".into()])?;
+            client.update(
+                &statement,
+                None,
+                &[id.into(), i32::from(update).into(), "a note of ordinary length".into()],
+            )?;
         }
         Ok(())
     })
