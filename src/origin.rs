@@ -127,7 +127,8 @@ impl ReplicationOrigin {
     }
 
     /// Runs `work`, inside a transaction, with its changes attributed to this origin and to the source transaction at
-    /// `lsn`. Logical decoding and the inbox see that; the origin does not move, and another session may hold it.
+    /// `lsn`. The inbox names the origin, and logical decoding sees that there is one. The origin does not move,
+    /// and another session may hold it.
     pub fn attribute<T>(&self, lsn: Lsn, time: TimestampWithTimeZone, work: impl FnOnce() -> Result<T>) -> Result<T> {
         transaction::require("attributing changes to an origin")?;
         server::attribute(self.id, Stamp { lsn: lsn.into(), time: time.into() }, work)

@@ -302,3 +302,21 @@ def test_one_provider_is_split_over_subscribers_by_row_filters(link, subscriber)
             lambda shard=shard, n=n: shard.target.column("SELECT id FROM t ORDER BY 1") == list(range(12 + n, 22, 2))
         )
     shards[1].call("drop_subscription")
+
+
+def test_a_trigger_may_catch_errors_in_a_copy_and_the_copy_may_be_stopped(link):
+    link.both(TABLE)
+    link.source.run("INSERT INTO t VALUES (1), (2)", "CREATE PUBLICATION pub FOR ALL TABLES")
+    link.target.run(
+        """CREATE TABLE once (n int UNIQUE); CREATE FUNCTION try() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+           BEGIN INSERT INTO public.once VALUES (1); EXCEPTION WHEN unique_violation THEN PERFORM pg_advisory_xact_lock(1); END;
+           RETURN NEW; END $$""",
+        "CREATE TRIGGER try BEFORE INSERT ON t FOR EACH ROW EXECUTE FUNCTION try(); ALTER TABLE t ENABLE ALWAYS TRIGGER try",
+    )
+    with link.target.connect() as session:
+        session.execute("SELECT pg_advisory_lock(1)")
+        link.create()
+        link.target.until("SELECT count(*) > 0 FROM pg_locks WHERE NOT granted")
+        link.call("disable_subscription")
+    link.call("enable_subscription")
+    link.assert_same("t")

@@ -14,6 +14,8 @@ use crate::error::{Error, Result};
 use crate::lsn::Lsn;
 
 const NO_ORIGIN: RepOriginId = 0;
+/// The server's `DoNotReplicateId`.
+const SOME_ORIGIN: RepOriginId = RepOriginId::MAX;
 
 /// A source transaction's position and commit time.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -36,36 +38,50 @@ struct Session {
 
 thread_local! {
     static SESSION: RefCell<Session> = RefCell::default();
-    static STAMP: *mut Stamp = shared_stamp();
+    static SHARED: *mut Shared = find_shared();
 }
 
-/// Each library that links this crate has its own statics. The stamp lives where they all find it, so that the inbox
-/// sees the position of another extension's origin.
-fn shared_stamp() -> *mut Stamp {
-    // SAFETY: the variable's name fixes its layout, and both it and the stamp last as long as the process.
+/// Each library that links this crate has its own statics. This lives where they all find it, so that the inbox sees the
+/// position of another extension's origin.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Shared {
+    stamp: Stamp,
+    attributed_to: RepOriginId,
+}
+
+fn find_shared() -> *mut Shared {
+    // SAFETY: the variable's name fixes its layout, and both it and what it points to last as long as the process.
     unsafe {
-        let variable = pg_sys::find_rendezvous_variable(c"pg_inflow stamp 1".as_ptr());
+        let variable = pg_sys::find_rendezvous_variable(c"pg_inflow origin 1".as_ptr());
         if (*variable).is_null() {
-            *variable = pg_sys::MemoryContextAllocZero(pg_sys::TopMemoryContext, size_of::<Stamp>());
+            *variable = pg_sys::MemoryContextAllocZero(pg_sys::TopMemoryContext, size_of::<Shared>());
         }
         (*variable).cast()
     }
 }
 
 pub fn stamp() -> Stamp {
-    // SAFETY: see `shared_stamp`.
-    STAMP.with(|stamp| unsafe { **stamp })
+    // SAFETY: see `find_shared`.
+    SHARED.with(|shared| unsafe { (**shared).stamp })
 }
 
 fn replace_stamp(new: Stamp) -> Stamp {
-    // SAFETY: see `shared_stamp`.
-    STAMP.with(|stamp| unsafe { stamp.replace(new) })
+    // SAFETY: see `find_shared`.
+    SHARED.with(|&shared| unsafe { (&raw mut (*shared).stamp).replace(new) })
+}
+
+fn in_server() -> RepOriginId {
+    // SAFETY: reads a global.
+    unsafe { pg_sys::replorigin_session_origin }
 }
 
 /// The origin that this session's changes are attributed to, whoever set it.
+#[cfg(feature = "extension")]
 pub fn current() -> Option<RepOriginId> {
-    // SAFETY: reads a global.
-    Some(unsafe { pg_sys::replorigin_session_origin }).filter(|&origin| origin != NO_ORIGIN)
+    // SAFETY: see `find_shared`.
+    let attributed = || SHARED.with(|shared| unsafe { (**shared).attributed_to });
+    Some(if in_server() == SOME_ORIGIN { attributed() } else { in_server() }).filter(|&origin| origin != NO_ORIGIN)
 }
 
 pub fn find(name: &CStr) -> Result<Option<RepOriginId>> {
@@ -79,7 +95,7 @@ pub fn name(origin: RepOriginId) -> Result<Option<String>> {
     let mut name = std::ptr::null_mut();
     // SAFETY: there is a transaction, the reserved ids are kept out, and the name is null or a string.
     unsafe {
-        if origin != NO_ORIGIN && origin != RepOriginId::MAX {
+        if origin != NO_ORIGIN && origin != SOME_ORIGIN {
             pg_sys::replorigin_by_oid(origin, true, &mut name);
         }
         Ok(text::from_server_c(name))
@@ -138,7 +154,7 @@ pub fn setup_session(origin: RepOriginId) -> Result<u64> {
     if unsafe { pg_sys::RecoveryInProgress() } {
         return Err(Error::ReadOnly { action: "set up a replication origin" });
     }
-    if current().is_some() {
+    if in_server() != NO_ORIGIN {
         return Err(Error::SessionHasOrigin);
     }
     events::listen(Listener::Origin, on_event);
@@ -165,7 +181,7 @@ pub fn require_session(serial: u64) -> Result<()> {
 
 impl Session {
     fn is_live(&self) -> bool {
-        current() == Some(self.origin)
+        self.origin != NO_ORIGIN && in_server() == self.origin
     }
 }
 
@@ -213,20 +229,27 @@ pub fn force_commit_record() -> Result<()> {
 }
 
 /// Runs `work` with its changes attributed to `origin`, which need not be free. The origin does not move.
+///
+/// Any abort would crash if the server's variable named an origin that the session does not hold. So it gets the id that
+/// stands for "some origin", which logical decoding filters like any other, and the true one is kept beside the stamp.
 pub fn attribute<T>(origin: RepOriginId, stamp: Stamp, work: impl FnOnce() -> T) -> T {
-    /// A commit with an origin that the session does not hold would crash, so it is taken back on every path.
-    struct Restore(RepOriginId, Stamp);
+    struct Restore(RepOriginId, Shared);
     impl Drop for Restore {
         fn drop(&mut self) {
-            replace_stamp(self.1);
-            // SAFETY: sets a global back.
-            unsafe { pg_sys::replorigin_session_origin = self.0 }
+            // SAFETY: see `find_shared`. If `work` has given up the session's origin, that does not come back.
+            unsafe {
+                if pg_sys::replorigin_session_origin == SOME_ORIGIN {
+                    pg_sys::replorigin_session_origin = self.0;
+                    SHARED.with(|shared| shared.write(self.1));
+                }
+            }
         }
     }
-    assert!(transaction::is_active());
-    let _restore = Restore(current().unwrap_or(NO_ORIGIN), replace_stamp(stamp));
-    // SAFETY: `work` runs inside a transaction that it cannot end, so no commit sees this value.
-    unsafe { pg_sys::replorigin_session_origin = origin };
+    // SAFETY: see `find_shared`. The server never looks for a session behind this id.
+    let _restore = unsafe {
+        let before = SHARED.with(|shared| shared.replace(Shared { stamp, attributed_to: origin }));
+        Restore((&raw mut pg_sys::replorigin_session_origin).replace(SOME_ORIGIN), before)
+    };
     work()
 }
 
@@ -291,7 +314,7 @@ fn take_back(origin: RepOriginId, before: Lsn) {
             pg_sys::replorigin_session_origin = NO_ORIGIN;
             pg_sys::replorigin_session_reset();
             pg_sys::replorigin_advance(origin, before.into(), 0, true, true);
-            pg_sys::XLogFlush(std::mem::replace(&mut *&raw mut pg_sys::XactLastRecEnd, 0));
+            pg_sys::XLogFlush((&raw mut pg_sys::XactLastRecEnd).replace(0));
             compat::origin_session_setup(origin);
             pg_sys::replorigin_session_origin = origin;
         }

@@ -157,7 +157,13 @@ fn under_savepoint<T>(work: impl FnOnce() -> Result<T>, keep: bool) -> Result<T>
         let context = pg_sys::CurrentMemoryContext;
         pg_sys::BeginInternalSubTransaction(std::ptr::null());
         pg_sys::CurrentMemoryContext = context;
-        let outcome = catch(|| work().inspect(|_| keep.then(|| pg_sys::ReleaseCurrentSubTransaction()).unwrap_or(())));
+        let outcome = catch(|| {
+            work().inspect(|_| {
+                if keep {
+                    pg_sys::ReleaseCurrentSubTransaction()
+                }
+            })
+        });
         while pg_sys::GetCurrentTransactionNestLevel() > depth {
             pg_sys::RollbackAndReleaseCurrentSubTransaction();
         }

@@ -78,6 +78,7 @@ impl LocalSettings {
         LocalSettings(unsafe { pg_sys::NewGUCNestLevel() })
     }
 
+    #[cfg_attr(not(feature = "extension"), allow(dead_code))]
     pub fn set(&self, name: &CStr, value: &CStr) {
         let (context, source, action) = (GucContext::PGC_SUSET, GucSource::PGC_S_SESSION, GucAction::GUC_ACTION_SAVE);
         // SAFETY: the server copies both strings.

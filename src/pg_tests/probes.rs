@@ -1,5 +1,7 @@
 //! SQL functions over the Rust API, for tests that need more than one transaction.
 
+#![allow(clippy::result_large_err, reason = "pgrx keeps a SQLSTATE only for its own report")]
+
 #[pgrx::pg_schema]
 mod tests {
     use std::cell::RefCell;

@@ -187,7 +187,12 @@ impl Stream<'_> {
             }
             (false, Some(stored)) if commit => {
                 let mut spool = Spool::default();
-                transaction(|| quarantine::read_stored(Tapes::Held, stored, |message, _| Ok(spool.push(0, message))))?;
+                transaction(|| {
+                    quarantine::read_stored(Tapes::Held, stored, |message, _| {
+                        spool.push(0, message);
+                        Ok(())
+                    })
+                })?;
                 // It describes its tables as they were at its prepare, which must not displace what the stream has said since.
                 let layouts = std::mem::take(&mut self.applier.layouts);
                 self.applier.forget_targets();

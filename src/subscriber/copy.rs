@@ -159,7 +159,12 @@ impl<'a> Copy<'a> {
             Ok(more)
         };
         let rows = if by_server {
-            writer.copy_from(&positions, |buffer| next(&mut |line| Ok(buffer.extend_from_slice(line))))?
+            writer.copy_from(&positions, |buffer| {
+                next(&mut |line| {
+                    buffer.extend_from_slice(line);
+                    Ok(())
+                })
+            })?
         } else {
             // Readers of a table that is copied again must see its old rows throughout, so its indexes stay in use.
             if size >= LARGE_BYTES && !table.replace_rows && !merges {

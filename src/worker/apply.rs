@@ -324,6 +324,9 @@ impl<'a> Supervisor<'a> {
         } else {
             process::report_statistics(true);
         }
-        if self.changes_seen == Some(stream.entry.get(Field::Changes)) { stream.feed.wait(limit) } else { Ok(()) }
+        // A wait on the provider may have swallowed the signal that came with a request.
+        let entry = stream.entry;
+        let is_asked = entry.get(Field::SchemaAsked) != entry.get(Field::SchemaDone);
+        if is_asked || self.changes_seen != Some(entry.get(Field::Changes)) { Ok(()) } else { stream.feed.wait(limit) }
     }
 }

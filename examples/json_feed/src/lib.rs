@@ -10,7 +10,6 @@ use std::time::Duration;
 
 use pg_inflow::{ReplicationOrigin, Result, transaction};
 use pgrx::bgworkers::{BackgroundWorker, BackgroundWorkerBuilder, BgWorkerStartTime, SignalWakeFlags};
-use pgrx::pg_sys::panic::ErrorReport;
 use pgrx::prelude::*;
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting};
 
@@ -68,7 +67,7 @@ fn follow() -> Result<()> {
 
 /// How many bytes of the file have been applied.
 #[pg_extern]
-fn json_feed_position() -> Result<i64, ErrorReport> {
-    let progress = ReplicationOrigin::find(ORIGIN)?.map(|origin| origin.progress(false)).transpose()?;
-    Ok(u64::from(progress.unwrap_or_default()) as i64)
+fn json_feed_position() -> i64 {
+    let progress = ReplicationOrigin::get(ORIGIN).and_then(|origin| origin.progress(false));
+    u64::from(progress.unwrap_or_else(|error| error.raise())) as i64
 }

@@ -161,8 +161,8 @@ impl Connection {
     /// Runs a command that gives `width` columns of text, or none. After `COPY` or `START_REPLICATION`, `receive`.
     pub fn run(&mut self, command: &str, width: usize, limit: Option<Duration>) -> Result<Vec<Vec<Option<Vec<u8>>>>> {
         let (exec, types) = (self.library.walrcv_exec.expect(FILLED_IN), vec![pg_sys::TEXTOID; width]);
-        // SAFETY: there is a transaction, which the library needs for rows. They are copied before their memory goes.
         transaction::ensure(|| {
+            // SAFETY: there is a transaction, which the library needs for rows. They are copied before their memory goes.
             memory::scratch(|| unsafe {
                 let command = text::to_server_c(command)?;
                 let result =

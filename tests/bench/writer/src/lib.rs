@@ -1,5 +1,7 @@
 //! The same single-row writes, through `RelationWriter` and through a prepared SPI statement.
 
+#![allow(clippy::result_large_err, reason = "pgrx keeps a SQLSTATE only for its own report")]
+
 use pg_inflow::RelationWriter;
 use pgrx::pg_sys::panic::ErrorReport;
 use pgrx::prelude::*;
