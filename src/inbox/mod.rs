@@ -4,6 +4,7 @@ pub mod claim;
 pub mod consume;
 pub mod log;
 mod order;
+mod route;
 pub mod setup;
 pub mod wake;
 

@@ -3,7 +3,7 @@
 use pgrx::pg_sys::Oid;
 use serde::Deserialize;
 
-use super::{INBOXES, Inbox, log};
+use super::{INBOXES, Inbox, route};
 use crate::catalog::{self, run_as_user};
 use crate::error::{Error, Result, failure};
 use crate::pg::backend::spi::{self, Plan};
@@ -107,7 +107,7 @@ pub fn attach(table: Oid, inbox: Oid, attachment: Attachment) -> Result<()> {
         let hint = "Use an ordinary or partitioned table.";
         return Err(failure!(ERRCODE_WRONG_OBJECT_TYPE, hint, "cannot log the changes of {name}"));
     }
-    log::check_attachment(table, inbox)?;
+    route::check_attachment(table, inbox)?;
     if !catalog::value::<bool>("SELECT has_table_privilege($1, $2, 'INSERT')", &[&user::current(), &inbox])? {
         return Err(Error::PermissionDenied { table: inbox_name, privilege: "INSERT" });
     }

@@ -246,7 +246,7 @@ impl Applier {
                 true => align::local_names(&table.remote_layout, &layout),
                 false => layout.columns.iter().map(|column| Some(column.name.as_str())).collect(),
             };
-            target.mapping = Some(Mapping::new(&layout, writer.descriptor(), names.into_iter())?);
+            target.map(Mapping::new(&layout, writer.descriptor(), names.into_iter())?);
         }
         if self.binary_by_choice && target.mapping.as_ref().is_some_and(|mapping| !mapping.binary_is_safe) {
             return Err(self.ask(Request::TextFormat, &layout));

@@ -204,6 +204,10 @@ impl Target {
         Target { layout, table, mapping: None, open: None, folder: Folder::default() }
     }
 
+    pub fn map(&mut self, mapping: Mapping) {
+        (self.mapping, self.folder) = (Some(mapping), Folder::default());
+    }
+
     pub fn begin(&mut self, mut writer: RelationWriter, nature: Nature) -> Result<()> {
         writer.set_key_columns(&self.mapping.as_ref().expect("it is mapped first").key_positions)?;
         self.open = Some(Open { writer, nature, folds: None });

@@ -97,7 +97,7 @@ fn copy_tables(subscription: &Subscription, entry: Entry, copier: Copier, snapsh
                 let trouble = Trouble { relation: Some(table.local()), ..*Box::<Trouble>::from(error) };
                 if transaction(|| table.is_in_state(TableState::Copying))? {
                     record(entry, &subscription.name, table.id, &trouble);
-                    super::apply::disable_if_asked(subscription, entry, &trouble)?;
+                    super::disable_if_asked(subscription, entry, &trouble)?;
                 }
                 if triage::kind(trouble.report.sqlstate) == Kind::Connection {
                     break;

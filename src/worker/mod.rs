@@ -4,6 +4,7 @@ pub mod apply;
 pub mod copier;
 pub mod launcher;
 pub mod slot;
+mod supervisor;
 
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use pgrx::pg_sys::Oid;
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::errors::{self, Trouble};
-use crate::catalog::subscription::{Subscription, word};
+use crate::catalog::subscription::{OnError, Subscription, word};
 use crate::error::{Report, Result};
 use crate::lsn::Lsn;
 use crate::pg::backend::lock::Lock;
@@ -21,6 +22,7 @@ use crate::pg::backend::server;
 use crate::pg::report;
 use crate::pg::transaction::transaction;
 use crate::shared::{Entry, Field};
+use crate::subscriber::triage::{self, Kind};
 use crate::{catalog, provider};
 
 /// What a worker or a copier is started with: the database, the subscription's id, and a snapshot to copy under.
@@ -100,4 +102,13 @@ fn record(entry: Entry, name: &str, table_id: i64, trouble: &Trouble) {
         errors::record(entry.id(), table_id, trouble)
     });
     stored.unwrap_or_else(|error| report::tell(PgLogLevel::WARNING, error));
+}
+
+fn disable_if_asked(subscription: &Subscription, entry: Entry, trouble: &Trouble) -> Result<()> {
+    let lasting = matches!(triage::kind(trouble.report.sqlstate), Kind::Setup | Kind::Data);
+    if lasting && subscription.enabled && subscription.options.on_error == OnError::Disable {
+        transaction(|| Subscription::disable_after_error(subscription.id))?;
+        entry.announce_change();
+    }
+    Ok(())
 }

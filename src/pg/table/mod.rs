@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! session    which executor is valid at this level of the transaction, and who may do what
-//! executor   one change: convert, route, find, write
+//! executor/  one change: convert, route, find, write
 //! leaf       one physical table: its indexes, triggers and queued rows
 //! ```
 

@@ -3,8 +3,11 @@
 //! Every `unsafe fn` here needs that level to be the current one, which `Session` sees to. When the level aborts, the
 //! server frees all of this, and the `Executor` is dropped without being touched.
 
+mod change;
+mod search;
+mod values;
+
 use std::ffi::c_int;
-use std::ptr::null_mut;
 use std::rc::Rc;
 
 use pgrx::pg_sys::{self, AclMode, CmdType, MemoryContext, Oid, SubTransactionId};
@@ -13,11 +16,9 @@ use rustc_hash::FxHashMap;
 use super::cells::Cells;
 use super::convert::{Converter, Value};
 use super::facts::{self, Facts};
-use super::leaf::{Leaf, Purpose, value_of};
-use super::lookup::{self, Lookup};
-use super::stored::{Authorship, StoredRow};
+use super::leaf::{Leaf, Purpose};
+use super::stored::StoredRow;
 use crate::error::{Error, Result};
-use crate::pg::json::{Jsonb, RowEncoder};
 use crate::pg::user::{self, Impersonation};
 use crate::pg::{compat, memory, sys, transaction};
 
@@ -251,46 +252,6 @@ impl Executor {
         }
     }
 
-    /// Fills `row` with the sent values.
-    #[inline]
-    unsafe fn convert_row(&mut self, cells: &Cells) {
-        for (position, column) in self.facts.descriptor.columns().iter().enumerate() {
-            // SAFETY: see the module; each converter keeps to its column.
-            let convert = || unsafe { self.converters[position].convert(column, cells, position, self.context) };
-            self.row[position] = (!column.generated).then(convert).flatten();
-        }
-    }
-
-    unsafe fn fill_defaults(&mut self, cells: &Cells) {
-        let root = &self.leaves[ROOT];
-        for (position, column) in self.facts.descriptor.columns().iter().enumerate() {
-            if cells.is_sent(position) || column.generated {
-                continue;
-            }
-            // SAFETY: see the module. The expression's state lasts as long as the executor.
-            unsafe {
-                let state = *self.defaults[position].get_or_insert_with(|| {
-                    let _lasting = memory::Switched::to(self.context);
-                    let default = pg_sys::build_column_default(root.table, column.index as c_int + 1);
-                    pg_sys::ExecInitExpr(pg_sys::expression_planner(default.cast()), null_mut())
-                });
-                if state.is_null() {
-                    if column.type_oid != column.base_type_oid {
-                        let null = pg_sys::Datum::null();
-                        pg_sys::domain_check(null, true, column.type_oid, null_mut(), null_mut());
-                    }
-                    continue;
-                }
-                if (*root.estate).es_per_tuple_exprcontext.is_null() {
-                    pg_sys::MakePerTupleExprContext(root.estate);
-                }
-                let mut is_null = false;
-                let value = pg_sys::ExecEvalExpr(state, (*root.estate).es_per_tuple_exprcontext, &mut is_null);
-                self.row[position] = (!is_null).then_some(value);
-            }
-        }
-    }
-
     /// The leaf to which `row`, or else `key`, belongs.
     #[inline]
     unsafe fn route(&mut self, by_key: bool) -> Result<usize> {
@@ -357,278 +318,6 @@ impl Executor {
             let table = pg_sys::relation_open((*old.table).rd_id, pg_sys::NoLock as c_int);
             old.close();
             *old = Leaf::open(table, &self.facts.descriptor, purpose, self.defers_indexes, self.context);
-        }
-    }
-
-    pub unsafe fn insert(&mut self, cells: &Cells, may_queue: bool) -> Result<()> {
-        // SAFETY: see the module.
-        unsafe {
-            self.convert_row(cells);
-            self.fill_defaults(cells);
-            self.insert_row(may_queue.then_some(cells.size()))
-        }
-    }
-
-    #[inline]
-    unsafe fn insert_row(&mut self, queue_size: Option<usize>) -> Result<()> {
-        // SAFETY: see the module.
-        unsafe {
-            let index = self.route(false)?;
-            self.repurpose(index, None);
-            let leaf = &mut self.leaves[index];
-            leaf.stage(&self.row);
-            let unseen = self.options.shortcuts && !self.facts.traits.calls_user_code && leaf.triggers().is_none();
-            // Hints need each row's place, which a queued row does not have yet.
-            let hinted = !self.facts.hints.borrow().is_empty();
-            match queue_size.filter(|_| unseen && !hinted) {
-                Some(size) => {
-                    self.queued_by = Some(self.granted.0);
-                    leaf.enqueue(size, index != ROOT);
-                }
-                None => {
-                    leaf.insert();
-                    if hinted {
-                        let lookup = leaf.lookup.take().unwrap_or_else(|| Lookup::plan(leaf, &self.key_columns));
-                        lookup.note_written(leaf, leaf.new, &self.facts);
-                        leaf.lookup = Some(lookup);
-                    }
-                }
-            }
-            leaf.reset_row_memory();
-        }
-        Ok(())
-    }
-
-    /// Fills `key`. If `converted` says so, `row` already holds the values of `cells`.
-    #[inline]
-    unsafe fn convert_key(&mut self, cells: &Cells, converted: bool) -> Result<()> {
-        let descriptor = &self.facts.descriptor;
-        for &position in &self.key_columns {
-            let column = &descriptor.columns()[position];
-            if !cells.is_sent(position) {
-                return Err(Error::MissingKey { table: descriptor.name().to_owned(), column: column.name.clone() });
-            }
-            self.key[position] = match converted && !column.generated {
-                true => self.row[position],
-                // SAFETY: see the module; each converter keeps to its column.
-                false => unsafe { self.converters[position].convert(column, cells, position, self.context) },
-            };
-        }
-        Ok(())
-    }
-
-    /// Finds a row, for which `key` must be filled, and returns the leaf that holds it in `found`.
-    #[inline]
-    unsafe fn locate(&mut self, locator: Locator, update: Option<&Cells>) -> Result<Option<usize>> {
-        // SAFETY: see the module.
-        unsafe {
-            match locator {
-                Locator::Key(_) if self.key_routes => {
-                    let leaf = self.route(true)?;
-                    Ok(self.search(leaf, update).then_some(leaf))
-                }
-                Locator::Key(_) => {
-                    for &oid in &self.facts.clone().leaves {
-                        let leaf = self.leaf(oid)?;
-                        if self.search(leaf, update) {
-                            return Ok(Some(leaf));
-                        }
-                    }
-                    Ok(None)
-                }
-                Locator::Found(row) if self.facts.leaves.contains(&row.leaf) => {
-                    let index = self.leaf(row.leaf)?;
-                    self.repurpose(index, update);
-                    let leaf = &self.leaves[index];
-                    let blocks = pg_sys::RelationGetNumberOfBlocksInFork(leaf.table, pg_sys::ForkNumber::MAIN_FORKNUM);
-                    let unchanged = row.place.0 < blocks
-                        && lookup::fetch(leaf, row.place, &raw mut pg_sys::SnapshotSelfData)
-                        && Authorship::of(leaf.found).xmin == row.authorship.xmin;
-                    Ok(unchanged.then_some(index))
-                }
-                Locator::Found(_) => Ok(None),
-            }
-        }
-    }
-
-    #[inline]
-    unsafe fn search(&mut self, index: usize, update: Option<&Cells>) -> bool {
-        // SAFETY: see the module.
-        unsafe {
-            if update.is_some() {
-                self.repurpose(index, update);
-            }
-            let leaf = &mut self.leaves[index];
-            leaf.flush();
-            let mut lookup = leaf.lookup.take().unwrap_or_else(|| Lookup::plan(leaf, &self.key_columns));
-            let found = lookup.find(leaf, &self.key, self.options.shortcuts.then_some(&self.facts));
-            leaf.lookup = Some(lookup);
-            found
-        }
-    }
-
-    /// Gives the columns that were not sent the values of the found row.
-    #[inline]
-    unsafe fn merge_found(&mut self, leaf: usize, cells: &Cells) {
-        let leaf = &self.leaves[leaf];
-        for (position, column) in self.facts.descriptor.columns().iter().enumerate() {
-            if !cells.is_sent(position) || column.generated {
-                // SAFETY: the caller found a row, and a search extracts all its attributes.
-                self.row[position] = unsafe { value_of(leaf.found, leaf.attributes[position]) };
-            }
-        }
-    }
-
-    /// Copies `row`'s values out of the found row, so that they outlast it.
-    unsafe fn copy_row(&mut self) {
-        let root = &self.leaves[ROOT];
-        for (value, &index) in self.row.iter_mut().zip(&root.attributes) {
-            // SAFETY: see the module; the value is of the attribute's type.
-            *value = value.map(|datum| unsafe {
-                let attribute = compat::attribute((*root.table).rd_att, index);
-                sys::datumCopy(datum, attribute.attbyval, attribute.attlen.into())
-            });
-        }
-    }
-
-    pub unsafe fn modify(
-        &mut self,
-        locator: Locator,
-        modification: Modification,
-        mut condition: Option<&mut dyn FnMut(&Authorship) -> bool>,
-    ) -> Result<Outcome> {
-        let update = match modification {
-            Modification::Update(cells) => Some(cells),
-            Modification::Delete => None,
-        };
-        // SAFETY: see the module.
-        unsafe {
-            if let Some(cells) = update {
-                self.convert_row(cells);
-            }
-            if let Locator::Key(key) = locator {
-                self.convert_key(key, update.is_some_and(|cells| std::ptr::eq(cells, key)))?;
-            }
-            // Each round that fails has seen another transaction commit a change to the row.
-            loop {
-                let Some(index) = self.locate(locator, update)? else { return Ok(Outcome::Missing) };
-                if condition.as_mut().is_some_and(|accepts| !accepts(&Authorship::of(self.leaves[index].found))) {
-                    return Ok(Outcome::Declined);
-                }
-                let written = match update {
-                    Some(cells) => self.update_found(index, cells, locator)?,
-                    None => self.leaves[index].delete(self.options.shortcuts),
-                };
-                self.leaves[index].reset_row_memory();
-                if written {
-                    return Ok(Outcome::Written);
-                }
-                pgrx::check_for_interrupts!();
-            }
-        }
-    }
-
-    #[inline]
-    unsafe fn update_found(&mut self, index: usize, cells: &Cells, locator: Locator) -> Result<bool> {
-        // SAFETY: see the module; the caller found a row.
-        unsafe {
-            self.merge_found(index, cells);
-            let leaf = &mut self.leaves[index];
-            leaf.stage(&self.row);
-            let routed_alike = matches!(locator, Locator::Key(key) if std::ptr::eq(key, cells)) && self.key_routes;
-            if index == ROOT || routed_alike || pg_sys::ExecPartitionCheck(leaf.target, leaf.new, leaf.estate, false) {
-                let written = leaf.update(self.options.shortcuts, index != ROOT);
-                if let Some(lookup) = leaf.lookup.as_ref().filter(|_| written) {
-                    lookup.note_written(leaf, leaf.new, &self.facts);
-                }
-                return Ok(written);
-            }
-            // The row moves to another partition. That must exist before anything is deleted.
-            self.copy_row();
-            self.route(false)?;
-            let leaf = &mut self.leaves[index];
-            let place = lookup::place_of((*leaf.found).tts_tid);
-            if !leaf.delete(self.options.shortcuts) {
-                return Ok(false);
-            }
-            // A BEFORE trigger may have kept the old row, and then there must be no second one.
-            if leaf.triggers().is_none() || !lookup::fetch(leaf, place, &raw mut pg_sys::SnapshotSelfData) {
-                self.insert_row(None)?;
-            }
-            Ok(true)
-        }
-    }
-
-    pub unsafe fn find(&mut self, key: &Cells) -> Result<Option<StoredRow>> {
-        // SAFETY: see the module.
-        unsafe {
-            self.convert_key(key, false)?;
-            while let Some(index) = self.locate(Locator::Key(key), None)? {
-                if self.leaves[index].lock_found() {
-                    return Ok(Some(StoredRow::read(&self.leaves[index], &self.facts.descriptor)));
-                }
-            }
-            Ok(None)
-        }
-    }
-
-    /// The rows, locked, that unique indexes would not let stand beside `cells`, the one with the same key first.
-    pub unsafe fn conflicts(&mut self, cells: &Cells, replacing: Option<&StoredRow>) -> Result<Vec<StoredRow>> {
-        // SAFETY: see the module. The target keeps its indexes open, with an IndexInfo for each.
-        unsafe {
-            self.convert_row(cells);
-            match replacing {
-                None => self.fill_defaults(cells),
-                Some(old) => match self.locate(Locator::Found(old), None)? {
-                    Some(index) => {
-                        self.merge_found(index, cells);
-                        self.copy_row();
-                    }
-                    None => return Ok(Vec::new()),
-                },
-            }
-            let index = self.route(false)?;
-            self.repurpose(index, None);
-            let leaf = &mut self.leaves[index];
-            leaf.flush();
-            leaf.stage(&self.row);
-            leaf.compute_generated(CmdType::CMD_INSERT);
-            let mut rows: Vec<StoredRow> = Vec::new();
-            for unique in leaf.unique_indexes() {
-                while let Some(other) =
-                    compat::index_conflict(leaf.target, leaf.new, leaf.estate, memory::oid_list([unique]))
-                {
-                    if lookup::fetch(leaf, lookup::place_of(other), &raw mut pg_sys::SnapshotSelfData)
-                        && leaf.lock_found()
-                    {
-                        let row = StoredRow::read(leaf, &self.facts.descriptor);
-                        if !rows.iter().chain(replacing).any(|known| known.is_same_row(&row)) {
-                            rows.push(row);
-                        }
-                        break;
-                    }
-                    pgrx::check_for_interrupts!();
-                }
-            }
-            leaf.reset_row_memory();
-            Ok(rows)
-        }
-    }
-
-    /// The sent values, as `to_jsonb` shows them.
-    pub unsafe fn json(&mut self, cells: &Cells) -> String {
-        let columns = self.facts.descriptor.columns();
-        // SAFETY: see the module; each converter keeps to its column, and the staged row has the table's type.
-        unsafe {
-            for (position, column) in columns.iter().enumerate() {
-                self.row[position] = self.converters[position].convert(column, cells, position, self.context);
-            }
-            let sent = columns.iter().enumerate().filter(|(position, _)| cells.is_sent(*position));
-            let root = &self.leaves[ROOT];
-            root.stage(&self.row);
-            let mut json = Jsonb::default();
-            RowEncoder::new((*root.table).rd_att, sent.map(|(_, column)| column.index)).encode(root.new, &mut json);
-            json.to_text()
         }
     }
 }
