@@ -118,8 +118,9 @@ def test_an_upgraded_catalog_equals_a_fresh_one(db, subscriber, release):
     )
 
     def catalog(database):
-        dump = subscriber.program("pg_dump", "--schema-only", "--binary-upgrade", "-n", "inflow", database.conninfo)
-        lines = [line for line in dump.splitlines() if not re.search(r"binary_upgrade|^--|restrict|relfrozenxid", line)]
+        dump = subscriber.program("pg_dump", "--schema-only", "--binary-upgrade", database.conninfo)
+        ours = "".join(entry for entry in dump.split("-- Name: ") if "; Schema: inflow;" in entry.split("\n")[0])
+        lines = [line for line in ours.splitlines() if not re.search(r"binary_upgrade|^--|restrict|relfrozenxid", line)]
         return lines, database.column(
             f"SELECT pg_describe_object(classid, objid, 0) {MEMBERS} AND pg_describe_object(classid, objid, 0) !~ 'tests' ORDER BY 1"
         )
