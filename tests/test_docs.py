@@ -120,7 +120,11 @@ def test_an_upgraded_catalog_equals_a_fresh_one(db, subscriber, release):
     def catalog(database):
         dump = subscriber.program("pg_dump", "--schema-only", "--binary-upgrade", database.conninfo)
         ours = "".join(entry for entry in dump.split("-- Name: ") if "; Schema: inflow;" in entry.split("\n")[0])
-        lines = [line for line in ours.splitlines() if not re.search(r"binary_upgrade|^--|restrict|relfrozenxid", line)]
+        lines = [
+            line
+            for line in ours.splitlines()
+            if not re.search(r"binary_upgrade|^--|restrict|relfrozenxid|^WHERE oid", line)
+        ]
         return lines, database.column(
             f"SELECT pg_describe_object(classid, objid, 0) {MEMBERS} AND pg_describe_object(classid, objid, 0) !~ 'tests' ORDER BY 1"
         )

@@ -24,7 +24,7 @@ fn through_writer(update: bool, count: i64) -> Result<(), ErrorReport> {
 fn through_spi(update: bool, count: i64) -> Result<(), pgrx::spi::Error> {
     let sql = if update { "UPDATE t SET n = $2, note = $3 WHERE id = $1" } else { "INSERT INTO t VALUES ($1, $2, $3)" };
     Spi::connect_mut(|client| {
-        let statement = client.prepare_mut(sql, &pgrx::oids_of![i64, i32, &str])?;
+        let statement = client.prepare_mut(sql, &pgrx::oids_of![i64, i32, String])?;
         for id in 0..count {
             client.update(
                 &statement,
