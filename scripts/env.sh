@@ -7,6 +7,8 @@ scratch=${INFLOW_SCRATCH:-/var/tmp/pg_inflow-$(id -u)}
 export PATH="$scratch/venv/bin:${CARGO_HOME:-$HOME/.cargo}/bin:$PATH"
 export PGRX_HOME="$scratch/pgrx"
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$root/target}
+# An extension that depends on the crate builds it without its module symbols, under the same file name.
+export DEPENDENTS_TARGET_DIR=$CARGO_TARGET_DIR/dependents
 
 mkdir -p "$scratch"
 if [ ! -O "$scratch" ] || [ -L "$scratch" ]; then

@@ -62,6 +62,8 @@ def test_the_example_builds_against_the_crate_as_others_get_it(tmp_path, subscri
         "cargo",
         "build",
         "--message-format=json",
+        "--target-dir",
+        os.environ["DEPENDENTS_TARGET_DIR"],
         "--no-default-features",
         "--features",
         f"pg{subscriber.major}",
