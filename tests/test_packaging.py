@@ -23,7 +23,7 @@ def run(*command, **more):
 def test_the_package_installs_and_replicates_with_no_checkout_and_no_rust(monkeypatch):
     if not REAL.startswith("/usr/lib/postgresql"):
         pytest.skip("the .deb is for Debian's servers")
-    deb, tarball = run(ROOT / "scripts/package").splitlines()[-2:]
+    tarball, deb = run(ROOT / "scripts/package").splitlines()[-2:]
     assert re.search(r"lib/pg_inflow\.so.*", run("tar", "-tf", tarball)) and "Depends: postgresql-" in run(
         "dpkg-deb", "-I", deb
     )
@@ -58,15 +58,19 @@ def test_the_example_builds_against_the_crate_as_others_get_it(tmp_path, subscri
         dependency = f'path = "{next(tmp_path.glob("pg_inflow-*"))}"'
     manifest = example / "Cargo.toml"
     manifest.write_text(manifest.read_text().replace('path = "../.."', dependency))
-    built = run(
-        "cargo",
-        "build",
-        "--message-format=json",
-        "--target-dir",
-        os.environ["DEPENDENTS_TARGET_DIR"],
+    options = [
+        "--debug",
         "--no-default-features",
         "--features",
         f"pg{subscriber.major}",
+        "--out-dir",
+        tmp_path / "built",
+    ]
+    environment = os.environ | {"CARGO_TARGET_DIR": os.environ["DEPENDENTS_TARGET_DIR"]}
+    subprocess.run(
+        ["cargo", "pgrx", "package", "--pg-config", subscriber.pg_config, *options],
         cwd=example,
+        env=environment,
+        check=True,
     )
-    assert "libjson_feed.so" in built
+    assert b"json_feed_main" in next((tmp_path / "built").rglob("json_feed.so")).read_bytes()

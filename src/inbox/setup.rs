@@ -96,7 +96,7 @@ pub fn attach(table: Oid, inbox: Oid, attachment: Attachment) -> Result<()> {
     let operations: Vec<String> = operations.iter().map(|operation| operation.to_uppercase()).collect();
     let hint = "Choose among INSERT, UPDATE, DELETE and TRUNCATE.";
     if let Some(odd) = operations.iter().find(|&name| name != "TRUNCATE" && !ROW_OPERATIONS.contains(&name.as_str())) {
-        return Err(failure!(ERRCODE_INVALID_PARAMETER_VALUE, hint, "unknown operation \"{odd}\""));
+        return Err(failure!(ERRCODE_INVALID_PARAMETER_VALUE, hint, "unknown operation \"{odd:.63}\""));
     }
     if operations.is_empty() {
         return Err(failure!(ERRCODE_INVALID_PARAMETER_VALUE, hint, "no operation is to be logged"));
@@ -115,7 +115,11 @@ pub fn attach(table: Oid, inbox: Oid, attachment: Attachment) -> Result<()> {
                EXCEPT SELECT attname::text FROM pg_attribute WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped";
     if let Some(column) = catalog::first::<String>(sql, &[&table, &columns])? {
         let hint = "Names are case-sensitive.";
-        return Err(failure!(ERRCODE_UNDEFINED_COLUMN, hint, "column \"{column}\" of relation {name} does not exist"));
+        return Err(failure!(
+            ERRCODE_UNDEFINED_COLUMN,
+            hint,
+            "column \"{column:.63}\" of relation {name} does not exist"
+        ));
     }
 
     run_as_user(&format!("LOCK TABLE {name} IN SHARE ROW EXCLUSIVE MODE"))?;
