@@ -192,3 +192,16 @@ def test_a_silent_connection_is_given_up(own_link):
         link.source.run("INSERT INTO log VALUES (1)")
         link.assert_same("log")
         assert "has not answered" in link.target.server.log_text()
+
+
+def test_a_crash_never_repeats_a_finished_copy(own_link):
+    link = own_link(subscriber={"wal_writer_delay": "10s"})
+    link.both("CREATE TABLE log (n int)")
+    link.source.run("INSERT INTO log VALUES (1)")
+    link.start()
+    copied = link.target.rows("SELECT xmin::text FROM log")
+    link.target.server.crash()
+    link.source.run("INSERT INTO log VALUES (2)")
+    link.assert_same("log")
+    assert link.target.rows("SELECT xmin::text FROM log WHERE n = 1") == copied
+    assert link.target.value("SELECT rows_copied FROM inflow.tables") == 1

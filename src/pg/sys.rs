@@ -73,3 +73,20 @@ pub mod raw {
         pub fn errstart(level: c_int, domain: *const c_char) -> bool;
     }
 }
+
+/// Functions that cannot raise an error, and that each change calls. pgrx's guard would cost more than they do. Only for
+/// callers that are known to be on the main thread, as an executor is.
+pub mod infallible {
+    use pgrx::pg_sys::{CommandId, HeapTupleHeader, Oid, SubTransactionId, TransactionId, TupleTableSlot};
+
+    unsafe extern "C" {
+        pub fn ExecStoreVirtualTuple(slot: *mut TupleTableSlot) -> *mut TupleTableSlot;
+        pub fn GetCurrentSubTransactionId() -> SubTransactionId;
+        pub fn GetUserId() -> Oid;
+        pub fn HeapTupleHeaderGetCmin(header: HeapTupleHeader) -> CommandId;
+        pub fn IsInParallelMode() -> bool;
+        pub fn IsTransactionState() -> bool;
+        pub fn PopActiveSnapshot();
+        pub fn TransactionIdIsCurrentTransactionId(xid: TransactionId) -> bool;
+    }
+}

@@ -11,6 +11,7 @@ use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Table, TableState};
 use crate::error::{Error, Result};
 use crate::pg::backend::process::{self, Child};
+use crate::pg::backend::server;
 use crate::pg::transaction::transaction;
 use crate::provider::Provider;
 use crate::provider::slot::Snapshot;
@@ -89,6 +90,8 @@ fn copy_tables(subscription: &Subscription, entry: Entry, copier: Copier, snapsh
         process::report_activity(true, &crate::pg::text::to_server_c(&format!("copying {}", table.label()))?);
         match copy.table(&table, remote.as_ref()) {
             Ok(conflicts) => {
+                // Whatever synchronous_commit says, a crash must not undo a finished copy.
+                server::flush_last_commit();
                 crash_point::reached("after_copy_commit");
                 entry.add(Field::Conflicts, conflicts);
                 entry.announce_change();

@@ -155,13 +155,18 @@ impl Leaf {
         // SAFETY: see the module. The slot's arrays have a place for each attribute.
         unsafe {
             let slot = self.new;
-            pg_sys::ExecClearTuple(slot);
+            // A virtual slot has something to free only once it has been materialized.
+            if (*slot).tts_flags & pg_sys::TTS_FLAG_SHOULDFREE as u16 != 0 {
+                pg_sys::ExecClearTuple(slot);
+            }
+            (*slot).tts_flags |= pg_sys::TTS_FLAG_EMPTY as u16;
+            (*slot).tts_tid.ip_posid = 0;
             (*slot).tts_isnull.write_bytes(1, (*(*slot).tts_tupleDescriptor).natts as usize);
             for (value, &index) in values.iter().zip(&self.attributes) {
                 *(*slot).tts_values.add(index) = value.unwrap_or(pg_sys::Datum::null());
                 *(*slot).tts_isnull.add(index) = value.is_none();
             }
-            pg_sys::ExecStoreVirtualTuple(slot);
+            sys::infallible::ExecStoreVirtualTuple(slot);
         }
     }
 
@@ -299,8 +304,9 @@ impl Leaf {
             if (*self.found).tts_ops == &raw const pg_sys::TTSOpsBufferHeapTuple {
                 let header = (*(*self.found.cast::<pg_sys::HeapTupleTableSlot>()).tuple).t_data;
                 let (xmin, committed) = ((*header).t_choice.t_heap.t_xmin, pg_sys::HEAP_XMIN_COMMITTED as u16);
-                let ours = (*header).t_infomask & committed == 0 && pg_sys::TransactionIdIsCurrentTransactionId(xmin);
-                if !ours || pg_sys::HeapTupleHeaderGetCmin(header) < command {
+                let ours =
+                    (*header).t_infomask & committed == 0 && sys::infallible::TransactionIdIsCurrentTransactionId(xmin);
+                if !ours || sys::infallible::HeapTupleHeaderGetCmin(header) < command {
                     return command;
                 }
             }

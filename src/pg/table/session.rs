@@ -18,6 +18,7 @@ use super::facts::{Facts, Traits};
 use super::stored::{Authorship, StoredRow};
 use crate::error::{Error, Report, Result};
 use crate::pg::events::{self, Event, Listener};
+use crate::pg::sys::infallible;
 use crate::pg::transaction;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -113,9 +114,16 @@ impl Session {
         if shared.working_at.get().is_some() {
             return Err(Error::WriterFailed { table: table() });
         }
-        transaction::require_writable("write a row")?;
+        // SAFETY: these read globals, and a session cannot leave the main thread.
+        let (writable, level) = unsafe {
+            let writable =
+                infallible::IsTransactionState() && !pgrx::pg_sys::XactReadOnly && !infallible::IsInParallelMode();
+            (writable, infallible::GetCurrentSubTransactionId())
+        };
+        if !writable {
+            transaction::require_writable("write a row")?;
+        }
         let _busy = Busy::mark(shared)?;
-        let level = transaction::current_level();
         let mut executors = shared.executors.borrow_mut();
         if executors.last().is_some_and(|outer| outer.level != level && outer.has_unfinished_work()) {
             return Err(Error::RowsQueued { table: table() });

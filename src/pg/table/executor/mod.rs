@@ -188,7 +188,7 @@ impl Executor {
                 true => Impersonation::table_owner((*(*self.leaves[ROOT].table).rd_rel).relowner)?,
                 false => None,
             };
-            let user = user::current();
+            let user = sys::infallible::GetUserId();
             if self.granted.0 != user || self.granted.1 & needs.0 != needs.0 {
                 self.authorize(user, needs)?;
             }
@@ -221,7 +221,7 @@ impl Executor {
             if may_trigger {
                 pg_sys::AfterTriggerEndQuery(self.leaves[ROOT].estate);
             }
-            pg_sys::PopActiveSnapshot();
+            sys::infallible::PopActiveSnapshot();
             if !plain {
                 pg_sys::CommandCounterIncrement();
             }
