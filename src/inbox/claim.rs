@@ -7,7 +7,10 @@
 //! Claiming an event wakes the next of its row. In case that is missed, as when the earlier one is deleted by hand, a
 //! parked event also comes due by itself: the later, the further back it stands.
 
+use std::ops::RangeInclusive;
+
 use pgrx::pg_sys::Oid;
+use rustc_hash::FxHashSet;
 
 use super::order::{self, Passed};
 use super::{COLUMNS, Inbox, as_consumer, consume};
@@ -38,54 +41,77 @@ fn hashes(event: &Entry) -> impl Iterator<Item = i64> + use<> {
     [event.row_hash, event.old_row_hash].into_iter().flatten()
 }
 
-/// The earliest event on hold, in `range`, that `wanted` accepts.
-fn first_held(
-    queue: &mut Queue,
-    range: std::ops::RangeInclusive<i64>,
-    wanted: impl Fn(&Entry) -> bool,
-) -> Option<Entry> {
-    let one_row = range.start() == range.end();
-    let earliest = |index| {
-        queue.seek(index, range.clone());
-        let mut events = std::iter::from_fn(|| queue.next(index)).filter(&wanted);
-        if one_row { events.next() } else { events.min_by_key(|event| event.id) }
-    };
-    [Index::HeldByRow, Index::HeldByOldRow].map(earliest).into_iter().flatten().min_by_key(|event| event.id)
+/// Looks up events that are on hold, with as few probes as it can.
+struct Holds {
+    /// Those that have any entry.
+    indexes: Vec<Index>,
+    /// Hashes that were found to have no event on hold.
+    clear: FxHashSet<i64>,
+}
+
+impl Holds {
+    fn new(queue: &mut Queue) -> Self {
+        let indexes = [Index::HeldByRow, Index::HeldByOldRow].into_iter().filter(|&index| queue.next(index).is_some());
+        Holds { indexes: indexes.collect(), clear: FxHashSet::default() }
+    }
+
+    /// The earliest one in `range` that `wanted` accepts.
+    fn first(
+        &mut self,
+        queue: &mut Queue,
+        range: RangeInclusive<i64>,
+        wanted: impl Fn(&Entry) -> bool,
+    ) -> Option<Entry> {
+        let one_hash = range.start() == range.end();
+        if self.indexes.is_empty() || (one_hash && self.clear.contains(range.start())) {
+            return None;
+        }
+        let mut any = false;
+        let earliest = |&index: &Index| {
+            queue.seek(index, range.clone());
+            let mut events = std::iter::from_fn(|| queue.next(index)).inspect(|_| any = true).filter(&wanted);
+            if one_hash { events.next() } else { events.min_by_key(|event| event.id) }
+        };
+        let first = self.indexes.iter().filter_map(earliest).min_by_key(|event| event.id);
+        self.clear.extend((one_hash && !any).then_some(*range.start()));
+        first
+    }
+
+    /// One that `event` must wait for.
+    fn before(&mut self, queue: &mut Queue, event: &Entry) -> Option<Entry> {
+        let mut ranges = hashes(event).flat_map(order::predecessors);
+        ranges.find_map(|range| self.first(queue, range, |_| true).filter(|held| held.id < event.id))
+    }
 }
 
 fn select(queue: &mut Queue, wanted: usize, now: i64) -> Selection {
-    let has_holds = queue.next(Index::HeldByRow).is_some();
-    let mut selection = Selection::default();
+    let (mut holds, mut selection) = (Holds::new(queue), Selection::default());
     let (mut passed, mut blocked, mut successors) = (Passed::default(), Vec::new(), Vec::new());
     while selection.claimed.len() < wanted
         && let Some(event) = queue.next(Index::Ready)
     {
         process::check_interrupts();
         let ahead = passed.add(hashes(&event));
-        let mut ranges = hashes(&event).filter(|_| has_holds && ahead == 0).flat_map(order::predecessors);
-        let earlier = ranges.find_map(|range| first_held(queue, range, |_| true).filter(|held| held.id < event.id));
-        match earlier {
+        if ahead > 1 {
+            blocked.push((event, now + (i64::from(ahead) * PARKING_STEP).min(LONGEST_PARKING)));
+            continue;
+        }
+        match holds.before(queue, &event) {
             Some(held) if held.hold == Some(RETRYING) => blocked.push((event, held.available_at)),
+            // The next of a row that is being worked on stays ready, so that it goes as soon as its turn comes.
+            _ if ahead == 1 => {}
             Some(held) if held.hold == Some(PARKED) => {
                 // It may be first in its row by now.
                 successors.push(held);
                 blocked.push((event, now + PARKING_STEP));
             }
-            // The next of a row that is being worked on stays ready, so that it goes as soon as its turn comes.
             Some(_) => {}
-            None if ahead > 1 => blocked.push((event, now + (i64::from(ahead) * PARKING_STEP).min(LONGEST_PARKING))),
-            None if ahead == 1 => {
-                let retry =
-                    hashes(&event).filter(|_| has_holds).find_map(|hash| first_held(queue, hash..=hash, |_| true));
-                let retry = retry.filter(|held| held.id < event.id && held.hold == Some(RETRYING));
-                blocked.extend(retry.map(|held| (event, held.available_at)));
-            }
             None if event.available_at > now => blocked.push((event, event.available_at)),
             None if queue.try_lock(&event) => {
                 selection.claimed.push(event.id);
-                for hash in hashes(&event).filter(|_| has_holds) {
+                for hash in hashes(&event) {
                     let range = order::predecessors(hash).swap_remove(0);
-                    successors.extend(first_held(queue, range, |held| held.hold == Some(PARKED)));
+                    successors.extend(holds.first(queue, range, |held| held.hold == Some(PARKED)));
                 }
             }
             None => {}
