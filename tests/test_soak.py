@@ -21,6 +21,7 @@ TRANSFERS = """
         UPDATE accounts SET balance = balance + i WHERE id = b;
         IF i < {commits} THEN COMMIT; END IF;
     END LOOP; END $$"""
+FAR_BEHIND = "SELECT pg_current_wal_lsn() - confirmed_flush_lsn > 2e6 FROM pg_replication_slots"
 
 
 def test_a_reader_always_sees_the_right_total(own_link):
@@ -35,6 +36,9 @@ def test_a_reader_always_sees_the_right_total(own_link):
     done = collections.Counter()
 
     def transfer():
+        # Unchecked, the writer leaves the subscriber ever further behind, and no fault finds it current.
+        if source.value(FAR_BEHIND):
+            return source.run("SELECT pg_sleep(0.05)")
         count, commits = writer.choice([(20, 20)] * 15 + [(300, 0)])
         source.run(
             f"SELECT setseed({writer.random()})",
