@@ -99,7 +99,8 @@ def test_the_slot_follows_the_provider_to_its_standby(own_link, new_server):
 
 @pytest.mark.parametrize("disabled_first", [True, False])
 def test_after_pg_upgrade_it_resumes_or_says_why_not(own_link, new_server, disabled_first):
-    link = own_link()
+    """INFLOW_OLD_PG_CONFIG names an older server, with pg_inflow installed, to start from."""
+    link = own_link(subscriber={"pg_config": os.environ.get("INFLOW_OLD_PG_CONFIG")})
     link.both(LOG)
     link.start()
     link.source.run("INSERT INTO log VALUES (1)")

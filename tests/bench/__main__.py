@@ -13,7 +13,14 @@ from . import catch_up, chart, others, queue, workloads
 from .catch_up import BINARY, CEILING, OURS, TEXT
 from .measure import Cost, median_cost
 
-SETTINGS = {"fsync": "on", "shared_buffers": "1GB", "max_wal_size": "16GB", "checkpoint_timeout": "1h"}
+# WAL files are kept for reuse, as on a server that has been running, so that no engine pays for making them.
+SETTINGS = {
+    "fsync": "on",
+    "shared_buffers": "1GB",
+    "min_wal_size": "4GB",
+    "max_wal_size": "16GB",
+    "checkpoint_timeout": "1h",
+}
 OTHERS = {
     "latency": others.latency,
     "verify": others.verifying,
@@ -94,7 +101,7 @@ def main() -> None:
 
     with (
         Server(None, None, **SETTINGS) as provider,
-        Server(None, None, shared_preload_libraries="pg_inflow", **SETTINGS) as subscriber,
+        Server(None, None, shared_preload_libraries="pg_inflow", wal_level="replica", **SETTINGS) as subscriber,
     ):
         version = provider.database("postgres").value("SHOW server_version")
         print(

@@ -43,7 +43,7 @@ def latency(provider: Server, subscriber: Server) -> Rows:
     link.both(workloads.ordinary())
     link.start()
     ours, theirs = [], []
-    for _ in range(4):
+    for _ in range(10):
         ours += delays(link, 1000)
         link.call("release_subscription")
         theirs += delays(link, 1000)
@@ -77,8 +77,8 @@ def writer(_provider: Server, subscriber: Server) -> Rows:
     db = subscriber.new_database()
     db.run("CREATE EXTENSION writer_bench", "CREATE TABLE t (id int8 PRIMARY KEY, n int, note text)")
     times: dict[tuple[str, bool], list[float]] = {}
-    for way in ("writer", "spi") * 3:
-        db.run("TRUNCATE t")
+    for way in ("writer", "spi") * 7:
+        db.run("TRUNCATE t", "CHECKPOINT")
         for update in (False, True):
             times.setdefault((way, update), []).append(seconds(db, f"SELECT through_{way}({update}, 200000)"))
     for update, label in ((False, "inserts"), (True, "updates by key")):

@@ -62,7 +62,9 @@ class Server:
             source = primary.database("postgres").conninfo
             self.program("pg_basebackup", "-D", self.data, "-d", source, "-R", "-c", "fast", "-N")
         else:
-            self.program("initdb", "-D", self.data, "-U", "postgres", "-A", "trust", "-N", "-E", "UTF8", "--locale=C")
+            # Checksums are the default from 18, and pg_upgrade needs them alike on both sides.
+            options = ("-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "--data-checksums", "--no-sync")
+            self.program("initdb", "-D", self.data, *options)
         self.major = int((self.data / "PG_VERSION").read_text())
         self.configure(**SETTINGS | {"unix_socket_directories": str(self.home)} | settings)
 
