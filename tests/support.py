@@ -32,6 +32,16 @@ def one_by_one(count, statement):
     return f"DO $$ BEGIN FOR i IN 1..{count} LOOP {statement}; COMMIT; END LOOP; END $$"
 
 
+def through_index(database, table, order):
+    """Counts the rows that the table's index with this order holds."""
+    query = f"SELECT count(*) FROM (SELECT FROM {table} ORDER BY {order} OFFSET 0) AS ordered"
+    with database.connect() as session:
+        session.execute("SET enable_seqscan = off; SET enable_sort = off")
+        plan = str(session.execute(f"EXPLAIN {query}").fetchall())
+        assert "Index" in plan and "Sort " not in plan.replace("Sort Key", ""), plan
+        return session.execute(query).fetchone()[0]
+
+
 def new_role(database, attributes="LOGIN"):
     name = f"role_{next(_roles)}"
     database.run(f"CREATE ROLE {name} {attributes}")

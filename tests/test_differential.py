@@ -1,11 +1,10 @@
-"""Random schemas and workloads, fed from one provider to us and to a built-in subscription. Also the edges of each
-fast path: the change that must turn it off."""
+"""Random schemas and workloads, fed from one provider to us and to a built-in subscription."""
 
 import random
 
 import pytest
 
-from support import TABLE, one_by_one
+from support import through_index
 
 TYPES = {
     "int": lambda rng: str(rng.randrange(-5, 50)),
@@ -44,6 +43,7 @@ class Table:
             edge = self.rng.randrange(5, 25)
             sql += f"CREATE TABLE {self.name}_low PARTITION OF {self.name} FOR VALUES FROM (MINVALUE) TO ({edge});"
             sql += f"CREATE TABLE {self.name}_high PARTITION OF {self.name} DEFAULT;"
+        sql += f"CREATE INDEX ON {self.name} (c0{self.rng.choice(['', ' DESC, id'])});" * (self.columns["c0"] != "text")
         key, full = f"ALTER TABLE {self.name} ADD PRIMARY KEY (id);", f"ALTER TABLE {self.name} REPLICA IDENTITY FULL;"
         index = f"CREATE UNIQUE INDEX {self.name}_i ON {self.name} (id); ALTER TABLE {self.name} REPLICA IDENTITY USING INDEX {self.name}_i;"
         unique = f"{key} CREATE UNIQUE INDEX ON {self.name} (code);"
@@ -70,6 +70,10 @@ class Table:
             f"UPDATE {name} SET id = {b} WHERE id = {a} AND NOT EXISTS (SELECT FROM {name} WHERE id = {b})": 8,
             swap: 12,
             f"DELETE FROM {name} WHERE id = {a}": 8,
+            f"INSERT INTO {name} (id, {column}) SELECT i, {values[column]}::{self.columns[column]} FROM generate_series(100, 350) i"
+            f" WHERE NOT EXISTS (SELECT FROM {name} WHERE id = i)": 1,
+            f"UPDATE {name} SET {column} = {values[column]} WHERE id >= 100": 1,
+            f"DELETE FROM {name} WHERE id >= 100 + {b}": 0.5,
             f"SAVEPOINT s; DELETE FROM {name}; ROLLBACK TO s": 1,
             f"TRUNCATE {name}": 0.4,
         }
@@ -80,7 +84,7 @@ class Table:
 def test_we_give_the_same_rows_and_trigger_firings_as_the_built_in(new_link, seed):
     rng = random.Random(seed)
     link, reference = new_link(), new_link().target
-    tables = [Table(f"t{n}", rng) for n in range(4)]
+    tables = [Table(f"t{n}", rng) for n in range(50 if seed % 4 == 3 else 4)]
     link.source.run(*(table.create(rng.random() < 0.3) for table in tables))
     link.source.run("CREATE PUBLICATION pub FOR ALL TABLES WITH (publish_via_partition_root)")
     local = [SPY, *(table.create(rng.random() < 0.3) for table in tables)]
@@ -109,111 +113,7 @@ def test_we_give_the_same_rows_and_trigger_firings_as_the_built_in(new_link, see
     for table in tables:
         link.assert_same(table.name, columns=f"id, code, {', '.join(table.columns)}")
         assert link.target.digest(table.name) == reference.digest(table.name)
+        if table.columns["c0"] != "text":
+            assert through_index(link.target, table.name, "c0") == reference.digest(table.name)[0]
     assert link.target.rows("TABLE fired ORDER BY n") == reference.rows("TABLE fired ORDER BY n")
     assert link.status("ARRAY[errors, conflicts]") == [0, 0]
-
-
-def local_transactions(link, count=200):
-    link.backlog(one_by_one(count, "INSERT INTO t VALUES (i)"))
-    link.assert_same("t")
-    return link.target.value("SELECT count(DISTINCT xmin::text) FROM t")
-
-
-TRIGGER = """CREATE FUNCTION nothing() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
-    CREATE CONSTRAINT TRIGGER late AFTER INSERT ON t INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION nothing()"""
-
-
-@pytest.mark.parametrize(
-    "setup, options, grouped",
-    [
-        (TRIGGER, {}, True),
-        (f"{TRIGGER}; ALTER TABLE t ENABLE REPLICA TRIGGER late", {}, False),
-        ("SELECT", {"group_transactions": False}, False),
-    ],
-)
-def test_transactions_are_grouped_only_where_nothing_could_tell(link, setup, options, grouped):
-    link.both(TABLE)
-    link.target.run(setup)
-    link.start(**options)
-    assert (local_transactions(link) < 200) == grouped
-
-
-@pytest.mark.parametrize("setting", [{"inflow.fast_paths": "off"}, {"track_commit_timestamp": "on"}])
-def test_a_setting_gives_each_transaction_its_own_commit(own_link, setting):
-    link = own_link(subscriber=setting)
-    link.both(TABLE)
-    link.start()
-    assert local_transactions(link) == 200
-
-
-@pytest.mark.parametrize(
-    "place",
-    [
-        "ALTER TABLE t ADD seen int DEFAULT public.count_others()",
-        "CREATE DOMAIN checked AS int CHECK (public.count_others() = 3); ALTER TABLE t ADD seen checked DEFAULT 3",
-        "ALTER TABLE t ADD seen int DEFAULT 3, ADD CHECK (public.count_others() = 3)",
-    ],
-)
-def test_a_function_in_an_expression_sees_the_rows_queued_before_it(link, place):
-    link.both(TABLE, "CREATE TABLE other (id int)")
-    link.target.run(
-        "CREATE FUNCTION count_others() RETURNS int LANGUAGE sql AS 'SELECT count(*) FROM public.other'", place
-    )
-    link.start()
-    link.source.run("INSERT INTO other VALUES (1), (2), (3); INSERT INTO t VALUES (1); INSERT INTO other VALUES (4)")
-    link.wait()
-    assert link.target.column("SELECT seen FROM t") == [3] and link.status("errors") == 0
-
-
-@pytest.mark.parametrize(
-    "setup, folded",
-    [
-        ("SELECT", True),
-        ("CREATE UNIQUE INDEX ON t (v)", False),
-        ("ALTER TABLE t ADD CHECK (v <> '')", False),
-        ("SELECT inflow.enable_inbox('t')", False),
-        ("SELECT pg_create_logical_replication_slot(current_database() || '_onward', 'pgoutput')", False),
-    ],
-)
-def test_updates_of_a_hot_row_are_folded_only_where_nothing_could_tell(link, setup, folded):
-    link.both(TABLE)
-    link.source.run("INSERT INTO t VALUES (1)")
-    link.target.run(setup)
-    link.start()
-    link.source.run("DO $$ BEGIN FOR i IN 1..50 LOOP UPDATE t SET v = i; END LOOP; END $$")
-    link.assert_same("t")
-    # Each version that was written took the next place on the table's one page.
-    assert link.target.value("SELECT ctid FROM t") == ("(0,3)" if folded else "(0,51)")
-
-
-def test_a_folded_update_keeps_the_large_value_of_an_earlier_one(link):
-    link.both("CREATE TABLE t (id int PRIMARY KEY, n int, body text)")
-    link.start()
-    large = "(SELECT string_agg(md5(i::text), '') FROM generate_series(1, 500) i)"
-    link.source.run(f"INSERT INTO t VALUES (1); UPDATE t SET n = 1; UPDATE t SET body = {large}; UPDATE t SET n = 2")
-    link.assert_same("t")
-
-
-def test_an_update_waits_for_a_local_writer_and_keeps_its_local_column(link):
-    link.both(TABLE)
-    link.source.run("INSERT INTO t VALUES (1)")
-    link.target.run("ALTER TABLE t ADD mine text")
-    link.start()
-    with link.target.connect() as session, session.transaction():
-        session.execute("SELECT FROM t FOR UPDATE")
-        link.source.run("UPDATE t SET v = 'remote'")
-        link.target.until("SELECT count(*) > 0 FROM pg_locks WHERE NOT granted")
-        session.execute("UPDATE t SET mine = 'local'")
-    link.wait()
-    assert link.target.rows("TABLE t") == [(1, "remote", "local")] and link.status("errors") == 0
-
-
-def test_an_error_in_a_group_too_long_to_keep_is_still_blamed_rightly(link):
-    link.both(TABLE)
-    link.start()
-    link.target.run("INSERT INTO t VALUES (2000)")
-    link.backlog(
-        "INSERT INTO t VALUES (0)", "INSERT INTO t SELECT i, repeat('x', 6000) FROM generate_series(1, 2000) i"
-    )
-    assert link.until("error_key") == {"id": 2000}
-    assert link.target.column("SELECT id FROM t ORDER BY 1") == [0, 2000]

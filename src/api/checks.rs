@@ -10,7 +10,7 @@ use crate::error::{Result, failure};
 use crate::pg::backend::function::Call;
 use crate::pg::backend::server;
 use crate::pg::compat;
-use crate::provider::Provider;
+use crate::provider::{Provider, STARTED_AT, Vitals};
 use crate::shared::{Entry, Field};
 use crate::subscriber::membership::Problems;
 use crate::worker::slot;
@@ -158,7 +158,11 @@ pub fn check_capacity(enabled: bool, problems: &mut Problems) -> Result<()> {
 }
 
 /// What the provider must have. It also settles who wins a tie.
-pub fn check_there(subscription: &mut Subscription, provider: &mut Provider, problems: &mut Problems) -> Result<()> {
+pub fn check_there(
+    subscription: &mut Subscription,
+    provider: &mut Provider,
+    problems: &mut Problems,
+) -> Result<Vitals> {
     let options = &subscription.options;
     let needs = [
         (options.two_phase, "two_phase", 15),
@@ -173,27 +177,29 @@ pub fn check_there(subscription: &mut Subscription, provider: &mut Provider, pro
             "{option} needs PostgreSQL {least} on the provider, which runs {major}"
         ));
     }
-    let level = provider.vitals()?.wal_level;
+    let vitals = provider.vitals()?;
+    let level = &vitals.wal_level;
     if level != "logical" {
         let hint = "Set wal_level = logical there, and restart it.";
         problems.add(failure!(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, hint, "the provider's wal_level is {level}"));
     }
     problems.check(provider.require_publications(&subscription.publications));
-    let (theirs, ours) = (provider.identity()?, (server::system_identifier(), server::database().to_u32()));
-    let sql = "SELECT (extract(epoch FROM pg_postmaster_start_time()) * 1e6)::int8";
-    if theirs == ours && provider.value::<i64>(sql)? == catalog::value::<i64>(sql, &[])? {
+    // Servers that were cloned from one another share an identifier, but not the moment of their start.
+    let theirs = (provider.system_identifier()?, vitals.database, vitals.started_at);
+    let started_at = catalog::value(&format!("SELECT {STARTED_AT}"), &[])?;
+    let ours = (server::system_identifier(), server::database().to_u32(), started_at);
+    if theirs == ours {
         let hint = "Each change would be applied again, for ever. Name another database.";
         problems.add(failure!(ERRCODE_INVALID_PARAMETER_VALUE, hint, "the connection leads to this very database"));
     }
-    // Servers that were cloned from one another share an identity, but not the moment of their start.
-    subscription.provider_wins_ties = (theirs, provider.value::<i64>(sql)?) > (ours, catalog::value(sql, &[])?);
-    Ok(())
+    subscription.provider_wins_ties = theirs > ours;
+    Ok(vitals)
 }
 
-pub fn check_new_slot(name: &str, provider: &mut Provider, problems: &mut Problems) -> Result<()> {
+pub fn check_new_slot(name: &str, provider: &mut Provider, vitals: &Vitals, problems: &mut Problems) -> Result<()> {
     if provider.slot(name)?.is_some() {
         problems.add(slot::name_is_taken(name));
-    } else if provider.vitals()?.free_slots < 1 {
+    } else if vitals.free_slots < 1 {
         let hint = "Raise max_replication_slots there and restart it, or drop a slot that nothing uses.";
         problems.add(failure!(
             ERRCODE_CONFIGURATION_LIMIT_EXCEEDED,

@@ -60,9 +60,9 @@ pub fn create(call: &mut Call) -> Result<Reply> {
     checks::check_here(&subscription, &mut problems)?;
     checks::check_capacity(subscription.enabled, &mut problems)?;
     if let Some(mut provider) = problems.check(connect(&subscription)) {
-        checks::check_there(&mut subscription, &mut provider, &mut problems)?;
+        let vitals = checks::check_there(&mut subscription, &mut provider, &mut problems)?;
         match create_slot {
-            true => checks::check_new_slot(&subscription.slot_name, &mut provider, &mut problems)?,
+            true => checks::check_new_slot(&subscription.slot_name, &mut provider, &vitals, &mut problems)?,
             false => checks::check_given_slot(&mut subscription, &mut provider, &mut problems)?,
         }
         membership::refresh(&subscription, &mut provider, copy_data, &mut problems)?;
@@ -262,10 +262,10 @@ pub fn restart(call: &mut Call) -> Result<Reply> {
         ..before.clone()
     };
     let (mut provider, mut problems) = (connect(&after)?, Problems::default());
-    checks::check_there(&mut after, &mut provider, &mut problems)?;
+    let vitals = checks::check_there(&mut after, &mut provider, &mut problems)?;
     let owns_slot = before.origin()?.is_some() && before.slot_state != SlotState::Wanted;
     if !owns_slot || after.slot_name != before.slot_name {
-        checks::check_new_slot(&after.slot_name, &mut provider, &mut problems)?;
+        checks::check_new_slot(&after.slot_name, &mut provider, &vitals, &mut problems)?;
     }
     if owns_slot {
         drop_slot_at_commit(&before)?;

@@ -84,8 +84,8 @@ impl Holds {
     }
 }
 
-fn select(queue: &mut Queue, wanted: usize, now: i64) -> Selection {
-    let (mut holds, mut selection) = (Holds::new(queue), Selection::default());
+fn select(queue: &mut Queue, mut holds: Holds, wanted: usize, now: i64) -> Selection {
+    let mut selection = Selection::default();
     let (mut passed, mut blocked, mut successors) = (Passed::default(), Vec::new(), Vec::new());
     while selection.claimed.len() < wanted
         && let Some(event) = queue.next(Index::Ready)
@@ -143,14 +143,27 @@ fn release_due(inbox: &Inbox, limit: i64, now: i64) -> Result<()> {
     spent.into_iter().flatten().try_for_each(|id| consume::bury(inbox, id, "its last lease ran out"))
 }
 
+/// Most of the time no event is on hold, and one look at the inbox is enough.
+fn release_and_select(inbox: &Inbox, wanted: usize, now: i64) -> Result<Selection> {
+    let mut released = false;
+    loop {
+        let selection = queue::read(inbox.oid, |queue| {
+            let holds = Holds::new(queue);
+            (released || holds.indexes.is_empty()).then(|| select(queue, holds, wanted, now))
+        })?;
+        if let Some(selection) = selection {
+            return Ok(selection);
+        }
+        release_due(inbox, wanted as i64, now)?;
+        released = true;
+    }
+}
+
 pub fn claim(call: &mut Call, inbox: Oid, wanted: usize, lease: Option<i64>) -> Result<Reply> {
     let inbox = Inbox::open(inbox)?;
     let (name, now) = (&inbox.name, server::now());
     as_consumer(|| {
-        if queue::read(inbox.oid, |queue| queue.next(Index::HeldByRow).is_some())? {
-            release_due(&inbox, wanted as i64, now)?;
-        }
-        let Selection { claimed, parked, woken } = queue::read(inbox.oid, |queue| select(queue, wanted, now))?;
+        let Selection { claimed, parked, woken } = release_and_select(&inbox, wanted, now)?;
         if !parked.is_empty() {
             let (ids, until): (Vec<i64>, Vec<i64>) =
                 parked.into_iter().map(|(id, until)| (id, until.saturating_sub(now))).unzip();

@@ -121,6 +121,12 @@ pub unsafe fn insert_index_entries(
     )
 }
 
+pub unsafe fn begin_index_sort(table: Relation, index: Relation, kilobytes: c_int) -> *mut Tuplesortstate {
+    since!(15, { tuplesort_begin_index_btree(table, index, false, false, kilobytes, null_mut(), 0) }, {
+        tuplesort_begin_index_btree(table, index, false, kilobytes, null_mut(), false)
+    })
+}
+
 pub unsafe fn after_update(
     estate: *mut EState,
     target: *mut ResultRelInfo,

@@ -13,6 +13,7 @@ pub mod json;
 mod lsn;
 mod memory;
 pub mod origin;
+mod plain;
 pub mod report;
 mod sys;
 pub mod table;

@@ -3,13 +3,13 @@
 //! From PostgreSQL 16 every abort, even a savepoint's, moves the session's origin to the position in the server's
 //! variables. So the position is kept aside here, and the variables hold it only for the length of a commit.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, c_int};
 
 use pgrx::pg_sys::{self, Datum, RepOriginId, SubTransactionId};
 
 use super::events::{self, Event, Listener};
-use super::{compat, text, transaction};
+use super::{compat, plain, text, transaction};
 use crate::error::{Error, Result};
 use crate::lsn::Lsn;
 
@@ -38,7 +38,7 @@ struct Session {
 
 thread_local! {
     static SESSION: RefCell<Session> = RefCell::default();
-    static SHARED: *mut Shared = find_shared();
+    static SHARED: &'static Cell<Shared> = find_shared();
 }
 
 /// Each library that links this crate has its own statics. This lives where they all find it, so that the inbox sees the
@@ -50,37 +50,33 @@ struct Shared {
     attributed_to: RepOriginId,
 }
 
-fn find_shared() -> *mut Shared {
+fn find_shared() -> &'static Cell<Shared> {
     // SAFETY: the variable's name fixes its layout, and both it and what it points to last as long as the process.
     unsafe {
         let variable = pg_sys::find_rendezvous_variable(c"pg_inflow origin 1".as_ptr());
         if (*variable).is_null() {
             *variable = pg_sys::MemoryContextAllocZero(pg_sys::TopMemoryContext, size_of::<Shared>());
         }
-        (*variable).cast()
+        &*(*variable).cast()
     }
 }
 
 pub fn stamp() -> Stamp {
-    // SAFETY: see `find_shared`.
-    SHARED.with(|shared| unsafe { (**shared).stamp })
+    SHARED.with(|shared| shared.get().stamp)
 }
 
-fn replace_stamp(new: Stamp) -> Stamp {
-    // SAFETY: see `find_shared`.
-    SHARED.with(|&shared| unsafe { (&raw mut (*shared).stamp).replace(new) })
+fn replace_stamp(stamp: Stamp) -> Stamp {
+    SHARED.with(|shared| shared.replace(Shared { stamp, ..shared.get() }).stamp)
 }
 
 fn in_server() -> RepOriginId {
-    // SAFETY: reads a global.
-    unsafe { pg_sys::replorigin_session_origin }
+    plain::replorigin_session_origin()
 }
 
 /// The origin that this session's changes are attributed to, whoever set it.
 #[cfg(feature = "extension")]
 pub fn current() -> Option<RepOriginId> {
-    // SAFETY: see `find_shared`.
-    let attributed = || SHARED.with(|shared| unsafe { (**shared).attributed_to });
+    let attributed = || SHARED.with(|shared| shared.get().attributed_to);
     Some(if in_server() == SOME_ORIGIN { attributed() } else { in_server() }).filter(|&origin| origin != NO_ORIGIN)
 }
 
@@ -150,8 +146,7 @@ pub fn progress(origin: RepOriginId, flush: bool) -> Result<Lsn> {
 /// Returns the session's serial number.
 pub fn setup_session(origin: RepOriginId) -> Result<u64> {
     require_capacity()?;
-    // SAFETY: reads a global.
-    if unsafe { pg_sys::RecoveryInProgress() } {
+    if plain::RecoveryInProgress() {
         return Err(Error::ReadOnly { action: "set up a replication origin" });
     }
     if in_server() != NO_ORIGIN {
@@ -236,20 +231,18 @@ pub fn attribute<T>(origin: RepOriginId, stamp: Stamp, work: impl FnOnce() -> T)
     struct Restore(RepOriginId, Shared);
     impl Drop for Restore {
         fn drop(&mut self) {
-            // SAFETY: see `find_shared`. If `work` has given up the session's origin, that does not come back.
+            // SAFETY: if `work` has given up the session's origin, that does not come back.
             unsafe {
                 if pg_sys::replorigin_session_origin == SOME_ORIGIN {
                     pg_sys::replorigin_session_origin = self.0;
-                    SHARED.with(|shared| shared.write(self.1));
+                    SHARED.with(|shared| shared.set(self.1));
                 }
             }
         }
     }
-    // SAFETY: see `find_shared`. The server never looks for a session behind this id.
-    let _restore = unsafe {
-        let before = SHARED.with(|shared| shared.replace(Shared { stamp, attributed_to: origin }));
-        Restore((&raw mut pg_sys::replorigin_session_origin).replace(SOME_ORIGIN), before)
-    };
+    let _restore = Restore(in_server(), SHARED.with(|shared| shared.replace(Shared { stamp, attributed_to: origin })));
+    // SAFETY: the server never looks for a session behind this id.
+    unsafe { pg_sys::replorigin_session_origin = SOME_ORIGIN };
     work()
 }
 

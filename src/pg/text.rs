@@ -6,14 +6,13 @@ use std::ffi::{CStr, CString, c_char, c_int};
 use pgrx::PgSqlErrorCode::{ERRCODE_CHARACTER_NOT_IN_REPERTOIRE, ERRCODE_PROGRAM_LIMIT_EXCEEDED};
 use pgrx::pg_sys::{self, pg_enc};
 
-use super::transaction;
+use super::{plain, transaction};
 use crate::error::{Error, Report, Result};
 
 const UTF8: c_int = pg_enc::PG_UTF8 as c_int;
 
 pub fn database_encoding() -> c_int {
-    // SAFETY: reads a global.
-    unsafe { pg_sys::GetDatabaseEncoding() }
+    plain::GetDatabaseEncoding()
 }
 
 /// Whether text passes between Rust and this database unchanged.
@@ -108,19 +107,16 @@ pub struct Unconverted(Option<c_int>);
 
 impl Unconverted {
     pub fn begin() -> Self {
-        // SAFETY: switching to the database's own encoding needs no preparation.
-        unsafe {
-            let (client, database) = (pg_sys::pg_get_client_encoding(), database_encoding());
-            Unconverted((client != database && pg_sys::SetClientEncoding(database) == 0).then_some(client))
-        }
+        let (client, database) = (plain::pg_get_client_encoding(), database_encoding());
+        Unconverted((client != database && plain::SetClientEncoding(database) == 0).then_some(client))
     }
 }
 
 impl Drop for Unconverted {
     fn drop(&mut self) {
         if let Some(client) = self.0 {
-            // SAFETY: that encoding was in use, so its conversion is still prepared. This raises no error.
-            unsafe { pg_sys::SetClientEncoding(client) };
+            // That encoding was in use, so its conversion is still prepared, and this cannot fail.
+            plain::SetClientEncoding(client);
         }
     }
 }

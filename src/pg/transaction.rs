@@ -6,17 +6,15 @@ use pgrx::pg_sys::{self, SubTransactionId};
 
 use super::memory::Switched;
 use super::report::{Caught, catch};
-use super::{origin, sys, text};
+use super::{origin, plain, sys, text};
 use crate::error::{Error, Result};
 
 pub fn is_active() -> bool {
-    // SAFETY: reads a global.
-    unsafe { pg_sys::IsTransactionState() }
+    plain::IsTransactionState()
 }
 
 pub fn current_level() -> SubTransactionId {
-    // SAFETY: reads a global.
-    unsafe { pg_sys::GetCurrentSubTransactionId() }
+    plain::GetCurrentSubTransactionId()
 }
 
 pub fn require(action: &'static str) -> Result<()> {
@@ -25,9 +23,7 @@ pub fn require(action: &'static str) -> Result<()> {
 
 pub fn require_writable(action: &'static str) -> Result<()> {
     require(action)?;
-    // SAFETY: reads globals.
-    let read_only = unsafe { pg_sys::XactReadOnly || pg_sys::IsInParallelMode() };
-    if read_only { Err(Error::ReadOnly { action }) } else { Ok(()) }
+    if plain::XactReadOnly() || plain::IsInParallelMode() { Err(Error::ReadOnly { action }) } else { Ok(()) }
 }
 
 pub fn require_idle_worker(action: &'static str) -> Result<()> {

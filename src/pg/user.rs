@@ -5,12 +5,11 @@ use std::ffi::{CStr, c_int};
 use pgrx::PgSqlErrorCode::ERRCODE_INSUFFICIENT_PRIVILEGE;
 use pgrx::pg_sys::{self, GucAction, GucContext, GucSource, Oid};
 
-use super::{compat, text, transaction};
+use super::{compat, plain, text, transaction};
 use crate::error::{Report, Result};
 
 pub fn current() -> Oid {
-    // SAFETY: reads a global.
-    unsafe { pg_sys::GetUserId() }
+    plain::GetUserId()
 }
 
 pub fn name(role: Oid) -> String {
@@ -64,8 +63,7 @@ impl Impersonation {
 
 impl Drop for Impersonation {
     fn drop(&mut self) {
-        // SAFETY: sets globals.
-        unsafe { pg_sys::SetUserIdAndSecContext(self.previous.0, self.previous.1) }
+        plain::SetUserIdAndSecContext(self.previous.0, self.previous.1)
     }
 }
 
@@ -74,8 +72,7 @@ pub struct LocalSettings(c_int);
 
 impl LocalSettings {
     pub fn begin() -> Self {
-        // SAFETY: counts up a global.
-        LocalSettings(unsafe { pg_sys::NewGUCNestLevel() })
+        LocalSettings(plain::NewGUCNestLevel())
     }
 
     #[cfg_attr(not(feature = "extension"), allow(dead_code))]

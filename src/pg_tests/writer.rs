@@ -23,6 +23,30 @@ mod tests {
     }
 
     #[pg_test]
+    fn batched_index_entries_are_written_by_a_flush_in_parts() {
+        run("CREATE TABLE t (id int PRIMARY KEY, name text); CREATE INDEX ON t (name); SET enable_seqscan = off");
+        let indexed = || show("SELECT count(*) = 1000 FROM t WHERE name >= ''");
+        let mut writer = open("t");
+        writer.batch_index_entries();
+        (0..1000).for_each(|id| writer.queue_insert(&user(&writer, id, &(id % 7).to_string())).unwrap());
+        assert!(writer.flush_some().unwrap());
+        assert_eq!((show("SELECT count(*) FROM t WHERE id >= 0"), indexed()), ("(1000)".into(), "(f)".into()));
+        let row = user(&writer, 1, "one");
+        assert!(matches!(subtransaction(|| writer.update(&row, &row)), Err(Error::RowsQueued { .. })));
+        assert!(writer.update(&row, &row).unwrap());
+        while writer.flush_some().unwrap() {}
+        assert_eq!((indexed(), show("SELECT id FROM t WHERE name = 'one'")), ("(t)".into(), "(1)".into()));
+    }
+
+    #[pg_test]
+    fn rows_that_are_changed_in_their_stored_order_need_few_index_scans() {
+        let mut writer = users();
+        (0..1000).for_each(|id| writer.insert(&user(&writer, id, "")).unwrap());
+        assert!((0..1000).all(|id| writer.delete(&user(&writer, id, "")).unwrap()));
+        assert_eq!(show("SELECT pg_stat_get_xact_numscans('users_pkey'::regclass) < 20"), "(t)");
+    }
+
+    #[pg_test]
     fn the_lock_is_held_after_the_writer_is_dropped() {
         drop(users());
         assert_eq!(

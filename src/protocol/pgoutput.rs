@@ -217,7 +217,7 @@ fn tuple<'a>(reader: &mut Reader<'a>, tags: &[u8]) -> Result<Tuple<'a>, Malforme
     Ok(Tuple { count, cells: checked(reader, count, cell)? })
 }
 
-#[inline]
+#[inline(always)]
 fn cell<'a>(reader: &mut Reader<'a>) -> Result<Cell<'a>, Malformed> {
     match reader.u8()? {
         b'n' => Ok(Cell::Null),

@@ -55,7 +55,11 @@ pub struct Vitals {
     /// Its commits may be waiting for us.
     pub has_synchronous_standbys: bool,
     pub database: u32,
+    /// When the server started, as [`STARTED_AT`] gives it.
+    pub started_at: i64,
 }
+
+pub const STARTED_AT: &str = "(extract(epoch FROM pg_postmaster_start_time()) * 1e6)::int8";
 
 pub fn usual_patience() -> Option<Duration> {
     server::timeout_setting(c"wal_receiver_timeout")
@@ -114,22 +118,18 @@ impl Provider {
     }
 
     pub fn vitals(&mut self) -> Result<Vitals> {
-        self.value(
-            "SELECT current_setting('wal_level') AS wal_level,
+        self.value(&format!(
+            "SELECT current_setting('wal_level') AS wal_level, {STARTED_AT} AS started_at,
                  current_setting('max_replication_slots')::int - (SELECT count(*) FROM pg_replication_slots) AS free_slots,
                  CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END AS position,
                  current_setting('synchronous_standby_names') <> '' AS has_synchronous_standbys,
                  (SELECT oid::int8 FROM pg_database WHERE datname = current_database()) AS database",
-        )
+        ))
     }
 
-    /// Its server and database, which together name it.
-    pub fn identity(&mut self) -> Result<(u64, u32)> {
+    pub fn system_identifier(&mut self) -> Result<u64> {
         let [system, ..] = self.command_row::<4>("IDENTIFY_SYSTEM")?;
-        Ok((
-            system.parse().map_err(|_| Malformed::Invalid("the system identifier is no number"))?,
-            self.vitals()?.database,
-        ))
+        Ok(system.parse().map_err(|_| Malformed::Invalid("the system identifier is no number"))?)
     }
 
     /// A position that lies after every commit so far, and that the stream will soon reach.

@@ -11,23 +11,27 @@ use rustc_hash::FxHashMap;
 use super::backlog::Backlogs;
 use super::conflict::Resolver;
 use super::layout::{Disposal, Layout, Layouts, Subscribed, disposal};
+use super::postponed::Postponed;
 use super::schema::align;
 use super::target::{self, Manner, Mapping, Nature, Target};
 use crate::catalog::errors::Trouble;
-use crate::catalog::subscription::{OnConflict, Subscription};
+use crate::catalog::subscription::{OnConflict, Options, Subscription};
 use crate::catalog::tables::{Table, TableState};
 use crate::error::{Error, Result, failure};
 use crate::inbox::log as inbox;
 use crate::lsn::Lsn;
 use crate::pg::backend::{process, server};
 use crate::pg::transaction;
-use crate::protocol::pgoutput::{Change, RelationId, RelationIds, RowChange, Source};
+use crate::protocol::pgoutput::{Change, Message, RelationId, RelationIds, RowChange, Source};
 use crate::shared::{Entry, Field};
-use crate::writer::WriterOptions;
+use crate::writer::RelationWriter;
 use crate::{catalog, settings};
 
-/// Each open table takes some tens of kilobytes.
-const MOST_OPEN_TABLES: usize = 1024;
+/// Each open table takes some tens of kilobytes, and locks on its indexes. With this many, the changes of other plain
+/// tables are postponed, and with that many all are closed.
+const FEW_OPEN_TABLES: usize = 32;
+const MOST_OPEN_TABLES: usize = 512;
+const LOCKS_OF_AN_OPEN_TABLE: usize = 3;
 
 /// What an error asks of the stream, beyond trying again.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,13 +49,13 @@ struct Counts {
 }
 
 pub struct Applier {
-    run_as_owner: bool,
-    follows_schema: bool,
+    options: Options,
     log_change: Oid,
     pub tables: Subscribed,
     pub layouts: Layouts,
     targets: FxHashMap<RelationId, Target>,
     open: Vec<RelationId>,
+    postponed: Postponed,
     backlogs: Backlogs,
     resolver: Resolver,
     source: Source,
@@ -68,21 +72,21 @@ pub struct Applier {
     pub request: Option<Request>,
     /// The local transaction should end with this source transaction.
     pub should_commit: bool,
-    /// Tables opened in this local transaction, each of which holds locks until it ends.
-    pub tables_locked: usize,
+    /// Tables opened in this local transaction, each of which stays locked until it ends.
+    tables_locked: usize,
 }
 
 impl Applier {
     /// Needs a transaction.
     pub fn new(subscription: &Subscription, origin: RepOriginId, tables: Vec<Table>) -> Result<Self> {
         Ok(Applier {
-            run_as_owner: subscription.options.run_as_owner,
-            follows_schema: subscription.options.follow_schema,
+            options: subscription.options.clone(),
             log_change: catalog::value::<u32>("SELECT 'inflow.log_change'::regproc::oid::int8", &[])?.into(),
             tables: Subscribed::new(tables),
             layouts: Layouts::default(),
             targets: FxHashMap::default(),
             open: Vec::new(),
+            postponed: Postponed::default(),
             backlogs: Backlogs::default(),
             resolver: Resolver::new(subscription, origin),
             source: Source::default(),
@@ -125,6 +129,11 @@ impl Applier {
         self.source
     }
 
+    /// About how many the local transaction will hold when it commits.
+    pub fn locks(&self) -> usize {
+        self.tables_locked + self.postponed.table_count() + self.open.len() * LOCKS_OF_AN_OPEN_TABLE
+    }
+
     /// `message` is the change's bytes.
     #[inline]
     pub fn apply(&mut self, message: &[u8], change: Change) -> Result<()> {
@@ -133,6 +142,9 @@ impl Applier {
             Change::Truncate { relations, restart_identity } => self.truncate(message, relations, restart_identity),
             Change::Relation(relation) => {
                 if self.layouts.define(message, relation) {
+                    if self.postponed.has(relation.id) {
+                        self.apply_postponed(&mut || Ok(()))?;
+                    }
                     self.close(relation.id)?;
                     self.targets.remove(&relation.id);
                 }
@@ -147,6 +159,12 @@ impl Applier {
         if self.targets.get(&id).is_none_or(|target| target.open.is_none()) && !self.prepare(id, message)? {
             return Ok(());
         }
+        self.write(id, change)
+    }
+
+    #[inline]
+    fn write(&mut self, id: RelationId, change: RowChange) -> Result<()> {
+        self.current = Some(id);
         let target = self.targets.get_mut(&id).expect("it is open");
         let open = target.open.as_ref().expect("it is open");
         if open.nature == Nature::RunsCode {
@@ -173,7 +191,10 @@ impl Applier {
             let layout = self.layouts.get(id)?.clone();
             let table = self.tables.of(&layout).cloned();
             let explained = table.as_ref().is_some_and(|table| align::is_current(table, &layout));
-            if self.follows_schema && !explained && layout.schema != "inflow" && self.source.lsn >= self.schema_known_to
+            if self.options.follow_schema
+                && !explained
+                && layout.schema != "inflow"
+                && self.source.lsn >= self.schema_known_to
             {
                 return Err(self.ask(Request::SchemaCheck, &layout));
             }
@@ -197,18 +218,14 @@ impl Applier {
         )
     }
 
-    fn writer_options(&self) -> WriterOptions {
-        WriterOptions::default().as_table_owner(!self.run_as_owner).shortcuts(settings::fast_paths())
-    }
-
     /// Deals with a change for a table that is not open. Returns true if it has opened the table, to apply it.
     fn prepare(&mut self, id: RelationId, message: &[u8]) -> Result<bool> {
         let Some((table, how @ (Disposal::Apply | Disposal::Backlog))) = self.dispose(id)? else {
             self.current = None;
             return Ok(false);
         };
-        let layout = self.targets[&id].layout.clone();
         if how == Disposal::Backlog {
+            let layout = self.targets[&id].layout.clone();
             // A column may stop fitting before the backlog is applied, and text can be applied to any.
             if self.binary_by_choice {
                 return Err(self.ask(Request::TextFormat, &layout));
@@ -216,11 +233,21 @@ impl Applier {
             self.current = None;
             return self.backlogs.add(table.id, self.source, &layout, message).map(|()| false);
         }
+        let may_wait = self.open.len() >= FEW_OPEN_TABLES && self.manner.queues && self.targets[&id].was_plain;
+        if may_wait || self.postponed.has(id) {
+            self.current = None;
+            self.postponed.add(id, self.source, message);
+            if self.postponed.is_full() {
+                self.apply_postponed(&mut || Ok(()))?;
+            }
+            return Ok(false);
+        }
         let runs_code = |id| self.targets[id].open.as_ref().is_some_and(|open| open.nature == Nature::RunsCode);
         if self.open.len() >= MOST_OPEN_TABLES || self.open.first().is_some_and(runs_code) {
             self.close_all()?;
+            self.current = Some(id);
         }
-        let writer = target::open_table(self.writer_options(), &table)?;
+        let writer = target::open_table(&self.options, &table)?;
         let traits = writer.traits();
         let only_logs = traits.trigger_functions == [self.log_change] && !traits.calls_user_code && inbox::can_batch();
         let nature = if traits.is_plain() {
@@ -239,10 +266,15 @@ impl Applier {
             Nature::Logged if self.manner.queues => inbox::begin_batch(),
             _ => {}
         }
+        self.open(id, &table, writer, nature).map(|()| true)
+    }
+
+    fn open(&mut self, id: RelationId, table: &Table, mut writer: RelationWriter, nature: Nature) -> Result<()> {
         self.current = Some(id);
         let target = self.targets.get_mut(&id).expect("dispose made it");
+        let layout = target.layout.clone();
         if target.mapping.as_ref().is_none_or(|mapping| mapping.descriptor() != writer.descriptor()) {
-            let names = match self.follows_schema {
+            let names = match self.options.follow_schema {
                 true => align::local_names(&table.remote_layout, &layout),
                 false => layout.columns.iter().map(|column| Some(column.name.as_str())).collect(),
             };
@@ -251,10 +283,38 @@ impl Applier {
         if self.binary_by_choice && target.mapping.as_ref().is_some_and(|mapping| !mapping.binary_is_safe) {
             return Err(self.ask(Request::TextFormat, &layout));
         }
+        if self.manner.queues && nature != Nature::RunsCode {
+            writer.batch_index_entries();
+        }
         target.begin(writer, nature)?;
         self.open.push(id);
         self.tables_locked += 1;
-        Ok(true)
+        Ok(())
+    }
+
+    fn apply_postponed(&mut self, meanwhile: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+        for (id, changes) in std::mem::take(&mut self.postponed).by_table() {
+            self.current = Some(id);
+            let table = self.targets[&id].table.clone().expect("only a subscribed table's changes are postponed");
+            let writer = target::open_table(&self.options, &table)?;
+            if !writer.traits().is_plain() {
+                let (hint, name) = ("The transactions are applied again, one by one.", table.label());
+                return Err(failure!(ERRCODE_T_R_SERIALIZATION_FAILURE, hint, "table \"{name}\" has gained code"));
+            }
+            self.open(id, &table, writer, Nature::Plain)?;
+            for (source, message) in changes {
+                let Message::Change(Change::Row(_, change)) = Message::parse(message)? else {
+                    unreachable!("only changes of rows are postponed")
+                };
+                self.resolver.source = Some(source);
+                self.write(id, change)?;
+            }
+            self.close(id)?;
+            process::check_interrupts();
+            meanwhile()?;
+        }
+        self.resolver.source = Some(self.source);
+        Ok(())
     }
 
     fn close(&mut self, id: RelationId) -> Result<()> {
@@ -264,6 +324,7 @@ impl Applier {
     }
 
     fn close_all(&mut self) -> Result<()> {
+        self.apply_postponed(&mut || Ok(()))?;
         for id in std::mem::take(&mut self.open) {
             self.targets.get_mut(&id).map_or(Ok(()), Target::close)?;
         }
@@ -290,17 +351,28 @@ impl Applier {
         }
         for (id, table) in &due {
             self.current = Some(*id);
-            let mut writer = target::open_table(self.writer_options(), table)?;
+            let mut writer = target::open_table(&self.options, table)?;
             // Foreign keys let tables be truncated only together, and here one of them is being copied.
             if partial {
                 writer.delete_all()?;
             }
         }
         if !partial {
-            self.writer_options()
+            target::writer_options(&self.options)
                 .truncate(&due.iter().map(|(_, table)| table.local()).collect::<Vec<_>>(), restart_identity)?;
         }
         self.current = None;
+        Ok(())
+    }
+
+    /// Writes what waits, in short parts with a call of `meanwhile` between them. `finish` does it all at once.
+    pub fn flush(&mut self, mut meanwhile: impl FnMut() -> Result<()>) -> Result<()> {
+        self.apply_postponed(&mut meanwhile)?;
+        for id in &self.open {
+            while self.targets.get_mut(id).map_or(Ok(false), Target::flush_some)? {
+                meanwhile()?;
+            }
+        }
         Ok(())
     }
 
@@ -327,9 +399,10 @@ impl Applier {
         let relation = target.and_then(|target| target.table.as_ref()).map(|table| table.local());
         let key =
             target.and_then(|target| target.mapping.as_ref()).filter(|_| !self.manner.queues).map(Mapping::last_key);
-        let options = self.writer_options();
+        let options = target::writer_options(&self.options);
         self.targets.clear();
         self.open.clear();
+        self.postponed = Postponed::default();
         inbox::end_batch();
         self.layouts.roll_back();
         self.reset();

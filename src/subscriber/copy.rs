@@ -21,7 +21,7 @@ use crate::provider::publications::PublishedTable;
 use crate::provider::slot::Snapshot;
 use crate::quote::{self, identifier};
 use crate::shared::Copier;
-use crate::writer::{RelationWriter, WriterOptions};
+use crate::writer::RelationWriter;
 use crate::{crash_point, settings};
 
 const PAGE_BYTES: u64 = 8192;
@@ -128,10 +128,7 @@ impl<'a> Copy<'a> {
 
     fn load(&mut self, table: &Table, remote: &PublishedTable, resolver: &mut Resolver) -> Result<u64> {
         let options = &self.subscription.options;
-        let mut writer = target::open_table(
-            WriterOptions::default().as_table_owner(!options.run_as_owner).shortcuts(settings::fast_paths()),
-            table,
-        )?;
+        let mut writer = target::open_table(options, table)?;
         let names = remote.columns.iter().map(|column| Some(column.name.as_str()));
         let positions: Vec<usize> = target::positions(writer.descriptor(), names)?.into_iter().flatten().collect();
         if table.replace_rows {

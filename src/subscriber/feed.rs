@@ -25,6 +25,8 @@ const LONGEST_REWIND: usize = 8 << 20;
 const MESSAGES_PER_READ: u32 = 100;
 const PAUSES: Range<Duration> = Duration::from_micros(50)..Duration::from_micros(1000);
 
+pub const LEISURE: Duration = Duration::from_millis(100);
+
 pub struct Feed {
     provider: Provider,
     pub progress: Progress,
@@ -95,6 +97,11 @@ impl Feed {
             std::thread::sleep(self.pause.saturating_sub(self.read_at.elapsed()));
         }
         self.advance()
+    }
+
+    /// For long work between two messages: empties the socket if that is due, so that the provider need not wait.
+    pub fn read_ahead(&mut self) -> Result<()> {
+        if self.read_at.elapsed() >= self.pause { self.receive().map(drop) } else { Ok(()) }
     }
 
     #[inline]
@@ -188,6 +195,16 @@ impl Feed {
         if self.reply_wanted || self.progress.status(server::flushed_wal()) != self.told {
             self.send_status(false);
         }
+    }
+
+    /// Like `report`, for when nobody waits to hear. Waking the provider after every commit would delay the next one.
+    /// Returns false if it is too soon to tell.
+    pub fn report_at_leisure(&mut self) -> bool {
+        let is_due = self.told_at.elapsed() >= LEISURE;
+        if is_due {
+            self.report();
+        }
+        is_due
     }
 
     fn send_status(&mut self, ping: bool) {

@@ -13,7 +13,6 @@ use crate::pg::table::find_by_name;
 use crate::pg::transaction;
 use crate::provider::Provider;
 use crate::provider::publications::PublishedTable;
-use crate::writer::WriterOptions;
 
 /// Gathers what is wrong, to report all of it in one error.
 #[derive(Default)]
@@ -101,8 +100,7 @@ pub fn admit(subscription: &Subscription, remote: &PublishedTable, copy_data: bo
         copied_at_lsn: Lsn::ZERO,
     };
     let check = || {
-        let writer =
-            target::open_table(WriterOptions::default().as_table_owner(!subscription.options.run_as_owner), &table)?;
+        let writer = target::open_table(&subscription.options, &table)?;
         target::positions(writer.descriptor(), remote.columns.iter().map(|column| Some(column.name.as_str())))?;
         // A partition that cannot be written would otherwise show only when a row reaches it.
         let sql = "SELECT relid::text FROM pg_partition_tree($1) JOIN pg_class ON oid = relid WHERE relkind = 'f'";

@@ -78,8 +78,8 @@ pub struct Stream<'a> {
     pub quarantine: Quarantine,
     /// Large transactions that are still open on the provider.
     pub(super) streamed: FxHashMap<Xid, Spool>,
-    /// A group may lock this many tables: a small share of the server's lock table.
-    most_tables: usize,
+    /// A group ends when it has this many: a quarter of the server's lock table.
+    most_locks: usize,
     pub last_commit: Instant,
 }
 
@@ -103,7 +103,6 @@ impl<'a> Stream<'a> {
         let sender_timeout: u64 =
             provider.value("SELECT setting::int8 FROM pg_settings WHERE name = 'wal_sender_timeout'")?;
         provider.start_streaming(subscription, start, applier.binary_by_choice || options.format == Format::Binary)?;
-        let locks = server::number_setting(c"max_locks_per_transaction") * server::number_setting(c"max_connections");
         Ok(Stream {
             feed: Feed::new(
                 provider,
@@ -111,7 +110,7 @@ impl<'a> Stream<'a> {
                 Some(Duration::from_millis(sender_timeout)).filter(|limit| !limit.is_zero()),
             ),
             streamed: FxHashMap::default(),
-            most_tables: locks as usize / 12,
+            most_locks: server::lock_capacity() / 4,
             last_commit: Instant::now(),
             subscription,
             entry,
@@ -205,13 +204,16 @@ impl<'a> Stream<'a> {
                 crash_point::reached("in_group");
                 let may_grow = groups
                     && !self.applier.should_commit
-                    && self.applier.tables_locked < self.most_tables
+                    && self.applier.locks() < self.most_locks
                     && self.feed.bytes_since_mark() < GROUP_BYTES
                     && self.entry.get(Field::Changes) == changes
                     && began.elapsed() < GROUP_TIME;
                 match if may_grow { self.next_in_group(source)? } else { None } {
                     Some(next) => source = next,
-                    None => return self.applier.finish().and_then(|()| self.stamp_end(end)).map(|()| end),
+                    None => {
+                        self.applier.flush(|| self.feed.read_ahead())?;
+                        return self.applier.finish().and_then(|()| self.stamp_end(end)).map(|()| end);
+                    }
                 }
             }
         });

@@ -7,14 +7,15 @@ use pgrx::pg_sys::{self, Oid};
 use super::conflict::Resolver;
 use super::fold::Folder;
 use super::layout::Layout;
+use crate::catalog::subscription::Options;
 use crate::catalog::tables::Table;
 use crate::cell::Cell;
 use crate::error::{Error, Result, failure};
 use crate::pg::compat;
 use crate::pg::table::{Column, Descriptor, Outcome};
 use crate::protocol::pgoutput::{RowChange, Tuple};
-use crate::quote;
 use crate::writer::{RelationWriter, ReplicatedRow, WriterOptions};
+use crate::{quote, settings};
 
 /// Built-in types whose binary form means the same on every server, and their arrays.
 #[rustfmt::skip]
@@ -38,9 +39,13 @@ pub fn binary_is_safe(remote_type: u32, local: &Column) -> bool {
         && (SAME_IN_BINARY.contains(&local) || (local == pg_sys::INTERVALOID && compat::MAJOR >= 17))
 }
 
+pub fn writer_options(options: &Options) -> WriterOptions {
+    WriterOptions::default().as_table_owner(!options.run_as_owner).shortcuts(settings::fast_paths())
+}
+
 /// Opens a subscribed table, if it is one whose rows can be kept in step with the origin.
-pub fn open_table(options: WriterOptions, table: &Table) -> Result<RelationWriter> {
-    let writer = options.open(table.local()).map_err(|error| match error {
+pub fn open_table(options: &Options, table: &Table) -> Result<RelationWriter> {
+    let writer = writer_options(options).open(table.local()).map_err(|error| match error {
         Error::UndefinedTable { .. } => {
             let hint = "Create it again, or take it out of the publication. Then call inflow.refresh_subscription.";
             failure!(ERRCODE_UNDEFINED_TABLE, hint, "the local table for \"{}\" has been dropped", table.label())
@@ -186,6 +191,8 @@ pub struct Target {
     pub table: Option<Rc<Table>>,
     pub mapping: Option<Mapping>,
     pub open: Option<Open>,
+    /// When it was last open. Only the lock that opening takes makes that certain.
+    pub was_plain: bool,
     folder: Folder,
 }
 
@@ -201,7 +208,7 @@ pub struct Manner {
 
 impl Target {
     pub fn new(layout: Rc<Layout>, table: Option<Rc<Table>>) -> Self {
-        Target { layout, table, mapping: None, open: None, folder: Folder::default() }
+        Target { layout, table, mapping: None, open: None, was_plain: false, folder: Folder::default() }
     }
 
     pub fn map(&mut self, mapping: Mapping) {
@@ -210,6 +217,7 @@ impl Target {
 
     pub fn begin(&mut self, mut writer: RelationWriter, nature: Nature) -> Result<()> {
         writer.set_key_columns(&self.mapping.as_ref().expect("it is mapped first").key_positions)?;
+        self.was_plain = nature == Nature::Plain;
         self.open = Some(Open { writer, nature, folds: None });
         Ok(())
     }
@@ -221,6 +229,13 @@ impl Target {
         let same_key =
             key.len() == mapping.key_positions.len() && key.iter().all(|at| mapping.key_positions.contains(at));
         open.nature == Nature::Plain && !traits.has_checks && !traits.has_other_unique_index && same_key
+    }
+
+    /// Returns whether more waits.
+    pub fn flush_some(&mut self) -> Result<bool> {
+        let Some(open) = &mut self.open else { return Ok(false) };
+        self.folder.flush(&mut open.writer)?;
+        open.writer.flush_some()
     }
 
     /// Writes all that waits, and closes the writer.

@@ -23,7 +23,7 @@ use crate::pg::user::{Impersonation, LocalSettings};
 use crate::provider::Provider;
 use crate::provider::publications::PublishedTable;
 use crate::quote::{self, identifier};
-use crate::writer::{ReplicatedRow, WriterOptions};
+use crate::writer::ReplicatedRow;
 
 const BUCKETS: i64 = 1 << 14;
 /// Rows are listed this many at a time, and past the second figure a new copy is the better cure.
@@ -79,10 +79,6 @@ pub struct Comparison<'a> {
     pub findings: Findings,
 }
 
-fn writer_options(subscription: &Subscription) -> WriterOptions {
-    WriterOptions::default().as_table_owner(!subscription.options.run_as_owner)
-}
-
 impl<'a> Comparison<'a> {
     pub fn new(
         subscription: &Subscription,
@@ -91,8 +87,7 @@ impl<'a> Comparison<'a> {
         remote: &'a PublishedTable,
     ) -> Result<Self> {
         let open = || {
-            target::open_table(writer_options(subscription), table)
-                .map(|w| (w.descriptor().clone(), w.traits().partitioned))
+            target::open_table(&subscription.options, table).map(|w| (w.descriptor().clone(), w.traits().partitioned))
         };
         let (local, partitioned): (Descriptor, bool) = transaction::trial(|| as_replica(subscription, open))?;
         let positions = target::positions(&local, remote.columns.iter().map(|column| Some(column.name.as_str())))?;
@@ -250,7 +245,7 @@ impl<'a> Comparison<'a> {
         }
         conflicts::mark_transaction_as_own(subscription.id)?;
         let write = || {
-            let mut writer = target::open_table(writer_options(subscription), self.table)?;
+            let mut writer = target::open_table(&subscription.options, self.table)?;
             let descriptor = writer.descriptor().clone();
             let positions: Vec<usize> = columns.iter().filter_map(|column| descriptor.position(&column.name)).collect();
             writer.set_key_columns(&positions)?;

@@ -9,7 +9,7 @@ use super::{Assignment, copier, disable_if_asked, enter, long_patience, record, 
 use crate::catalog::errors::{self, STREAM, Trouble};
 use crate::catalog::subscription::{SlotState, Subscription};
 use crate::error::Result;
-use crate::pg::backend::process::{self};
+use crate::pg::backend::process;
 use crate::pg::report::catch;
 use crate::pg::transaction::{self, transaction};
 use crate::provider::{Provider, usual_patience};
@@ -80,8 +80,7 @@ fn run(subscription: &mut Subscription, entry: Entry) -> Result<(), Box<Trouble>
         {
             process::wait(Duration::from_millis(10), None);
         }
-        let slot = slot::check(subscription, &origin, &mut provider)?;
-        let vitals = provider.vitals()?;
+        let (slot, vitals) = slot::check(subscription, &origin, &mut provider)?;
         show_provider(entry, &vitals, Some(&slot));
         if subscription.options.follow_schema {
             lessons.schema_known_to = schema::follow::catch_up(subscription)?;

@@ -4,12 +4,11 @@ use crate::catalog::subscription::{SlotState, Subscription};
 use crate::catalog::tables;
 use crate::crash_point;
 use crate::error::{Error, Result, failure};
-use crate::lsn::Lsn;
 use crate::origin::ReplicationOrigin;
 use crate::pg::backend::server;
 use crate::pg::transaction::transaction;
-use crate::provider::Provider;
 use crate::provider::slot::{Slot, Snapshot};
+use crate::provider::{Provider, Vitals};
 
 const WAY_OUT: &str =
     "Start over with inflow.restart_subscription, which makes a new slot and copies the tables again.";
@@ -57,7 +56,11 @@ fn start_at(subscription: &mut Subscription, set_origin: impl FnOnce() -> Result
 }
 
 /// The provider would skip silently to wherever the slot stands, so a slot that is not the one we left is an error.
-pub fn check(subscription: &mut Subscription, origin: &ReplicationOrigin, provider: &mut Provider) -> Result<Slot> {
+pub fn check(
+    subscription: &mut Subscription,
+    origin: &ReplicationOrigin,
+    provider: &mut Provider,
+) -> Result<(Slot, Vitals)> {
     let name = subscription.slot_name.clone();
     let slot = provider.slot(&name)?.ok_or_else(|| unusable(subscription, "does not exist"))?;
     let confirmed = match slot.confirmed {
@@ -73,7 +76,8 @@ pub fn check(subscription: &mut Subscription, origin: &ReplicationOrigin, provid
     if subscription.slot_state == SlotState::Given {
         start_at(subscription, || origin.advance(confirmed))?;
     }
-    let (position, end): (Lsn, Lsn) = (origin.progress(true)?, provider.vitals()?.position);
+    let (position, vitals) = (origin.progress(true)?, provider.vitals()?);
+    let end = vitals.position;
     if confirmed > position {
         let problem = format!("has moved on to {confirmed}, while this database has its changes only up to {position}");
         return Err(unusable(subscription, &problem));
@@ -95,5 +99,5 @@ pub fn check(subscription: &mut Subscription, origin: &ReplicationOrigin, provid
     if slot.failover != subscription.options.failover {
         provider.alter_slot(&name, "failover", subscription.options.failover)?;
     }
-    Ok(slot)
+    Ok((slot, vitals))
 }

@@ -16,6 +16,7 @@ use crate::provider::slot::Slot;
 use crate::provider::{Provider, Vitals};
 use crate::settings;
 use crate::shared::{Entry, Field};
+use crate::subscriber::feed::LEISURE;
 use crate::subscriber::quarantine::Quarantine;
 use crate::subscriber::stream::{Halt, Stream};
 
@@ -210,17 +211,20 @@ impl<'a> Supervisor<'a> {
         if stream.feed.progress.should_record(stream.last_commit.elapsed(), urgent) {
             stream.record_position()?;
         }
-        if urgent && stream.feed.progress.awaits_flush() {
-            server::flush_last_commit();
+        if urgent {
+            if stream.feed.progress.awaits_flush() {
+                server::flush_last_commit();
+            }
+            stream.feed.report();
         }
-        stream.feed.report();
+        let has_told = urgent || stream.feed.report_at_leisure();
         if !std::mem::replace(&mut self.is_idle, true) {
             process::report_activity(false, c"waiting for changes");
         }
         let progress = &stream.feed.progress;
         let mut limit = PROBE_INTERVAL;
-        if progress.awaits_flush() || self.unsettled {
-            limit = Duration::from_millis(100);
+        if !has_told || progress.awaits_flush() || self.unsettled {
+            limit = LEISURE;
         } else if progress.applied() > progress.recorded() {
             limit = Duration::from_secs(1);
         } else {

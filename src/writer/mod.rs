@@ -40,7 +40,12 @@ impl WriterOptions {
 
     /// Opens a writer with these options. See [`RelationWriter::open`].
     pub fn open(self, table: Oid) -> Result<RelationWriter> {
-        let options = Options { key: None, as_table_owner: self.as_table_owner, shortcuts: self.shortcuts };
+        let options = Options {
+            key: None,
+            as_table_owner: self.as_table_owner,
+            shortcuts: self.shortcuts,
+            batches_entries: false,
+        };
         Session::open(table, options).map(RelationWriter)
     }
 
@@ -138,9 +143,23 @@ impl RelationWriter {
         self.0.insert(&row.descriptor, &row.cells, true)
     }
 
-    /// Writes the queued rows, and builds indexes that were [put off](Self::defer_indexes).
+    /// From now on, queued inserts and updates may leave their entries in indexes that are not unique to be written
+    /// later, in each index's order. That is faster where values come in no order.
+    ///
+    /// This writer's own calls are not affected. Until [`flush`](Self::flush), or the writer is dropped, SQL that reads
+    /// through such an index may miss rows, and that includes the SQL of triggers. Flush before a savepoint.
+    pub fn batch_index_entries(&mut self) {
+        self.0.batch_index_entries();
+    }
+
+    /// Writes the queued rows and index entries, and builds indexes that were [put off](Self::defer_indexes).
     pub fn flush(&mut self) -> Result<()> {
-        self.0.flush()
+        self.0.flush(usize::MAX).map(drop)
+    }
+
+    /// A short part of [`flush`](Self::flush), for a caller that must keep reading a socket. Returns whether more is left.
+    pub fn flush_some(&mut self) -> Result<bool> {
+        self.0.flush(200)
     }
 
     /// Updates the row that `key` finds. Columns that are not set in `row` keep their values. False if there is none.

@@ -8,7 +8,7 @@ use pgrx::pg_sys::ffi::pg_guard_ffi_boundary as guarded;
 use pgrx::pg_sys::{self, ObjectAccessType, Oid};
 
 use crate::error::Result;
-use crate::pg::{compat, memory, text};
+use crate::pg::{compat, memory, plain, text};
 
 pub enum Dropping {
     Database(Oid),
@@ -26,8 +26,7 @@ static HOOKS: OnceLock<Hooks> = OnceLock::new();
 static SHARED: AtomicPtr<AtomicU64> = AtomicPtr::new(std::ptr::null_mut());
 
 pub fn is_being_preloaded() -> bool {
-    // SAFETY: reads a global.
-    unsafe { pg_sys::process_shared_preload_libraries_in_progress }
+    plain::process_shared_preload_libraries_in_progress()
 }
 
 /// Asks for `words` of zeroed shared memory, and has `before_drop` called, which can refuse.

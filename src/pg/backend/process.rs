@@ -9,13 +9,12 @@ use pgrx::pg_sys::{self, BackendState, BackgroundWorker, BgwHandleStatus, Datum,
 
 use crate::error::Result;
 use crate::pg::sys::raw;
-use crate::pg::{compat, memory, text};
+use crate::pg::{compat, memory, plain, text};
 
 pub type Pid = i32;
 
 pub fn own_pid() -> Pid {
-    // SAFETY: reads a global.
-    unsafe { pg_sys::MyProcPid }
+    plain::MyProcPid()
 }
 
 /// What a worker is started with.
@@ -205,8 +204,7 @@ pub fn report_statistics(force: bool) {
 
 /// Advances `statement_timestamp()`, which the table's triggers may read.
 pub fn begin_statement() {
-    // SAFETY: sets a global.
-    unsafe { pg_sys::SetCurrentStatementStartTimestamp() }
+    plain::SetCurrentStatementStartTimestamp()
 }
 
 /// Ends the process as a crash would, which restarts the whole server.

@@ -8,22 +8,19 @@ use pgrx::pg_sys::{self, Oid};
 
 use crate::error::Result;
 use crate::lsn::Lsn;
-use crate::pg::{compat, memory, sys, text, transaction, user};
+use crate::pg::{compat, memory, plain, sys, text, transaction, user};
 
 pub fn database() -> Oid {
-    // SAFETY: reads a global.
-    unsafe { pg_sys::MyDatabaseId }
+    plain::MyDatabaseId()
 }
 
 pub fn system_identifier() -> u64 {
-    // SAFETY: reads shared memory.
-    unsafe { pg_sys::GetSystemIdentifier() }
+    plain::GetSystemIdentifier()
 }
 
 /// Microseconds since 2000.
 pub fn now() -> i64 {
-    // SAFETY: reads the clock.
-    unsafe { pg_sys::GetCurrentTimestamp() }
+    plain::GetCurrentTimestamp()
 }
 
 pub fn random() -> u64 {
@@ -54,15 +51,19 @@ pub fn timeout_setting(name: &CStr) -> Option<Duration> {
     Some(Duration::from_millis(number_setting(name))).filter(|limit| !limit.is_zero())
 }
 
+/// How many locks the whole server can hold.
+pub fn lock_capacity() -> usize {
+    let holders = plain::MaxBackends() as u64 + number_setting(c"max_prepared_transactions");
+    (number_setting(c"max_locks_per_transaction") * holders) as usize
+}
+
 pub fn tracks_commit_times() -> bool {
-    // SAFETY: reads a global.
-    unsafe { pg_sys::track_commit_timestamp }
+    plain::track_commit_timestamp()
 }
 
 /// Where this process's last commit record ends.
 pub fn last_commit() -> Lsn {
-    // SAFETY: reads a global.
-    unsafe { pg_sys::XactLastCommitEnd }.into()
+    plain::XactLastCommitEnd().into()
 }
 
 pub fn flushed_wal() -> Lsn {
@@ -90,14 +91,11 @@ pub fn may_be_decoded() -> bool {
 
 /// The id of the open transaction or savepoint, which the rows that it writes carry.
 pub fn transaction_id() -> i64 {
-    assert!(transaction::is_active());
-    // SAFETY: there is a transaction.
-    unsafe { pg_sys::GetCurrentTransactionId() }.into_inner().into()
+    plain::GetCurrentTransactionId().into_inner().into()
 }
 
 pub fn in_transaction_block() -> bool {
-    // SAFETY: reads a global.
-    unsafe { pg_sys::IsTransactionBlock() }
+    plain::IsTransactionBlock()
 }
 
 pub fn notify(channel: &CStr, payload: &str) -> Result<()> {
@@ -109,15 +107,11 @@ pub fn notify(channel: &CStr, payload: &str) -> Result<()> {
 }
 
 pub fn is_superuser(role: Oid) -> bool {
-    assert!(transaction::is_active());
-    // SAFETY: there is a transaction.
-    unsafe { pg_sys::superuser_arg(role) }
+    plain::superuser_arg(role)
 }
 
 pub fn acts_for(role: Oid) -> bool {
-    assert!(transaction::is_active());
-    // SAFETY: there is a transaction.
-    unsafe { pg_sys::has_privs_of_role(user::current(), role) }
+    plain::has_privs_of_role(user::current(), role)
 }
 
 /// The owner of a table in the extension's schema, if the table exists.

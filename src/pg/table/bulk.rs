@@ -6,7 +6,8 @@ use std::ptr::{null, null_mut};
 
 use pgrx::pg_sys::{self, Oid, ScanDirection::ForwardScanDirection};
 
-use super::executor::{self, Executor, ROOT};
+use super::entries::ALL;
+use super::executor::{self, ROOT, Step};
 use super::facts;
 use super::leaf::{Leaf, Purpose};
 use super::lookup;
@@ -18,7 +19,7 @@ use crate::pg::{compat, memory, sys, text, transaction};
 unsafe fn each_row(leaf: &mut Leaf, mut visit: impl FnMut(&mut Leaf, (u32, u16)) -> bool) {
     // SAFETY: see the module. The scan has a slot of its own.
     unsafe {
-        leaf.flush();
+        leaf.flush_rows();
         pg_sys::CommandCounterIncrement();
         let snapshot = pg_sys::RegisterSnapshot(pg_sys::GetLatestSnapshot());
         let scan = pg_sys::table_beginscan(leaf.table, snapshot, 0, null_mut());
@@ -69,17 +70,18 @@ unsafe extern "C-unwind" fn read_feed(into: *mut c_void, least: c_int, most: c_i
     }
 }
 
-impl Executor {
-    pub unsafe fn delete_all(&mut self) -> Result<u64> {
-        let (mut deleted, direct) = (0, self.options.shortcuts);
-        for &oid in &self.facts.clone().leaves {
+impl Step<'_> {
+    pub fn delete_all(&mut self) -> Result<u64> {
+        let this = self.executor();
+        let (mut deleted, direct) = (0, this.options.shortcuts);
+        for &oid in &this.facts.clone().leaves {
             // SAFETY: see the module. Each place comes from a scan of the same locked table.
             unsafe {
-                let index = self.leaf(oid)?;
+                let index = this.leaf(oid)?;
                 // A row that another transaction changes under us has a new version, which the next round sees.
                 let mut again = true;
                 while std::mem::take(&mut again) {
-                    each_row(&mut self.leaves[index], |leaf, place| {
+                    each_row(&mut this.leaves[index], |leaf, place| {
                         let present = lookup::fetch(leaf, place, &raw mut pg_sys::SnapshotSelfData);
                         let gone = present && memory::scratch(|| leaf.delete(direct));
                         leaf.reset_row_memory();
@@ -93,13 +95,14 @@ impl Executor {
         Ok(deleted)
     }
 
-    pub unsafe fn is_empty(&mut self) -> Result<bool> {
+    pub fn is_empty(&mut self) -> Result<bool> {
+        let this = self.executor();
         let mut empty = true;
-        for &oid in &self.facts.clone().leaves {
+        for &oid in &this.facts.clone().leaves {
             // SAFETY: see the module.
             unsafe {
-                let index = self.leaf(oid)?;
-                each_row(&mut self.leaves[index], |_, _| {
+                let index = this.leaf(oid)?;
+                each_row(&mut this.leaves[index], |_, _| {
                     empty = false;
                     false
                 });
@@ -108,37 +111,42 @@ impl Executor {
         Ok(empty)
     }
 
-    pub unsafe fn defer_indexes(&mut self) -> Result<bool> {
+    pub fn defer_indexes(&mut self) -> Result<bool> {
+        if self.executor().defers_indexes {
+            return Ok(true);
+        }
+        let (is_empty, this) = (self.is_empty()?, self.executor());
         // SAFETY: see the module. A partitioned root holds no rows, and must stay as the routing state knows it.
         unsafe {
-            let owns = pg_sys::has_privs_of_role(user::current(), (*(*self.leaves[ROOT].table).rd_rel).relowner);
-            if !(owns && self.options.shortcuts && self.facts.traits.is_plain() && self.is_empty()?) {
+            let owns = pg_sys::has_privs_of_role(user::current(), (*(*this.leaves[ROOT].table).rd_rel).relowner);
+            if !(owns && this.options.shortcuts && this.facts.traits.is_plain() && is_empty) {
                 return Ok(false);
             }
-            self.defers_indexes = true;
-            for leaf in usize::from(self.facts.traits.partitioned)..self.leaves.len() {
-                self.reopen(leaf, Purpose::Insert);
+            this.defers_indexes = true;
+            for leaf in usize::from(this.facts.traits.partitioned)..this.leaves.len() {
+                this.reopen(leaf, Purpose::Insert);
             }
         }
         Ok(true)
     }
 
-    pub unsafe fn copy_from(&mut self, columns: &[usize], source: Source) -> Result<u64> {
+    pub fn copy_from(&mut self, columns: &[usize], source: Source) -> Result<u64> {
+        let this = self.executor();
         struct Restore(*mut c_void);
         impl Drop for Restore {
             fn drop(&mut self) {
                 FEED.set(self.0);
             }
         }
-        let names = columns.iter().map(|&position| text::to_server_c(&self.facts.descriptor.column(position)?.name));
+        let names = columns.iter().map(|&position| text::to_server_c(&this.facts.descriptor.column(position)?.name));
         let names = names.collect::<Result<Vec<_>>>()?;
         let mut feed = Feed { source, buffer: Vec::new(), used: 0 };
         let _restore = Restore(FEED.replace((&raw mut feed).cast()));
         let _unconverted = text::Unconverted::begin();
         // SAFETY: see the module. The names outlive the copy, and the range table holds the one table, as COPY needs.
         unsafe {
-            self.leaves.iter_mut().for_each(|leaf| leaf.flush());
-            let (table, parse) = (self.leaves[ROOT].table, pg_sys::make_parsestate(null_mut()));
+            this.leaves.iter_mut().for_each(|leaf| leaf.flush(ALL));
+            let (table, parse) = (this.leaves[ROOT].table, pg_sys::make_parsestate(null_mut()));
             let lock = pg_sys::RowExclusiveLock as c_int;
             pg_sys::addRangeTableEntryForRelation(parse, table, lock, null_mut(), false, false);
             let names = memory::pointer_list(names.iter().map(|name| pg_sys::makeString(name.as_ptr().cast_mut())));

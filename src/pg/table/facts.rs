@@ -12,7 +12,7 @@ use super::hints::Hints;
 use super::purity;
 use crate::error::{Error, Result};
 use crate::pg::watch::Watch;
-use crate::pg::{compat, memory, sys, text, transaction};
+use crate::pg::{compat, memory, plain, sys, text, transaction};
 
 /// What writing to a table sets off, across all its partitions. It tells a caller which shortcuts are safe.
 #[derive(Clone, Debug, Default)]
@@ -58,8 +58,7 @@ thread_local! {
 impl Facts {
     #[inline]
     pub fn is_current(&self) -> bool {
-        // SAFETY: reads a global.
-        self.watch.is_quiet() && self.replication_role == unsafe { pg_sys::SessionReplicationRole }
+        self.watch.is_quiet() && self.replication_role == plain::SessionReplicationRole()
     }
 
     /// # Safety

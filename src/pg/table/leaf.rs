@@ -10,6 +10,7 @@ use pgrx::pg_sys::{self, CmdType, EState, MemoryContext, NodeTag, Relation, Resu
 
 use super::convert::Value;
 use super::descriptor::Descriptor;
+use super::entries::Entries;
 use super::facts;
 use super::lookup::Lookup;
 use crate::pg::compat::{self, Reindex};
@@ -42,10 +43,13 @@ pub struct Leaf {
     pub purpose: Option<Purpose>,
     /// Its indexes are left out for now, and must be rebuilt.
     pub unindexed: bool,
+    /// Its rows are heap tuples, and have places of a block and an offset.
+    pub is_heap: bool,
+    pub entries: Entries,
     recheck: *mut pg_sys::EPQState,
     bulk: pg_sys::BulkInsertState,
     queue: Vec<*mut TupleTableSlot>,
-    pub queued_rows: usize,
+    queued_rows: usize,
     queued_bytes: usize,
 }
 
@@ -106,6 +110,8 @@ impl Leaf {
                 lookup: None,
                 purpose: cares.then_some(purpose),
                 unindexed,
+                is_heap: pg_sys::table_slot_callbacks(table) == &raw const pg_sys::TTSOpsBufferHeapTuple,
+                entries: Entries::new(target, estate),
                 recheck: null_mut(),
                 bulk: if unindexed { pg_sys::GetBulkInsertState() } else { null_mut() },
                 queue: Vec::new(),
@@ -115,7 +121,7 @@ impl Leaf {
         }
     }
 
-    /// Releases all but the table's lock. Queued rows must have been flushed.
+    /// Releases all but the table's lock. Nothing may be waiting.
     pub unsafe fn close(&mut self) {
         // SAFETY: see the module; nothing uses the leaf afterwards.
         unsafe {
@@ -203,7 +209,7 @@ impl Leaf {
     pub unsafe fn insert(&mut self) {
         // SAFETY: see the module; a row is staged.
         unsafe {
-            self.flush();
+            self.flush_rows();
             (*self.estate).es_output_cid = pg_sys::GetCurrentCommandId(true);
             pg_sys::ExecSimpleRelationInsert(self.target, self.estate, self.new);
         }
@@ -222,13 +228,27 @@ impl Leaf {
             self.queued_rows += 1;
             self.queued_bytes += size;
             if self.queued_bytes >= QUEUE_BYTES || self.queued_rows >= if self.unindexed { 1000 } else { QUEUE_ROWS } {
-                self.flush();
+                self.flush_rows();
             }
         }
     }
 
+    pub fn has_waiting(&self) -> bool {
+        self.queued_rows > 0 || self.entries.are_waiting()
+    }
+
+    /// Writes the queued rows, and at most `entries` of the index entries that wait.
+    pub unsafe fn flush(&mut self, entries: usize) {
+        // SAFETY: see the module.
+        unsafe {
+            self.flush_rows();
+            self.entries.write(entries);
+        }
+    }
+
+    /// After this, a unique index finds every row.
     #[inline]
-    pub unsafe fn flush(&mut self) {
+    pub unsafe fn flush_rows(&mut self) {
         if self.queued_rows == 0 {
             return;
         }
@@ -240,7 +260,7 @@ impl Leaf {
             pg_sys::table_multi_insert(self.table, self.queue.as_mut_ptr(), count as c_int, command, 0, self.bulk);
             for &slot in &self.queue[..count] {
                 if (*self.target).ri_NumIndices > 0 {
-                    compat::insert_index_entries(self.target, slot, self.estate, None);
+                    self.entries.add(slot, None);
                     self.reset_row_memory();
                 }
                 pg_sys::ExecClearTuple(slot);
@@ -301,7 +321,7 @@ impl Leaf {
         // SAFETY: see the module. A heap's slot that holds a row holds a heap tuple.
         unsafe {
             let command = pg_sys::GetCurrentCommandId(true);
-            if (*self.found).tts_ops == &raw const pg_sys::TTSOpsBufferHeapTuple {
+            if self.is_heap {
                 let header = (*(*self.found.cast::<pg_sys::HeapTupleTableSlot>()).tuple).t_data;
                 let (xmin, committed) = ((*header).t_choice.t_heap.t_xmin, pg_sys::HEAP_XMIN_COMMITTED as u16);
                 let ours =
@@ -356,7 +376,7 @@ impl Leaf {
             }
             let mut deferred = null_mut();
             if reindex != Reindex::None && (*self.target).ri_NumIndices > 0 {
-                deferred = compat::insert_index_entries(self.target, self.new, self.estate, Some(reindex));
+                deferred = self.entries.add(self.new, Some(reindex));
             }
             if self.triggers().is_some() {
                 (*self.estate).es_output_cid = command;

@@ -11,6 +11,7 @@ use super::convert::Value;
 use super::facts::{self, Facts};
 use super::hints::{Hints, Place};
 use super::leaf::{Leaf, value_of};
+use super::trail::Trail;
 use crate::pg::{compat, memory, sys};
 
 /// Below this size a scan is as quick as keeping hints.
@@ -22,6 +23,8 @@ pub struct Lookup {
     columns: Vec<(usize, usize)>,
     index: Option<IndexScan>,
     dirty: Snapshot,
+    /// One for updates and one for the rest, since a run of each may be under way at once.
+    trails: [Trail; 2],
 }
 
 struct IndexScan {
@@ -68,8 +71,13 @@ impl Lookup {
                 positions,
                 decisive: rank.is_some(),
             });
-            Lookup { columns, index, dirty }
+            Lookup { columns, index, dirty, trails: Default::default() }
         }
+    }
+
+    /// Whether it reads an index that is not the key's, and so may lack entries that wait.
+    pub fn reads_other_index(&self) -> bool {
+        self.index.as_ref().is_some_and(|index| !index.decisive)
     }
 
     pub unsafe fn close(self) {
@@ -79,13 +87,25 @@ impl Lookup {
         }
     }
 
-    /// Puts the row that matches `key` in `slot`, with all its attributes extracted.
+    /// Puts the row that matches `key` in the leaf's `found`, with all its attributes extracted. With `facts`, it may take
+    /// shortcuts.
     #[inline]
-    pub unsafe fn find(&mut self, leaf: &Leaf, key: &[Value], facts: Option<&Facts>) -> bool {
-        // SAFETY: see the module.
+    pub unsafe fn find(&mut self, leaf: &Leaf, key: &[Value], to_update: bool, facts: Option<&Facts>) -> bool {
+        // SAFETY: see the module. A guess is in a block that held a row, and our lock keeps the table from shrinking.
         unsafe {
             loop {
                 let found = match &self.index {
+                    // The key is unique, so a live row that has it is the one that the index would find.
+                    Some(index) if index.decisive && facts.is_some() && leaf.is_heap => {
+                        let holds_it =
+                            |place| fetch(leaf, place, self.dirty) && self.matches(leaf.found, key, Match::Same);
+                        let trail = usize::from(to_update);
+                        let found = self.trails[trail].guess().is_some_and(holds_it) || self.by_index(leaf, key, None);
+                        if found {
+                            self.trails[trail].note_found(place_of((*leaf.found).tts_tid));
+                        }
+                        found
+                    }
                     Some(index) if index.decisive => self.by_index(leaf, key, None),
                     Some(_) => [Match::Same, Match::Equal].into_iter().any(|how| self.by_index(leaf, key, Some(how))),
                     None => self.without_index(leaf, key, facts),
@@ -128,8 +148,7 @@ impl Lookup {
         unsafe {
             let scan = |how| self.scan(leaf, |slot| self.matches(slot, key, how));
             let blocks = pg_sys::RelationGetNumberOfBlocksInFork(leaf.table, pg_sys::ForkNumber::MAIN_FORKNUM);
-            let is_heap = (*leaf.found).tts_ops == &raw const pg_sys::TTSOpsBufferHeapTuple;
-            let Some(facts) = facts.filter(|_| is_heap && blocks >= HINTED_BLOCKS) else {
+            let Some(facts) = facts.filter(|_| leaf.is_heap && blocks >= HINTED_BLOCKS) else {
                 return scan(Match::Same) || scan(Match::Equal);
             };
             let mut all = facts.hints.borrow_mut();

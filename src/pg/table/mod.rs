@@ -10,6 +10,7 @@ mod bulk;
 mod cells;
 mod convert;
 mod descriptor;
+mod entries;
 mod executor;
 mod facts;
 mod hints;
@@ -18,6 +19,7 @@ mod lookup;
 mod purity;
 mod session;
 mod stored;
+mod trail;
 
 pub use bulk::truncate;
 pub use cells::Cells;

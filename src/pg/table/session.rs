@@ -13,7 +13,7 @@ use pgrx::pg_sys::{Oid, SubTransactionId};
 use super::bulk::Source;
 use super::cells::Cells;
 use super::descriptor::Descriptor;
-use super::executor::{self, Executor, Locator, Modification, Options, Outcome, Privilege};
+use super::executor::{self, Executor, Locator, Modification, Options, Outcome, Privilege, Step};
 use super::facts::{Facts, Traits};
 use super::stored::{Authorship, StoredRow};
 use crate::error::{Error, Report, Result};
@@ -154,7 +154,7 @@ impl Session {
         &mut self,
         needs: Privilege,
         descriptors: &[&Descriptor],
-        work: impl FnOnce(&mut Executor) -> Result<T>,
+        work: impl FnOnce(&mut Step) -> Result<T>,
     ) -> Result<T> {
         self.with_executor(needs == executor::INSERT, |executor| {
             if descriptors.iter().any(|&descriptor| *descriptor != executor.facts.descriptor) {
@@ -175,8 +175,7 @@ impl Session {
 
     #[inline]
     pub fn insert(&mut self, descriptor: &Descriptor, cells: &Cells, may_queue: bool) -> Result<()> {
-        // SAFETY: here and below, `step` passes an executor of the current level, inside `Executor::step`.
-        self.step(executor::INSERT, &[descriptor], |executor| unsafe { executor.insert(cells, may_queue) })
+        self.step(executor::INSERT, &[descriptor], |step| step.insert(cells, may_queue))
     }
 
     #[inline]
@@ -188,13 +187,11 @@ impl Session {
         condition: Option<&mut dyn FnMut(&Authorship) -> bool>,
     ) -> Result<Outcome> {
         let needs = if matches!(modification, Modification::Delete) { executor::DELETE } else { executor::UPDATE };
-        // SAFETY: as for `insert`.
-        self.step(needs, descriptors, |executor| unsafe { executor.modify(locator, modification, condition) })
+        self.step(needs, descriptors, |step| step.modify(locator, modification, condition))
     }
 
     pub fn find(&mut self, descriptor: &Descriptor, key: &Cells) -> Result<Option<StoredRow>> {
-        // SAFETY: as for `insert`.
-        self.step(executor::SELECT, &[descriptor], |executor| unsafe { executor.find(key) })
+        self.step(executor::SELECT, &[descriptor], |step| step.find(key))
     }
 
     pub fn conflicts(
@@ -203,43 +200,45 @@ impl Session {
         cells: &Cells,
         old: Option<&StoredRow>,
     ) -> Result<Vec<StoredRow>> {
-        // SAFETY: as for `insert`.
-        self.step(executor::SELECT, &[descriptor], |executor| unsafe { executor.conflicts(cells, old) })
+        self.step(executor::SELECT, &[descriptor], |step| step.conflicts(cells, old))
     }
 
     pub fn json(&mut self, descriptor: &Descriptor, cells: &Cells) -> Result<String> {
-        // SAFETY: as for `insert`.
-        self.step((0, ""), &[descriptor], |executor| Ok(unsafe { executor.json(cells) }))
+        self.step((0, ""), &[descriptor], |step| Ok(step.json(cells)))
     }
 
     pub fn delete_all(&mut self) -> Result<u64> {
-        // SAFETY: as for `insert`.
-        self.step(executor::DELETE, &[], |executor| unsafe { executor.delete_all() })
+        self.step(executor::DELETE, &[], |step| step.delete_all())
     }
 
     pub fn is_empty(&mut self) -> Result<bool> {
-        // SAFETY: as for `insert`.
-        self.step(executor::SELECT, &[], |executor| unsafe { executor.is_empty() })
+        self.step(executor::SELECT, &[], |step| step.is_empty())
     }
 
     pub fn defer_indexes(&mut self) -> Result<bool> {
-        // SAFETY: as for `insert`.
-        self.step(executor::INSERT, &[], |executor| unsafe { Ok(executor.defers_indexes || executor.defer_indexes()?) })
+        self.step(executor::INSERT, &[], |step| step.defer_indexes())
     }
 
     pub fn copy_from(&mut self, columns: &[usize], source: Source) -> Result<u64> {
-        // SAFETY: as for `insert`.
-        self.step(executor::INSERT, &[], |executor| unsafe { executor.copy_from(columns, source) })
+        self.step(executor::INSERT, &[], |step| step.copy_from(columns, source))
     }
 
-    pub fn flush(&mut self) -> Result<()> {
+    pub fn batch_index_entries(&mut self) {
+        self.options.batches_entries = self.options.shortcuts;
+        for executor in self.shared.executors.borrow_mut().iter_mut() {
+            executor.options.batches_entries = self.options.shortcuts;
+        }
+    }
+
+    /// Returns whether some index entries still wait.
+    pub fn flush(&mut self, entries: usize) -> Result<bool> {
         self.with_executor(false, |executor| {
             // SAFETY: `with_executor` passes an executor of the current level.
             unsafe {
-                executor.flush();
+                executor.flush(entries);
                 pgrx::pg_sys::CommandCounterIncrement();
             }
-            Ok(())
+            Ok(executor.has_waiting())
         })
     }
 }

@@ -1,23 +1,64 @@
 //! Inserting, updating and deleting. `unsafe fn`s need what those of the parent module need.
 
-use pgrx::pg_sys::{self};
+use pgrx::pg_sys;
 
-use super::{Executor, Locator, Modification, Outcome, ROOT};
+use super::{Executor, Locator, Modification, Outcome, ROOT, Step};
 use crate::error::Result;
 use crate::pg::table::cells::Cells;
 use crate::pg::table::lookup::{self, Lookup};
 use crate::pg::table::stored::Authorship;
 
-impl Executor {
-    pub unsafe fn insert(&mut self, cells: &Cells, may_queue: bool) -> Result<()> {
+impl Step<'_> {
+    pub fn insert(&mut self, cells: &Cells, may_queue: bool) -> Result<()> {
+        let this = self.executor();
         // SAFETY: see the module.
         unsafe {
-            self.convert_row(cells);
-            self.fill_defaults(cells);
-            self.insert_row(may_queue.then_some(cells.size()))
+            this.convert_row(cells);
+            this.fill_defaults(cells);
+            this.insert_row(may_queue.then_some(cells.size()))
         }
     }
 
+    pub fn modify(
+        &mut self,
+        locator: Locator,
+        modification: Modification,
+        mut condition: Option<&mut dyn FnMut(&Authorship) -> bool>,
+    ) -> Result<Outcome> {
+        let this = self.executor();
+        let update = match modification {
+            Modification::Update(cells) => Some(cells),
+            Modification::Delete => None,
+        };
+        // SAFETY: see the module.
+        unsafe {
+            if let Some(cells) = update {
+                this.convert_row(cells);
+            }
+            if let Locator::Key(key) = locator {
+                this.convert_key(key, update.is_some_and(|cells| std::ptr::eq(cells, key)))?;
+            }
+            // Each round that fails has seen another transaction commit a change to the row.
+            loop {
+                let Some(index) = this.locate(locator, update)? else { return Ok(Outcome::Missing) };
+                if condition.as_mut().is_some_and(|accepts| !accepts(&Authorship::of(this.leaves[index].found))) {
+                    return Ok(Outcome::Declined);
+                }
+                let written = match update {
+                    Some(cells) => this.update_found(index, cells, locator)?,
+                    None => this.leaves[index].delete(this.options.shortcuts),
+                };
+                this.leaves[index].reset_row_memory();
+                if written {
+                    return Ok(Outcome::Written);
+                }
+                pgrx::check_for_interrupts!();
+            }
+        }
+    }
+}
+
+impl Executor {
     #[inline]
     unsafe fn insert_row(&mut self, queue_size: Option<usize>) -> Result<()> {
         // SAFETY: see the module.
@@ -32,6 +73,7 @@ impl Executor {
             match queue_size.filter(|_| unseen && !hinted) {
                 Some(size) => {
                     self.queued_by = Some(self.granted.0);
+                    leaf.entries.may_wait = self.options.batches_entries;
                     leaf.enqueue(size, index != ROOT);
                 }
                 None => {
@@ -48,43 +90,6 @@ impl Executor {
         Ok(())
     }
 
-    pub unsafe fn modify(
-        &mut self,
-        locator: Locator,
-        modification: Modification,
-        mut condition: Option<&mut dyn FnMut(&Authorship) -> bool>,
-    ) -> Result<Outcome> {
-        let update = match modification {
-            Modification::Update(cells) => Some(cells),
-            Modification::Delete => None,
-        };
-        // SAFETY: see the module.
-        unsafe {
-            if let Some(cells) = update {
-                self.convert_row(cells);
-            }
-            if let Locator::Key(key) = locator {
-                self.convert_key(key, update.is_some_and(|cells| std::ptr::eq(cells, key)))?;
-            }
-            // Each round that fails has seen another transaction commit a change to the row.
-            loop {
-                let Some(index) = self.locate(locator, update)? else { return Ok(Outcome::Missing) };
-                if condition.as_mut().is_some_and(|accepts| !accepts(&Authorship::of(self.leaves[index].found))) {
-                    return Ok(Outcome::Declined);
-                }
-                let written = match update {
-                    Some(cells) => self.update_found(index, cells, locator)?,
-                    None => self.leaves[index].delete(self.options.shortcuts),
-                };
-                self.leaves[index].reset_row_memory();
-                if written {
-                    return Ok(Outcome::Written);
-                }
-                pgrx::check_for_interrupts!();
-            }
-        }
-    }
-
     #[inline]
     unsafe fn update_found(&mut self, index: usize, cells: &Cells, locator: Locator) -> Result<bool> {
         // SAFETY: see the module; the caller found a row.
@@ -94,7 +99,11 @@ impl Executor {
             leaf.stage(&self.row);
             let routed_alike = matches!(locator, Locator::Key(key) if std::ptr::eq(key, cells)) && self.key_routes;
             if index == ROOT || routed_alike || pg_sys::ExecPartitionCheck(leaf.target, leaf.new, leaf.estate, false) {
+                leaf.entries.may_wait = self.options.batches_entries;
                 let written = leaf.update(self.options.shortcuts, index != ROOT);
+                if leaf.entries.are_waiting() {
+                    self.queued_by = Some(self.granted.0);
+                }
                 if let Some(lookup) = leaf.lookup.as_ref().filter(|_| written) {
                     lookup.note_written(leaf, leaf.new, &self.facts);
                 }

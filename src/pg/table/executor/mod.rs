@@ -1,7 +1,7 @@
 //! The executor's state for one table at one level of a transaction, kept from change to change.
 //!
-//! Every `unsafe fn` here needs that level to be the current one, which `Session` sees to. When the level aborts, the
-//! server frees all of this, and the `Executor` is dropped without being touched.
+//! Every `unsafe fn` here needs that level to be the current one, which `Session` sees to, and a [`Step`] proves. When
+//! the level aborts, the server frees all of this, and the `Executor` is dropped without being touched.
 
 mod change;
 mod search;
@@ -15,6 +15,7 @@ use rustc_hash::FxHashMap;
 
 use super::cells::Cells;
 use super::convert::{Converter, Value};
+use super::entries::ALL;
 use super::facts::{self, Facts};
 use super::leaf::{Leaf, Purpose};
 use super::stored::StoredRow;
@@ -37,6 +38,7 @@ pub struct Options {
     pub key: Option<Vec<usize>>,
     pub as_table_owner: bool,
     pub shortcuts: bool,
+    pub batches_entries: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -84,9 +86,18 @@ pub struct Executor {
     row: Vec<Value>,
     /// The user who was last checked, and the privileges that they were found to have.
     granted: (Oid, u32),
-    /// Who queued the rows that wait, and so as whom they are written.
+    /// Who queued the rows or index entries that wait, and so as whom they are written.
     queued_by: Option<Oid>,
     pub(super) defers_indexes: bool,
+}
+
+/// An executor in the middle of [`Executor::step`], which is all that its operations need to be safe.
+pub struct Step<'a>(&'a mut Executor);
+
+impl Step<'_> {
+    pub(super) fn executor(&mut self) -> &mut Executor {
+        self.0
+    }
 }
 
 impl Executor {
@@ -158,7 +169,7 @@ impl Executor {
     pub unsafe fn close(mut self) {
         // SAFETY: see the module; the executor is consumed.
         unsafe {
-            self.flush();
+            self.flush(ALL);
             let _owner = Owner::switch(self.owner);
             let unindexed: Vec<Oid> = self.leaves.iter().filter(|l| l.unindexed).map(|l| (*l.table).rd_id).collect();
             if let Some((state, routing)) = self.routing {
@@ -176,12 +187,12 @@ impl Executor {
 
     /// Whether this level holds work that only it may finish.
     pub fn has_unfinished_work(&self) -> bool {
-        self.defers_indexes || (self.queued_by.is_some() && self.leaves.iter().any(|leaf| leaf.queued_rows > 0))
+        self.defers_indexes || self.has_waiting()
     }
 
     /// Does one change: as the right user, with a snapshot and scratch memory, and with its AFTER triggers at the end.
     #[inline]
-    pub unsafe fn step<T>(&mut self, needs: Privilege, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+    pub unsafe fn step<T>(&mut self, needs: Privilege, work: impl FnOnce(&mut Step) -> Result<T>) -> Result<T> {
         // SAFETY: see the module. If `work` raises an error, the rollback undoes the snapshot and the trigger level.
         unsafe {
             let _user = match self.options.as_table_owner {
@@ -193,9 +204,9 @@ impl Executor {
                 self.authorize(user, needs)?;
             }
             if self.queued_by.is_some_and(|other| other != user) {
-                self.flush();
+                self.flush(ALL);
             }
-            self.in_scope(work)
+            self.in_scope(|this| work(&mut Step(this)))
         }
     }
 
@@ -243,13 +254,19 @@ impl Executor {
         Ok(())
     }
 
-    pub unsafe fn flush(&mut self) {
-        if let Some(queuer) = self.queued_by.take() {
+    /// Writes the queued rows, and for each leaf at most `entries` of the index entries that wait.
+    pub unsafe fn flush(&mut self, entries: usize) {
+        if let Some(queuer) = self.queued_by {
             // Index expressions run now, and must run as whoever queued the rows.
             let _user = (queuer != user::current()).then(|| Impersonation::restricted(queuer));
             // SAFETY: see the module.
-            unsafe { self.in_scope(|this| this.leaves.iter_mut().for_each(|leaf| leaf.flush())) }
+            unsafe { self.in_scope(|this| this.leaves.iter_mut().for_each(|leaf| leaf.flush(entries))) }
+            self.queued_by = self.leaves.iter().any(Leaf::has_waiting).then_some(queuer);
         }
+    }
+
+    pub fn has_waiting(&self) -> bool {
+        self.queued_by.is_some() && self.leaves.iter().any(Leaf::has_waiting)
     }
 
     /// The leaf to which `row`, or else `key`, belongs.
@@ -314,7 +331,7 @@ impl Executor {
         let old = &mut self.leaves[leaf];
         // SAFETY: see the module. The new leaf takes its own reference before the old one's is released.
         unsafe {
-            old.flush();
+            old.flush(ALL);
             let table = pg_sys::relation_open((*old.table).rd_id, pg_sys::NoLock as c_int);
             old.close();
             *old = Leaf::open(table, &self.facts.descriptor, purpose, self.defers_indexes, self.context);

@@ -2,12 +2,73 @@
 
 use pgrx::pg_sys::{self, CmdType};
 
-use super::{Executor, Locator};
+use super::{Executor, Locator, Step};
 use crate::error::Result;
 use crate::pg::table::cells::Cells;
+use crate::pg::table::entries::ALL;
 use crate::pg::table::lookup::{self, Lookup};
 use crate::pg::table::stored::{Authorship, StoredRow};
 use crate::pg::{compat, memory};
+
+impl Step<'_> {
+    pub fn find(&mut self, key: &Cells) -> Result<Option<StoredRow>> {
+        let this = self.executor();
+        // SAFETY: see the module.
+        unsafe {
+            this.convert_key(key, false)?;
+            while let Some(index) = this.locate(Locator::Key(key), None)? {
+                if this.leaves[index].lock_found() {
+                    return Ok(Some(StoredRow::read(&this.leaves[index], &this.facts.descriptor)));
+                }
+            }
+            Ok(None)
+        }
+    }
+
+    /// The rows, locked, that unique indexes would not let stand beside `cells`, the one with the same key first.
+    pub fn conflicts(&mut self, cells: &Cells, replacing: Option<&StoredRow>) -> Result<Vec<StoredRow>> {
+        let this = self.executor();
+        // SAFETY: see the module. The target keeps its indexes open, with an IndexInfo for each.
+        unsafe {
+            this.convert_row(cells);
+            match replacing {
+                None => this.fill_defaults(cells),
+                Some(old) => match this.locate(Locator::Found(old), None)? {
+                    Some(index) => {
+                        this.merge_found(index, cells);
+                        this.copy_row();
+                    }
+                    None => return Ok(Vec::new()),
+                },
+            }
+            let index = this.route(false)?;
+            this.repurpose(index, None);
+            let leaf = &mut this.leaves[index];
+            leaf.flush_rows();
+            leaf.stage(&this.row);
+            leaf.compute_generated(CmdType::CMD_INSERT);
+            let mut rows: Vec<StoredRow> = Vec::new();
+            for unique in leaf.unique_indexes() {
+                while let Some(other) =
+                    compat::index_conflict(leaf.target, leaf.new, leaf.estate, memory::oid_list([unique]))
+                {
+                    if lookup::fetch(leaf, lookup::place_of(other), &raw mut pg_sys::SnapshotSelfData)
+                        && leaf.lock_found()
+                    {
+                        let row = StoredRow::read(leaf, &this.facts.descriptor);
+                        if !rows.iter().chain(replacing).any(|known| known.is_same_row(&row)) {
+                            rows.push(row);
+                        }
+                        break;
+                    }
+                    pgrx::check_for_interrupts!();
+                }
+            }
+            leaf.reset_row_memory();
+            Ok(rows)
+        }
+    }
+}
 
 impl Executor {
     /// Finds a row, for which `key` must be filled, and returns the leaf that holds it in `found`.
@@ -52,67 +113,15 @@ impl Executor {
                 self.repurpose(index, update);
             }
             let leaf = &mut self.leaves[index];
-            leaf.flush();
             let mut lookup = leaf.lookup.take().unwrap_or_else(|| Lookup::plan(leaf, &self.key_columns));
-            let found = lookup.find(leaf, &self.key, self.options.shortcuts.then_some(&self.facts));
+            if lookup.reads_other_index() {
+                leaf.flush(ALL)
+            } else {
+                leaf.flush_rows()
+            }
+            let found = lookup.find(leaf, &self.key, update.is_some(), self.options.shortcuts.then_some(&self.facts));
             leaf.lookup = Some(lookup);
             found
-        }
-    }
-
-    pub unsafe fn find(&mut self, key: &Cells) -> Result<Option<StoredRow>> {
-        // SAFETY: see the module.
-        unsafe {
-            self.convert_key(key, false)?;
-            while let Some(index) = self.locate(Locator::Key(key), None)? {
-                if self.leaves[index].lock_found() {
-                    return Ok(Some(StoredRow::read(&self.leaves[index], &self.facts.descriptor)));
-                }
-            }
-            Ok(None)
-        }
-    }
-
-    /// The rows, locked, that unique indexes would not let stand beside `cells`, the one with the same key first.
-    pub unsafe fn conflicts(&mut self, cells: &Cells, replacing: Option<&StoredRow>) -> Result<Vec<StoredRow>> {
-        // SAFETY: see the module. The target keeps its indexes open, with an IndexInfo for each.
-        unsafe {
-            self.convert_row(cells);
-            match replacing {
-                None => self.fill_defaults(cells),
-                Some(old) => match self.locate(Locator::Found(old), None)? {
-                    Some(index) => {
-                        self.merge_found(index, cells);
-                        self.copy_row();
-                    }
-                    None => return Ok(Vec::new()),
-                },
-            }
-            let index = self.route(false)?;
-            self.repurpose(index, None);
-            let leaf = &mut self.leaves[index];
-            leaf.flush();
-            leaf.stage(&self.row);
-            leaf.compute_generated(CmdType::CMD_INSERT);
-            let mut rows: Vec<StoredRow> = Vec::new();
-            for unique in leaf.unique_indexes() {
-                while let Some(other) =
-                    compat::index_conflict(leaf.target, leaf.new, leaf.estate, memory::oid_list([unique]))
-                {
-                    if lookup::fetch(leaf, lookup::place_of(other), &raw mut pg_sys::SnapshotSelfData)
-                        && leaf.lock_found()
-                    {
-                        let row = StoredRow::read(leaf, &self.facts.descriptor);
-                        if !rows.iter().chain(replacing).any(|known| known.is_same_row(&row)) {
-                            rows.push(row);
-                        }
-                        break;
-                    }
-                    pgrx::check_for_interrupts!();
-                }
-            }
-            leaf.reset_row_memory();
-            Ok(rows)
         }
     }
 }

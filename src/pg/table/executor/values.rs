@@ -3,14 +3,34 @@
 use std::ffi::c_int;
 use std::ptr::null_mut;
 
-use pgrx::pg_sys::{self};
+use pgrx::pg_sys;
 
-use super::{Executor, ROOT};
+use super::{Executor, ROOT, Step};
 use crate::error::{Error, Result};
 use crate::pg::json::{Jsonb, RowEncoder};
 use crate::pg::table::cells::Cells;
 use crate::pg::table::leaf::value_of;
 use crate::pg::{compat, memory, sys};
+
+impl Step<'_> {
+    /// The sent values, as `to_jsonb` shows them.
+    pub fn json(&mut self, cells: &Cells) -> String {
+        let this = self.executor();
+        let columns = this.facts.descriptor.columns();
+        // SAFETY: see the module; each converter keeps to its column, and the staged row has the table's type.
+        unsafe {
+            for (position, column) in columns.iter().enumerate() {
+                this.row[position] = this.converters[position].convert(column, cells, position, this.context);
+            }
+            let sent = columns.iter().enumerate().filter(|(position, _)| cells.is_sent(*position));
+            let root = &this.leaves[ROOT];
+            root.stage(&this.row);
+            let mut json = Jsonb::default();
+            RowEncoder::new((*root.table).rd_att, sent.map(|(_, column)| column.index)).encode(root.new, &mut json);
+            json.to_text()
+        }
+    }
+}
 
 impl Executor {
     /// Fills `row` with the sent values.
@@ -92,23 +112,6 @@ impl Executor {
                 let attribute = compat::attribute((*root.table).rd_att, index);
                 sys::datumCopy(datum, attribute.attbyval, attribute.attlen.into())
             });
-        }
-    }
-
-    /// The sent values, as `to_jsonb` shows them.
-    pub unsafe fn json(&mut self, cells: &Cells) -> String {
-        let columns = self.facts.descriptor.columns();
-        // SAFETY: see the module; each converter keeps to its column, and the staged row has the table's type.
-        unsafe {
-            for (position, column) in columns.iter().enumerate() {
-                self.row[position] = self.converters[position].convert(column, cells, position, self.context);
-            }
-            let sent = columns.iter().enumerate().filter(|(position, _)| cells.is_sent(*position));
-            let root = &self.leaves[ROOT];
-            root.stage(&self.row);
-            let mut json = Jsonb::default();
-            RowEncoder::new((*root.table).rd_att, sent.map(|(_, column)| column.index)).encode(root.new, &mut json);
-            json.to_text()
         }
     }
 }
