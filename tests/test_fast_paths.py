@@ -136,8 +136,8 @@ def counting_trigger(table, event="INSERT"):
         ALTER TABLE {table} ENABLE ALWAYS TRIGGER counts"""
 
 
-@pytest.mark.parametrize("table, event, last", [("other", "INSERT", 300), ("t", "UPDATE", 300)])
-def test_a_trigger_finds_every_earlier_row_through_an_index(link, table, event, last):
+@pytest.mark.parametrize("table, event", [("other", "INSERT"), ("t", "UPDATE")])
+def test_a_trigger_finds_every_earlier_row_through_an_index(link, table, event):
     link.both(TABLE, "CREATE INDEX ON t (v)", "CREATE TABLE other (id int)")
     link.target.run(COUNT_THROUGH_INDEX, counting_trigger(table, event))
     link.start()
@@ -145,7 +145,7 @@ def test_a_trigger_finds_every_earlier_row_through_an_index(link, table, event, 
         "INSERT INTO t SELECT generate_series(1, 300); UPDATE t SET v = 'new'; INSERT INTO other VALUES (1)"
     )
     link.wait()
-    assert link.target.value("SELECT max(n) FROM seen") == last
+    assert link.target.value("SELECT max(n) FROM seen") == 300
 
 
 def test_a_row_is_found_through_an_index_whose_entries_were_waiting(link):
@@ -222,3 +222,33 @@ def test_a_postponed_change_is_blamed_for_its_own_error(link, crowded):
     link.source.run(crowded + "INSERT INTO t VALUES (1)", crowded + "INSERT INTO t VALUES (2)", crowded)
     assert link.until("error_key") == {"id": 2}
     assert link.target.column("SELECT id FROM t ORDER BY 1") == [0, 1, 2]
+
+
+CACHING_FUNCTIONS = """
+    CREATE TABLE calls (n serial);
+    CREATE FUNCTION tick() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET work_mem = '1MB' AS $$ BEGIN
+        INSERT INTO public.calls DEFAULT VALUES; RETURN coalesce(NEW, OLD); END $$;
+    CREATE FUNCTION same(int) RETURNS int LANGUAGE sql IMMUTABLE SECURITY DEFINER AS 'SELECT $1';
+    CREATE DOMAIN checked AS int CHECK (same(VALUE) = VALUE)"""
+
+
+@pytest.mark.parametrize("partitioned", [False, True])
+@pytest.mark.parametrize("when", ["BEFORE", "AFTER"])
+def test_functions_keep_their_caches_from_one_change_to_the_next(link, when, partitioned):
+    link.source.run("CREATE TABLE t (id int PRIMARY KEY, n int)")
+    link.target.run(
+        CACHING_FUNCTIONS,
+        f"""CREATE TABLE t (
+                id int PRIMARY KEY, n checked CHECK (same(n) = n), filled int DEFAULT same(1),
+                made int GENERATED ALWAYS AS (same(id)) STORED
+            ) {"PARTITION BY HASH (id); CREATE TABLE t0 PARTITION OF t FOR VALUES WITH (MODULUS 1, REMAINDER 0)" * partitioned};
+            CREATE INDEX ON t (same(n)) WHERE same(id) > 0;
+            CREATE INDEX ON t USING gin ((ARRAY[id])); CREATE INDEX ON t USING brin (id);
+            CREATE INDEX ON t USING gist (point(id, id));
+            CREATE TRIGGER tick {when} INSERT OR UPDATE OR DELETE ON t FOR EACH ROW WHEN (same(1) = 1) EXECUTE FUNCTION tick();
+            ALTER TABLE t ENABLE ALWAYS TRIGGER tick""",
+    )
+    link.start()
+    link.source.run("INSERT INTO t SELECT generate_series(1, 30), 0; UPDATE t SET n = id; DELETE FROM t WHERE id > 10")
+    link.assert_same("t", columns="id, n")
+    assert link.target.value("SELECT count(*) FROM calls") == 80 and link.status("errors") == 0

@@ -130,22 +130,24 @@ pub(super) unsafe fn check_writable(table: Relation) -> Result<()> {
     }
 }
 
-/// The triggers that fire under the present `session_replication_role`.
-///
-/// # Safety
-/// `table` must be open, and the result must not outlive the next invalidation.
-pub(super) unsafe fn firing_triggers<'a>(table: Relation) -> impl Iterator<Item = &'a pg_sys::Trigger> {
-    // SAFETY: by the caller's promise.
-    let (triggers, as_replica) = unsafe {
-        let triggers = (*table).trigdesc.as_ref().map_or(&[][..], |all| memory::slice(all.triggers, all.numtriggers));
-        (triggers, pg_sys::SessionReplicationRole == pg_sys::SESSION_REPLICATION_ROLE_REPLICA as c_int)
-    };
-    triggers.iter().filter(move |trigger| match trigger.tgenabled as u8 {
+/// Under the present `session_replication_role`.
+pub(super) fn fires(trigger: &pg_sys::Trigger) -> bool {
+    let as_replica = plain::SessionReplicationRole() == pg_sys::SESSION_REPLICATION_ROLE_REPLICA as c_int;
+    match trigger.tgenabled as u8 {
         pg_sys::TRIGGER_FIRES_ALWAYS => true,
         pg_sys::TRIGGER_FIRES_ON_REPLICA => as_replica,
         pg_sys::TRIGGER_FIRES_ON_ORIGIN => !as_replica,
         _ => false,
-    })
+    }
+}
+
+/// # Safety
+/// `table` must be open, and the result must not outlive the next invalidation.
+pub(super) unsafe fn firing_triggers<'a>(table: Relation) -> impl Iterator<Item = &'a pg_sys::Trigger> {
+    // SAFETY: by the caller's promise.
+    let triggers =
+        unsafe { (*table).trigdesc.as_ref().map_or(&[][..], |all| memory::slice(all.triggers, all.numtriggers)) };
+    triggers.iter().filter(|trigger| fires(trigger))
 }
 
 /// The replica identity index, else the primary key, and the attributes of its key.

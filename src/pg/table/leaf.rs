@@ -87,9 +87,7 @@ impl Leaf {
             let target = memory::node::<ResultRelInfo>(NodeTag::T_ResultRelInfo);
             pg_sys::InitResultRelInfo(target, table, 1, null_mut(), 0);
             (*estate).es_opened_result_relations = memory::pointer_list([target]);
-            if facts::firing_triggers(table).next().is_none() {
-                (*target).ri_TrigDesc = null_mut();
-            }
+            prepare_triggers(target);
             let unindexed = unindexed && !facts::is_partitioned(table);
             if !unindexed && !facts::is_partitioned(table) {
                 pg_sys::ExecOpenIndices(target, false);
@@ -419,6 +417,21 @@ impl Leaf {
 pub unsafe fn value_of(slot: *mut TupleTableSlot, index: usize) -> Value {
     // SAFETY: by the caller's promise.
     unsafe { (!*(*slot).tts_isnull.add(index)).then(|| *(*slot).tts_values.add(index)) }
+}
+
+/// Looks up the functions of the triggers that fire, so that their caches go in the current context. The server would do
+/// it at a trigger's first call, in memory that lasts for only that change.
+unsafe fn prepare_triggers(target: *mut ResultRelInfo) {
+    // SAFETY: the caller has just initialized `target`, which has a place for each trigger's function.
+    unsafe {
+        let Some(all) = (*target).ri_TrigDesc.as_ref() else { return };
+        let triggers = memory::slice(all.triggers, all.numtriggers).iter().enumerate();
+        let mut firing = triggers.filter(|(_, trigger)| facts::fires(trigger)).peekable();
+        if firing.peek().is_none() {
+            (*target).ri_TrigDesc = null_mut();
+        }
+        firing.for_each(|(place, trigger)| pg_sys::fmgr_info(trigger.tgfoid, (*target).ri_TrigFunctions.add(place)));
+    }
 }
 
 fn succeeded(result: TM_Result::Type) -> bool {

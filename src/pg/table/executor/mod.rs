@@ -230,6 +230,8 @@ impl Executor {
             }
             let result = work(self);
             if may_trigger {
+                // A trigger's function keeps its cache in the context that is current when it first fires.
+                let _lasting = memory::Switched::to(self.context);
                 pg_sys::AfterTriggerEndQuery(self.leaves[ROOT].estate);
             }
             sys::infallible::PopActiveSnapshot();
