@@ -1,5 +1,6 @@
 //! What a worker sees to between the stream's transactions: changes to the catalog, copies, and feedback.
 
+use std::ffi::CStr;
 use std::time::{Duration, Instant};
 
 use super::{copier, disable_if_asked, record};
@@ -23,6 +24,8 @@ use crate::subscriber::stream::{Halt, Stream};
 /// How often a second connection asks the provider about the slot, and how long it may keep the stream waiting.
 const PROBE_INTERVAL: Duration = Duration::from_secs(15);
 const PROBE_PATIENCE: Duration = Duration::from_secs(2);
+
+const WAITING: &CStr = c"waiting for changes";
 
 pub fn show_provider(entry: Entry, vitals: &Vitals, slot: Option<&Slot>) {
     entry.set(Field::ProviderLsn, vitals.position.into());
@@ -68,6 +71,7 @@ impl<'a> Supervisor<'a> {
     pub fn run(mut self) -> Result<(), Halt> {
         let entry = self.stream.entry;
         transaction(tapes::delete_orphaned_backlogs)?;
+        process::report_activity(false, WAITING);
         loop {
             process::check_interrupts();
             process::reload_settings();
@@ -219,7 +223,7 @@ impl<'a> Supervisor<'a> {
         }
         let has_told = urgent || stream.feed.report_at_leisure();
         if !std::mem::replace(&mut self.is_idle, true) {
-            process::report_activity(false, c"waiting for changes");
+            process::report_activity(false, WAITING);
         }
         let progress = &stream.feed.progress;
         let mut limit = PROBE_INTERVAL;
