@@ -4,22 +4,21 @@
 //! column's value for older rows as its default, and [`align`] finds a column under its former name.
 
 use pgrx::PgLogLevel;
-use pgrx::pg_sys::Oid;
-use serde::Deserialize;
 
+use super::local::{Local, cannot_follow, run, run_as_user_or_explain};
 use super::types::{self, Types};
 use super::{align, create};
+use crate::catalog;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, KnownColumn, Table, TableState};
-use crate::catalog::{self, run_as_user};
-use crate::error::{Error, Result, failure};
+use crate::error::{Error, Result};
 use crate::lsn::Lsn;
 use crate::pg::report;
 use crate::pg::table::find_by_name;
 use crate::pg::transaction::{subtransaction, transaction};
-use crate::provider::publications::{PublishedColumn, PublishedTable};
+use crate::provider::publications::PublishedTable;
 use crate::provider::{self, Provider};
-use crate::quote::{self, identifier, literal};
+use crate::quote::{self, identifier};
 use crate::subscriber::membership;
 
 /// Returns a position before which every change to the provider's schema has been seen.
@@ -59,95 +58,6 @@ pub fn catch_up(subscription: &Subscription) -> Result<Lsn> {
         })?;
     }
     Ok(position)
-}
-
-#[derive(Deserialize)]
-struct LocalColumn {
-    name: String,
-    type_oid: u32,
-    typmod: i32,
-    not_null: bool,
-}
-
-/// A local table, to be altered.
-struct Local {
-    oid: Oid,
-    /// The table that takes changes to the columns: for a partition, its root.
-    root: String,
-}
-
-impl Local {
-    fn of(oid: Oid) -> Result<Local> {
-        Ok(Local { oid, root: catalog::value("SELECT coalesce(pg_partition_root($1), $1)::text", &[&oid])? })
-    }
-
-    fn column(&self, name: &str) -> Result<Option<LocalColumn>> {
-        let sql = "SELECT attname AS name, atttypid::int8 AS type_oid, atttypmod AS typmod, attnotnull AS not_null
-                   FROM pg_attribute WHERE attrelid = $1 AND attname = $2 AND NOT attisdropped";
-        catalog::first(sql, &[&self.oid, &name])
-    }
-
-    fn alter(&self, action: &str) -> Result<()> {
-        run(&format!("ALTER TABLE {} {action}", self.root))
-    }
-
-    /// The constant default stays, for the rows that the stream brings from before the column was there.
-    fn add_column(&self, types: &Types, column: &PublishedColumn) -> Result<()> {
-        let default = column.value_in_older_rows.as_ref().map_or(String::new(), |value| {
-            format!(" DEFAULT {}{}", literal(value), if column.not_null { " NOT NULL" } else { "" })
-        });
-        self.alter(&format!("ADD COLUMN {}{default}", create::column_definition(types, column)?))
-    }
-
-    fn allow_nulls(&self, name: &str) -> Result<()> {
-        match self.column(name)?.filter(|column| column.not_null) {
-            Some(column) => self.alter(&format!("ALTER COLUMN {} DROP NOT NULL", identifier(&column.name))),
-            None => Ok(()),
-        }
-    }
-
-    fn follow_type(&self, types: &Types, remote: &PublishedColumn) -> Result<()> {
-        let Some(local) = self.column(&remote.name)? else { return Ok(()) };
-        let (here, there) = ((local.type_oid.into(), local.typmod), (types.local(remote.type_oid)?, remote.typmod));
-        if types::fits_in(there, here) {
-            return Ok(());
-        }
-        let action =
-            format!("ALTER COLUMN {} TYPE {}", identifier(&remote.name), types.name(remote.type_oid, remote.typmod)?);
-        if types::fits_in(here, there) {
-            return self.alter(&action);
-        }
-        Err(cannot_follow(
-            &format!("column \"{}\" of {} has a new type, which could lose values", remote.name, self.root),
-            &format!("ALTER TABLE {} {action} USING ...", self.root),
-        ))
-    }
-}
-
-fn cannot_follow(problem: &str, statement: &str) -> Error {
-    let hint = format!("Run this here, and the subscription goes on: {statement}");
-    failure!(
-        ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
-        hint,
-        "cannot follow the provider's schema: {problem}; run {statement}"
-    )
-}
-
-fn run(statement: &str) -> Result<()> {
-    run_as_user_or_explain(statement)?;
-    report::tell(
-        PgLogLevel::LOG,
-        failure!(ERRCODE_SUCCESSFUL_COMPLETION, "follow_schema is on.", "pg_inflow ran: {statement}"),
-    );
-    Ok(())
-}
-
-fn run_as_user_or_explain(statement: &str) -> Result<()> {
-    use crate::subscriber::triage::{Kind, kind};
-    subtransaction(|| run_as_user(statement)).map(drop).map_err(|error| match kind(error.sqlstate()) {
-        Kind::Passing => error,
-        _ => cannot_follow(&error.to_string(), statement),
-    })
 }
 
 /// For a table that is new to the subscription, and exists here already.

@@ -7,4 +7,5 @@ pub mod align;
 mod bound;
 pub mod create;
 pub mod follow;
+mod local;
 mod types;

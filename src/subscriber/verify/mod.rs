@@ -5,16 +5,17 @@
 //! neither side in between must be equal, so if it is not, that is no change in flight. A row that has changed is
 //! looked at again, a few times.
 
+mod repair;
+
 use pgrx::pg_sys::{self, Oid};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::de::DeserializeOwned;
 
-use super::{as_replica, target, timestamp};
+use super::{as_replica, target};
+use crate::catalog;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::Table;
-use crate::catalog::{self, conflicts};
 use crate::error::{Result, failure};
-use crate::lsn::Lsn;
 use crate::pg::backend::server;
 use crate::pg::backend::spi::{self, Plan};
 use crate::pg::table::Descriptor;
@@ -23,7 +24,6 @@ use crate::pg::user::{Impersonation, LocalSettings};
 use crate::provider::Provider;
 use crate::provider::publications::PublishedTable;
 use crate::quote::{self, identifier};
-use crate::writer::ReplicatedRow;
 
 const BUCKETS: i64 = 1 << 14;
 /// Rows are listed this many at a time, and past the second figure a new copy is the better cure.
@@ -222,63 +222,6 @@ impl<'a> Comparison<'a> {
             }
         }
         Ok(confirmed)
-    }
-
-    /// The table is locked against the worker, and the provider's transaction still sees what was compared.
-    fn repair(&self, subscription: &Subscription, provider: &mut Provider, keys: &[i64]) -> Result<()> {
-        let (keys, columns) = (quote::list(keys, |key| key.to_string()), &self.remote.columns);
-        // Casts to text are not always the type's own text form, which is what the writer reads.
-        let values = quote::list(columns, |column| {
-            format!("CASE WHEN {0} IS DISTINCT FROM NULL THEN format('%s', {0}) END", identifier(&column.name))
-        });
-        type Rows = Vec<(i64, Vec<Option<String>>)>;
-        let [here, there]: [Rows; 2] = self.ask(provider, |Side { source, key, .. }| {
-            format!("SELECT json_build_array({key}, ARRAY[{values}]::text[]) FROM {source} AND {key} = ANY ('{{{keys}}}'::int8[])")
-        })?;
-        let mut groups: FxHashMap<i64, [Vec<Vec<Option<String>>>; 2]> = FxHashMap::default();
-        for (side, rows) in [here, there].into_iter().enumerate() {
-            rows.into_iter().for_each(|(key, row)| groups.entry(key).or_default()[side].push(row));
-        }
-        // Rows that both sides have, as twins in a table with no key, are left alone.
-        for [here, there] in groups.values_mut() {
-            here.retain(|row| there.iter().position(|other| other == row).map(|at| there.swap_remove(at)).is_none());
-        }
-        conflicts::mark_transaction_as_own(subscription.id)?;
-        let write = || {
-            let mut writer = target::open_table(&subscription.options, self.table)?;
-            let descriptor = writer.descriptor().clone();
-            let positions: Vec<usize> = columns.iter().filter_map(|column| descriptor.position(&column.name)).collect();
-            writer.set_key_columns(&positions)?;
-            let row = |values: &Vec<Option<String>>| {
-                let mut row = ReplicatedRow::new(&descriptor);
-                for (&position, value) in positions.iter().zip(values) {
-                    match value {
-                        Some(text) => row.set_str(position, text)?,
-                        None => row.set(position, crate::Cell::Null)?,
-                    };
-                }
-                Ok::<_, crate::Error>(row)
-            };
-            // Extra rows go first, since they may hold unique values that others need.
-            let (pairs, others): (Vec<_>, Vec<_>) =
-                groups.values().partition(|[here, there]| here.len() == 1 && there.len() == 1);
-            others.iter().flat_map(|[here, _]| here).try_for_each(|old| writer.delete(&row(old)?).map(drop))?;
-            let mut inserts: Vec<_> = others.iter().flat_map(|[_, there]| there).collect();
-            for [here, there] in pairs {
-                let (old, new) = (row(&here[0])?, row(&there[0])?);
-                let found = writer.find(&old)?;
-                if let Some(found) =
-                    found.as_ref().filter(|found| writer.find_conflicts(&new, Some(found)).is_ok_and(|r| r.is_empty()))
-                {
-                    writer.update_found(found, &new)?;
-                } else {
-                    writer.delete(&old)?;
-                    inserts.push(&there[0]);
-                }
-            }
-            inserts.into_iter().try_for_each(|new| writer.insert(&row(new)?))
-        };
-        subscription.home_origin()?.attribute(Lsn::ZERO, timestamp(server::now())?, || as_replica(subscription, write))
     }
 }
 
