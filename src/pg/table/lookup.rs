@@ -91,20 +91,12 @@ impl Lookup {
     /// shortcuts.
     #[inline]
     pub unsafe fn find(&mut self, leaf: &Leaf, key: &[Value], to_update: bool, facts: Option<&Facts>) -> bool {
-        // SAFETY: see the module. A guess is in a block that held a row, and our lock keeps the table from shrinking.
+        // SAFETY: see the module.
         unsafe {
             loop {
                 let found = match &self.index {
-                    // The key is unique, so a live row that has it is the one that the index would find.
                     Some(index) if index.decisive && facts.is_some() && leaf.is_heap => {
-                        let holds_it =
-                            |place| fetch(leaf, place, self.dirty) && self.matches(leaf.found, key, Match::Same);
-                        let trail = usize::from(to_update);
-                        let found = self.trails[trail].guess().is_some_and(holds_it) || self.by_index(leaf, key, None);
-                        if found {
-                            self.trails[trail].note_found(place_of((*leaf.found).tts_tid));
-                        }
-                        found
+                        self.by_trail(leaf, key, usize::from(to_update))
                     }
                     Some(index) if index.decisive => self.by_index(leaf, key, None),
                     Some(_) => [Match::Same, Match::Equal].into_iter().any(|how| self.by_index(leaf, key, Some(how))),
@@ -114,6 +106,25 @@ impl Lookup {
                     return found;
                 }
             }
+        }
+    }
+
+    /// The key is unique, so a live row that has it is the one that the index would find. That does not hold for a row
+    /// which another transaction is still inserting.
+    #[inline]
+    unsafe fn by_trail(&mut self, leaf: &Leaf, key: &[Value], trail: usize) -> bool {
+        // SAFETY: see the module. A guess is in a block that held a row, and our lock keeps the table from shrinking.
+        unsafe {
+            let holds_it = |place| {
+                fetch(leaf, place, self.dirty)
+                    && (*self.dirty).xmin == pg_sys::InvalidTransactionId
+                    && self.matches(leaf.found, key, Match::Same)
+            };
+            let found = self.trails[trail].guess().is_some_and(holds_it) || self.by_index(leaf, key, None);
+            if found {
+                self.trails[trail].note_found(place_of((*leaf.found).tts_tid));
+            }
+            found
         }
     }
 
