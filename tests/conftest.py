@@ -5,8 +5,12 @@ import pytest
 
 from harness import Link, Server
 
-# What a sound server never logs. The tests kill with signal 9 only.
-ALARMS = re.compile(r".*(terminated by signal (?!9)|TRAP:|PANIC:|leak|was not closed|still active|non-empty SPI).*")
+# What a sound server never logs. The tests kill with signal 9 only. The built-in worker has leaks of its own.
+ALARMS = re.compile(
+    r"^(?!.*\] logical replication [a-z ]*worker WARNING)"
+    r".*(terminated by signal (?!9)|TRAP:|PANIC:|leak|was not closed|still active|non-empty SPI).*",
+    re.MULTILINE,
+)
 SUBSCRIBER = {"shared_preload_libraries": "pg_inflow", "inflow.max_retry_interval": "300ms"}
 
 

@@ -30,6 +30,7 @@ SETTINGS = {
     "max_wal_senders": "24",
     "max_prepared_transactions": "16",
     "wal_retrieve_retry_interval": "10ms",
+    "log_line_prefix": "%m [%p] %b ",
     "timezone": "UTC",
     "fsync": "off",
 }
