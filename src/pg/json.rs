@@ -6,6 +6,7 @@ use std::ptr::{null, null_mut};
 use pgrx::pg_sys::JsonbIteratorToken::{WJB_BEGIN_ARRAY, WJB_ELEM, WJB_END_ARRAY};
 use pgrx::pg_sys::{self, Datum, JsonbPair, JsonbValue, Oid, TupleDesc, TupleTableSlot, jbvType};
 
+use super::sys::infallible;
 use super::{compat, memory, text};
 
 /// A `jsonb` value as the server stores it, without its length header.
@@ -103,7 +104,7 @@ unsafe fn convert(datum: Datum, base_type: Oid) -> JsonbValue {
             pg_sys::INT8OID if size_of::<Datum>() == 8 => number(pg_sys::int64_to_numeric(datum.value() as i64)),
             pg_sys::NUMERICOID => {
                 let numeric = pg_sys::pg_detoast_datum(datum.cast_mut_ptr()).cast();
-                if pg_sys::numeric_is_nan(numeric) || pg_sys::numeric_is_inf(numeric) {
+                if infallible::numeric_is_nan(numeric) || infallible::numeric_is_inf(numeric) {
                     return by_to_jsonb(datum, base_type);
                 }
                 number(numeric)

@@ -77,7 +77,7 @@ pub mod raw {
 /// Functions that cannot raise an error, and that each change calls. pgrx's guard would cost more than they do. Only for
 /// callers that are known to be on the main thread, as an executor is.
 pub mod infallible {
-    use pgrx::pg_sys::{CommandId, HeapTupleHeader, Oid, SubTransactionId, TransactionId, TupleTableSlot};
+    use pgrx::pg_sys::{CommandId, HeapTupleHeader, Numeric, Oid, SubTransactionId, TransactionId, TupleTableSlot};
 
     unsafe extern "C" {
         pub fn ExecStoreVirtualTuple(slot: *mut TupleTableSlot) -> *mut TupleTableSlot;
@@ -88,5 +88,7 @@ pub mod infallible {
         pub fn IsTransactionState() -> bool;
         pub fn PopActiveSnapshot();
         pub fn TransactionIdIsCurrentTransactionId(xid: TransactionId) -> bool;
+        pub fn numeric_is_inf(number: Numeric) -> bool;
+        pub fn numeric_is_nan(number: Numeric) -> bool;
     }
 }

@@ -79,9 +79,12 @@ def gain(costs: dict[str, Cost]) -> tuple[float, float]:
     return min(text.wall, binary.wall) / ours.wall, min(text.cpu, binary.cpu) / ours.cpu
 
 
-def scale(provider: Server, subscriber: Server, results: dict[str, dict[str, Cost]]) -> None:
+def scale(provider: Server, subscriber: Server, parts: list[str], results: dict[str, dict[str, Cost]]) -> None:
     for workload, base in workloads.SCALE:
-        cost = catch_up.run(provider, subscriber, workload, [OURS], 1)[OURS]
+        if "scale" not in parts and workload.name not in parts:
+            continue
+        rounds = 1 if workload.changes > 1_000_000 else 3
+        cost = catch_up.run(provider, subscriber, workload, [OURS], rounds)[OURS]
         result = f"{cost.megabytes:.0f} MB"
         if base in results:
             changes = next(each.changes for each in workloads.MAIN if each.name == base)
@@ -92,7 +95,9 @@ def scale(provider: Server, subscriber: Server, results: dict[str, dict[str, Cos
 def main() -> None:
     parts = [workload.name for workload in workloads.MAIN] + ["scale", *OTHERS]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=parts, help=f"by default all of: {', '.join(parts)}")
+    parser.add_argument(
+        "parts", nargs="*", default=parts, help=f"by default all of: {', '.join(parts)}; or one row of scale"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="where to draw the ratios, as SVG")
     arguments = parser.parse_args()
@@ -114,8 +119,7 @@ def main() -> None:
         for name, costs in results.items():
             if policy := costs.get(f"{OURS} with a policy"):
                 row(f"`{name}` with a conflict policy", f"{policy.wall / costs[OURS].wall:.2f}× the time")
-        if "scale" in arguments.parts:
-            scale(provider, subscriber, results)
+        scale(provider, subscriber, arguments.parts, results)
         for name in filter(arguments.parts.__contains__, OTHERS):
             for label, result in OTHERS[name](provider, subscriber):
                 row(label, result)

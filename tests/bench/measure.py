@@ -47,9 +47,16 @@ def private_megabytes(pid: int) -> float:
 
 def server_cpu(server: Server, but: int) -> float:
     """Of every process that the server has or had, but one."""
-    fields = Path(f"/proc/{server.pid}/stat").read_text().rpartition(")")[2].split()
-    exited = (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
-    return exited + sum(cpu_of(pid) for pid in children(server) if pid != but)
+
+    def exited() -> float:
+        fields = Path(f"/proc/{server.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
+
+    # A process that exits in between would be counted in neither sum.
+    while True:
+        before, running = exited(), sum(cpu_of(pid) for pid in children(server) if pid != but)
+        if exited() == before:
+            return before + running
 
 
 def until(database: Database, start: str, done: str) -> Cost:

@@ -125,7 +125,7 @@ fn fixed_width(column: &Column, bytes: &[u8]) -> Value {
     let long = || bytes.try_into().ok().map(i64::from_be_bytes).filter(|_| size_of::<Datum>() == 8);
     match column.type_oid {
         pg_sys::INT4OID => bytes.try_into().ok().map(i32::from_be_bytes).map(Datum::from),
-        pg_sys::INT8OID | pg_sys::FLOAT8OID => long().map(Datum::from),
+        pg_sys::INT8OID | pg_sys::FLOAT8OID | pg_sys::PG_LSNOID => long().map(Datum::from),
         pg_sys::TIMESTAMPOID | pg_sys::TIMESTAMPTZOID if column.typmod < 0 => {
             long().filter(|time| TIMESTAMPS.contains(time)).map(Datum::from)
         }
