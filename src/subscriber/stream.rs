@@ -23,23 +23,18 @@ use crate::lsn::Lsn;
 use crate::origin::OriginSession;
 use crate::pg::backend::{process, server};
 use crate::pg::transaction::transaction;
+use crate::protocol::Malformed;
 use crate::protocol::pgoutput::{End, Message, Source, Xid};
-use crate::protocol::{Malformed, Micros};
 use crate::provider::Provider;
 use crate::shared::{Entry, Field};
 use crate::{crash_point, settings};
 
-/// A group ends at this size, or after `group_time`. That bounds how long its locks are held, and how much an error
-/// undoes.
+/// A group ends at the first of these. They bound how long its locks are held, and how much an error undoes.
+const GROUP_TIME: Duration = Duration::from_millis(100);
 const GROUP_BYTES: usize = 4 << 20;
 
-/// Longer groups open tables less often and sort more entries. The further behind we are, the less their wait matters.
-fn group_time(lag: Micros) -> Duration {
-    Duration::from_micros((lag / 10).clamp(100_000, 500_000) as u64)
-}
-
 /// We are behind if a transaction is sent this long after its commit, by the provider's clock alone.
-const BEHIND: Micros = 20_000;
+const BEHIND: i64 = 20_000;
 /// While behind, an empty socket is tried this many times before the group is committed.
 const TRIES_BEFORE_COMMIT: u32 = 4;
 
@@ -162,12 +157,8 @@ impl<'a> Stream<'a> {
             && Some(source.lsn) != self.subscription.skip_lsn
     }
 
-    fn lag(&self, source: Source) -> Micros {
-        self.feed.sent_at.saturating_sub(source.time)
-    }
-
     fn is_behind(&self, source: Source) -> bool {
-        self.lag(source) > BEHIND && settings::fast_paths()
+        self.feed.sent_at.saturating_sub(source.time) > BEHIND && settings::fast_paths()
     }
 
     pub(super) fn expects_conflicts(&self) -> bool {
@@ -205,7 +196,7 @@ impl<'a> Stream<'a> {
         // With commit times tracked, each source transaction needs a commit of its own to carry its time.
         let groups =
             self.subscription.options.group_transactions && settings::fast_paths() && !server::tracks_commit_times();
-        let (deadline, changes) = (Instant::now() + group_time(self.lag(first)), self.entry.get(Field::Changes));
+        let (began, changes) = (Instant::now(), self.entry.get(Field::Changes));
         let outcome = transaction(|| {
             let mut source = first;
             loop {
@@ -216,7 +207,7 @@ impl<'a> Stream<'a> {
                     && self.applier.locks() < self.most_locks
                     && self.feed.bytes_since_mark() < GROUP_BYTES
                     && self.entry.get(Field::Changes) == changes
-                    && Instant::now() < deadline;
+                    && began.elapsed() < GROUP_TIME;
                 match if may_grow { self.next_in_group(source)? } else { None } {
                     Some(next) => source = next,
                     None => {
