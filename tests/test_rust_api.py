@@ -145,6 +145,15 @@ def test_one_session_uses_an_origin_at_a_time(tracked):
 
 
 def test_decoding_can_skip_what_was_applied_under_an_origin(tracked):
+    tracked.run("SELECT pg_create_logical_replication_slot('s', 'test_decoding')")
+    tracked.run("SELECT tests.insert_user('users', 1, 'local')", SETUP, "SELECT tests.insert_user('users', 2, 'far')")
+    inserts = (
+        "SELECT count(*) FROM pg_logical_slot_peek_changes('s', NULL, NULL, 'only-local', %s) WHERE data ~ 'INSERT'"
+    )
+    assert [tracked.value(inserts, [only_local]) for only_local in ("off", "on")] == [2, 1]
+
+
+def test_a_publication_can_leave_out_what_was_applied_under_an_origin(tracked):
     needs(16, tracked)
     tracked.run("CREATE PUBLICATION pub FOR TABLE users", "SELECT pg_create_logical_replication_slot('s', 'pgoutput')")
     tracked.run("SELECT tests.insert_user('users', 1, 'local')", SETUP, "SELECT tests.insert_user('users', 2, 'far')")
