@@ -125,16 +125,10 @@ def main() -> None:
                 row(label, result)
 
     if (Path(library) / "pglogical.so").exists():
-        settings = SETTINGS | {"shared_preload_libraries": "pglogical"}
-        with Server(None, None, **settings) as provider, Server(None, None, **settings) as subscriber:
-            for workload in (each for each in chosen if each.name in WITH_PGLOGICAL):
-                cost = median_cost(
-                    [catch_up.with_pglogical(provider, subscriber, workload) for _ in range(arguments.rounds)]
-                )
-                row(
-                    f"`{workload.name}` with pglogical",
-                    f"{shown(cost)}; ours is {cost.wall / results[workload.name][OURS].wall:.2f}× as fast",
-                )
+        for workload in (each for each in chosen if each.name in WITH_PGLOGICAL):
+            cost = median_cost([catch_up.with_pglogical(SETTINGS, workload) for _ in range(arguments.rounds)])
+            times = cost.wall / results[workload.name][OURS].wall
+            row(f"`{workload.name}` with pglogical", f"{shown(cost)}; ours is {times:.2f}× as fast")
 
 
 main()

@@ -114,8 +114,18 @@ def run(provider: Server, subscriber: Server, workload: Workload, engines: list[
     return {engine: median_cost(each) for engine, each in costs.items()}
 
 
-def with_pglogical(provider: Server, subscriber: Server, workload: Workload) -> Cost:
+def with_pglogical(settings: dict[str, str], workload: Workload) -> Cost:
+    """On servers of its own, because its supervisor keeps DROP DATABASE waiting."""
+    settings = settings | {"shared_preload_libraries": "pglogical"}
+    with Server(None, None, **settings) as provider, Server(None, None, **settings) as subscriber:
+        return drain_with_pglogical(provider, subscriber, workload)
+
+
+def drain_with_pglogical(provider: Server, subscriber: Server, workload: Workload) -> Cost:
     """It cannot start from a copy of a slot, so it gets a backlog of its own, made while it is disabled."""
+    # Newer minor releases use only the plugins that this setting lists.
+    if provider.database("postgres").value("SELECT current_setting('output_plugin_libraries', true)"):
+        provider.reload(output_plugin_libraries="pgoutput, pglogical_output")
     backlog = Backlog(provider, subscriber, workload)
     source, target = backlog.source, backlog.template
     source.run("DROP PUBLICATION pub")
@@ -131,7 +141,4 @@ def with_pglogical(provider: Server, subscriber: Server, workload: Workload) -> 
     backlog.fill()
     cost = until(target, "SELECT pglogical.alter_subscription_enable('run', true)", "SELECT EXISTS (TABLE finished)")
     assert [target.digest(table) for table in workload.tables] == backlog.digests, "pglogical has other rows"
-    target.run("SELECT pglogical.drop_subscription('run')")
-    eventually(lambda: source.value("SELECT count(*) = 1 FROM pg_replication_slots"))
-    backlog.close()
     return cost
