@@ -87,8 +87,8 @@ impl Lookup {
         }
     }
 
-    /// Puts the row that matches `key` in the leaf's `found`, with all its attributes extracted. With `facts`, it may take
-    /// shortcuts.
+    /// Puts the row that matches `key` in the leaf's `found`, with all its attributes extracted. With `facts`, it may
+    /// take shortcuts.
     #[inline]
     pub unsafe fn find(&mut self, leaf: &Leaf, key: &[Value], to_update: bool, facts: Option<&Facts>) -> bool {
         // SAFETY: see the module.
