@@ -82,15 +82,15 @@ def test_the_slot_follows_the_provider_to_its_standby(own_link, new_server):
     heir.run(f"ALTER SYSTEM SET primary_conninfo = '{link.source.conninfo}'", "SELECT pg_reload_conf()")
     link.source.server.reload(synchronized_standby_slots="heir")
 
-    with heir.connect() as session:
+    # The worker keeps its copy of the slot until ours has passed it. Calls by hand would start anew each time.
+    standby.reload(sync_replication_slots="on")
 
-        def synced():
-            link.source.run("INSERT INTO log VALUES (1)", "SELECT pg_log_standby_snapshot()")
-            link.wait()
-            session.execute("SELECT pg_sync_replication_slots()")
-            return heir.value("SELECT synced AND NOT temporary FROM pg_replication_slots")
+    def synced():
+        link.source.run("SELECT pg_log_standby_snapshot()", "INSERT INTO log VALUES (1)")
+        link.wait()
+        return heir.value("SELECT synced AND NOT temporary FROM pg_replication_slots")
 
-        eventually(synced)
+    eventually(synced)
     link.source.server.stop("immediate")
     heir.run("SELECT pg_promote()", "INSERT INTO log VALUES (2)")
     link.call("alter_subscription", connection=heir.conninfo)
