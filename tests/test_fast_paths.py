@@ -125,6 +125,22 @@ def test_an_index_holds_every_row_whose_entries_were_batched(link, order):
     assert through_index(link.target, "t", order.split(") INCLUDE")[0]) == 33800 and link.status("errors") == 0
 
 
+def test_every_partition_has_the_entries_that_were_batched(link):
+    # More indexes than may wait at once, and more rows for one partition than its batch takes.
+    link.both("CREATE TABLE t (id int PRIMARY KEY, n int, word text) PARTITION BY RANGE (id)")
+    link.both(*(f"CREATE TABLE t{n} PARTITION OF t FOR VALUES FROM ({n * 20}) TO ({n * 20 + 20})" for n in range(70)))
+    link.both("CREATE TABLE rest PARTITION OF t DEFAULT")
+    link.target.run("CREATE INDEX ON t (n)", "CREATE INDEX ON t (word)")
+    link.start("FOR TABLE t WITH (publish_via_partition_root)")
+    link.source.run(
+        """INSERT INTO t SELECT i, i * 7919 % 1000, repeat(md5(i::text), 8) FROM generate_series(6000, 1, -1) i;
+           UPDATE t SET n = -n WHERE id % 3 = 0; UPDATE t SET id = -id WHERE id % 7 = 0; DELETE FROM t WHERE id % 10 = 0"""
+    )
+    link.assert_same("t")
+    assert [through_index(link.target, "t", order) for order in ("n", "word")] == [5400, 5400]
+    assert link.status("errors") == 0
+
+
 COUNT_THROUGH_INDEX = """
     CREATE TABLE seen (n int);
     CREATE FUNCTION count_rows() RETURNS trigger LANGUAGE plpgsql SET enable_seqscan = off AS $$ BEGIN

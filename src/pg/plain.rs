@@ -47,8 +47,8 @@ functions! {
 }
 
 functions! {
-    // These read shared memory, which a process that has a database is sure to have.
-    when MyDatabaseId() != pg_sys::InvalidOid;
+    // These read shared memory, which a process has once it has its own entry there.
+    when !MyProc().is_null();
     fn GetSystemIdentifier() -> u64;
     fn RecoveryInProgress() -> bool;
 }
@@ -63,6 +63,7 @@ functions! {
 variables! {
     MaxBackends: c_int;
     MyDatabaseId: Oid;
+    MyProc: *mut pg_sys::PGPROC;
     MyProcPid: c_int;
     SessionReplicationRole: c_int;
     XactLastCommitEnd: XLogRecPtr;

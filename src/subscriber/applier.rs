@@ -155,7 +155,6 @@ impl Applier {
 
     #[inline]
     fn apply_row(&mut self, id: RelationId, message: &[u8], change: RowChange) -> Result<()> {
-        self.current = Some(id);
         if self.targets.get(&id).is_none_or(|target| target.open.is_none()) && !self.prepare(id, message)? {
             return Ok(());
         }
@@ -200,10 +199,8 @@ impl Applier {
             }
             self.targets.insert(id, Target::new(layout, table));
         }
-        let table = self.targets[&id].table.clone();
-        Ok(table
-            .map(|table| (disposal(table.state, table.copied_at_lsn, self.source.lsn), table))
-            .map(|(how, table)| (table, how)))
+        let table = self.targets[&id].table.as_ref();
+        Ok(table.map(|table| (table.clone(), disposal(table.state, table.copied_at_lsn, self.source.lsn))))
     }
 
     fn ask(&mut self, request: Request, layout: &Layout) -> Error {
@@ -220,6 +217,7 @@ impl Applier {
 
     /// Deals with a change for a table that is not open. Returns true if it has opened the table, to apply it.
     fn prepare(&mut self, id: RelationId, message: &[u8]) -> Result<bool> {
+        self.current = Some(id);
         let Some((table, how @ (Disposal::Apply | Disposal::Backlog))) = self.dispose(id)? else {
             self.current = None;
             return Ok(false);

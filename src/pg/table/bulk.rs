@@ -145,7 +145,9 @@ impl Step<'_> {
         let _unconverted = text::Unconverted::begin();
         // SAFETY: see the module. The names outlive the copy, and the range table holds the one table, as COPY needs.
         unsafe {
-            this.leaves.iter_mut().for_each(|leaf| leaf.flush(ALL));
+            for leaf in &mut this.leaves {
+                leaf.flush(ALL);
+            }
             let (table, parse) = (this.leaves[ROOT].table, pg_sys::make_parsestate(null_mut()));
             let lock = pg_sys::RowExclusiveLock as c_int;
             pg_sys::addRangeTableEntryForRelation(parse, table, lock, null_mut(), false, false);

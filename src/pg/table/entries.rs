@@ -5,6 +5,7 @@
 //! transaction is open, because until then nobody else sees the rows, or may remove them.
 
 use std::cell::Cell;
+use std::ffi::c_int;
 
 use pgrx::pg_sys::{self, Datum, EState, IndexInfo, List, Relation, ResultRelInfo, TupleTableSlot, Tuplesortstate};
 
@@ -14,9 +15,11 @@ use crate::pg::memory;
 /// A table's entries are collected once it has had this many rows, and written when there are that many.
 const LEAST_ROWS: usize = 100;
 const MOST_ROWS: usize = 32 << 10;
-/// Over all tables of a process, and for each.
-const MOST_SORTS: usize = 8;
-const SORT_KILOBYTES: i32 = 4 << 10;
+const SORT_KILOBYTES: usize = 4 << 10;
+/// A table's partitions divide those figures among them, but no further than this.
+const MOST_SHARES: usize = 16;
+/// Over all tables of a process.
+const ALL_SORTS_KILOBYTES: usize = 32 << 10;
 
 /// As a limit on the entries to write.
 pub const ALL: usize = usize::MAX;
@@ -24,23 +27,25 @@ pub const ALL: usize = usize::MAX;
 const MOST_COLUMNS: usize = pg_sys::INDEX_MAX_KEYS as usize;
 
 thread_local! {
-    static SORTS: Cell<usize> = const { Cell::new(0) };
+    static KILOBYTES_GRANTED: Cell<usize> = const { Cell::new(0) };
 }
 
 struct Sort {
     state: *mut Tuplesortstate,
     index: Relation,
     info: *mut IndexInfo,
+    kilobytes: usize,
 }
 
 impl Drop for Sort {
     fn drop(&mut self) {
-        SORTS.set(SORTS.get() - 1);
+        KILOBYTES_GRANTED.set(KILOBYTES_GRANTED.get() - self.kilobytes);
     }
 }
 
 pub struct Entries {
-    pub may_wait: bool,
+    /// `None` while entries may not wait.
+    shares: Option<usize>,
     target: *mut ResultRelInfo,
     estate: *mut EState,
     sorts: Vec<Sort>,
@@ -52,7 +57,12 @@ pub struct Entries {
 
 impl Entries {
     pub fn new(target: *mut ResultRelInfo, estate: *mut EState) -> Self {
-        Entries { may_wait: false, target, estate, sorts: Vec::new(), rows: 0, sealed: false }
+        Entries { shares: None, target, estate, sorts: Vec::new(), rows: 0, sealed: false }
+    }
+
+    /// Lets entries wait from now on. `leaves` is how many physical tables the writer's rows are spread over.
+    pub fn batch(&mut self, leaves: usize) {
+        self.shares = Some(leaves.clamp(1, MOST_SHARES));
     }
 
     pub fn are_waiting(&self) -> bool {
@@ -65,15 +75,15 @@ impl Entries {
         // SAFETY: see the module. A sort copies its values. If an error leaves an index marked as not ready, the executor
         // is never used again.
         unsafe {
-            if !self.may_wait || update == Some(Reindex::Summarizing) {
+            let Some(shares) = self.shares.filter(|_| update != Some(Reindex::Summarizing)) else {
                 return compat::insert_index_entries(self.target, slot, self.estate, update);
-            }
-            if self.sealed || self.rows == MOST_ROWS {
+            };
+            if self.sealed || self.rows == MOST_ROWS / shares {
                 self.write(ALL);
             }
             self.rows += 1;
-            if self.rows == LEAST_ROWS {
-                self.begin_sorts();
+            if self.rows == LEAST_ROWS / shares {
+                self.begin_sorts(SORT_KILOBYTES / shares);
             }
             let (mut values, mut nulls) = ([Datum::null(); MOST_COLUMNS], [false; MOST_COLUMNS]);
             let (values, nulls) = (values.as_mut_ptr(), nulls.as_mut_ptr());
@@ -89,26 +99,28 @@ impl Entries {
     }
 
     #[cold]
-    unsafe fn begin_sorts(&mut self) {
-        // SAFETY: see the module. The target has an IndexInfo for each of its open indexes.
+    unsafe fn begin_sorts(&mut self, kilobytes: usize) {
+        // SAFETY: see the module.
         unsafe {
-            let (target, _lasting) = (&*self.target, memory::Switched::to((*self.estate).es_query_cxt));
-            let infos = memory::slice(target.ri_IndexRelationInfo, target.ri_NumIndices);
-            for (&index, &info) in memory::slice(target.ri_IndexRelationDescs, target.ri_NumIndices).iter().zip(infos) {
+            let _lasting = memory::Switched::to((*self.estate).es_query_cxt);
+            for (index, info) in open_indexes(self.target) {
                 let checks = (*info).ii_Unique || !(*info).ii_ExclusionOps.is_null();
                 let computes = !(*info).ii_Expressions.is_null() || !(*info).ii_Predicate.is_null();
                 let fits = (*info).ii_Am == pg_sys::BTREE_AM_OID && (*info).ii_ReadyForInserts && !checks && !computes;
-                if fits && SORTS.get() < MOST_SORTS {
-                    let state = compat::begin_index_sort(target.ri_RelationDesc, index, SORT_KILOBYTES);
-                    SORTS.set(SORTS.get() + 1);
-                    self.sorts.push(Sort { state, index, info });
+                if fits && KILOBYTES_GRANTED.get() + kilobytes <= ALL_SORTS_KILOBYTES {
+                    let state = compat::begin_index_sort((*self.target).ri_RelationDesc, index, kilobytes as c_int);
+                    KILOBYTES_GRANTED.set(KILOBYTES_GRANTED.get() + kilobytes);
+                    self.sorts.push(Sort { state, index, info, kilobytes });
                 }
             }
         }
     }
 
-    /// Writes at most `limit` of those that wait.
-    pub unsafe fn write(&mut self, limit: usize) {
+    /// Writes at most `limit` of those that wait, and returns what is left of the limit.
+    pub unsafe fn write(&mut self, mut limit: usize) -> usize {
+        if limit == 0 {
+            return 0;
+        }
         let (mut values, mut nulls) = ([Datum::null(); MOST_COLUMNS], [false; MOST_COLUMNS]);
         let (values, nulls, unchecked) =
             (values.as_mut_ptr(), nulls.as_mut_ptr(), pg_sys::IndexUniqueCheck::UNIQUE_CHECK_NO);
@@ -118,8 +130,8 @@ impl Entries {
                 self.sorts.iter().for_each(|sort| pg_sys::tuplesort_performsort(sort.state));
             }
             let table = (*self.target).ri_RelationDesc;
-            for _ in 0..limit {
-                let Some(&Sort { state, index, info }) = self.sorts.last() else { break };
+            while let Some(&Sort { state, index, info, .. }) = self.sorts.last().filter(|_| limit > 0) {
+                limit -= 1;
                 let entry = pg_sys::tuplesort_getindextuple(state, true);
                 if entry.is_null() {
                     pg_sys::tuplesort_end(state);
@@ -131,5 +143,17 @@ impl Entries {
             }
         }
         (self.rows, self.sealed) = (0, self.are_waiting());
+        limit
+    }
+}
+
+/// # Safety
+/// `target` must stay open while the result is used.
+pub unsafe fn open_indexes(target: *mut ResultRelInfo) -> impl Iterator<Item = (Relation, *mut IndexInfo)> {
+    // SAFETY: by the caller's promise. A target has an IndexInfo for each of its open indexes.
+    unsafe {
+        let ResultRelInfo { ri_IndexRelationDescs: indexes, ri_IndexRelationInfo: infos, ri_NumIndices: count, .. } =
+            *target;
+        memory::slice(indexes, count).iter().copied().zip(memory::slice(infos, count).iter().copied())
     }
 }

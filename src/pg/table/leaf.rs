@@ -10,7 +10,7 @@ use pgrx::pg_sys::{self, CmdType, EState, MemoryContext, NodeTag, Relation, Resu
 
 use super::convert::Value;
 use super::descriptor::Descriptor;
-use super::entries::Entries;
+use super::entries::{Entries, open_indexes};
 use super::facts;
 use super::lookup::Lookup;
 use crate::pg::compat::{self, Reindex};
@@ -235,12 +235,12 @@ impl Leaf {
         self.queued_rows > 0 || self.entries.are_waiting()
     }
 
-    /// Writes the queued rows, and at most `entries` of the index entries that wait.
-    pub unsafe fn flush(&mut self, entries: usize) {
+    /// Writes the queued rows, and at most `entries` of the index entries that wait. Returns what is left of `entries`.
+    pub unsafe fn flush(&mut self, entries: usize) -> usize {
         // SAFETY: see the module.
         unsafe {
             self.flush_rows();
-            self.entries.write(entries);
+            self.entries.write(entries)
         }
     }
 
@@ -268,13 +268,11 @@ impl Leaf {
 
     /// The unique indexes that are checked at once, the key's first, made ready for `compat::index_conflict`.
     pub unsafe fn unique_indexes(&self) -> Vec<pg_sys::Oid> {
-        // SAFETY: see the module. The target has an IndexInfo for each of its open indexes.
+        // SAFETY: see the module.
         unsafe {
             let _lasting = memory::Switched::to((*self.estate).es_query_cxt);
-            let count = (*self.target).ri_NumIndices;
-            let infos = memory::slice((*self.target).ri_IndexRelationInfo, count);
             let mut unique = Vec::new();
-            for (&index, &info) in memory::slice((*self.target).ri_IndexRelationDescs, count).iter().zip(infos) {
+            for (index, info) in open_indexes(self.target) {
                 let checked_at_once = (*info).ii_ReadyForInserts && (*(*index).rd_index).indimmediate;
                 if (*info).ii_Unique && (*info).ii_ExclusionOps.is_null() && checked_at_once {
                     if (*info).ii_UniqueOps.is_null() {

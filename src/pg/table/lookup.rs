@@ -8,6 +8,7 @@ use std::ptr::null_mut;
 use pgrx::pg_sys::{self, ItemPointerData, Relation, ScanDirection::ForwardScanDirection, Snapshot, TupleTableSlot};
 
 use super::convert::Value;
+use super::entries::open_indexes;
 use super::facts::{self, Facts};
 use super::hints::{Hints, Place};
 use super::leaf::{Leaf, value_of};
@@ -53,8 +54,7 @@ impl Lookup {
             let dirty = memory::zeroed::<pg_sys::SnapshotData>();
             (*dirty).snapshot_type = pg_sys::SnapshotType::SNAPSHOT_DIRTY;
             let keys = [pg_sys::RelationGetReplicaIndex(leaf.table), compat::primary_key(leaf.table)];
-            let indexes = memory::slice((*leaf.target).ri_IndexRelationDescs, (*leaf.target).ri_NumIndices);
-            let usable = indexes.iter().filter_map(|&index| {
+            let usable = open_indexes(leaf.target).filter_map(|(index, _)| {
                 let form = &*(*index).rd_index;
                 let positions: Vec<usize> = facts::key_attributes(index).map_while(position_of).collect();
                 let whole = positions.len() == form.indnkeyatts as usize;

@@ -224,9 +224,9 @@ impl Session {
     }
 
     pub fn batch_index_entries(&mut self) {
-        self.options.batches_entries = self.options.shortcuts;
-        for executor in self.shared.executors.borrow_mut().iter_mut() {
-            executor.options.batches_entries = self.options.shortcuts;
+        if self.options.shortcuts {
+            self.options.batches_entries = true;
+            self.shared.executors.borrow_mut().iter_mut().for_each(Executor::batch_index_entries);
         }
     }
 

@@ -73,7 +73,6 @@ impl Executor {
             match queue_size.filter(|_| unseen && !hinted) {
                 Some(size) => {
                     self.queued_by = Some(self.granted.0);
-                    leaf.entries.may_wait = self.options.batches_entries;
                     leaf.enqueue(size, index != ROOT);
                 }
                 None => {
@@ -99,7 +98,6 @@ impl Executor {
             leaf.stage(&self.row);
             let routed_alike = matches!(locator, Locator::Key(key) if std::ptr::eq(key, cells)) && self.key_routes;
             if index == ROOT || routed_alike || pg_sys::ExecPartitionCheck(leaf.target, leaf.new, leaf.estate, false) {
-                leaf.entries.may_wait = self.options.batches_entries;
                 let written = leaf.update(self.options.shortcuts, index != ROOT);
                 if leaf.entries.are_waiting() {
                     self.queued_by = Some(self.granted.0);

@@ -118,8 +118,8 @@ impl Executor {
                 pg_sys::UnregisterSnapshot(snapshot);
                 pg_sys::relation_close(relation, pg_sys::NoLock as c_int);
             })?;
-            let (descriptor, context) = (&facts.descriptor, memory::new_context(pg_sys::CurTransactionContext));
-            let width = descriptor.columns().len();
+            let (width, context) =
+                (facts.descriptor.columns().len(), memory::new_context(pg_sys::CurTransactionContext));
             let mut executor = Executor {
                 level: transaction::current_level(),
                 options: options.clone(),
@@ -127,7 +127,7 @@ impl Executor {
                 context,
                 scratch: memory::new_context(context),
                 snapshot,
-                leaves: vec![Leaf::open(relation, descriptor, Purpose::Insert, false, context)],
+                leaves: Vec::new(),
                 partitions: FxHashMap::default(),
                 routing: None,
                 converters: vec![Converter::default(); width],
@@ -141,6 +141,7 @@ impl Executor {
                 defers_indexes: false,
                 facts,
             };
+            executor.leaves.push(executor.open_leaf(relation, Purpose::Insert));
             executor.set_key(options.key.as_deref());
             Ok(executor)
         }
@@ -163,6 +164,11 @@ impl Executor {
             let _owner = Owner::switch(self.owner);
             self.leaves.iter_mut().filter_map(|leaf| leaf.lookup.take()).for_each(|lookup| lookup.close());
         }
+    }
+
+    pub fn batch_index_entries(&mut self) {
+        self.options.batches_entries = true;
+        self.leaves.iter_mut().for_each(|leaf| leaf.entries.batch(self.facts.leaves.len()));
     }
 
     /// Writes what is queued, and releases all but the locks.
@@ -256,13 +262,13 @@ impl Executor {
         Ok(())
     }
 
-    /// Writes the queued rows, and for each leaf at most `entries` of the index entries that wait.
+    /// Writes the queued rows, and at most `entries` of the index entries that wait.
     pub unsafe fn flush(&mut self, entries: usize) {
         if let Some(queuer) = self.queued_by {
             // Index expressions run now, and must run as whoever queued the rows.
             let _user = (queuer != user::current()).then(|| Impersonation::restricted(queuer));
             // SAFETY: see the module.
-            unsafe { self.in_scope(|this| this.leaves.iter_mut().for_each(|leaf| leaf.flush(entries))) }
+            unsafe { self.in_scope(|this| this.leaves.iter_mut().fold(entries, |left, leaf| leaf.flush(left))) };
             self.queued_by = self.leaves.iter().any(Leaf::has_waiting).then_some(queuer);
         }
     }
@@ -308,8 +314,7 @@ impl Executor {
         unsafe {
             let table = pg_sys::relation_open(oid, pg_sys::RowExclusiveLock as c_int);
             facts::check_writable(table).inspect_err(|_| pg_sys::relation_close(table, pg_sys::NoLock as c_int))?;
-            let descriptor = &self.facts.descriptor;
-            self.leaves.push(Leaf::open(table, descriptor, Purpose::Insert, self.defers_indexes, self.context));
+            self.leaves.push(self.open_leaf(table, Purpose::Insert));
         }
         self.partitions.insert(oid, self.leaves.len() - 1);
         Ok(self.leaves.len() - 1)
@@ -336,8 +341,18 @@ impl Executor {
             old.flush(ALL);
             let table = pg_sys::relation_open((*old.table).rd_id, pg_sys::NoLock as c_int);
             old.close();
-            *old = Leaf::open(table, &self.facts.descriptor, purpose, self.defers_indexes, self.context);
+            self.leaves[leaf] = self.open_leaf(table, purpose);
         }
+    }
+
+    /// Takes over the reference to `table`.
+    unsafe fn open_leaf(&self, table: pg_sys::Relation, purpose: Purpose) -> Leaf {
+        // SAFETY: see the module.
+        let mut leaf = unsafe { Leaf::open(table, &self.facts.descriptor, purpose, self.defers_indexes, self.context) };
+        if self.options.batches_entries {
+            leaf.entries.batch(self.facts.leaves.len());
+        }
+        leaf
     }
 }
 

@@ -115,9 +115,9 @@ impl Executor {
             let leaf = &mut self.leaves[index];
             let mut lookup = leaf.lookup.take().unwrap_or_else(|| Lookup::plan(leaf, &self.key_columns));
             if lookup.reads_other_index() {
-                leaf.flush(ALL)
+                leaf.flush(ALL);
             } else {
-                leaf.flush_rows()
+                leaf.flush_rows();
             }
             let found = lookup.find(leaf, &self.key, update.is_some(), self.options.shortcuts.then_some(&self.facts));
             leaf.lookup = Some(lookup);
