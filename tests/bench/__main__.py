@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import socket
 import subprocess
 from pathlib import Path
 
@@ -79,17 +80,23 @@ def gain(costs: dict[str, Cost]) -> tuple[float, float]:
     return min(text.wall, binary.wall) / ours.wall, min(text.cpu, binary.cpu) / ours.cpu
 
 
-def scale(provider: Server, subscriber: Server, parts: list[str], results: dict[str, dict[str, Cost]]) -> None:
+def scale(provider: Server, subscriber: Server, parts: list[str], rounds: int) -> None:
     for workload, base in workloads.SCALE:
         if "scale" not in parts and workload.name not in parts:
             continue
-        rounds = 1 if workload.changes > 1_000_000 else 3
-        cost = catch_up.run(provider, subscriber, workload, [OURS], rounds)[OURS]
-        result = f"{cost.megabytes:.0f} MB"
-        if base in results:
-            changes = next(each.changes for each in workloads.MAIN if each.name == base)
-            result = f"{cost.wall / workload.changes / (results[base][OURS].wall / changes):.2f}× the time for each change; {result}"
-        row(workload.name, result)
+        if base:
+            usual, cost = catch_up.in_turns(provider, subscriber, [base, workload], rounds)
+            times = (cost.wall / workload.changes) / (usual.wall / base.changes)
+            row(workload.name, f"{times:.2f}× the time for each change; {cost.megabytes:.0f} MB")
+        else:
+            row(workload.name, f"{catch_up.in_turns(provider, subscriber, [workload], 1)[0].megabytes:.0f} MB")
+
+
+def listen_on_loopback() -> dict[str, str]:
+    """The setting for that. Servers and clients all take their port from the environment."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        os.environ["PGPORT"] = str(free.getsockname()[1])
+    return {"listen_addresses": "127.0.0.1"}
 
 
 def main() -> None:
@@ -100,12 +107,13 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="where to draw the ratios, as SVG")
+    parser.add_argument("--tcp", action="store_true", help="catch up over TCP, from a provider that trusts local users")
     arguments = parser.parse_args()
     library = subprocess.check_output([os.environ["PG_CONFIG"], "--pkglibdir"], text=True).strip()
     chosen = [workload for workload in workloads.MAIN if workload.name in arguments.parts]
 
     with (
-        Server(None, None, **SETTINGS) as provider,
+        Server(None, None, **SETTINGS | (listen_on_loopback() if arguments.tcp else {})) as provider,
         Server(None, None, shared_preload_libraries="pg_inflow", wal_level="replica", **SETTINGS) as subscriber,
     ):
         version = provider.database("postgres").value("SHOW server_version")
@@ -119,7 +127,7 @@ def main() -> None:
         for name, costs in results.items():
             if policy := costs.get(f"{OURS} with a policy"):
                 row(f"`{name}` with a conflict policy", f"{policy.wall / costs[OURS].wall:.2f}× the time")
-        scale(provider, subscriber, arguments.parts, results)
+        scale(provider, subscriber, arguments.parts, min(arguments.rounds, 3))
         for name in filter(arguments.parts.__contains__, OTHERS):
             for label, result in OTHERS[name](provider, subscriber):
                 row(label, result)

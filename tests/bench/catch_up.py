@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import time
+from typing import Self
 
-from harness import Database, Server, eventually
+from harness import Database, Server
 
 from .measure import Cost, median_cost, until
 from .workloads import Workload
 
 OURS, TEXT, BINARY, CEILING, PGLOGICAL = "pg_inflow", "built-in, text", "built-in, binary", "ceiling", "pglogical"
 
+COPY_SLOT = "SELECT pg_copy_logical_replication_slot(current_database(), 'run')"
 HAND_WRITTEN_INBOX = """
     CREATE TABLE events (
         id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, table_name text, operation text, old_data jsonb,
@@ -31,25 +33,28 @@ class Backlog:
             database.run(*workload.schema.split("\n") if len(workload.schema) > 100_000 else [workload.schema])
             database.run(workload.initial or "SELECT", "CREATE TABLE finished (id int PRIMARY KEY)", "VACUUM ANALYZE")
         self.source.run(f"CREATE PUBLICATION pub FOR ALL TABLES {workload.publish}", "CHECKPOINT")
-        self.source.run("SELECT pg_create_logical_replication_slot('start', 'pgoutput')")
+        self.source.run("SELECT pg_create_logical_replication_slot(current_database(), 'pgoutput')")
+        host = self.source.value("SHOW listen_addresses") or provider.home
+        self.conninfo = f"{self.source.conninfo} host={host}"
 
-    def fill(self) -> None:
+    def fill(self) -> Self:
         self.source.run("SET synchronous_commit = off", self.workload.backlog, "RESET synchronous_commit")
         self.source.run("INSERT INTO finished VALUES (1)")
         self.end = self.source.value("SELECT pg_current_wal_lsn()")
         self.source.run("VACUUM ANALYZE", "CHECKPOINT")
         self.digests = [self.source.digest(table) for table in self.workload.tables]
+        return self
 
     def close(self) -> None:
-        self.source.run("SELECT pg_drop_replication_slot('start')")
+        self.source.run("SELECT pg_drop_replication_slot(current_database())")
         self.source.drop()
         self.template.drop()
 
     def ceiling(self) -> Cost:
-        self.source.run("SELECT pg_copy_logical_replication_slot('start', 'run')")
+        self.source.run(COPY_SLOT)
         options = ("-o", "proto_version=1", "-o", "publication_names=pub", "-o", "binary=true", "-F", "0")
         began = time.monotonic()
-        where = ("-d", self.source.conninfo, "-S", "run", "-E", self.end, "-f", "/dev/null")
+        where = ("-d", self.conninfo, "-S", "run", "-E", self.end, "-f", "/dev/null")
         self.source.server.program("pg_recvlogical", "--start", *where, *options)
         wall = time.monotonic() - began
         self.source.until("SELECT NOT active FROM pg_replication_slots WHERE slot_name = 'run'")
@@ -61,12 +66,12 @@ class Backlog:
             return self.ceiling()
         workload, target = self.workload, self.subscriber.new_database(f"TEMPLATE {self.template.name}")
         if not workload.copies:
-            self.source.run("SELECT pg_copy_logical_replication_slot('start', 'run')")
+            self.source.run(COPY_SLOT)
         cost, events = self.with_ours(target, engine) if engine.startswith(OURS) else self.with_built_in(target, engine)
         assert [target.digest(table) for table in workload.tables] == self.digests, f"{engine} has other rows"
         assert not workload.logged or target.value(f"SELECT count(*) FROM {events}") == workload.changes
         target.run("SELECT inflow.drop_subscription('run')" if engine.startswith(OURS) else "DROP SUBSCRIPTION run")
-        eventually(lambda: self.source.value("SELECT count(*) = 1 FROM pg_replication_slots"))
+        self.source.until("SELECT count(*) = 1 FROM pg_replication_slots WHERE database = current_database()")
         target.drop()
         return cost
 
@@ -86,7 +91,7 @@ class Backlog:
         target.run("CREATE EXTENSION pg_inflow", "SELECT inflow.enable_inbox('t')" if workload.logged else "SELECT")
         options = [] if workload.copies else ["create_slot => false", "copy_data => false", "enabled => false"]
         options += ["synchronous_commit => 'on'"] * workload.durable + [workload.also_with] * (engine != OURS)
-        arguments = ", ".join([f"'run', '{self.source.conninfo}', '{{pub}}'", *options])
+        arguments = ", ".join([f"'run', '{self.conninfo}', '{{pub}}'", *options])
         create = f"SELECT inflow.create_subscription({arguments})"
         copied = "SELECT bool_and(state = 'ready') FROM inflow.subscription_table"
         return self.timed(target, create, "SELECT inflow.enable_subscription('run')", copied), "inflow.event_inbox"
@@ -96,22 +101,29 @@ class Backlog:
         target.run(HAND_WRITTEN_INBOX if workload.logged else "SELECT")
         options = [] if workload.copies else ["create_slot = false", "copy_data = false", "enabled = false"]
         options += [f"binary = {engine == BINARY}", *["synchronous_commit = on"] * workload.durable]
-        create = (
-            f"CREATE SUBSCRIPTION run CONNECTION '{self.source.conninfo}' PUBLICATION pub WITH ({', '.join(options)})"
-        )
+        create = f"CREATE SUBSCRIPTION run CONNECTION '{self.conninfo}' PUBLICATION pub WITH ({', '.join(options)})"
         copied = "SELECT bool_and(srsubstate IN ('s', 'r')) FROM pg_subscription_rel"
         return self.timed(target, create, "ALTER SUBSCRIPTION run ENABLE", copied), "events"
 
 
 def run(provider: Server, subscriber: Server, workload: Workload, engines: list[str], rounds: int) -> dict[str, Cost]:
-    backlog = Backlog(provider, subscriber, workload)
-    backlog.fill()
+    backlog = Backlog(provider, subscriber, workload).fill()
     costs: dict[str, list[Cost]] = {engine: [] for engine in engines}
     for _ in range(rounds):
         for engine in engines:
             costs[engine].append(backlog.drain(engine))
     backlog.close()
     return {engine: median_cost(each) for engine, each in costs.items()}
+
+
+def in_turns(provider: Server, subscriber: Server, workloads: list[Workload], rounds: int) -> list[Cost]:
+    """Our cost for each workload. They take turns, so that a change in the machine's speed strikes all alike."""
+    # A slot reads all the WAL since its start, so each backlog is filled before the next is begun.
+    backlogs = [Backlog(provider, subscriber, workload).fill() for workload in workloads]
+    turns = [[backlog.drain(OURS) for backlog in backlogs] for _ in range(rounds)]
+    for backlog in backlogs:
+        backlog.close()
+    return [median_cost(list(costs)) for costs in zip(*turns, strict=True)]
 
 
 def with_pglogical(settings: dict[str, str], workload: Workload) -> Cost:

@@ -85,13 +85,15 @@ MIXED = f"""
     DELETE FROM t WHERE id = i + 100000"""
 ONE_UPDATE = "UPDATE t SET quantity = quantity + 1, at = clock_timestamp() WHERE id = i"
 
+SMALL = small(300_000, goal=(1.25, 2), also_with="on_conflict => 'apply_remote'")
+BULK_INSERT = bulk_insert(600_000, goal=(1.7, 1.7))
 MAIN = [
-    small(300_000, goal=(1.25, 2), also_with="on_conflict => 'apply_remote'"),
+    SMALL,
     Workload(
         "tpcb", TPCB_SCHEMA, transactions(75_000, TPCB), 300_000, (1.8, 2), TPCB_ROWS,
         ("branches", "tellers", "accounts", "history"), also_with="on_conflict => 'apply_remote'",
     ),
-    bulk_insert(600_000, goal=(1.7, 1.7)),
+    BULK_INSERT,
     Workload(
         "bulk_update", ordinary(), in_bulk(300_000, "UPDATE t SET quantity = quantity + 1 WHERE id BETWEEN RANGE"),
         300_000, (1.5, 1.5), fixed(rows(300_000)),
@@ -116,16 +118,16 @@ MAIN = [
 MANY = [f"t{n}" for n in range(2000)]
 SPREAD = f"EXECUTE format('INSERT INTO t%s SELECT {values('$1').replace('%', '%%')}', i % 2000) USING i"
 
-# Each is run for pg_inflow alone, and the first three are compared with the workload named beside them.
+# Each is run for pg_inflow alone, and the first three are compared with the workload beside them.
 SCALE = [
-    (small(3_000_000, "small, 10 times the rows"), "small"),
-    (bulk_insert(6_000_000, "bulk_insert, 10 times the rows"), "bulk_insert"),
+    (small(3_000_000, "small, 10 times the rows"), SMALL),
+    (bulk_insert(6_000_000, "bulk_insert, 10 times the rows"), BULK_INSERT),
     (
         Workload(
             "small, over 2,000 tables", "\n".join(map(ordinary, MANY)), transactions(300_000, SPREAD), 300_000,
             tables=(MANY[0], MANY[-1]),
         ),
-        "small",
+        SMALL,
     ),
     (
         Workload(
