@@ -119,6 +119,18 @@ def guarded(link):
     return link
 
 
+def test_a_replay_and_a_repair_read_values_as_the_worker_does_whatever_the_callers_settings(link):
+    link.both("CREATE TABLE t (id int PRIMARY KEY, words text[])")
+    link.target.run("ALTER TABLE t ADD CONSTRAINT sound CHECK (id > 0)")
+    link.start(on_error="quarantine")
+    link.source.run("INSERT INTO t VALUES (-1, '{NULL}')")
+    link.until("quarantined = 1")
+    link.target.run("ALTER TABLE t DROP CONSTRAINT sound")
+    for mend in (link.statement("replay_quarantined"), link.statement("verify", repair=True)):
+        link.target.run("DELETE FROM t", "SET array_nulls = off", mend)
+        assert link.target.rows("TABLE t") == [(-1, [None])]
+
+
 def test_a_bad_transaction_and_its_dependants_wait_and_replay_in_order(guarded):
     link, db = guarded, guarded.target
     link.backlog(

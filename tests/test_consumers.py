@@ -61,6 +61,17 @@ def test_a_failed_event_backs_off_then_dies_and_lets_its_row_go_on(box):
     assert box.rows("SELECT id, attempts FROM inflow.claim_events()") == [(1, 0)]
 
 
+def test_an_event_dies_and_returns_unchanged_whatever_the_sessions_date_style(box):
+    box.run("INSERT INTO t VALUES (1)", "UPDATE inflow.event_inbox SET attempts = 9")
+    created = box.value("SELECT created_at FROM inflow.event_inbox")
+    # This style writes India's zone as IST, which is read as Israel's.
+    style = "SET datestyle = SQL; SET timezone = 'Asia/Kolkata'"
+    box.run(style, "SELECT inflow.fail_event(1, 'no')")
+    assert box.value("SELECT created_at FROM inflow.dead_events") == created
+    box.run(style, "SELECT inflow.requeue_dead_events()")
+    assert box.value("SELECT created_at FROM inflow.event_inbox") == created
+
+
 def test_an_event_that_kills_its_worker_each_time_ends_up_dead(box):
     box.run("INSERT INTO t VALUES (1)")
     attempts = [box.value("SELECT attempts FROM inflow.claim_events(lease => '0')") for _ in range(11)]

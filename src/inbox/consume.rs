@@ -5,6 +5,7 @@ use crate::catalog;
 use crate::error::{Result, failure};
 use crate::pg::backend::server;
 use crate::pg::backend::spi::{self, Plan, Time};
+use crate::pg::user::LocalSettings;
 
 const FIRST_RETRY: i64 = 1_000_000;
 const LONGEST_RETRY: i64 = 3_600_000_000;
@@ -36,9 +37,10 @@ pub fn fail(inbox: &Inbox, id: i64, error: &str, retry_in: Option<i64>) -> Resul
     })
 }
 
-/// The event travels as text, so that each table is written by a role that may, and the inbox's code never runs as
-/// the extension's owner.
+/// Between an inbox and the dead events, an event travels as text. So each table is written by a role that may, and the
+/// inbox's code never runs as the extension's owner.
 pub(super) fn bury(inbox: &Inbox, id: i64, error: &str) -> Result<()> {
+    let _exact = LocalSettings::exact_text();
     let sql = format!("DELETE FROM {} WHERE id = $1 RETURNING ROW({COLUMNS})::inflow.event_inbox::text", inbox.name);
     for event in spi::query::<String>(&sql, &[&id], Plan::Keep)? {
         let columns = COLUMNS.replace("last_error", "$3").replace("hold", "NULL");
@@ -54,6 +56,7 @@ pub(super) fn bury(inbox: &Inbox, id: i64, error: &str) -> Result<()> {
 
 /// They keep their ids, and so come before the later events of their rows that still wait.
 pub fn requeue(inbox: &Inbox, ids: Option<Vec<i64>>) -> Result<u64> {
+    let _exact = LocalSettings::exact_text();
     let sql = format!(
         "DELETE FROM inflow.dead_events WHERE inbox = $1 AND ($2 IS NULL OR id = ANY ($2))
          RETURNING ROW({COLUMNS})::inflow.event_inbox::text"

@@ -67,12 +67,31 @@ impl Drop for Impersonation {
     }
 }
 
+/// Under these, a value is read from text as it was written, by this server or by a provider. Under others, `{NULL}` may
+/// be an array of a word, and a time's zone another of the same abbreviation.
+#[cfg(feature = "extension")]
+pub const EXACT_TEXT: [(&CStr, &CStr); 5] = [
+    (c"DateStyle", c"ISO"),
+    (c"IntervalStyle", c"postgres"),
+    (c"extra_float_digits", c"3"),
+    (c"array_nulls", c"on"),
+    (c"xmloption", c"content"),
+];
+
 /// Settings that are changed while this lives are put back when it is dropped.
 pub struct LocalSettings(c_int);
 
 impl LocalSettings {
     pub fn begin() -> Self {
         LocalSettings(plain::NewGUCNestLevel())
+    }
+
+    /// Begins with [`EXACT_TEXT`].
+    #[cfg(feature = "extension")]
+    pub fn exact_text() -> Self {
+        let settings = Self::begin();
+        EXACT_TEXT.iter().for_each(|(name, value)| settings.set(name, value));
+        settings
     }
 
     #[cfg_attr(not(feature = "extension"), allow(dead_code))]

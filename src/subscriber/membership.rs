@@ -11,6 +11,7 @@ use crate::error::{Error, Report, Result, failure};
 use crate::lsn::Lsn;
 use crate::pg::table::find_by_name;
 use crate::pg::transaction;
+use crate::pg::user::LocalSettings;
 use crate::provider::Provider;
 use crate::provider::publications::PublishedTable;
 
@@ -120,6 +121,8 @@ pub fn refresh(
     copy_data: bool,
     problems: &mut Problems,
 ) -> Result<()> {
+    // New tables and columns take their bounds and defaults from the provider's text.
+    let _exact = LocalSettings::exact_text();
     let published = provider.published_tables(&subscription.publications)?;
     let (pairs, gone) = pair(tables::load(subscription.id)?, &published)?;
     gone.iter().try_for_each(|table| table.delete(subscription.id))?;

@@ -6,6 +6,7 @@ pub mod launcher;
 pub mod slot;
 mod supervisor;
 
+use std::ffi::CStr;
 use std::time::Duration;
 
 use pgrx::PgLogLevel;
@@ -21,6 +22,7 @@ use crate::pg::backend::process::{self, Child, Launch};
 use crate::pg::backend::server;
 use crate::pg::report;
 use crate::pg::transaction::transaction;
+use crate::pg::user::EXACT_TEXT;
 use crate::shared::{Entry, Field};
 use crate::subscriber::triage::{self, Kind};
 use crate::{catalog, provider};
@@ -44,32 +46,25 @@ impl Assignment {
 }
 
 /// A worker inherits these from the server, the database and the role. None of them may reach what it applies.
-const PINNED: [(&str, &str); 12] = [
-    ("session_replication_role", "replica"),
-    ("search_path", ""),
-    ("default_transaction_isolation", "read committed"),
-    ("default_transaction_read_only", "off"),
-    ("statement_timeout", "0"),
-    ("lock_timeout", "0"),
-    ("transaction_timeout", "0"),
-    ("DateStyle", "ISO"),
-    ("IntervalStyle", "postgres"),
-    ("extra_float_digits", "3"),
-    ("array_nulls", "on"),
-    ("xmloption", "content"),
+const PINNED: [(&CStr, &CStr); 7] = [
+    (c"session_replication_role", c"replica"),
+    (c"search_path", c""),
+    (c"default_transaction_isolation", c"read committed"),
+    (c"default_transaction_read_only", c"off"),
+    (c"statement_timeout", c"0"),
+    (c"lock_timeout", c"0"),
+    (c"transaction_timeout", c"0"),
 ];
 
 /// Connects as the subscription's owner, and reads it. `None` if it is gone. Until the process exits, whoever wants the
 /// subscription stopped must wait for it.
 fn enter(entry: Entry, id: i64) -> Result<Option<Subscription>> {
     process::connect(Some(entry.database()), Some(entry.owner()));
-    for (name, value) in PINNED {
-        if server::setting(&std::ffi::CString::new(name).expect("the names are plain")).is_some() {
-            process::pin_setting(name, value)?;
-        }
+    for (name, value) in PINNED.into_iter().chain(EXACT_TEXT).filter(|(name, _)| server::setting(name).is_some()) {
+        process::pin_setting(name, &value.to_string_lossy())?;
     }
     transaction(|| {
-        process::pin_setting("client_encoding", &server::setting(c"server_encoding").unwrap_or_default())?;
+        process::pin_setting(c"client_encoding", &server::setting(c"server_encoding").unwrap_or_default())?;
         Lock::Run(id).share_for_session();
         if catalog::owner().is_none() {
             return Ok(None);
@@ -77,8 +72,8 @@ fn enter(entry: Entry, id: i64) -> Result<Option<Subscription>> {
         catalog::require_matching_version()?;
         let subscription = Subscription::by_id(id)?;
         if let Some(subscription) = &subscription {
-            process::pin_setting("synchronous_commit", &word(subscription.options.synchronous_commit))?;
-            process::pin_setting("application_name", &subscription.name)?;
+            process::pin_setting(c"synchronous_commit", &word(subscription.options.synchronous_commit))?;
+            process::pin_setting(c"application_name", &subscription.name)?;
         }
         Ok(subscription)
     })

@@ -105,8 +105,8 @@ pub fn connect(database: Option<Oid>, role: Option<Oid>) {
 }
 
 /// Fixes a setting for the life of the process, above every other source.
-pub fn pin_setting(name: &str, value: &str) -> Result<()> {
-    let (name, value) = (text::to_server_c(name)?, text::to_server_c(value)?);
+pub fn pin_setting(name: &CStr, value: &str) -> Result<()> {
+    let value = text::to_server_c(value)?;
     // SAFETY: the server copies both strings.
     unsafe {
         pg_sys::SetConfigOption(name.as_ptr(), value.as_ptr(), GucContext::PGC_SUSET, pg_sys::GucSource::PGC_S_OVERRIDE)

@@ -20,7 +20,7 @@ use crate::pg::backend::server;
 use crate::pg::backend::spi::{self, Plan};
 use crate::pg::table::Descriptor;
 use crate::pg::transaction;
-use crate::pg::user::{Impersonation, LocalSettings};
+use crate::pg::user::{EXACT_TEXT, Impersonation, LocalSettings};
 use crate::provider::Provider;
 use crate::provider::publications::PublishedTable;
 use crate::quote::{self, identifier};
@@ -31,16 +31,9 @@ const ROWS_AT_ONCE: u64 = 250_000;
 const MOST_SUSPECTS: usize = 1_000_000;
 const ROUNDS: usize = 3;
 
-/// Both sides print values alike under these.
-const NEUTRAL: [(&std::ffi::CStr, &std::ffi::CStr); 7] = [
-    (c"TimeZone", c"UTC"),
-    (c"DateStyle", c"ISO, YMD"),
-    (c"IntervalStyle", c"postgres"),
-    (c"extra_float_digits", c"3"),
-    (c"bytea_output", c"hex"),
-    (c"row_security", c"off"),
-    (c"jit", c"off"),
-];
+/// Both sides print values alike under these, with [`EXACT_TEXT`].
+const NEUTRAL: [(&std::ffi::CStr, &std::ffi::CStr); 4] =
+    [(c"TimeZone", c"UTC"), (c"bytea_output", c"hex"), (c"row_security", c"off"), (c"jit", c"off")];
 
 /// Types whose own hash tells apart all values that differ, on every version.
 const HASHED_AS_THEY_ARE: [Oid; 9] = {
@@ -238,7 +231,7 @@ pub fn run(
     mut catch_up: impl FnMut(&mut Provider) -> Result<()>,
 ) -> Result<()> {
     let settings = LocalSettings::begin();
-    for (name, value) in NEUTRAL {
+    for (name, value) in NEUTRAL.into_iter().chain(EXACT_TEXT) {
         settings.set(name, value);
         provider.run(&format!("SET {} = {}", name.to_string_lossy(), quote::literal(&value.to_string_lossy())))?;
     }
