@@ -17,11 +17,9 @@ use crate::worker::slot;
 
 /// An option that is one of a few words. `present` is kept for NULL, and without one NULL is an error.
 fn choice<T: DeserializeOwned>(call: &Call, name: &str, present: Option<T>) -> Result<T> {
-    if let (None, Some(present)) = (call.get::<Option<Value>>(name)?, present) {
-        return Ok(present);
-    }
-    let given: Value = match call.get::<Option<Value>>(name)? {
-        Some(Value::String(word)) => word.to_lowercase().into(),
+    let given: Value = match (call.get::<Option<Value>>(name)?, present) {
+        (None, Some(present)) => return Ok(present),
+        (Some(Value::String(word)), _) => word.to_lowercase().into(),
         _ => call.get::<bool>(name)?.into(),
     };
     T::deserialize(&given).map_err(|error| {

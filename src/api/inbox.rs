@@ -1,6 +1,6 @@
 //! The inbox's functions.
 
-use super::{check_name, duration};
+use super::{check_name, optional_duration};
 use crate::error::{Result, failure};
 use crate::inbox::setup::{self, Attachment};
 use crate::inbox::{self, Inbox, consume, log};
@@ -41,7 +41,8 @@ pub fn grant(call: &mut Call) -> Result<Reply> {
 }
 
 pub fn claim(call: &mut Call) -> Result<Reply> {
-    let (wanted, lease, inbox) = (call.get::<i64>("max_events")?, duration(call, "lease")?, call.oid("inbox")?);
+    let (wanted, lease, inbox) =
+        (call.get::<i64>("max_events")?, optional_duration(call, "lease")?, call.oid("inbox")?);
     if !(0..=MOST_EVENTS).contains(&wanted) {
         return Err(failure!(
             ERRCODE_INVALID_PARAMETER_VALUE,
@@ -59,7 +60,7 @@ pub fn acknowledge(call: &mut Call) -> Result<Reply> {
 }
 
 pub fn fail(call: &mut Call) -> Result<Reply> {
-    let (id, error, retry_in) = (call.get("id")?, call.get::<String>("error")?, duration(call, "retry_in")?);
+    let (id, error, retry_in) = (call.get("id")?, call.get::<String>("error")?, optional_duration(call, "retry_in")?);
     consume::fail(&Inbox::open(call.oid("inbox")?)?, id, &error, retry_in).map(|()| Reply::Nothing)
 }
 

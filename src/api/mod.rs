@@ -100,14 +100,18 @@ fn to_change(call: &Call) -> Result<Subscription> {
 }
 
 /// A duration in microseconds, which must be neither negative nor absurd.
-fn duration(call: &Call, name: &str) -> Result<Option<i64>> {
+fn duration(call: &Call, name: &str) -> Result<i64> {
     const CENTURY: i64 = 100 * 366 * 86_400_000_000;
-    match call.get::<Option<i64>>(name)? {
-        Some(micros) if !(0..=CENTURY).contains(&micros) => Err(failure!(
+    match call.get(name)? {
+        micros @ 0..=CENTURY => Ok(micros),
+        _ => Err(failure!(
             ERRCODE_INVALID_PARAMETER_VALUE,
             "Pass an interval from zero to 100 years.",
             "argument \"{name}\" is out of range"
         )),
-        given => Ok(given),
     }
+}
+
+fn optional_duration(call: &Call, name: &str) -> Result<Option<i64>> {
+    call.get::<Option<i64>>(name)?.map(|_| duration(call, name)).transpose()
 }

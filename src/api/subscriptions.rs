@@ -85,7 +85,9 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
     let mut after = before.clone();
     after.options = checks::read_options(call, Some(&before.options))?;
     after.connection = call.get::<Option<String>>("connection")?.unwrap_or(after.connection);
-    after.publications = call.get::<Option<Vec<String>>>("publications")?.unwrap_or(after.publications);
+    let publications: Option<Vec<String>> = call.get("publications")?;
+    let refreshes = publications.is_some();
+    after.publications = publications.unwrap_or(after.publications);
     after.slot_name = call.get::<Option<String>>("slot_name")?.unwrap_or(after.slot_name);
     after.owner_oid = call.get::<Option<u32>>("owner")?.unwrap_or(after.owner_oid);
     after.name = call.get::<Option<String>>("new_name")?.unwrap_or(after.name);
@@ -104,10 +106,8 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
     let mut problems = Problems::default();
     checks::check_here(&after, &mut problems)?;
     // A new connection alone is not tried, since the provider that it names may not be there yet.
-    let demands =
-        |of: &Subscription| (of.options.two_phase, of.options.origin, of.options.failover, of.publications.clone());
-    let asks_provider =
-        demands(&after) != demands(&before) || call.get::<Option<Vec<String>>>("publications")?.is_some();
+    let demands = |of: &Subscription| (of.options.two_phase, of.options.origin, of.options.failover);
+    let asks_provider = refreshes || demands(&after) != demands(&before);
     if let Some(mut provider) = asks_provider.then(|| problems.check(connect(&after))).flatten() {
         checks::check_there(&mut after, &mut provider, &mut problems)?;
         if before.options.two_phase
@@ -122,13 +122,9 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
                 after.name
             ));
         }
-        if call.get::<Option<Vec<String>>>("publications")?.is_some() {
-            membership::refresh(
-                &after,
-                &mut provider,
-                call.get::<Option<bool>>("copy_data")?.unwrap_or(true),
-                &mut problems,
-            )?;
+        if refreshes {
+            let copy_data = call.get::<Option<bool>>("copy_data")?.unwrap_or(true);
+            membership::refresh(&after, &mut provider, copy_data, &mut problems)?;
         }
     }
     problems.into_result(&after.name)?;

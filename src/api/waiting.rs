@@ -31,8 +31,7 @@ impl<'a> Wait<'a> {
                 "cannot wait for subscription \"{name}\" in the transaction that changed it"
             ));
         }
-        call.get::<i64>("timeout")?;
-        let timeout = Duration::from_micros(duration(call, "timeout")?.unwrap_or_default() as u64);
+        let timeout = Duration::from_micros(duration(call, "timeout")? as u64);
         Ok(Wait { subscription, timeout, allow_quarantined })
     }
 

@@ -5,6 +5,7 @@ use pgrx::pg_sys::Oid;
 use super::{first, run};
 use crate::error::{Error, Report, Result};
 use crate::lsn::Lsn;
+use crate::pg::text;
 
 /// In place of a table's id, for an error of the stream.
 pub const STREAM: i64 = 0;
@@ -24,15 +25,15 @@ impl From<Error> for Box<Trouble> {
     }
 }
 
+/// An error's text can quote characters that the database's encoding cannot hold.
+pub(super) fn storable(message: &str) -> String {
+    text::from_server(&text::convert_lossily(message.replace('\0', "").as_bytes(), true)).into_owned()
+}
+
 pub fn record(subscription: i64, table_id: i64, trouble: &Trouble) -> Result<()> {
     let Report { sqlstate, message, detail, hint, context } = &trouble.report;
     let detail =
         [detail, context].into_iter().flatten().cloned().reduce(|detail, context| format!("{detail}\n{context}"));
-    // An error's text can quote bytes that the database's encoding cannot hold.
-    let storable = |text: &String| {
-        let converted = crate::pg::text::convert_lossily(text.replace('\0', "").as_bytes(), true);
-        crate::pg::text::from_server(&converted).into_owned()
-    };
     clear(subscription, table_id)?;
     run(
         "INSERT INTO inflow.subscription_error VALUES ($1, $2, $3, $4, $5, $6, $7, $8::jsonb, $9)",
@@ -41,8 +42,8 @@ pub fn record(subscription: i64, table_id: i64, trouble: &Trouble) -> Result<()>
             &table_id,
             &sqlstate.as_str(),
             &storable(message),
-            &detail.as_ref().map(storable),
-            &hint.as_ref().map(storable),
+            &detail.as_deref().map(storable),
+            &hint.as_deref().map(storable),
             &trouble.relation,
             &trouble.row_key,
             &trouble.lsn,

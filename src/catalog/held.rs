@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::errors::Trouble;
+use super::errors::{Trouble, storable};
 use super::tapes::Tapes;
 use super::{as_owner, first, query, run, value};
 use crate::error::Result;
@@ -49,7 +49,7 @@ pub fn set_error(id: i64, trouble: &Trouble) -> Result<()> {
     run(
         "UPDATE inflow.held_transaction SET (error_sqlstate, error_message, error_table, held_behind) = ($2, $3, $4, NULL)
          WHERE id = $1",
-        &[&id, &trouble.report.sqlstate.as_str(), &trouble.report.message, &trouble.relation],
+        &[&id, &trouble.report.sqlstate.as_str(), &storable(&trouble.report.message), &trouble.relation],
     )
     .map(drop)
 }

@@ -8,6 +8,7 @@ use crate::error::{Result, failure};
 use crate::lsn::Lsn;
 use crate::origin::ReplicationOrigin;
 use crate::pg::backend::server;
+use crate::pg::backend::spi::{self, Plan};
 
 macro_rules! choices {
     ($($(#[$about:meta])* $name:ident { $($(#[$note:meta])* $choice:ident),+ $(,)? })+) => {$(
@@ -188,10 +189,7 @@ fn origin_prefix(database: Oid) -> String {
 /// How many subscriptions a database has, as seen from any database of the server.
 pub fn count_in(database: Oid) -> Result<i64> {
     let sql = "SELECT count(*) FROM pg_replication_origin WHERE roname ~ ('^' || $1 || '[0-9]+$')";
-    let count = |sql: &str| {
-        crate::pg::backend::spi::query(sql, &[&origin_prefix(database)], crate::pg::backend::spi::Plan::Once)
-    };
-    Ok(super::with_safe_names(|| count(sql))?.pop().unwrap_or(0))
+    Ok(super::with_safe_names(|| spi::query(sql, &[&origin_prefix(database)], Plan::Once))?.pop().unwrap_or(0))
 }
 
 pub fn origin_count() -> Result<i64> {

@@ -122,11 +122,7 @@ fn follow_table(
                     needs_copy |= provider.value::<bool>(&sql)?;
                 }
                 // The old column of this name has been renamed by hand, and takes nothing more.
-                known
-                    .columns
-                    .iter_mut()
-                    .filter(|old| old.name == column.name)
-                    .for_each(|old| old.former_names.push(std::mem::take(&mut old.name)));
+                give_up_name(known.columns.iter_mut(), &column.name);
             }
         }
         let former_names = before.map(|before| before.former_names).unwrap_or_default();
@@ -152,6 +148,10 @@ fn follow_table(
         table.copy_again(subscription.id)?;
     }
     Ok(())
+}
+
+fn give_up_name<'a>(columns: impl Iterator<Item = &'a mut KnownColumn>, name: &str) {
+    columns.filter(|old| old.name == name).for_each(|old| old.former_names.push(std::mem::take(&mut old.name)));
 }
 
 fn name_is_taken(local: &Local, old: &KnownColumn) -> Error {
@@ -202,17 +202,12 @@ fn follow_renames(local: &Local, known: &mut [KnownColumn], remote: &PublishedTa
         column.former_names.push(std::mem::replace(&mut column.name, now.name.clone()));
     }
     for (interim, name) in moved {
-        if let Some(old) = known
-            .iter()
-            .find(|old| old.vanished && old.name == *name)
-            .filter(|_| local.column(name).is_ok_and(|c| c.is_some()))
+        if let Some(old) = known.iter().find(|old| old.vanished && old.name == *name)
+            && local.column(name)?.is_some()
         {
             return Err(name_is_taken(local, old));
         }
-        known
-            .iter_mut()
-            .filter(|old| old.vanished && old.name == *name)
-            .for_each(|old| old.former_names.push(std::mem::take(&mut old.name)));
+        give_up_name(known.iter_mut().filter(|old| old.vanished), name);
         local.alter(&format!("RENAME COLUMN {interim} TO {}", identifier(name)))?;
     }
     Ok(())
