@@ -43,6 +43,13 @@ guarded! {
     pub fn IsLogicalWorker() -> bool;
     pub fn RelationGetPartitionQual(partition: Relation) -> *mut List;
     pub fn RegisterTimeout(id: c_int, handler: extern "C" fn()) -> c_int;
+    pub fn _bt_doinsert(
+        index: Relation,
+        entry: IndexTuple,
+        check: IndexUniqueCheck::Type,
+        unchanged: bool,
+        table: Relation,
+    ) -> bool;
     pub fn datumCopy(value: Datum, by_value: bool, length: c_int) -> Datum;
     pub fn datum_image_eq(left: Datum, right: Datum, by_value: bool, length: c_int) -> bool;
     pub fn datum_image_hash(value: Datum, by_value: bool, length: c_int) -> u32;

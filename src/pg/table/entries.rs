@@ -10,7 +10,7 @@ use std::ffi::c_int;
 use pgrx::pg_sys::{self, Datum, EState, IndexInfo, List, Relation, ResultRelInfo, TupleTableSlot, Tuplesortstate};
 
 use crate::pg::compat::{self, Reindex};
-use crate::pg::memory;
+use crate::pg::{memory, sys};
 
 /// A table's entries are collected once it has had this many rows, and written when there are that many.
 const LEAST_ROWS: usize = 100;
@@ -85,9 +85,9 @@ impl Entries {
             if self.rows == LEAST_ROWS / shares {
                 self.begin_sorts(SORT_KILOBYTES / shares);
             }
-            let (mut values, mut nulls) = ([Datum::null(); MOST_COLUMNS], [false; MOST_COLUMNS]);
-            let (values, nulls) = (values.as_mut_ptr(), nulls.as_mut_ptr());
             for sort in &self.sorts {
+                let (mut values, mut nulls) = ([Datum::null(); MOST_COLUMNS], [false; MOST_COLUMNS]);
+                let (values, nulls) = (values.as_mut_ptr(), nulls.as_mut_ptr());
                 pg_sys::FormIndexDatum(sort.info, slot, self.estate, values, nulls);
                 pg_sys::tuplesort_putindextuplevalues(sort.state, sort.index, &raw mut (*slot).tts_tid, values, nulls);
                 (*sort.info).ii_ReadyForInserts = false;
@@ -121,24 +121,21 @@ impl Entries {
         if limit == 0 {
             return 0;
         }
-        let (mut values, mut nulls) = ([Datum::null(); MOST_COLUMNS], [false; MOST_COLUMNS]);
-        let (values, nulls, unchecked) =
-            (values.as_mut_ptr(), nulls.as_mut_ptr(), pg_sys::IndexUniqueCheck::UNIQUE_CHECK_NO);
-        // SAFETY: see the module. An entry lasts until its sort is next read, and has at most that many columns.
+        // SAFETY: see the module. An entry lasts until its sort is next read. It is formed just as the B-tree's own
+        // `aminsert` would form it again, which does nothing else before it makes this call.
         unsafe {
             if !std::mem::replace(&mut self.sealed, true) {
                 self.sorts.iter().for_each(|sort| pg_sys::tuplesort_performsort(sort.state));
             }
             let table = (*self.target).ri_RelationDesc;
-            while let Some(&Sort { state, index, info, .. }) = self.sorts.last().filter(|_| limit > 0) {
+            while let Some(&Sort { state, index, .. }) = self.sorts.last().filter(|_| limit > 0) {
                 limit -= 1;
                 let entry = pg_sys::tuplesort_getindextuple(state, true);
                 if entry.is_null() {
                     pg_sys::tuplesort_end(state);
                     self.sorts.pop();
                 } else {
-                    pg_sys::index_deform_tuple(entry, (*index).rd_att, values, nulls);
-                    pg_sys::index_insert(index, values, nulls, &raw mut (*entry).t_tid, table, unchecked, false, info);
+                    sys::_bt_doinsert(index, entry, pg_sys::IndexUniqueCheck::UNIQUE_CHECK_NO, false, table);
                 }
             }
         }
