@@ -2,6 +2,7 @@
 
 import pytest
 
+from harness import on_loopback
 from support import TABLE, one_by_one, through_index
 
 
@@ -123,6 +124,22 @@ def test_an_index_holds_every_row_whose_entries_were_batched(link, order):
     )
     link.assert_same("t")
     assert through_index(link.target, "t", order.split(") INCLUDE")[0]) == 33800 and link.status("errors") == 0
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_stream_over_tcp_arrives_whole_from_far_behind(own_link, streaming):
+    link = own_link(on_loopback() | {"logical_decoding_work_mem": "64kB"})
+    link.both(TABLE)
+    link.start(streaming=streaming)
+    link.call("disable_subscription")
+    link.source.run(
+        one_by_one(3000, "INSERT INTO t VALUES (i, 'small')"),
+        "INSERT INTO t SELECT i, repeat('x', i % 3 * 40000) FROM generate_series(3001, 3300) i",
+    )
+    link.source.until(f"SELECT now() > '{link.source.value('SELECT now()')}'::timestamptz + '1 s'")
+    link.call("enable_subscription")
+    link.assert_same("t")
+    assert link.status("ARRAY[errors, inserts]") == [0, 3300]
 
 
 def test_every_partition_has_the_entries_that_were_batched(link):

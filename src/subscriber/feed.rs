@@ -6,6 +6,7 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use super::pace::{FARTHEST_READ_AHEAD, Pace};
 use super::progress::Progress;
 use crate::crash_point;
 use crate::error::{Result, failure};
@@ -16,14 +17,7 @@ use crate::protocol::frame::{Frame, Status};
 use crate::protocol::{Micros, tape};
 use crate::provider::Provider;
 
-/// The provider decodes a transaction in silence, and then sends it in a burst. Reading ahead keeps both sides busy.
-const READ_AHEAD: usize = 4 << 20;
 const LONGEST_REWIND: usize = 8 << 20;
-
-/// The provider sends each message by itself, and waking for each costs both sides more than applying it. So while we
-/// are behind, the socket is left to fill, for as long as this many messages take: well short of what it holds.
-const MESSAGES_PER_READ: u32 = 100;
-const PAUSES: Range<Duration> = Duration::from_micros(50)..Duration::from_micros(1000);
 
 pub const LEISURE: Duration = Duration::from_millis(100);
 
@@ -37,7 +31,9 @@ pub struct Feed {
     current: Range<usize>,
     taken: u32,
     read_at: Instant,
-    pause: Duration,
+    /// The last read took all that the socket had.
+    emptied: bool,
+    pace: Pace,
     /// The provider's clock when it sent the latest message.
     pub sent_at: Micros,
     /// The provider has sent all that committed before this.
@@ -56,6 +52,7 @@ impl Feed {
         // The provider's own pings queue behind data, so we must speak unasked, well within its timeout.
         let asked = Duration::from_secs(server::number_setting(c"wal_receiver_status_interval").clamp(1, 10));
         Feed {
+            pace: Pace::new(provider.connection.prepare_for_stream()),
             provider,
             progress: Progress::starting_at(start),
             tape: Vec::new(),
@@ -64,7 +61,7 @@ impl Feed {
             current: 0..0,
             taken: 0,
             read_at: Instant::now(),
-            pause: PAUSES.start,
+            emptied: true,
             sent_at: 0,
             keepalive: start,
             reply_wanted: false,
@@ -80,7 +77,7 @@ impl Feed {
     #[inline]
     pub fn advance(&mut self) -> Result<bool> {
         self.taken = self.taken.wrapping_add(1);
-        let is_due = self.is_drained() || (self.taken.is_multiple_of(16) && self.read_at.elapsed() >= self.pause);
+        let is_due = self.is_drained() || (self.taken.is_multiple_of(16) && self.read_at.elapsed() >= self.pace.pause);
         if is_due && !self.receive()? {
             return Ok(false);
         }
@@ -92,16 +89,16 @@ impl Feed {
 
     /// Like `advance`, but first lets the socket fill if there is nothing else to do.
     #[inline]
-    pub fn advance_unhurried(&mut self) -> Result<bool> {
-        if self.is_drained() {
-            std::thread::sleep(self.pause.saturating_sub(self.read_at.elapsed()));
+    pub fn advance_unhurried(&mut self, far_behind: bool) -> Result<bool> {
+        if self.is_drained() && self.emptied {
+            std::thread::sleep(self.pace.when_idle(far_behind).saturating_sub(self.read_at.elapsed()));
         }
         self.advance()
     }
 
-    /// For long work between two messages: empties the socket if that is due, so that the provider need not wait.
+    /// For long work between two messages: reads the socket if that is due, so that the provider need not wait.
     pub fn read_ahead(&mut self) -> Result<()> {
-        if self.read_at.elapsed() >= self.pause { self.receive().map(drop) } else { Ok(()) }
+        if self.read_at.elapsed() >= self.pace.pause { self.receive().map(drop) } else { Ok(()) }
     }
 
     #[inline]
@@ -142,11 +139,11 @@ impl Feed {
         let spent = self.mark.unwrap_or(self.cursor);
         if spent > self.tape.len() / 2 {
             self.tape.drain(..spent);
-            self.tape.shrink_to(2 * (LONGEST_REWIND + READ_AHEAD));
+            self.tape.shrink_to(2 * (LONGEST_REWIND + FARTHEST_READ_AHEAD));
             (self.cursor, self.mark, self.current) = (self.cursor - spent, self.mark.map(|_| 0), 0..0);
         }
-        let (mut count, began) = (0, Instant::now());
-        while self.tape.len() - self.cursor < READ_AHEAD {
+        let (mut count, began, before) = (0, Instant::now(), self.tape.len());
+        while self.tape.len() - self.cursor < self.pace.read_ahead() {
             match self.provider.connection.receive() {
                 Received::Message(frame) => match Frame::parse(frame)? {
                     Frame::Data { sent_at, message } => {
@@ -168,17 +165,9 @@ impl Feed {
         }
         if count > 0 {
             (self.heard_at, self.pinged_at) = (began, None);
-            // It grows slowly and shrinks fast, because a full socket stalls the provider.
-            let factor = if count > 2 * MESSAGES_PER_READ {
-                0.7
-            } else if count > MESSAGES_PER_READ {
-                0.97
-            } else {
-                1.03
-            };
-            self.pause = self.pause.mul_f32(factor).clamp(PAUSES.start, PAUSES.end);
+            self.pace.note_read(count, self.tape.len() - before);
         }
-        self.read_at = began;
+        (self.read_at, self.emptied) = (began, self.tape.len() - self.cursor < self.pace.read_ahead());
         self.keep_alive();
         Ok(self.cursor < self.tape.len())
     }

@@ -15,6 +15,7 @@ pub mod feed;
 mod fold;
 mod layout;
 pub mod membership;
+mod pace;
 mod postponed;
 mod progress;
 pub mod quarantine;

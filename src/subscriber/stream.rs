@@ -35,6 +35,7 @@ const GROUP_BYTES: usize = 4 << 20;
 
 /// We are behind if a transaction is sent this long after its commit, by the provider's clock alone.
 const BEHIND: i64 = 20_000;
+const FAR_BEHIND: i64 = 1_000_000;
 /// While behind, an empty socket is tried this many times before the group is committed.
 const TRIES_BEFORE_COMMIT: u32 = 4;
 
@@ -157,8 +158,12 @@ impl<'a> Stream<'a> {
             && Some(source.lsn) != self.subscription.skip_lsn
     }
 
+    fn lag(&self, source: Source) -> i64 {
+        self.feed.sent_at.saturating_sub(source.time)
+    }
+
     fn is_behind(&self, source: Source) -> bool {
-        self.feed.sent_at.saturating_sub(source.time) > BEHIND && settings::fast_paths()
+        self.lag(source) > BEHIND && settings::fast_paths()
     }
 
     pub(super) fn expects_conflicts(&self) -> bool {
@@ -182,7 +187,10 @@ impl<'a> Stream<'a> {
 
     #[inline]
     fn advance(&mut self, latest: Source) -> Result<bool> {
-        if self.is_behind(latest) { self.feed.advance_unhurried() } else { self.feed.advance() }
+        match self.is_behind(latest) {
+            true => self.feed.advance_unhurried(self.lag(latest) > FAR_BEHIND),
+            false => self.feed.advance(),
+        }
     }
 
     /// The current message is the group's first `Begin`.

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import argparse
 import os
-import socket
 import subprocess
 from pathlib import Path
 
-from harness import Server
+from harness import Server, on_loopback
 
 from . import catch_up, chart, others, queue, workloads
 from .catch_up import BINARY, CEILING, OURS, TEXT
@@ -92,13 +91,6 @@ def scale(provider: Server, subscriber: Server, parts: list[str], rounds: int) -
             row(workload.name, f"{catch_up.in_turns(provider, subscriber, [workload], 1)[0].megabytes:.0f} MB")
 
 
-def listen_on_loopback() -> dict[str, str]:
-    """The setting for that. Servers and clients all take their port from the environment."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        os.environ["PGPORT"] = str(free.getsockname()[1])
-    return {"listen_addresses": "127.0.0.1"}
-
-
 def main() -> None:
     parts = [workload.name for workload in workloads.MAIN] + ["scale", *OTHERS]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -107,13 +99,13 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="where to draw the ratios, as SVG")
-    parser.add_argument("--tcp", action="store_true", help="catch up over TCP, from a provider that trusts local users")
+    parser.add_argument("--tcp", action="store_true", help="reach the provider over loopback TCP, not a Unix socket")
     arguments = parser.parse_args()
     library = subprocess.check_output([os.environ["PG_CONFIG"], "--pkglibdir"], text=True).strip()
     chosen = [workload for workload in workloads.MAIN if workload.name in arguments.parts]
 
     with (
-        Server(None, None, **SETTINGS | (listen_on_loopback() if arguments.tcp else {})) as provider,
+        Server(None, None, **SETTINGS | (on_loopback() if arguments.tcp else {})) as provider,
         Server(None, None, shared_preload_libraries="pg_inflow", wal_level="replica", **SETTINGS) as subscriber,
     ):
         version = provider.database("postgres").value("SHOW server_version")

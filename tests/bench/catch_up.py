@@ -34,8 +34,6 @@ class Backlog:
             database.run(workload.initial or "SELECT", "CREATE TABLE finished (id int PRIMARY KEY)", "VACUUM ANALYZE")
         self.source.run(f"CREATE PUBLICATION pub FOR ALL TABLES {workload.publish}", "CHECKPOINT")
         self.source.run("SELECT pg_create_logical_replication_slot(current_database(), 'pgoutput')")
-        host = self.source.value("SHOW listen_addresses") or provider.home
-        self.conninfo = f"{self.source.conninfo} host={host}"
 
     def fill(self) -> Self:
         self.source.run("SET synchronous_commit = off", self.workload.backlog, "RESET synchronous_commit")
@@ -54,7 +52,7 @@ class Backlog:
         self.source.run(COPY_SLOT)
         options = ("-o", "proto_version=1", "-o", "publication_names=pub", "-o", "binary=true", "-F", "0")
         began = time.monotonic()
-        where = ("-d", self.conninfo, "-S", "run", "-E", self.end, "-f", "/dev/null")
+        where = ("-d", self.source.conninfo, "-S", "run", "-E", self.end, "-f", "/dev/null")
         self.source.server.program("pg_recvlogical", "--start", *where, *options)
         wall = time.monotonic() - began
         self.source.until("SELECT NOT active FROM pg_replication_slots WHERE slot_name = 'run'")
@@ -91,7 +89,7 @@ class Backlog:
         target.run("CREATE EXTENSION pg_inflow", "SELECT inflow.enable_inbox('t')" if workload.logged else "SELECT")
         options = [] if workload.copies else ["create_slot => false", "copy_data => false", "enabled => false"]
         options += ["synchronous_commit => 'on'"] * workload.durable + [workload.also_with] * (engine != OURS)
-        arguments = ", ".join([f"'run', '{self.conninfo}', '{{pub}}'", *options])
+        arguments = ", ".join([f"'run', '{self.source.conninfo}', '{{pub}}'", *options])
         create = f"SELECT inflow.create_subscription({arguments})"
         copied = "SELECT bool_and(state = 'ready') FROM inflow.subscription_table"
         return self.timed(target, create, "SELECT inflow.enable_subscription('run')", copied), "inflow.event_inbox"
@@ -101,7 +99,9 @@ class Backlog:
         target.run(HAND_WRITTEN_INBOX if workload.logged else "SELECT")
         options = [] if workload.copies else ["create_slot = false", "copy_data = false", "enabled = false"]
         options += [f"binary = {engine == BINARY}", *["synchronous_commit = on"] * workload.durable]
-        create = f"CREATE SUBSCRIPTION run CONNECTION '{self.conninfo}' PUBLICATION pub WITH ({', '.join(options)})"
+        create = (
+            f"CREATE SUBSCRIPTION run CONNECTION '{self.source.conninfo}' PUBLICATION pub WITH ({', '.join(options)})"
+        )
         copied = "SELECT bool_and(srsubstate IN ('s', 'r')) FROM pg_subscription_rel"
         return self.timed(target, create, "ALTER SUBSCRIPTION run ENABLE", copied), "events"
 

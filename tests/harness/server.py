@@ -1,4 +1,4 @@
-"""One server in a temporary directory, on a private socket."""
+"""One server in a temporary directory, on a private socket unless it is told to listen."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import itertools
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import tempfile
 import time
@@ -36,6 +37,12 @@ SETTINGS = {
 }
 
 
+def on_loopback() -> dict[str, str]:
+    """The settings for a server that is reached over TCP, on a free port."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return {"listen_addresses": "127.0.0.1", "port": str(free.getsockname()[1])}
+
+
 def eventually(condition: Callable[[], T], what: str = "the condition holds", seconds: float = 60) -> T:
     """Returns the first true value of `condition`. A server that is restarting counts as false."""
     deadline, pause = time.monotonic() + seconds, 0.005
@@ -56,6 +63,7 @@ class Server:
         self.bin = Path(subprocess.check_output([self.pg_config, "--bindir"], text=True).strip())
         self.home = Path(tempfile.mkdtemp(prefix="inflow-"))
         self.data, self.log = self.home / "data", self.home / "log"
+        self.address = f"host=127.0.0.1 port={settings['port']}" if "port" in settings else f"host={self.home}"
         self._names = itertools.count()
         if SYSTEM_USER:
             shutil.chown(self.home, SYSTEM_USER)
@@ -140,7 +148,7 @@ class Database:
 
     def __init__(self, server: Server, name: str, user: str) -> None:
         self.server, self.name = server, name
-        self.conninfo = f"host={server.home} dbname={name} user={user}"
+        self.conninfo = f"{server.address} dbname={name} user={user}"
 
     def connect(self) -> psycopg.Connection[Row]:
         return psycopg.connect(self.conninfo, autocommit=True, client_encoding="UTF8", prepare_threshold=None)
