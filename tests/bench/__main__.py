@@ -84,11 +84,11 @@ def scale(provider: Server, subscriber: Server, parts: list[str], rounds: int) -
         if "scale" not in parts and workload.name not in parts:
             continue
         if base:
-            usual, cost = catch_up.in_turns(provider, subscriber, [base, workload], rounds)
+            usual, cost = catch_up.ours_for_each(provider, subscriber, [base, workload], rounds)
             times = (cost.wall / workload.changes) / (usual.wall / base.changes)
             row(workload.name, f"{times:.2f}× the time for each change; {cost.megabytes:.0f} MB")
         else:
-            row(workload.name, f"{catch_up.in_turns(provider, subscriber, [workload], 1)[0].megabytes:.0f} MB")
+            row(workload.name, f"{catch_up.ours_for_each(provider, subscriber, [workload], 1)[0].megabytes:.0f} MB")
 
 
 def main() -> None:

@@ -106,24 +106,26 @@ class Backlog:
         return self.timed(target, create, "ALTER SUBSCRIPTION run ENABLE", copied), "events"
 
 
+def in_turns(runs: list[tuple[Backlog, str]], rounds: int) -> list[Cost]:
+    """The median cost of each backlog and engine. Turns let a change in the machine's speed strike all alike."""
+    turns = [[backlog.drain(engine) for backlog, engine in runs] for _ in range(rounds)]
+    return [median_cost(list(costs)) for costs in zip(*turns, strict=True)]
+
+
 def run(provider: Server, subscriber: Server, workload: Workload, engines: list[str], rounds: int) -> dict[str, Cost]:
     backlog = Backlog(provider, subscriber, workload).fill()
-    costs: dict[str, list[Cost]] = {engine: [] for engine in engines}
-    for _ in range(rounds):
-        for engine in engines:
-            costs[engine].append(backlog.drain(engine))
+    costs = in_turns([(backlog, engine) for engine in engines], rounds)
     backlog.close()
-    return {engine: median_cost(each) for engine, each in costs.items()}
+    return dict(zip(engines, costs, strict=True))
 
 
-def in_turns(provider: Server, subscriber: Server, workloads: list[Workload], rounds: int) -> list[Cost]:
-    """Our cost for each workload. They take turns, so that a change in the machine's speed strikes all alike."""
+def ours_for_each(provider: Server, subscriber: Server, workloads: list[Workload], rounds: int) -> list[Cost]:
     # A slot reads all the WAL since its start, so each backlog is filled before the next is begun.
     backlogs = [Backlog(provider, subscriber, workload).fill() for workload in workloads]
-    turns = [[backlog.drain(OURS) for backlog in backlogs] for _ in range(rounds)]
+    costs = in_turns([(backlog, OURS) for backlog in backlogs], rounds)
     for backlog in backlogs:
         backlog.close()
-    return [median_cost(list(costs)) for costs in zip(*turns, strict=True)]
+    return costs
 
 
 def with_pglogical(settings: dict[str, str], workload: Workload) -> Cost:
