@@ -5,8 +5,8 @@ use crate::error::{Result, failure};
 use crate::pg::backend::entry::worker_functions;
 use crate::pg::backend::hooks::{self, Dropping};
 use crate::pg::backend::server;
-use crate::worker::{apply, copier, launcher};
-use crate::{settings, shared};
+use crate::worker::{apply, tablesync, launcher};
+use crate::{settings, shmem};
 
 #[allow(unsafe_code, missing_docs, clippy::undocumented_unsafe_blocks, reason = "what pgrx's macros make")]
 mod module {
@@ -26,14 +26,14 @@ worker_functions! {
     inflow_launcher_main => launcher::main;
     inflow_scout_main => launcher::scout;
     inflow_worker_main => apply::main;
-    inflow_copier_main => copier::main;
+    inflow_copier_main => tablesync::main;
 }
 
 fn initialize() {
     let preloading = hooks::is_being_preloaded();
     settings::define(preloading);
     if preloading {
-        hooks::install(shared::words_needed(), refuse_to_orphan_slots);
+        hooks::install(shmem::words_needed(), refuse_to_orphan_slots);
         launcher::register();
     }
 }

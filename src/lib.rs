@@ -77,9 +77,27 @@ mod quote;
 #[cfg(feature = "extension")]
 mod settings;
 #[cfg(feature = "extension")]
-mod shared;
+mod shmem;
 #[cfg(feature = "extension")]
-mod subscriber;
+mod apply;
+#[cfg(feature = "extension")]
+mod ddl;
+#[cfg(feature = "extension")]
+mod error_class;
+#[cfg(feature = "extension")]
+mod quarantine;
+#[cfg(feature = "extension")]
+mod receive;
+#[cfg(feature = "extension")]
+mod relmap;
+#[cfg(feature = "extension")]
+mod sequences;
+#[cfg(feature = "extension")]
+mod stream;
+#[cfg(feature = "extension")]
+mod tablesync;
+#[cfg(feature = "extension")]
+mod verify;
 #[cfg(feature = "extension")]
 mod worker;
 
@@ -87,7 +105,7 @@ pub use cell::Cell;
 pub use error::{Error, Report, Result, SqlState};
 pub use lsn::{Lsn, ParseLsnError};
 pub use origin::{OriginSession, ReplicationOrigin};
-pub use pg::table::{Authorship, Column, Descriptor, Outcome, Traits};
+pub use pg::modify::{Authorship, Column, Descriptor, Outcome, Traits};
 pub use pg::transaction::{prepared_transaction, subtransaction, transaction};
 pub use writer::{AsRow, ColumnRef, FoundRow, FromColumn, RelationWriter, ReplicatedRow, Row, ToColumn, WriterOptions};
 

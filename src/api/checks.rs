@@ -11,8 +11,8 @@ use crate::pg::backend::function::Call;
 use crate::pg::backend::server;
 use crate::pg::compat;
 use crate::provider::{Provider, STARTED_AT, Vitals};
-use crate::shared::{Entry, Field};
-use crate::subscriber::membership::Problems;
+use crate::shmem::{Entry, Field};
+use crate::ddl::publication_sync::Problems;
 use crate::worker::slot;
 
 /// An option that is one of a few words. `present` is kept for NULL, and without one NULL is an error.

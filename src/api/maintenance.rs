@@ -12,15 +12,16 @@ use crate::error::{Error, Result, failure};
 use crate::lsn::Lsn;
 use crate::pg::backend::function::{Call, Reply};
 use crate::pg::backend::lock::Lock;
-use crate::subscriber::membership::{self, Problems};
-use crate::subscriber::verify::{self, Comparison, Findings};
-use crate::subscriber::{quarantine, sequences};
+use crate::ddl::publication_sync::{self, Problems};
+use crate::verify::{self, Comparison, Findings};
+use crate::quarantine;
+use crate::sequences;
 
 pub fn refresh(call: &mut Call) -> Result<Reply> {
     let subscription = to_change(call)?;
     let (mut provider, mut problems) = (connect(&subscription)?, Problems::default());
     provider.require_publications(&subscription.publications)?;
-    membership::refresh(&subscription, &mut provider, call.get("copy_data")?, &mut problems)?;
+    publication_sync::refresh(&subscription, &mut provider, call.get("copy_data")?, &mut problems)?;
     problems.into_result(&subscription.name).map(|()| Reply::Nothing)
 }
 
@@ -86,7 +87,7 @@ pub fn verify(call: &mut Call) -> Result<Reply> {
     let mut provider = connect(&subscription)?;
     wait.until_current(&mut provider)?;
     let published = provider.published_tables(&subscription.publications)?;
-    let (pairs, _no_longer_published) = membership::pair(tables::load(subscription.id)?, &published)?;
+    let (pairs, _no_longer_published) = publication_sync::pair(tables::load(subscription.id)?, &published)?;
     let wanted = |table: &&Table| only.is_none_or(|only| table.local_oid == only);
     let chosen =
         pairs.iter().zip(&published).filter_map(|(table, remote)| Some((table.as_ref().filter(wanted)?, remote)));

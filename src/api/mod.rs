@@ -15,7 +15,7 @@ use crate::error::{Result, failure};
 use crate::pg::backend::entry::sql_functions;
 use crate::pg::backend::function::Call;
 use crate::pg::backend::server;
-use crate::{catalog, shared};
+use crate::{catalog, shmem};
 
 sql_functions! {
     inflow_create_subscription => subscriptions::create, secret;
@@ -93,7 +93,7 @@ fn owned(call: &Call) -> Result<Subscription> {
 fn to_change(call: &Call) -> Result<Subscription> {
     Subscription::lock(owned(call)?.id)?;
     let subscription = owned(call)?;
-    if shared::require_preload().is_ok() {
+    if shmem::require_preload().is_ok() {
         transaction_end::announce(&subscription);
     }
     Ok(subscription)

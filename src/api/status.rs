@@ -4,7 +4,7 @@ use crate::error::Result;
 use crate::lsn::Lsn;
 use crate::pg::backend::function::{Call, Reply};
 use crate::pg::backend::server;
-use crate::shared::{Entry, Field};
+use crate::shmem::{Entry, Field};
 
 fn entries() -> impl Iterator<Item = Entry> {
     Entry::in_use().filter(|entry| entry.database() == server::database())

@@ -16,8 +16,8 @@ use crate::pg::backend::function::{Call, Reply};
 use crate::pg::backend::server;
 use crate::pg::{report, user};
 use crate::provider::{Provider, usual_patience};
-use crate::shared::{self, Entry, Field};
-use crate::subscriber::membership::{self, Problems};
+use crate::shmem::{self, Entry, Field};
+use crate::ddl::publication_sync::{self, Problems};
 
 pub fn connect(subscription: &Subscription) -> Result<Provider> {
     Provider::connect(subscription, Some("check"), usual_patience())
@@ -34,7 +34,7 @@ pub fn require_free_name(name: &str) -> Result<()> {
 }
 
 pub fn create(call: &mut Call) -> Result<Reply> {
-    shared::require_preload()?;
+    shmem::require_preload()?;
     catalog::require_matching_version()?;
     let name: String = call.get("name")?;
     require_free_name(&name)?;
@@ -65,7 +65,7 @@ pub fn create(call: &mut Call) -> Result<Reply> {
             true => checks::check_new_slot(&subscription.slot_name, &mut provider, &vitals, &mut problems)?,
             false => checks::check_given_slot(&mut subscription, &mut provider, &mut problems)?,
         }
-        membership::refresh(&subscription, &mut provider, copy_data, &mut problems)?;
+        publication_sync::refresh(&subscription, &mut provider, copy_data, &mut problems)?;
     }
     problems.into_result(&subscription.name)?;
     subscription.save()?;
@@ -124,7 +124,7 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
         }
         if refreshes {
             let copy_data = call.get::<Option<bool>>("copy_data")?.unwrap_or(true);
-            membership::refresh(&after, &mut provider, copy_data, &mut problems)?;
+            publication_sync::refresh(&after, &mut provider, copy_data, &mut problems)?;
         }
     }
     problems.into_result(&after.name)?;
@@ -152,7 +152,7 @@ pub fn enable(call: &mut Call) -> Result<Reply> {
 }
 
 fn start(mut subscription: Subscription) -> Result<Reply> {
-    shared::require_preload()?;
+    shmem::require_preload()?;
     // One that was disabled before a dump or an upgrade knows its position. If another copy of it has used the slot since,
     // the worker finds the slot ahead of that position, and refuses.
     if let (None, Some(position)) = (subscription.origin()?, subscription.disabled_at_lsn) {
@@ -245,7 +245,7 @@ pub fn drop(call: &mut Call) -> Result<Reply> {
 }
 
 pub fn restart(call: &mut Call) -> Result<Reply> {
-    shared::require_preload()?;
+    shmem::require_preload()?;
     let (before, copy_data) = (stopped(call)?, call.get::<bool>("copy_data")?);
     let slot_name = call.get::<Option<String>>("slot_name")?.unwrap_or(before.slot_name.clone());
     checks::check_slot_name(&slot_name)?;
@@ -271,7 +271,7 @@ pub fn restart(call: &mut Call) -> Result<Reply> {
     // The provider may be a new one, on which the old OIDs mean nothing.
     let followed: Vec<Oid> = tables::load(after.id)?.iter().map(Table::local).collect();
     tables::delete_all(after.id)?;
-    membership::refresh(&after, &mut provider, copy_data, &mut problems)?;
+    publication_sync::refresh(&after, &mut provider, copy_data, &mut problems)?;
     problems.into_result(&after.name)?;
     for table in tables::load(after.id)?
         .iter()

@@ -15,10 +15,10 @@ use crate::error::{Error, Result, failure};
 use crate::origin::ReplicationOrigin;
 use crate::pg::backend::function::{Call, Reply};
 use crate::pg::user::{self, LocalSettings};
-use crate::pg::{compat, table};
+use crate::pg::{compat, modify};
 use crate::quote::{self, identifier, literal};
-use crate::subscriber::membership::{self, Problems};
-use crate::{crash_point, shared};
+use crate::ddl::publication_sync::{self, Problems};
+use crate::{crash_point, shmem};
 
 const THIS_ONE: &str = "FROM pg_subscription AS s
     WHERE subname = $1 AND subdbid = (SELECT oid FROM pg_database WHERE datname = current_database())";
@@ -94,7 +94,7 @@ impl BuiltIn {
 }
 
 pub fn adopt(call: &mut Call) -> Result<Reply> {
-    shared::require_preload()?;
+    shmem::require_preload()?;
     catalog::require_matching_version()?;
     let name: String = call.get("name")?;
     require_free_name(&name)?;
@@ -127,10 +127,10 @@ pub fn adopt(call: &mut Call) -> Result<Reply> {
         ));
     }
     for remote in provider.published_tables(&subscription.publications)? {
-        let local = table::find_by_name(&remote.schema, &remote.name).ok();
+        let local = modify::find_by_name(&remote.schema, &remote.name).ok();
         if followed.iter().any(|(oid, _)| local == Some((*oid).into())) {
             problems
-                .check(membership::admit(&subscription, &remote, false))
+                .check(publication_sync::admit(&subscription, &remote, false))
                 .map_or(Ok(()), |table| table.insert(subscription.id))?;
         }
     }

@@ -11,7 +11,7 @@ use crate::pg::backend::lock::Lock;
 use crate::pg::backend::{process, server};
 use crate::pg::events::{self, Event, Listener};
 use crate::pg::transaction;
-use crate::shared::{Entry, Field};
+use crate::shmem::{Entry, Field};
 
 enum Task {
     /// Have the subscription's worker look at the catalog, however the transaction ends.

@@ -11,8 +11,8 @@ use crate::pg::backend::function::{Call, Reply};
 use crate::pg::backend::spi::{self, Plan};
 use crate::pg::backend::{process, server};
 use crate::provider::{Provider, usual_patience};
-use crate::shared::{self, Entry, Field};
-use crate::subscriber::triage::{self, Kind};
+use crate::shmem::{self, Entry, Field};
+use crate::error_class::{self, Kind};
 
 pub struct Wait<'a> {
     subscription: &'a Subscription,
@@ -22,7 +22,7 @@ pub struct Wait<'a> {
 
 impl<'a> Wait<'a> {
     pub fn new(call: &Call, subscription: &'a Subscription, allow_quarantined: bool) -> Result<Self> {
-        shared::require_preload()?;
+        shmem::require_preload()?;
         if transaction_end::has_changed(subscription.id) {
             let (hint, name) = ("Commit first: its worker cannot see the change until then.", &subscription.name);
             return Err(failure!(
@@ -121,7 +121,7 @@ pub fn until_current(call: &mut Call) -> Result<Reply> {
         {
             Ok(position) => Ok(Some(position)),
             // The provider may be starting, or come back in time.
-            Err(error) if triage::kind(error.sqlstate()) == Kind::Connection || error.sqlstate() == "57P01" => {
+            Err(error) if error_class::kind(error.sqlstate()) == Kind::Connection || error.sqlstate() == "57P01" => {
                 next_try = Instant::now() + Duration::from_millis(200);
                 Ok(None)
             }

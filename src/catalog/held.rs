@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use super::errors::{Trouble, storable};
-use super::tapes::Tapes;
+use super::message_store::Tapes;
 use super::{as_owner, first, query, run, value};
 use crate::error::Result;
 use crate::lsn::Lsn;

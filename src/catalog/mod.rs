@@ -6,7 +6,7 @@ pub mod errors;
 pub mod held;
 pub mod subscription;
 pub mod tables;
-pub mod tapes;
+pub mod message_store;
 
 use pgrx::pg_sys::Oid;
 use serde::de::DeserializeOwned;

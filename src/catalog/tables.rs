@@ -4,7 +4,7 @@ use pgrx::pg_sys::Oid;
 use serde::{Deserialize, Serialize};
 
 use super::subscription::word;
-use super::tapes::Tapes;
+use super::message_store::Tapes;
 use super::{new_id, query, run, to_json};
 use crate::error::Result;
 use crate::lsn::Lsn;

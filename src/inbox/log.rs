@@ -11,7 +11,7 @@ use crate::error::{Error, Result, failure};
 use crate::pg::backend::server;
 use crate::pg::backend::trigger::{EncodedChange, Operation, TriggerCall};
 use crate::pg::events::{self, Event, Listener};
-use crate::pg::table::Descriptor;
+use crate::pg::modify::Descriptor;
 use crate::pg::user::{self, Impersonation};
 use crate::pg::{origin, text};
 use crate::writer::{RelationWriter, ReplicatedRow};

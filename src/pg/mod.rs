@@ -16,7 +16,7 @@ pub mod origin;
 mod plain;
 pub mod report;
 mod sys;
-pub mod table;
+pub mod modify;
 pub mod text;
 pub mod transaction;
 pub mod user;

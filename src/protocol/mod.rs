@@ -4,7 +4,7 @@ pub mod copy;
 pub mod frame;
 pub mod pgoutput;
 mod reader;
-pub mod tape;
+pub mod framing;
 
 /// Bytes that do not follow the protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -4,7 +4,7 @@ use proptest::test_runner::RngSeed;
 use super::copy::RowParser;
 use super::frame::{Frame, Status};
 use super::pgoutput::{Change, End, Message, RowChange, Source, unstream};
-use super::{Malformed, tape};
+use super::{Malformed, framing};
 use crate::cell::Cell;
 
 // What PostgreSQL 18 sent for a table `t (id int PRIMARY KEY, v text)`.
@@ -130,7 +130,7 @@ proptest! {
     #[test]
     fn no_bytes_panic_the_parsers_or_make_them_allocate_beyond_their_input(input in hostile_bytes()) {
         let streaming = allocation_counter::measure(|| {
-            let _ = (Frame::parse(&input), tape::messages(&input).count());
+            let _ = (Frame::parse(&input), framing::messages(&input).count());
             match Message::parse(&input) {
                 Ok(Message::Change(Change::Row(_, RowChange::Update { new, .. }))) => assert_eq!(new.cells().count(), new.width()),
                 Ok(Message::Change(Change::Row(_, row))) => assert_eq!(row.key().cells().count(), row.key().width()),

@@ -5,7 +5,7 @@
 use std::time::{Duration, Instant};
 
 use super::supervisor::{Supervisor, show_provider};
-use super::{Assignment, copier, disable_if_asked, enter, long_patience, record, slot};
+use super::{Assignment, tablesync, disable_if_asked, enter, long_patience, record, slot};
 use crate::catalog::errors::{self, STREAM, Trouble};
 use crate::catalog::subscription::{SlotState, Subscription};
 use crate::error::Result;
@@ -13,9 +13,9 @@ use crate::pg::backend::process;
 use crate::pg::report::catch;
 use crate::pg::transaction::{self, transaction};
 use crate::provider::{Provider, usual_patience};
-use crate::shared::{Entry, Field};
-use crate::subscriber::schema;
-use crate::subscriber::stream::{Halt, Lessons, Stream};
+use crate::shmem::{Entry, Field};
+use crate::ddl;
+use crate::stream::apply_loop::{Halt, Lessons, Stream};
 
 /// How long an earlier connection of ours may take to let go of the slot before that counts as an error.
 const SLOT_RELEASE: Duration = Duration::from_secs(2);
@@ -64,7 +64,7 @@ fn run(subscription: &mut Subscription, entry: Entry) -> Result<(), Box<Trouble>
         let snapshot = slot::create(subscription, &origin, provider)?;
         provider.patience = usual_patience();
         if let Some(place) = entry.become_copier().filter(|_| subscription.enabled) {
-            copier::lead(subscription, entry, place, &snapshot).inspect(|()| place.leave())?;
+            tablesync::lead(subscription, entry, place, &snapshot).inspect(|()| place.leave())?;
         }
         provider.run("COMMIT")?;
     }
@@ -83,7 +83,7 @@ fn run(subscription: &mut Subscription, entry: Entry) -> Result<(), Box<Trouble>
         let (slot, vitals) = slot::check(subscription, &origin, &mut provider)?;
         show_provider(entry, &vitals, Some(&slot));
         if subscription.options.follow_schema {
-            lessons.schema_known_to = schema::follow::catch_up(subscription)?;
+            lessons.schema_known_to = ddl::follow::catch_up(subscription)?;
         }
         let session = origin.setup_session()?;
         let stream = Stream::start(subscription, entry, &session, &mut lessons, provider)?;

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::pg::backend::process::{self, Child, Launch};
 use crate::pg::backend::server;
 use crate::pg::transaction::transaction;
-use crate::shared::{self, Entry, Field};
+use crate::shmem::{self, Entry, Field};
 use crate::{catalog, settings};
 
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
@@ -23,7 +23,7 @@ pub fn register() {
 
 pub fn main(_argument: &str) -> Result<()> {
     process::connect(None, None);
-    shared::become_launcher();
+    shmem::become_launcher();
     let mut unscanned = transaction(|| Ok(server::databases()))?;
     let mut scout: Option<Child> = None;
     let mut children: FxHashMap<(Oid, i64), Child> = FxHashMap::default();

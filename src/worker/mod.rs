@@ -1,7 +1,7 @@
 //! The background processes: one launcher for the server, and for each subscription a worker and its copiers.
 
 pub mod apply;
-pub mod copier;
+pub mod tablesync;
 pub mod launcher;
 pub mod slot;
 mod supervisor;
@@ -23,8 +23,8 @@ use crate::pg::backend::server;
 use crate::pg::report;
 use crate::pg::transaction::transaction;
 use crate::pg::user::EXACT_TEXT;
-use crate::shared::{Entry, Field};
-use crate::subscriber::triage::{self, Kind};
+use crate::shmem::{Entry, Field};
+use crate::error_class::{self, Kind};
 use crate::{catalog, provider};
 
 /// What a worker or a copier is started with: the database, the subscription's id, and a snapshot to copy under.
@@ -100,7 +100,7 @@ fn record(entry: Entry, name: &str, table_id: i64, trouble: &Trouble) {
 }
 
 fn disable_if_asked(subscription: &Subscription, entry: Entry, trouble: &Trouble) -> Result<()> {
-    let lasting = matches!(triage::kind(trouble.report.sqlstate), Kind::Setup | Kind::Data);
+    let lasting = matches!(error_class::kind(trouble.report.sqlstate), Kind::Setup | Kind::Data);
     if lasting && subscription.enabled && subscription.options.on_error == OnError::Disable {
         transaction(|| Subscription::disable_after_error(subscription.id))?;
         entry.announce_change();

@@ -3,11 +3,11 @@
 use std::ffi::CStr;
 use std::time::{Duration, Instant};
 
-use super::{copier, disable_if_asked, record};
+use super::{tablesync, disable_if_asked, record};
 use crate::catalog::errors::Trouble;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, TableState};
-use crate::catalog::{conflicts, tapes};
+use crate::catalog::{conflicts, message_store};
 use crate::error::{Result, failure};
 use crate::lsn::Lsn;
 use crate::pg::backend::process::{self, Child};
@@ -16,10 +16,10 @@ use crate::pg::transaction::transaction;
 use crate::provider::slot::Slot;
 use crate::provider::{Provider, Vitals};
 use crate::settings;
-use crate::shared::{Entry, Field};
-use crate::subscriber::feed::LEISURE;
-use crate::subscriber::quarantine::Quarantine;
-use crate::subscriber::stream::{Halt, Stream};
+use crate::shmem::{Entry, Field};
+use crate::receive::walsender::LEISURE;
+use crate::quarantine::Quarantine;
+use crate::stream::apply_loop::{Halt, Stream};
 
 /// How often a second connection asks the provider about the slot, and how long it may keep the stream waiting.
 const PROBE_INTERVAL: Duration = Duration::from_secs(15);
@@ -70,7 +70,7 @@ impl<'a> Supervisor<'a> {
 
     pub fn run(mut self) -> Result<(), Halt> {
         let entry = self.stream.entry;
-        transaction(tapes::delete_orphaned_backlogs)?;
+        transaction(message_store::delete_orphaned_backlogs)?;
         process::report_activity(false, WAITING);
         loop {
             process::check_interrupts();
@@ -158,7 +158,7 @@ impl<'a> Supervisor<'a> {
         if let Some(first) = due.first().filter(|_| {
             !is_copying && self.changes_seen.is_some_and(|seen| changed || seen == entry.get(Field::Changes))
         }) {
-            self.round = copier::start(entry, None);
+            self.round = tablesync::start(entry, None);
             if self.round.is_none() {
                 let hint = "Raise max_worker_processes and restart the server.";
                 let error = failure!(

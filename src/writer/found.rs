@@ -7,7 +7,7 @@ use super::row::{ColumnRef, ReplicatedRow};
 use super::value::FromColumn;
 use crate::cell::Cell;
 use crate::error::{Error, Result};
-use crate::pg::table::{Authorship, Descriptor, StoredRow};
+use crate::pg::modify::{Authorship, Descriptor, StoredRow};
 
 /// A copy of a row that a writer found and locked, and who wrote it. It can outlive the writer.
 ///

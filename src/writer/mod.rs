@@ -10,7 +10,7 @@ pub use row::{AsRow, ColumnRef, ReplicatedRow, Row};
 pub use value::{FromColumn, ToColumn};
 
 use crate::error::Result;
-use crate::pg::table::{self, Authorship, Descriptor, Locator, Modification, Options, Outcome, Session, Traits};
+use crate::pg::modify::{self, Authorship, Descriptor, Locator, Modification, Options, Outcome, Session, Traits};
 
 /// How a [`RelationWriter`] is opened.
 #[derive(Clone, Copy, Debug)]
@@ -51,7 +51,7 @@ impl WriterOptions {
 
     /// Truncates `tables` and their partitions together, and no others. No writer may be open on them.
     pub fn truncate(self, tables: &[Oid], restart_identity: bool) -> Result<()> {
-        table::truncate(tables, restart_identity, self.as_table_owner)
+        modify::truncate(tables, restart_identity, self.as_table_owner)
     }
 }
 
@@ -96,7 +96,7 @@ impl RelationWriter {
 
     /// Like [`open`](Self::open). The names are taken as they are, with no quoting or case folding.
     pub fn open_by_name(schema: &str, table: &str) -> Result<Self> {
-        Self::open(table::find_by_name(schema, table)?)
+        Self::open(modify::find_by_name(schema, table)?)
     }
 
     /// The table's columns, as of this writer's last call.

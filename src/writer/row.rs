@@ -3,7 +3,7 @@
 use super::value::ToColumn;
 use crate::cell::Cell;
 use crate::error::{Error, Result};
-use crate::pg::table::{Cells, Descriptor};
+use crate::pg::modify::{Cells, Descriptor};
 use crate::pg::text;
 
 /// Names a column: by its exact name, or by its position from 0.

@@ -210,7 +210,7 @@ impl Connection {
                     while pg_sys::tuplestore_gettupleslot(result.tuplestore, true, false, slot) {
                         pg_sys::slot_getallattrs(slot);
                         let value = |at| {
-                            crate::pg::table::value_of(slot, at).map(|datum| memory::varlena_bytes(datum).to_vec())
+                            crate::pg::modify::value_of(slot, at).map(|datum| memory::varlena_bytes(datum).to_vec())
                         };
                         rows.push((0..width).map(value).collect());
                     }

@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 use super::spi::{self, Parameter};
 use super::trigger::TriggerCall;
 use crate::error::{Result, failure};
-use crate::pg::{compat, memory, table, text};
+use crate::pg::{compat, memory, modify, text};
 
 /// Values are given in their text form, and read by the type that SQL declares.
 pub enum Reply {
@@ -192,7 +192,7 @@ unsafe fn to_value(datum: Datum, data_type: Oid) -> Value {
                 let items = memory::slice(values, count).iter().zip(memory::slice(nulls, count));
                 items.map(|(&value, &null)| if null { Value::Null } else { to_value(value, element) }).collect()
             }
-            _ => text::from_server_c(table::text_form(data_type, datum)).into(),
+            _ => text::from_server_c(modify::text_form(data_type, datum)).into(),
         }
     }
 }

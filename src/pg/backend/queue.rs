@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 use pgrx::pg_sys::{self, IndexScanDesc, Oid, Relation, ScanDirection::ForwardScanDirection, TupleTableSlot};
 
 use crate::error::{Result, failure};
-use crate::pg::table::value_of;
+use crate::pg::modify::value_of;
 use crate::pg::{compat, memory, transaction};
 
 const LOCK: c_int = pg_sys::RowShareLock as c_int;

@@ -7,7 +7,7 @@ use pgrx::pg_sys::{self, Datum, Oid, TriggerData, TupleTableSlot};
 
 use super::server::stable_hash;
 use crate::pg::json::{Jsonb, RowEncoder};
-use crate::pg::table::{self, value_of};
+use crate::pg::modify::{self, value_of};
 use crate::pg::{compat, memory, sys, text};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -170,7 +170,7 @@ impl ChangeEncoder {
         unsafe {
             let (table, row_type) = (call.0.tg_relation, (*call.0.tg_relation).rd_att);
             let name = |index| text::from_server_c(compat::attribute(row_type, index).attname.data.as_ptr());
-            let key = table::key_index(table).map(|(_, attributes)| attributes);
+            let key = modify::key_index(table).map(|(_, attributes)| attributes);
             let is_logged = |&index: &usize| {
                 !compat::attribute(row_type, index).attisdropped
                     && (columns.is_none_or(|columns| name(index).is_some_and(|name| columns.contains(&name)))
@@ -247,7 +247,7 @@ impl KeyPart {
                     pg_sys::FunctionCall2Coll(hash, self.collation, value, Datum::from(seed)).value() as u64
                 }
                 (Some(value), None) => {
-                    stable_hash(CStr::from_ptr(table::text_form(self.data_type, value)).to_bytes(), seed)
+                    stable_hash(CStr::from_ptr(modify::text_form(self.data_type, value)).to_bytes(), seed)
                 }
             }
         }

@@ -1,6 +1,6 @@
 //! The parsers need no server, so they are built here from their own files.
 
-#[path = "../../../src/subscriber/schema/bound.rs"]
+#[path = "../../../src/ddl/bound.rs"]
 pub mod bound;
 #[path = "../../../src/cell.rs"]
 pub mod cell;

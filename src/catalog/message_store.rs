@@ -1,0 +1,51 @@
+//! Messages that are kept in a table, as numbered parts of a [tape](crate::protocol::framing).
+
+use super::{as_owner, run};
+use crate::error::Result;
+use crate::pg::backend::spi::{self, Plan};
+
+#[derive(Clone, Copy)]
+pub enum Tapes {
+    /// By the id of a table that is being copied.
+    Backlog,
+    /// By the id of a transaction that is held.
+    Held,
+}
+
+impl Tapes {
+    fn table_and_key(self) -> (&'static str, &'static str) {
+        match self {
+            Tapes::Backlog => ("inflow.table_backlog", "table_id"),
+            Tapes::Held => ("inflow.held_messages", "transaction_id"),
+        }
+    }
+
+    pub fn append(self, id: i64, messages: &[u8]) -> Result<()> {
+        let (table, key) = self.table_and_key();
+        let sql =
+            format!("INSERT INTO {table} SELECT $1, coalesce(max(part) + 1, 0), $2 FROM {table} WHERE {key} = $1");
+        run(&sql, &[&id, &messages]).map(drop)
+    }
+
+    /// Reads one part at a time, in order.
+    pub fn read(self, id: i64, mut each: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        let (table, key) = self.table_and_key();
+        let sql = format!("SELECT messages FROM {table} WHERE {key} = $1 AND part = $2");
+        for part in 0i64.. {
+            let Some(messages) = as_owner(|| spi::first_column(&sql, &[&id, &part], Plan::Keep))?.pop() else { break };
+            each(&messages)?;
+        }
+        Ok(())
+    }
+
+    pub fn delete(self, id: i64) -> Result<()> {
+        let (table, key) = self.table_and_key();
+        run(&format!("DELETE FROM {table} WHERE {key} = $1"), &[&id]).map(drop)
+    }
+}
+
+/// The worker may add to a table's backlog just as a user removes the table.
+pub fn delete_orphaned_backlogs() -> Result<()> {
+    run("DELETE FROM inflow.table_backlog WHERE table_id NOT IN (SELECT id FROM inflow.subscription_table)", &[])
+        .map(drop)
+}

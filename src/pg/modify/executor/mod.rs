@@ -1,0 +1,393 @@
+//! The executor's state for one table at one level of a transaction, kept from change to change.
+//!
+//! Every `unsafe fn` here needs that level to be the current one, which `Session` sees to, and a [`Step`] proves. When
+//! the level aborts, the server frees all of this, and the `Executor` is dropped without being touched.
+
+mod change;
+mod search;
+mod values;
+
+use std::ffi::c_int;
+use std::rc::Rc;
+
+use pgrx::pg_sys::{self, AclMode, CmdType, MemoryContext, Oid, SubTransactionId};
+use rustc_hash::FxHashMap;
+
+use super::cells::Cells;
+use super::convert::{Converter, Value};
+use super::entries::ALL;
+use super::rel_info::{self, Facts};
+use super::result_rel::{Leaf, Purpose};
+use super::stored::StoredRow;
+use crate::error::{Error, Result};
+use crate::pg::user::{self, Impersonation};
+use crate::pg::{compat, memory, sys, transaction};
+
+/// A privilege's bit and name.
+pub type Privilege = (u32, &'static str);
+pub const SELECT: Privilege = (pg_sys::ACL_SELECT, "SELECT");
+pub const INSERT: Privilege = (pg_sys::ACL_INSERT, "INSERT");
+pub const UPDATE: Privilege = (pg_sys::ACL_UPDATE, "UPDATE");
+pub const DELETE: Privilege = (pg_sys::ACL_DELETE, "DELETE");
+
+pub(super) const ROOT: usize = 0;
+
+#[derive(Clone)]
+pub struct Options {
+    /// The positions of the columns by which rows are found, in place of the table's own key.
+    pub key: Option<Vec<usize>>,
+    pub as_table_owner: bool,
+    pub shortcuts: bool,
+    pub batches_entries: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum Locator<'a> {
+    Key(&'a Cells),
+    Found(&'a StoredRow),
+}
+
+#[derive(Clone, Copy)]
+pub enum Modification<'a> {
+    Update(&'a Cells),
+    Delete,
+}
+
+/// What became of a conditional update or delete.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// The row was found, and changed.
+    Written,
+    /// No row matches.
+    Missing,
+    /// The row was found, and the condition said to leave it.
+    Declined,
+}
+
+pub struct Executor {
+    pub level: SubTransactionId,
+    pub(super) facts: Rc<Facts>,
+    pub(super) options: Options,
+    owner: pg_sys::ResourceOwner,
+    context: MemoryContext,
+    scratch: MemoryContext,
+    snapshot: pg_sys::Snapshot,
+    /// The table itself, then the partitions met so far.
+    pub(super) leaves: Vec<Leaf>,
+    partitions: FxHashMap<Oid, usize>,
+    routing: Option<(*mut pg_sys::ModifyTableState, *mut pg_sys::PartitionTupleRouting)>,
+    converters: Vec<Converter>,
+    /// Each column's default, once it has been needed; null for none.
+    defaults: Vec<Option<*mut pg_sys::ExprState>>,
+    key_columns: Vec<usize>,
+    /// Whether the key decides a row's partition. If not, all are searched.
+    key_routes: bool,
+    key: Vec<Value>,
+    row: Vec<Value>,
+    /// The user who was last checked, and the privileges that they were found to have.
+    granted: (Oid, u32),
+    /// Who queued the rows or index entries that wait, and so as whom they are written.
+    queued_by: Option<Oid>,
+    pub(super) defers_indexes: bool,
+}
+
+/// An executor in the middle of [`Executor::step`], which is all that its operations need to be safe.
+pub struct Step<'a>(&'a mut Executor);
+
+impl Step<'_> {
+    pub(super) fn executor(&mut self) -> &mut Executor {
+        self.0
+    }
+}
+
+impl Executor {
+    pub unsafe fn open(table: Oid, options: &Options) -> Result<Executor> {
+        // SAFETY: see the module. What is opened belongs to this level's resource owner and context.
+        unsafe {
+            let _owner = Owner::switch(pg_sys::CurTransactionResourceOwner);
+            pg_sys::CommandCounterIncrement();
+            let relation = pg_sys::try_relation_open(table, pg_sys::RowExclusiveLock as c_int);
+            if relation.is_null() {
+                return Err(Error::UndefinedTable { table: table.to_u32().to_string() });
+            }
+            let snapshot = pg_sys::RegisterSnapshot(pg_sys::GetTransactionSnapshot());
+            pg_sys::PushActiveSnapshot(snapshot);
+            let facts = Facts::of(relation);
+            pg_sys::PopActiveSnapshot();
+            let facts = facts.inspect_err(|_| {
+                pg_sys::UnregisterSnapshot(snapshot);
+                pg_sys::relation_close(relation, pg_sys::NoLock as c_int);
+            })?;
+            let (width, context) =
+                (facts.descriptor.columns().len(), memory::new_context(pg_sys::CurTransactionContext));
+            let mut executor = Executor {
+                level: transaction::current_level(),
+                options: options.clone(),
+                owner: pg_sys::CurTransactionResourceOwner,
+                context,
+                scratch: memory::new_context(context),
+                snapshot,
+                leaves: Vec::new(),
+                partitions: FxHashMap::default(),
+                routing: None,
+                converters: vec![Converter::default(); width],
+                defaults: vec![None; width],
+                key_routes: false,
+                key_columns: Vec::new(),
+                key: vec![None; width],
+                row: vec![None; width],
+                granted: (pg_sys::InvalidOid, 0),
+                queued_by: None,
+                defers_indexes: false,
+                facts,
+            };
+            executor.leaves.push(executor.open_leaf(relation, Purpose::Insert));
+            executor.set_key(options.key.as_deref());
+            Ok(executor)
+        }
+    }
+
+    /// The table's own key is used wherever `key` covers it. This level must be alive, but need not be the current one.
+    pub unsafe fn set_key(&mut self, key: Option<&[usize]>) {
+        let (own, columns) = (self.facts.descriptor.key(), self.facts.descriptor.columns());
+        self.key_columns = match key {
+            Some(key) if own.is_empty() || !own.iter().all(|position| key.contains(position)) => {
+                key.iter().copied().filter(|&position| position < columns.len()).collect()
+            }
+            _ if !own.is_empty() => own.to_vec(),
+            _ => (0..columns.len()).filter(|&position| !columns[position].generated).collect(),
+        };
+        self.key_routes = self.facts.partition_columns.iter().all(|position| self.key_columns.contains(position));
+        self.key.fill(None);
+        // SAFETY: the scans are ended under the resource owner that holds them.
+        unsafe {
+            let _owner = Owner::switch(self.owner);
+            self.leaves.iter_mut().filter_map(|leaf| leaf.lookup.take()).for_each(|lookup| lookup.close());
+        }
+    }
+
+    pub fn batch_index_entries(&mut self) {
+        self.options.batches_entries = true;
+        self.leaves.iter_mut().for_each(|leaf| leaf.entries.batch(self.facts.leaves.len()));
+    }
+
+    /// Writes what is queued, and releases all but the locks.
+    pub unsafe fn close(mut self) {
+        // SAFETY: see the module; the executor is consumed.
+        unsafe {
+            self.flush(ALL);
+            let _owner = Owner::switch(self.owner);
+            let unindexed: Vec<Oid> = self.leaves.iter().filter(|l| l.unindexed).map(|l| (*l.table).rd_id).collect();
+            if let Some((state, routing)) = self.routing {
+                sys::ExecCleanupTupleRouting(state, routing);
+            }
+            self.leaves.iter_mut().rev().for_each(|leaf| leaf.close());
+            pg_sys::UnregisterSnapshot(self.snapshot);
+            pg_sys::MemoryContextDelete(self.context);
+            pg_sys::CommandCounterIncrement();
+            for table in unindexed {
+                transaction::with_snapshot(|| compat::rebuild_indexes(table));
+            }
+        }
+    }
+
+    /// Whether this level holds work that only it may finish.
+    pub fn has_unfinished_work(&self) -> bool {
+        self.defers_indexes || self.has_waiting()
+    }
+
+    /// Does one change: as the right user, with a snapshot and scratch memory, and with its AFTER triggers at the end.
+    #[inline]
+    pub unsafe fn step<T>(&mut self, needs: Privilege, work: impl FnOnce(&mut Step) -> Result<T>) -> Result<T> {
+        // SAFETY: see the module. If `work` raises an error, the rollback undoes the snapshot and the trigger level.
+        unsafe {
+            let _user = match self.options.as_table_owner {
+                true => Impersonation::table_owner((*(*self.leaves[ROOT].table).rd_rel).relowner)?,
+                false => None,
+            };
+            let user = sys::infallible::GetUserId();
+            if self.granted.0 != user || self.granted.1 & needs.0 != needs.0 {
+                self.authorize(user, needs)?;
+            }
+            if self.queued_by.is_some_and(|other| other != user) {
+                self.flush(ALL);
+            }
+            self.in_scope(|this| work(&mut Step(this)))
+        }
+    }
+
+    #[inline]
+    unsafe fn in_scope<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+        let plain = self.facts.traits.is_plain() && self.options.shortcuts;
+        // SAFETY: as for `step`.
+        unsafe {
+            let _owner = Owner::switch(self.owner);
+            let switched = memory::Switched::to(self.scratch);
+            if plain {
+                pg_sys::PushActiveSnapshot(self.snapshot);
+            } else {
+                pg_sys::CommandCounterIncrement();
+                pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
+            }
+            // A partition can gain a trigger until we have locked it, so any partitioned table may queue events.
+            let may_trigger = !plain || self.facts.traits.partitioned;
+            if may_trigger {
+                pg_sys::AfterTriggerBeginQuery();
+            }
+            let result = work(self);
+            if may_trigger {
+                // A trigger's function keeps its cache in the context that is current when it first fires.
+                let _lasting = memory::Switched::to(self.context);
+                pg_sys::AfterTriggerEndQuery(self.leaves[ROOT].estate);
+            }
+            sys::infallible::PopActiveSnapshot();
+            if !plain {
+                pg_sys::CommandCounterIncrement();
+            }
+            self.leaves[ROOT].reset_row_memory();
+            drop(switched);
+            pg_sys::MemoryContextReset(self.scratch);
+            result
+        }
+    }
+
+    #[cold]
+    unsafe fn authorize(&mut self, user: Oid, needs: Privilege) -> Result<()> {
+        if self.granted.0 != user {
+            self.granted = (user, 0);
+        }
+        // SAFETY: see the module.
+        unsafe { check_access(self.leaves[ROOT].table, needs)? };
+        self.granted.1 |= needs.0;
+        Ok(())
+    }
+
+    /// Writes the queued rows, and at most `entries` of the index entries that wait.
+    pub unsafe fn flush(&mut self, entries: usize) {
+        if let Some(queuer) = self.queued_by {
+            // Index expressions run now, and must run as whoever queued the rows.
+            let _user = (queuer != user::current()).then(|| Impersonation::restricted(queuer));
+            // SAFETY: see the module.
+            unsafe { self.in_scope(|this| this.leaves.iter_mut().fold(entries, |left, leaf| leaf.flush(left))) };
+            self.queued_by = self.leaves.iter().any(Leaf::has_waiting).then_some(queuer);
+        }
+    }
+
+    pub fn has_waiting(&self) -> bool {
+        self.queued_by.is_some() && self.leaves.iter().any(Leaf::has_waiting)
+    }
+
+    /// The leaf to which `row`, or else `key`, belongs.
+    #[inline]
+    unsafe fn route(&mut self, by_key: bool) -> Result<usize> {
+        if !self.facts.traits.partitioned {
+            return Ok(ROOT);
+        }
+        let root = &self.leaves[ROOT];
+        // SAFETY: see the module. The routing state lasts as long as the executor.
+        unsafe {
+            let (state, routing) = *self.routing.get_or_insert_with(|| {
+                let _lasting = memory::Switched::to(self.context);
+                let state = memory::node::<pg_sys::ModifyTableState>(pg_sys::NodeTag::T_ModifyTableState);
+                (*state).ps.state = root.estate;
+                (*state).operation = CmdType::CMD_INSERT;
+                (*state).resultRelInfo = root.target;
+                (*state).rootResultRelInfo = root.target;
+                (state, sys::ExecSetupPartitionTupleRouting(root.estate, root.table))
+            });
+            root.stage(if by_key { &self.key } else { &self.row });
+            let partition = sys::ExecFindPartition(state, root.target, routing, root.new, root.estate);
+            self.leaf((*(*partition).ri_RelationDesc).rd_id)
+        }
+    }
+
+    /// The leaf for the table itself or one of its partitions.
+    #[inline]
+    pub(super) unsafe fn leaf(&mut self, oid: Oid) -> Result<usize> {
+        if oid == self.facts.descriptor.oid() {
+            return Ok(ROOT);
+        }
+        if let Some(&leaf) = self.partitions.get(&oid) {
+            return Ok(leaf);
+        }
+        // SAFETY: see the module.
+        unsafe {
+            let table = pg_sys::relation_open(oid, pg_sys::RowExclusiveLock as c_int);
+            rel_info::check_writable(table).inspect_err(|_| pg_sys::relation_close(table, pg_sys::NoLock as c_int))?;
+            self.leaves.push(self.open_leaf(table, Purpose::Insert));
+        }
+        self.partitions.insert(oid, self.leaves.len() - 1);
+        Ok(self.leaves.len() - 1)
+    }
+
+    /// Opens a leaf again if it has cached what does not hold for an insert, or for this update. The root of a
+    /// partitioned table is never written, so its routing state is safe from this.
+    #[inline]
+    unsafe fn repurpose(&mut self, leaf: usize, update: Option<&Cells>) {
+        if let Some(present) = &self.leaves[leaf].purpose {
+            let sent = |cells: &Cells| (0..self.row.len()).map(|position| cells.is_sent(position)).collect();
+            let wanted = update.map_or(Purpose::Insert, |cells| Purpose::Update(sent(cells)));
+            if *present != wanted {
+                // SAFETY: see the module.
+                unsafe { self.reopen(leaf, wanted) }
+            }
+        }
+    }
+
+    pub(super) unsafe fn reopen(&mut self, leaf: usize, purpose: Purpose) {
+        let old = &mut self.leaves[leaf];
+        // SAFETY: see the module. The new leaf takes its own reference before the old one's is released.
+        unsafe {
+            old.flush(ALL);
+            let table = pg_sys::relation_open((*old.table).rd_id, pg_sys::NoLock as c_int);
+            old.close();
+            self.leaves[leaf] = self.open_leaf(table, purpose);
+        }
+    }
+
+    /// Takes over the reference to `table`.
+    unsafe fn open_leaf(&self, table: pg_sys::Relation, purpose: Purpose) -> Leaf {
+        // SAFETY: see the module.
+        let mut leaf = unsafe { Leaf::open(table, &self.facts.descriptor, purpose, self.defers_indexes, self.context) };
+        if self.options.batches_entries {
+            leaf.entries.batch(self.facts.leaves.len());
+        }
+        leaf
+    }
+}
+
+/// # Safety
+/// `table` must be open.
+pub(super) unsafe fn check_access(table: pg_sys::Relation, (bits, privilege): Privilege) -> Result<()> {
+    // SAFETY: by the caller's promise.
+    unsafe {
+        let (oid, user) = ((*table).rd_id, user::current());
+        if bits != 0 && pg_sys::pg_class_aclcheck(oid, user, bits as AclMode) != pg_sys::AclResult::ACLCHECK_OK {
+            return Err(Error::PermissionDenied { table: rel_info::name_of(table), privilege });
+        }
+        if pg_sys::check_enable_rls(oid, pg_sys::InvalidOid, true) == pg_sys::CheckEnableRlsResult::RLS_ENABLED as c_int
+        {
+            return Err(Error::RowSecurity { table: rel_info::name_of(table), user: user::name(user) });
+        }
+    }
+    Ok(())
+}
+
+/// Makes a resource owner current until it is dropped.
+pub(super) struct Owner(pg_sys::ResourceOwner);
+
+impl Owner {
+    #[inline]
+    pub unsafe fn switch(owner: pg_sys::ResourceOwner) -> Self {
+        // SAFETY: the caller passes a live owner.
+        Owner(unsafe { (&raw mut pg_sys::CurrentResourceOwner).replace(owner) })
+    }
+}
+
+impl Drop for Owner {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: puts back the owner that was current in this scope.
+        unsafe { pg_sys::CurrentResourceOwner = self.0 }
+    }
+}

@@ -1,0 +1,45 @@
+//! Guesses where the next row is, while rows are being found in the order in which they are stored. Plain Rust.
+//!
+//! A statement that changes many rows mostly meets them in that order on the provider, and they were stored here as they
+//! were there. A guess is checked against the row, so a wrong one costs only a look at a page that is at hand.
+
+use super::tid_cache::Place;
+
+#[derive(Clone, Copy, Default)]
+pub struct Trail {
+    last: Option<Place>,
+    in_order: bool,
+}
+
+impl Trail {
+    /// Always in the block of the last row, which is known to exist.
+    #[inline]
+    pub fn guess(self) -> Option<Place> {
+        self.last.filter(|_| self.in_order).map(|(block, offset)| (block, offset + 1))
+    }
+
+    #[inline]
+    pub fn note_found(&mut self, place: Place) {
+        self.in_order = self.last.is_some_and(|last| place == (last.0, last.1 + 1) || place.0 == last.0 + 1);
+        self.last = Some(place);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn guess_after(places: &[Place]) -> Option<Place> {
+        let mut trail = Trail::default();
+        places.iter().for_each(|&place| trail.note_found(place));
+        trail.guess()
+    }
+
+    #[test]
+    fn it_guesses_only_while_rows_come_in_order() {
+        assert_eq!(guess_after(&[(4, 7)]), None);
+        assert_eq!(guess_after(&[(4, 7), (4, 8)]), Some((4, 9)));
+        assert_eq!(guess_after(&[(4, 7), (4, 8), (5, 1)]), Some((5, 2)));
+        assert_eq!(guess_after(&[(4, 7), (4, 8), (9, 3)]), None);
+    }
+}

@@ -1,0 +1,458 @@
+//! One physical table, open for writing.
+//!
+//! A `Leaf` points into its executor's memory and holds resources of its subtransaction. Every `unsafe fn` here needs
+//! both to be alive and that subtransaction's resource owner to be current, which `Executor::step` sees to.
+
+use std::ffi::c_int;
+use std::ptr::null_mut;
+
+use pgrx::pg_sys::{self, CmdType, EState, MemoryContext, NodeTag, Relation, ResultRelInfo, TM_Result, TupleTableSlot};
+
+use super::convert::Value;
+use super::descriptor::Descriptor;
+use super::entries::{Entries, open_indexes};
+use super::rel_info;
+use super::tuple_search::Lookup;
+use crate::pg::compat::{self, Reindex};
+use crate::pg::{memory, sys, text};
+
+/// Queued rows are written at these sizes. Larger batches gain little, and leave the provider's socket unread longer.
+const QUEUE_ROWS: usize = 128;
+const QUEUE_BYTES: usize = 64 << 10;
+
+/// The executor caches what it derives from a command's kind and columns. Where that matters, a leaf serves one
+/// purpose, and is opened again for another.
+#[derive(Clone, PartialEq, Eq)]
+pub enum Purpose {
+    Insert,
+    /// Whether each column is set.
+    Update(Vec<bool>),
+}
+
+pub struct Leaf {
+    pub table: Relation,
+    pub estate: *mut EState,
+    pub target: *mut ResultRelInfo,
+    /// This table's attribute for each column of the descriptor.
+    pub attributes: Vec<usize>,
+    /// The row to be written.
+    pub new: *mut TupleTableSlot,
+    /// The row that was found.
+    pub found: *mut TupleTableSlot,
+    pub lookup: Option<Lookup>,
+    pub purpose: Option<Purpose>,
+    /// Its indexes are left out for now, and must be rebuilt.
+    pub unindexed: bool,
+    /// Its rows are heap tuples, and have places of a block and an offset.
+    pub is_heap: bool,
+    pub entries: Entries,
+    recheck: *mut pg_sys::EPQState,
+    bulk: pg_sys::BulkInsertState,
+    queue: Vec<*mut TupleTableSlot>,
+    queued_rows: usize,
+    queued_bytes: usize,
+}
+
+impl Leaf {
+    /// Takes over the reference to `table`, which is the descriptor's table or one of its partitions.
+    pub unsafe fn open(
+        table: Relation,
+        descriptor: &Descriptor,
+        purpose: Purpose,
+        unindexed: bool,
+        context: MemoryContext,
+    ) -> Leaf {
+        // SAFETY: see the module. A partition has every column of its parent, under the same name.
+        unsafe {
+            let _lasting = memory::Switched::to(context);
+            let attributes: Vec<usize> = match (*table).rd_id == descriptor.oid() {
+                true => descriptor.columns().iter().map(|column| column.index).collect(),
+                false => descriptor.columns().iter().map(|column| attribute_named(table, column)).collect(),
+            };
+            let mut updated = null_mut();
+            for (position, &index) in attributes.iter().enumerate() {
+                if !matches!(&purpose, Purpose::Update(set) if !set[position]) {
+                    let member = index as c_int + 1 - pg_sys::FirstLowInvalidHeapAttributeNumber;
+                    updated = pg_sys::bms_add_member(updated, member);
+                }
+            }
+            let estate = pg_sys::CreateExecutorState();
+            let entry = memory::node::<pg_sys::RangeTblEntry>(NodeTag::T_RangeTblEntry);
+            (*entry).rtekind = pg_sys::RTEKind::RTE_RELATION;
+            (*entry).relid = (*table).rd_id;
+            (*entry).relkind = (*(*table).rd_rel).relkind;
+            (*entry).rellockmode = pg_sys::RowExclusiveLock as c_int;
+            compat::init_range_table(estate, entry, updated);
+
+            let target = memory::node::<ResultRelInfo>(NodeTag::T_ResultRelInfo);
+            pg_sys::InitResultRelInfo(target, table, 1, null_mut(), 0);
+            (*estate).es_opened_result_relations = memory::pointer_list([target]);
+            prepare_triggers(target);
+            let unindexed = unindexed && !rel_info::is_partitioned(table);
+            if !unindexed && !rel_info::is_partitioned(table) {
+                pg_sys::ExecOpenIndices(target, false);
+            }
+            let cares = rel_info::firing_triggers(table).any(|trigger| trigger.tgnattr > 0)
+                || (*(*table).rd_att).constr.as_ref().is_some_and(|constraints| constraints.has_generated_stored);
+            Leaf {
+                table,
+                estate,
+                target,
+                attributes,
+                new: pg_sys::ExecAllocTableSlot(
+                    &raw mut (*estate).es_tupleTable,
+                    (*table).rd_att,
+                    &pg_sys::TTSOpsVirtual,
+                ),
+                found: pg_sys::table_slot_create(table, &raw mut (*estate).es_tupleTable),
+                lookup: None,
+                purpose: cares.then_some(purpose),
+                unindexed,
+                is_heap: pg_sys::table_slot_callbacks(table) == &raw const pg_sys::TTSOpsBufferHeapTuple,
+                entries: Entries::new(target, estate),
+                recheck: null_mut(),
+                bulk: if unindexed { pg_sys::GetBulkInsertState() } else { null_mut() },
+                queue: Vec::new(),
+                queued_rows: 0,
+                queued_bytes: 0,
+            }
+        }
+    }
+
+    /// Releases all but the table's lock. Nothing may be waiting.
+    pub unsafe fn close(&mut self) {
+        // SAFETY: see the module; nothing uses the leaf afterwards.
+        unsafe {
+            if let Some(lookup) = self.lookup.take() {
+                lookup.close();
+            }
+            if !self.bulk.is_null() {
+                pg_sys::FreeBulkInsertState(self.bulk);
+                pg_sys::table_finish_bulk_insert(self.table, 0);
+            }
+            if !self.recheck.is_null() {
+                pg_sys::EvalPlanQualEnd(self.recheck);
+            }
+            pg_sys::ExecResetTupleTable((*self.estate).es_tupleTable, false);
+            pg_sys::ExecCloseResultRelations(self.estate);
+            pg_sys::FreeExecutorState(self.estate);
+            pg_sys::relation_close(self.table, pg_sys::NoLock as c_int);
+        }
+    }
+
+    /// Frees what evaluating constraints and indexes for one row has allocated.
+    #[inline]
+    pub unsafe fn reset_row_memory(&self) {
+        // SAFETY: see the module.
+        unsafe {
+            if let Some(context) = (*self.estate).es_per_tuple_exprcontext.as_ref()
+                && !(*context.ecxt_per_tuple_memory).isReset
+            {
+                pg_sys::MemoryContextReset(context.ecxt_per_tuple_memory);
+            }
+        }
+    }
+
+    /// Makes `values`, which follow the descriptor, the row to be written.
+    #[inline]
+    pub unsafe fn stage(&self, values: &[Value]) {
+        // SAFETY: see the module. The slot's arrays have a place for each attribute.
+        unsafe {
+            let slot = self.new;
+            // A virtual slot has something to free only once it has been materialized.
+            if (*slot).tts_flags & pg_sys::TTS_FLAG_SHOULDFREE as u16 != 0 {
+                pg_sys::ExecClearTuple(slot);
+            }
+            (*slot).tts_flags |= pg_sys::TTS_FLAG_EMPTY as u16;
+            (*slot).tts_tid.ip_posid = 0;
+            (*slot).tts_isnull.write_bytes(1, (*(*slot).tts_tupleDescriptor).natts as usize);
+            for (value, &index) in values.iter().zip(&self.attributes) {
+                *(*slot).tts_values.add(index) = value.unwrap_or(pg_sys::Datum::null());
+                *(*slot).tts_isnull.add(index) = value.is_none();
+            }
+            sys::infallible::ExecStoreVirtualTuple(slot);
+        }
+    }
+
+    pub unsafe fn triggers(&self) -> Option<&pg_sys::TriggerDesc> {
+        // SAFETY: see the module.
+        unsafe { (*self.target).ri_TrigDesc.as_ref() }
+    }
+
+    pub unsafe fn compute_generated(&self, command: CmdType::Type) {
+        // SAFETY: see the module; a row is staged.
+        unsafe {
+            if (*(*self.table).rd_att).constr.as_ref().is_some_and(|constraints| constraints.has_generated_stored) {
+                sys::ExecComputeStoredGenerated(self.target, self.estate, self.new, command);
+            }
+        }
+    }
+
+    /// Completes and checks the staged row. `placed` says that it is known to belong in this partition.
+    #[inline]
+    unsafe fn check(&self, command: CmdType::Type, placed: bool) {
+        // SAFETY: see the module; a row is staged.
+        unsafe {
+            (*self.new).tts_tableOid = (*self.table).rd_id;
+            if !(*(*self.table).rd_att).constr.is_null() {
+                self.compute_generated(command);
+                pg_sys::ExecConstraints(self.target, self.new, self.estate);
+            }
+            if !placed && (*(*self.table).rd_rel).relispartition {
+                pg_sys::ExecPartitionCheck(self.target, self.new, self.estate, true);
+            }
+        }
+    }
+
+    pub unsafe fn insert(&mut self) {
+        // SAFETY: see the module; a row is staged.
+        unsafe {
+            self.flush_rows();
+            (*self.estate).es_output_cid = pg_sys::GetCurrentCommandId(true);
+            pg_sys::ExecSimpleRelationInsert(self.target, self.estate, self.new);
+        }
+    }
+
+    /// Checks the staged row now, and writes it later with others. No trigger may fire on this table.
+    pub unsafe fn enqueue(&mut self, size: usize, placed: bool) {
+        // SAFETY: see the module. The queue's slots live in the executor state, and own copies of their rows.
+        unsafe {
+            self.check(CmdType::CMD_INSERT, placed);
+            if self.queued_rows == self.queue.len() {
+                let _lasting = memory::Switched::to((*self.estate).es_query_cxt);
+                self.queue.push(pg_sys::table_slot_create(self.table, &raw mut (*self.estate).es_tupleTable));
+            }
+            pg_sys::ExecCopySlot(self.queue[self.queued_rows], self.new);
+            self.queued_rows += 1;
+            self.queued_bytes += size;
+            if self.queued_bytes >= QUEUE_BYTES || self.queued_rows >= if self.unindexed { 1000 } else { QUEUE_ROWS } {
+                self.flush_rows();
+            }
+        }
+    }
+
+    pub fn has_waiting(&self) -> bool {
+        self.queued_rows > 0 || self.entries.are_waiting()
+    }
+
+    /// Writes the queued rows, and at most `entries` of the index entries that wait. Returns what is left of `entries`.
+    pub unsafe fn flush(&mut self, entries: usize) -> usize {
+        // SAFETY: see the module.
+        unsafe {
+            self.flush_rows();
+            self.entries.write(entries)
+        }
+    }
+
+    /// After this, a unique index finds every row.
+    #[inline]
+    pub unsafe fn flush_rows(&mut self) {
+        if self.queued_rows == 0 {
+            return;
+        }
+        let count = std::mem::take(&mut self.queued_rows);
+        self.queued_bytes = 0;
+        // SAFETY: see the module; each of these slots holds a checked row.
+        unsafe {
+            let command = pg_sys::GetCurrentCommandId(true);
+            pg_sys::table_multi_insert(self.table, self.queue.as_mut_ptr(), count as c_int, command, 0, self.bulk);
+            for &slot in &self.queue[..count] {
+                if (*self.target).ri_NumIndices > 0 {
+                    self.entries.add(slot, None);
+                    self.reset_row_memory();
+                }
+                pg_sys::ExecClearTuple(slot);
+            }
+        }
+    }
+
+    /// The unique indexes that are checked at once, the key's first, made ready for `compat::index_conflict`.
+    pub unsafe fn unique_indexes(&self) -> Vec<pg_sys::Oid> {
+        // SAFETY: see the module.
+        unsafe {
+            let _lasting = memory::Switched::to((*self.estate).es_query_cxt);
+            let mut unique = Vec::new();
+            for (index, info) in open_indexes(self.target) {
+                let checked_at_once = (*info).ii_ReadyForInserts && (*(*index).rd_index).indimmediate;
+                if (*info).ii_Unique && (*info).ii_ExclusionOps.is_null() && checked_at_once {
+                    if (*info).ii_UniqueOps.is_null() {
+                        pg_sys::BuildSpeculativeIndexInfo(index, info);
+                    }
+                    unique.push((*index).rd_id);
+                }
+            }
+            let keys = [pg_sys::RelationGetReplicaIndex(self.table), compat::primary_key(self.table)];
+            unique.sort_by_key(|oid| keys.iter().position(|key| key == oid).unwrap_or(keys.len()));
+            unique
+        }
+    }
+
+    /// Locks the found row. False if another transaction changed it first.
+    pub unsafe fn lock_found(&self) -> bool {
+        // SAFETY: see the module; a row was found.
+        unsafe {
+            let (mut place, mut failure) = ((*self.found).tts_tid, pg_sys::TM_FailureData::default());
+            let (mode, wait) = (pg_sys::LockTupleMode::LockTupleExclusive, pg_sys::LockWaitPolicy::LockWaitBlock);
+            let command = self.command_that_sees_found();
+            let snapshot = pg_sys::GetActiveSnapshot();
+            let result = pg_sys::table_tuple_lock(
+                self.table,
+                &mut place,
+                snapshot,
+                self.found,
+                command,
+                mode,
+                wait,
+                0,
+                &mut failure,
+            );
+            succeeded(result)
+        }
+    }
+
+    /// Starts a new command only if this one wrote the found row. Each pair of commands that insert and change a row
+    /// costs memory until the transaction ends, so a new command for every change would make it grow without bound.
+    #[inline]
+    unsafe fn command_that_sees_found(&self) -> pg_sys::CommandId {
+        // SAFETY: see the module. A heap's slot that holds a row holds a heap tuple.
+        unsafe {
+            let command = pg_sys::GetCurrentCommandId(true);
+            if self.is_heap {
+                let header = (*(*self.found.cast::<pg_sys::HeapTupleTableSlot>()).tuple).t_data;
+                let (xmin, committed) = ((*header).t_choice.t_heap.t_xmin, pg_sys::HEAP_XMIN_COMMITTED as u16);
+                let ours =
+                    (*header).t_infomask & committed == 0 && sys::infallible::TransactionIdIsCurrentTransactionId(xmin);
+                if !ours || sys::infallible::HeapTupleHeaderGetCmin(header) < command {
+                    return command;
+                }
+            }
+            pg_sys::CommandCounterIncrement();
+            pg_sys::GetCurrentCommandId(true)
+        }
+    }
+
+    unsafe fn recheck(&mut self) -> *mut pg_sys::EPQState {
+        // SAFETY: see the module.
+        unsafe {
+            if self.recheck.is_null() {
+                let _lasting = memory::Switched::to((*self.estate).es_query_cxt);
+                self.recheck = memory::zeroed();
+                compat::init_recheck(self.recheck, self.estate);
+            }
+            (*self.estate).es_output_cid = pg_sys::GetCurrentCommandId(true);
+            self.recheck
+        }
+    }
+
+    /// Replaces the found row with the staged one. False if another transaction changed it first.
+    ///
+    /// The server's helper needs the row locked beforehand, which costs a WAL record. `direct` takes the helper's steps
+    /// without that lock, which only a BEFORE trigger needs.
+    pub unsafe fn update(&mut self, direct: bool, placed: bool) -> bool {
+        // SAFETY: see the module; a row was found and another is staged.
+        unsafe {
+            if !direct || self.triggers().is_some_and(|triggers| triggers.trig_update_before_row) {
+                // Locking stores the row anew, and the staged one may point into the old copy.
+                pg_sys::ExecMaterializeSlot(self.new);
+                if !self.lock_found() {
+                    return false;
+                }
+                let recheck = self.recheck();
+                (*recheck).origslot = self.new;
+                pg_sys::ExecSimpleRelationUpdate(self.target, self.estate, recheck, self.found, self.new);
+                return true;
+            }
+            pg_sys::CheckCmdReplicaIdentity(self.table, CmdType::CMD_UPDATE);
+            self.check(CmdType::CMD_UPDATE, placed);
+            let (mut old, command) = ((*self.found).tts_tid, self.command_that_sees_found());
+            let snapshot = (*self.estate).es_snapshot;
+            let (result, reindex) = compat::update_tuple(self.table, &mut old, self.new, command, snapshot);
+            if !succeeded(result) {
+                return false;
+            }
+            let mut deferred = null_mut();
+            if reindex != Reindex::None && (*self.target).ri_NumIndices > 0 {
+                deferred = self.entries.add(self.new, Some(reindex));
+            }
+            if self.triggers().is_some() {
+                (*self.estate).es_output_cid = command;
+                compat::after_update(self.estate, self.target, &mut old, self.new, deferred);
+            }
+            true
+        }
+    }
+
+    /// Deletes the found row. False if another transaction changed it first. `direct` is as for `update`.
+    pub unsafe fn delete(&mut self, direct: bool) -> bool {
+        // SAFETY: see the module; a row was found.
+        unsafe {
+            if !direct || self.triggers().is_some_and(|triggers| triggers.trig_delete_before_row) {
+                if !self.lock_found() {
+                    return false;
+                }
+                let recheck = self.recheck();
+                (*recheck).origslot = self.found;
+                pg_sys::ExecSimpleRelationDelete(self.target, self.estate, recheck, self.found);
+                return true;
+            }
+            pg_sys::CheckCmdReplicaIdentity(self.table, CmdType::CMD_DELETE);
+            let (mut old, command) = ((*self.found).tts_tid, self.command_that_sees_found());
+            let (snapshot, failure) = ((*self.estate).es_snapshot, &mut pg_sys::TM_FailureData::default());
+            let result =
+                pg_sys::table_tuple_delete(self.table, &mut old, command, snapshot, null_mut(), true, failure, false);
+            if succeeded(result) && self.triggers().is_some() {
+                (*self.estate).es_output_cid = command;
+                compat::after_delete(self.estate, self.target, &mut old);
+            }
+            succeeded(result)
+        }
+    }
+}
+
+/// # Safety
+/// `slot` must hold a row whose attributes up to `index` have been extracted.
+#[inline]
+pub unsafe fn value_of(slot: *mut TupleTableSlot, index: usize) -> Value {
+    // SAFETY: by the caller's promise.
+    unsafe { (!*(*slot).tts_isnull.add(index)).then(|| *(*slot).tts_values.add(index)) }
+}
+
+/// Looks up the functions of the triggers that fire, so that their caches go in the current context. The server would do
+/// it at a trigger's first call, in memory that lasts for only that change.
+unsafe fn prepare_triggers(target: *mut ResultRelInfo) {
+    // SAFETY: the caller has just initialized `target`, which has a place for each trigger's function.
+    unsafe {
+        let Some(all) = (*target).ri_TrigDesc.as_ref() else { return };
+        let triggers = memory::slice(all.triggers, all.numtriggers).iter().enumerate();
+        let mut firing = triggers.filter(|(_, trigger)| rel_info::fires(trigger)).peekable();
+        if firing.peek().is_none() {
+            (*target).ri_TrigDesc = null_mut();
+        }
+        firing.for_each(|(place, trigger)| pg_sys::fmgr_info(trigger.tgfoid, (*target).ri_TrigFunctions.add(place)));
+    }
+}
+
+fn succeeded(result: TM_Result::Type) -> bool {
+    match result {
+        TM_Result::TM_Ok => true,
+        TM_Result::TM_Updated | TM_Result::TM_Deleted => false,
+        other => pgrx::error!("unexpected status {other} from the table's access method"),
+    }
+}
+
+unsafe fn attribute_named(table: Relation, column: &super::Column) -> usize {
+    let name = text::to_server(&column.name);
+    // SAFETY: the caller has `table` open.
+    unsafe {
+        let row_type = (*table).rd_att;
+        let count = (*row_type).natts as usize;
+        // Partitions are mostly laid out like their parent, so the search starts at the parent's attribute.
+        let mut candidates = (0..count).map(|step| (column.index + step) % count);
+        let found = candidates.find(|&index| {
+            let attribute = compat::attribute(row_type, index);
+            let same_name = std::ffi::CStr::from_ptr(attribute.attname.data.as_ptr()).to_bytes() == &*name;
+            same_name && attribute.atttypid == column.type_oid
+        });
+        found.expect("a partition has every column of its parent")
+    }
+}

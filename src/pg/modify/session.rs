@@ -1,0 +1,326 @@
+//! An open writer's life in a transaction. This is what makes the executor safe to use.
+//!
+//! A session builds an executor at each level of the transaction where it is used, and the executor ends with that
+//! level: closed if the level is released, dropped untouched if it aborts. So no executor outlives what it points to,
+//! whatever becomes of the writer.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use pgrx::PgSqlErrorCode::ERRCODE_INVALID_TRANSACTION_STATE;
+use pgrx::pg_sys::{Oid, SubTransactionId};
+
+use super::bulk::Source;
+use super::cells::Cells;
+use super::descriptor::Descriptor;
+use super::executor::{self, Executor, Locator, Modification, Options, Outcome, Privilege, Step};
+use super::rel_info::{Facts, Traits};
+use super::stored::{Authorship, StoredRow};
+use crate::error::{Error, Report, Result};
+use crate::pg::events::{self, Event, Listener};
+use crate::pg::sys::infallible;
+use crate::pg::transaction;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Status {
+    Open,
+    /// The writer is gone, but an executor could not be closed then.
+    Dropped,
+    Expired,
+}
+
+struct Shared {
+    name: String,
+    table: Oid,
+    opened_at: SubTransactionId,
+    status: Cell<Status>,
+    /// Set for the length of a call. If it stays set, the call raised an error at that level.
+    working_at: Cell<Option<SubTransactionId>>,
+    /// From the outermost level to the innermost.
+    executors: RefCell<Vec<Executor>>,
+}
+
+thread_local! {
+    static OPEN: RefCell<Vec<Rc<Shared>>> = RefCell::default();
+    /// The tables that calls further up the stack are writing.
+    static BUSY: RefCell<Vec<Oid>> = RefCell::default();
+}
+
+struct Busy;
+
+impl Busy {
+    #[inline]
+    fn mark(shared: &Shared) -> Result<Busy> {
+        BUSY.with_borrow_mut(|busy| {
+            if busy.contains(&shared.table) {
+                return Err(Error::WriterBusy { table: shared.name.clone() });
+            }
+            busy.push(shared.table);
+            Ok(Busy)
+        })
+    }
+}
+
+impl Drop for Busy {
+    #[inline]
+    fn drop(&mut self) {
+        BUSY.with_borrow_mut(Vec::pop);
+    }
+}
+
+pub struct Session {
+    shared: Rc<Shared>,
+    facts: Rc<Facts>,
+    options: Options,
+}
+
+impl Session {
+    pub fn open(table: Oid, options: Options) -> Result<Session> {
+        transaction::require_writable("open a writer")?;
+        events::listen(Listener::Writers, on_event);
+        // SAFETY: there is a transaction, and the executor is registered, or closed, before anything can end it.
+        let executor = unsafe { Executor::open(table, &options)? };
+        let facts = executor.facts.clone();
+        let shared = Rc::new(Shared {
+            name: facts.descriptor.name().to_owned(),
+            table,
+            opened_at: executor.level,
+            status: Cell::new(Status::Open),
+            working_at: Cell::new(None),
+            executors: RefCell::new(vec![executor]),
+        });
+        OPEN.with_borrow_mut(|open| open.push(shared.clone()));
+        let mut session = Session { shared, facts, options };
+        session.step((0, ""), &[], |_| Ok(()))?;
+        Ok(session)
+    }
+
+    pub fn descriptor(&self) -> &Descriptor {
+        &self.facts.descriptor
+    }
+
+    pub fn traits(&self) -> &Traits {
+        &self.facts.traits
+    }
+
+    /// Runs `work` on this level's executor. With `loading`, one that has put off its indexes stays as it is.
+    #[inline]
+    fn with_executor<T>(&mut self, loading: bool, work: impl FnOnce(&mut Executor) -> Result<T>) -> Result<T> {
+        let shared = &*self.shared;
+        let table = || shared.name.clone();
+        if shared.status.get() != Status::Open {
+            return Err(Error::WriterExpired { table: table() });
+        }
+        if shared.working_at.get().is_some() {
+            return Err(Error::WriterFailed { table: table() });
+        }
+        // SAFETY: these read globals, and a session cannot leave the main thread.
+        let (writable, level) = unsafe {
+            let writable =
+                infallible::IsTransactionState() && !pgrx::pg_sys::XactReadOnly && !infallible::IsInParallelMode();
+            (writable, infallible::GetCurrentSubTransactionId())
+        };
+        if !writable {
+            transaction::require_writable("write a row")?;
+        }
+        let _busy = Busy::mark(shared)?;
+        let mut executors = shared.executors.borrow_mut();
+        if executors.last().is_some_and(|outer| outer.level != level && outer.has_unfinished_work()) {
+            return Err(Error::RowsQueued { table: table() });
+        }
+        shared.working_at.set(Some(level));
+        let is_stale = |executor: &mut Executor| {
+            executor.level == level && if executor.defers_indexes { !loading } else { !executor.facts.is_current() }
+        };
+        // SAFETY: executors of levels that have ended are gone, so one of the current level is alive.
+        let result = (|| unsafe {
+            if let Some(stale) = executors.pop_if(is_stale) {
+                stale.close();
+            }
+            if executors.last().is_none_or(|executor| executor.level != level) {
+                let executor = Executor::open(shared.table, &self.options)?;
+                self.facts = executor.facts.clone();
+                executors.push(executor);
+            }
+            work(executors.last_mut().expect("one was just made"))
+        })();
+        shared.working_at.set(None);
+        result
+    }
+
+    /// One change, for rows made from `descriptors`.
+    #[inline]
+    fn step<T>(
+        &mut self,
+        needs: Privilege,
+        descriptors: &[&Descriptor],
+        work: impl FnOnce(&mut Step) -> Result<T>,
+    ) -> Result<T> {
+        self.with_executor(needs == executor::INSERT, |executor| {
+            if descriptors.iter().any(|&descriptor| *descriptor != executor.facts.descriptor) {
+                return Err(Error::WrongDescriptor { table: executor.facts.descriptor.name().to_owned() });
+            }
+            // SAFETY: `with_executor` passes an executor of the current level.
+            unsafe { executor.step(needs, work) }
+        })
+    }
+
+    pub fn set_key(&mut self, key: &[usize]) -> Result<()> {
+        self.options.key = Some(key.to_vec());
+        self.with_executor(false, |_| Ok(()))?;
+        // SAFETY: an executor's level is alive for as long as it is in the list.
+        self.shared.executors.borrow_mut().iter_mut().for_each(|executor| unsafe { executor.set_key(Some(key)) });
+        Ok(())
+    }
+
+    #[inline]
+    pub fn insert(&mut self, descriptor: &Descriptor, cells: &Cells, may_queue: bool) -> Result<()> {
+        self.step(executor::INSERT, &[descriptor], |step| step.insert(cells, may_queue))
+    }
+
+    #[inline]
+    pub fn modify(
+        &mut self,
+        descriptors: &[&Descriptor],
+        locator: Locator,
+        modification: Modification,
+        condition: Option<&mut dyn FnMut(&Authorship) -> bool>,
+    ) -> Result<Outcome> {
+        let needs = if matches!(modification, Modification::Delete) { executor::DELETE } else { executor::UPDATE };
+        self.step(needs, descriptors, |step| step.modify(locator, modification, condition))
+    }
+
+    pub fn find(&mut self, descriptor: &Descriptor, key: &Cells) -> Result<Option<StoredRow>> {
+        self.step(executor::SELECT, &[descriptor], |step| step.find(key))
+    }
+
+    pub fn conflicts(
+        &mut self,
+        descriptor: &Descriptor,
+        cells: &Cells,
+        old: Option<&StoredRow>,
+    ) -> Result<Vec<StoredRow>> {
+        self.step(executor::SELECT, &[descriptor], |step| step.conflicts(cells, old))
+    }
+
+    pub fn json(&mut self, descriptor: &Descriptor, cells: &Cells) -> Result<String> {
+        self.step((0, ""), &[descriptor], |step| Ok(step.json(cells)))
+    }
+
+    pub fn delete_all(&mut self) -> Result<u64> {
+        self.step(executor::DELETE, &[], |step| step.delete_all())
+    }
+
+    pub fn is_empty(&mut self) -> Result<bool> {
+        self.step(executor::SELECT, &[], |step| step.is_empty())
+    }
+
+    pub fn defer_indexes(&mut self) -> Result<bool> {
+        self.step(executor::INSERT, &[], |step| step.defer_indexes())
+    }
+
+    pub fn copy_from(&mut self, columns: &[usize], source: Source) -> Result<u64> {
+        self.step(executor::INSERT, &[], |step| step.copy_from(columns, source))
+    }
+
+    pub fn batch_index_entries(&mut self) {
+        if self.options.shortcuts {
+            self.options.batches_entries = true;
+            self.shared.executors.borrow_mut().iter_mut().for_each(Executor::batch_index_entries);
+        }
+    }
+
+    /// Returns whether some index entries still wait.
+    pub fn flush(&mut self, entries: usize) -> Result<bool> {
+        self.with_executor(false, |executor| {
+            // SAFETY: `with_executor` passes an executor of the current level.
+            unsafe {
+                executor.flush(entries);
+                pgrx::pg_sys::CommandCounterIncrement();
+            }
+            Ok(executor.has_waiting())
+        })
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        let shared = &self.shared;
+        if shared.status.get() != Status::Open {
+            return;
+        }
+        shared.status.set(Status::Dropped);
+        // While unwinding, the rollback that follows cleans up. At exit, Rust's thread-locals may be gone.
+        let can_close = !std::thread::panicking() && OPEN.try_with(|_| ()).is_ok() && transaction::is_active();
+        if can_close && shared.working_at.get().is_none() {
+            shared.close_from(transaction::current_level());
+            if shared.executors.borrow().is_empty() {
+                // Writers mostly close in the reverse order of their opening.
+                OPEN.with_borrow_mut(|open| {
+                    open.iter().rposition(|other| Rc::ptr_eq(other, shared)).map(|at| open.remove(at))
+                });
+            }
+        }
+    }
+}
+
+impl Shared {
+    /// `level` must be the current one.
+    fn close_from(&self, level: SubTransactionId) {
+        // A writer that is in the middle of a call belongs to an outer level, and has nothing to close here.
+        let Ok(mut executors) = self.executors.try_borrow_mut() else { return };
+        if let Some(executor) = executors.pop_if(|executor| executor.level >= level) {
+            self.working_at.set(Some(level));
+            // SAFETY: inner levels have closed their own, so this executor belongs to the current level.
+            unsafe { executor.close() };
+            self.working_at.set(None);
+        }
+    }
+
+    fn refuse_to_commit(&self, problem: &str) -> Result<()> {
+        let message = format!("cannot commit while the writer for table \"{}\" {problem}", self.name);
+        let hint = "Drop each writer before its transaction ends, and catch errors only with a subtransaction.";
+        Err(Report::new(ERRCODE_INVALID_TRANSACTION_STATE, message).hint(hint).into())
+    }
+}
+
+fn on_event(event: Event) -> Result<()> {
+    let Ok(open) = OPEN.try_with(|open| open.borrow().clone()) else { return Ok(()) };
+    for shared in &open {
+        let failed_from = |level| shared.working_at.get().is_some_and(|at| at >= level);
+        match event {
+            Event::BeforeCommit | Event::BeforePrepare if shared.status.get() == Status::Open => {
+                return shared.refuse_to_commit("is open");
+            }
+            Event::BeforeCommit | Event::BeforePrepare if failed_from(0) => {
+                return shared.refuse_to_commit("has failed");
+            }
+            Event::BeforeCommit | Event::BeforePrepare => shared.close_from(0),
+            Event::BeforeRelease(level) if failed_from(level) => return shared.refuse_to_commit("has failed"),
+            Event::BeforeRelease(level) => shared.close_from(level),
+            Event::Committed | Event::Aborted => forget_from(shared, 0),
+            Event::RolledBack(level) => forget_from(shared, level),
+        }
+    }
+    let is_over = |shared: &Rc<Shared>| match shared.status.get() {
+        Status::Open => false,
+        Status::Dropped => {
+            shared.working_at.get().is_none() && shared.executors.try_borrow().is_ok_and(|e| e.is_empty())
+        }
+        Status::Expired => true,
+    };
+    OPEN.with_borrow_mut(|open| open.retain(|shared| !is_over(shared)));
+    Ok(())
+}
+
+fn forget_from(shared: &Shared, level: SubTransactionId) {
+    if shared.opened_at >= level {
+        shared.status.set(Status::Expired);
+    }
+    if shared.working_at.get().is_some_and(|at| at >= level) {
+        shared.working_at.set(None);
+    }
+    if let Ok(mut executors) = shared.executors.try_borrow_mut() {
+        executors.retain(|executor| executor.level < level);
+    }
+}

@@ -1,0 +1,125 @@
+//! A copy of a row that was found, and who wrote it.
+
+use std::ffi::{CStr, c_char};
+
+use pgrx::datum::TimestampWithTimeZone;
+use pgrx::pg_sys::{self, Datum, Oid, RepOriginId, TransactionId, TupleTableSlot};
+
+use super::cells::Cells;
+use super::descriptor::Descriptor;
+use super::tid_cache::Place;
+use super::result_rel::{Leaf, value_of};
+use super::tuple_search;
+use crate::cell::Cell;
+use crate::pg::{memory, text};
+
+/// Types whose binary form is exact and simple. A found row holds all others as text.
+const KEPT_IN_BINARY: [Oid; 12] = [
+    pg_sys::BOOLOID,
+    pg_sys::INT2OID,
+    pg_sys::INT4OID,
+    pg_sys::INT8OID,
+    pg_sys::FLOAT4OID,
+    pg_sys::FLOAT8OID,
+    pg_sys::BYTEAOID,
+    pg_sys::UUIDOID,
+    pg_sys::DATEOID,
+    pg_sys::TIMESTAMPOID,
+    pg_sys::TIMESTAMPTZOID,
+    pg_sys::PG_LSNOID,
+];
+
+/// Which transaction wrote a row, and where that transaction came from.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Authorship {
+    /// The transaction that wrote this version of the row.
+    pub xmin: TransactionId,
+    /// The id of the origin under which it committed. `None` for a local write, and whenever `commit_time` is `None`.
+    pub commit_origin: Option<RepOriginId>,
+    /// When it committed; for a replicated write, at its source. `None` if `track_commit_timestamp` is off, if the
+    /// transaction is the present one, or if it is too old to be on record.
+    pub commit_time: Option<TimestampWithTimeZone>,
+}
+
+impl Authorship {
+    /// # Safety
+    /// `slot` must hold a row that was read from a table.
+    pub(super) unsafe fn of(slot: *mut TupleTableSlot) -> Self {
+        let (mut time, mut origin) = (0, 0);
+        // SAFETY: by the caller's promise. Commit times are asked for only when they are tracked.
+        unsafe {
+            let xmin = pg_sys::slot_getsysattr(slot, pg_sys::MinTransactionIdAttributeNumber, &mut false);
+            let xmin = TransactionId::from(xmin.value() as u32);
+            let known =
+                pg_sys::track_commit_timestamp && pg_sys::TransactionIdGetCommitTsData(xmin, &mut time, &mut origin);
+            Authorship {
+                xmin,
+                commit_origin: (known && origin != 0).then_some(origin),
+                commit_time: known.then(|| time.try_into().ok()).flatten(),
+            }
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct StoredRow {
+    pub descriptor: Descriptor,
+    pub cells: Cells,
+    pub authorship: Authorship,
+    pub(super) leaf: Oid,
+    pub(super) place: Place,
+}
+
+impl StoredRow {
+    /// # Safety
+    /// As for `Leaf`'s functions; a row must have been found.
+    pub(super) unsafe fn read(leaf: &Leaf, descriptor: &Descriptor) -> Self {
+        let mut cells = Cells::new(descriptor.columns().len());
+        // SAFETY: by the caller's promise; each value is of its column's type.
+        unsafe {
+            pg_sys::slot_getallattrs(leaf.found);
+            for (position, column) in descriptor.columns().iter().enumerate() {
+                let cell = match value_of(leaf.found, leaf.attributes[position]) {
+                    None => Cell::Null,
+                    Some(value) if KEPT_IN_BINARY.contains(&column.base_type_oid) => {
+                        let mut send = pg_sys::InvalidOid;
+                        pg_sys::getTypeBinaryOutputInfo(column.base_type_oid, &mut send, &mut false);
+                        Cell::Binary(memory::varlena_bytes(pg_sys::OidSendFunctionCall(send, value).into()))
+                    }
+                    Some(value) => Cell::Text(CStr::from_ptr(text_form(column.type_oid, value)).to_bytes()),
+                };
+                cells.set(position, cell);
+            }
+            let (authorship, place) = (Authorship::of(leaf.found), tuple_search::place_of((*leaf.found).tts_tid));
+            StoredRow { descriptor: descriptor.clone(), cells, authorship, leaf: (*leaf.table).rd_id, place }
+        }
+    }
+
+    pub fn is_same_row(&self, other: &StoredRow) -> bool {
+        (self.leaf, self.place) == (other.leaf, other.place)
+    }
+
+    /// The UTF-8 of each text value, where that differs from the database's bytes.
+    pub fn converted_texts(&self) -> Vec<Option<String>> {
+        let convert = |position| match self.cells.get(position) {
+            Cell::Text(bytes) => match text::from_server(bytes) {
+                std::borrow::Cow::Owned(converted) => Some(converted),
+                std::borrow::Cow::Borrowed(_) => None,
+            },
+            _ => None,
+        };
+        (0..self.descriptor.columns().len()).map(convert).collect()
+    }
+}
+
+/// # Safety
+/// `value` must be of this type, and there must be a transaction.
+pub(in crate::pg) unsafe fn text_form(type_oid: Oid, value: Datum) -> *mut c_char {
+    let mut output = pg_sys::InvalidOid;
+    // SAFETY: by the caller's promise.
+    unsafe {
+        pg_sys::getTypeOutputInfo(type_oid, &mut output, &mut false);
+        pg_sys::OidOutputFunctionCall(output, value)
+    }
+}

@@ -1,0 +1,4 @@
+//! Pairing the provider's tables and columns with ours.
+
+pub mod align;
+pub mod remote;
