@@ -5,7 +5,7 @@ use crate::error::{Result, failure};
 use crate::pg::backend::entry::worker_functions;
 use crate::pg::backend::hooks::{self, Dropping};
 use crate::pg::backend::server;
-use crate::worker::{apply, tablesync, launcher};
+use crate::worker::{apply, launcher, tablesync};
 use crate::{settings, shmem};
 
 #[allow(unsafe_code, missing_docs, clippy::undocumented_unsafe_blocks, reason = "what pgrx's macros make")]

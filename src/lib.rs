@@ -61,9 +61,15 @@ mod writer;
 #[cfg(feature = "extension")]
 mod api;
 #[cfg(feature = "extension")]
+mod apply;
+#[cfg(feature = "extension")]
 mod catalog;
 #[cfg(feature = "extension")]
 mod crash_point;
+#[cfg(feature = "extension")]
+mod ddl;
+#[cfg(feature = "extension")]
+mod error_class;
 #[cfg(feature = "extension")]
 mod extension;
 #[cfg(feature = "extension")]
@@ -73,25 +79,19 @@ mod protocol;
 #[cfg(feature = "extension")]
 mod provider;
 #[cfg(feature = "extension")]
-mod quote;
-#[cfg(feature = "extension")]
-mod settings;
-#[cfg(feature = "extension")]
-mod shmem;
-#[cfg(feature = "extension")]
-mod apply;
-#[cfg(feature = "extension")]
-mod ddl;
-#[cfg(feature = "extension")]
-mod error_class;
-#[cfg(feature = "extension")]
 mod quarantine;
+#[cfg(feature = "extension")]
+mod quote;
 #[cfg(feature = "extension")]
 mod receive;
 #[cfg(feature = "extension")]
 mod relmap;
 #[cfg(feature = "extension")]
 mod sequences;
+#[cfg(feature = "extension")]
+mod settings;
+#[cfg(feature = "extension")]
+mod shmem;
 #[cfg(feature = "extension")]
 mod stream;
 #[cfg(feature = "extension")]

@@ -90,31 +90,31 @@ fn claim_for_life(word: &'static AtomicU64, then: impl FnOnce() + 'static) -> bo
 }
 
 #[derive(Clone, Copy)]
-pub struct Entry(&'static [AtomicU64]);
+pub struct SharedState(&'static [AtomicU64]);
 
-impl Entry {
-    fn all() -> impl Iterator<Item = Entry> {
-        shared_memory().get(HEADER_WORDS..).unwrap_or_default().chunks_exact(ENTRY_WORDS).map(Entry)
+impl SharedState {
+    fn all() -> impl Iterator<Item = SharedState> {
+        shared_memory().get(HEADER_WORDS..).unwrap_or_default().chunks_exact(ENTRY_WORDS).map(SharedState)
     }
 
-    pub fn in_use() -> impl Iterator<Item = Entry> {
-        Entry::all().filter(|entry| entry.id() != 0)
+    pub fn in_use() -> impl Iterator<Item = SharedState> {
+        SharedState::all().filter(|entry| entry.id() != 0)
     }
 
-    pub fn find(database: Oid, id: i64) -> Option<Entry> {
-        Entry::all().find(|entry| entry.id() == id && entry.database() == database)
+    pub fn find(database: Oid, id: i64) -> Option<SharedState> {
+        SharedState::all().find(|entry| entry.id() == id && entry.database() == database)
     }
 
     /// No worker starts for a new entry until `announce_change`.
-    pub fn find_or_add(database: Oid, id: i64, owner: Oid) -> Result<Entry> {
+    pub fn find_or_add(database: Oid, id: i64, owner: Oid) -> Result<SharedState> {
         require_preload()?;
         // Nothing under this lock can fail or wait.
         let lock = &shared_memory()[ALLOCATION_LOCK];
         while lock.swap(1, SeqCst) == 1 {
             std::thread::yield_now();
         }
-        let entry = Entry::find(database, id).or_else(|| {
-            let free = Entry::all().find(|entry| entry.id() == 0 && entry.pids().next().is_none())?;
+        let entry = SharedState::find(database, id).or_else(|| {
+            let free = SharedState::all().find(|entry| entry.id() == 0 && entry.pids().next().is_none())?;
             free.0.iter().for_each(|word| word.store(0, SeqCst));
             free.set(Field::Database, database.to_u32().into());
             free.set(Field::Owner, owner.to_u32().into());
@@ -189,16 +189,16 @@ impl Entry {
         pids.filter(|&pid| pid != 0).map(|pid| pid as Pid)
     }
 
-    pub fn copiers(self) -> impl Iterator<Item = Copier> {
+    pub fn copiers(self) -> impl Iterator<Item = SyncSlot> {
         self.copier_places().filter(|copier| copier.0[0].load(SeqCst) != 0)
     }
 
-    fn copier_places(self) -> impl Iterator<Item = Copier> {
-        self.0[Field::Copiers as usize..].chunks_exact(COPIER_WORDS).map(Copier)
+    fn copier_places(self) -> impl Iterator<Item = SyncSlot> {
+        self.0[Field::Copiers as usize..].chunks_exact(COPIER_WORDS).map(SyncSlot)
     }
 
-    /// A place to show a copy's progress. It is given up by `Copier::leave`, or at exit.
-    pub fn become_copier(self) -> Option<Copier> {
+    /// A place to show a copy's progress. It is given up by `SyncSlot::leave`, or at exit.
+    pub fn become_copier(self) -> Option<SyncSlot> {
         let pid = process::own_pid() as u64;
         let copier =
             self.copier_places().find(|copier| copier.0[0].compare_exchange(0, pid, SeqCst, SeqCst).is_ok())?;
@@ -212,9 +212,9 @@ impl Entry {
 
 /// The pid, then the table's id, the rows copied and the rows expected.
 #[derive(Clone, Copy)]
-pub struct Copier(&'static [AtomicU64]);
+pub struct SyncSlot(&'static [AtomicU64]);
 
-impl Copier {
+impl SyncSlot {
     pub fn show(self, table_id: i64, copied: u64, expected: u64) {
         self.0[1..].iter().zip([table_id as u64, copied, expected]).for_each(|(word, value)| word.store(value, SeqCst));
     }

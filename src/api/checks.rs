@@ -6,13 +6,13 @@ use serde_json::Value;
 use super::check_name;
 use crate::catalog::subscription::{self, Format, OnConflict, OnError, OriginFilter, Subscription};
 use crate::catalog::{self, held};
+use crate::ddl::publication_sync::Problems;
 use crate::error::{Result, failure};
 use crate::pg::backend::function::Call;
 use crate::pg::backend::server;
 use crate::pg::compat;
-use crate::provider::{Provider, STARTED_AT, Vitals};
-use crate::shmem::{Entry, Field};
-use crate::ddl::publication_sync::Problems;
+use crate::provider::{Provider, ProviderStatus, STARTED_AT};
+use crate::shmem::{Field, SharedState};
 use crate::worker::slot;
 
 /// An option that is one of a few words. `present` is kept for NULL, and without one NULL is an error.
@@ -141,7 +141,7 @@ pub fn check_capacity(enabled: bool, problems: &mut Problems) -> Result<()> {
         problems.add(failure!(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED, hint, "no replication origin is free"));
     }
     // Subscriptions that are between two tries need their place too.
-    let waiting = Entry::in_use()
+    let waiting = SharedState::in_use()
         .filter(|entry| entry.get(Field::Changes) != entry.get(Field::IdleAt) && entry.get(Field::Pid) == 0);
     let sql = "SELECT count(*) FROM pg_stat_activity WHERE backend_type NOT IN (
                    'client backend', 'walsender', 'autovacuum launcher', 'autovacuum worker', 'archiver', 'background writer',
@@ -160,7 +160,7 @@ pub fn check_there(
     subscription: &mut Subscription,
     provider: &mut Provider,
     problems: &mut Problems,
-) -> Result<Vitals> {
+) -> Result<ProviderStatus> {
     let options = &subscription.options;
     let needs = [
         (options.two_phase, "two_phase", 15),
@@ -175,15 +175,15 @@ pub fn check_there(
             "{option} needs PostgreSQL {least} on the provider, which runs {major}"
         ));
     }
-    let vitals = provider.vitals()?;
-    let level = &vitals.wal_level;
+    let status = provider.status()?;
+    let level = &status.wal_level;
     if level != "logical" {
         let hint = "Set wal_level = logical there, and restart it.";
         problems.add(failure!(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, hint, "the provider's wal_level is {level}"));
     }
     problems.check(provider.require_publications(&subscription.publications));
     // Servers that were cloned from one another share an identifier, but not the moment of their start.
-    let theirs = (provider.system_identifier()?, vitals.database, vitals.started_at);
+    let theirs = (provider.system_identifier()?, status.database, status.started_at);
     let started_at = catalog::value(&format!("SELECT {STARTED_AT}"), &[])?;
     let ours = (server::system_identifier(), server::database().to_u32(), started_at);
     if theirs == ours {
@@ -191,13 +191,18 @@ pub fn check_there(
         problems.add(failure!(ERRCODE_INVALID_PARAMETER_VALUE, hint, "the connection leads to this very database"));
     }
     subscription.provider_wins_ties = theirs > ours;
-    Ok(vitals)
+    Ok(status)
 }
 
-pub fn check_new_slot(name: &str, provider: &mut Provider, vitals: &Vitals, problems: &mut Problems) -> Result<()> {
+pub fn check_new_slot(
+    name: &str,
+    provider: &mut Provider,
+    status: &ProviderStatus,
+    problems: &mut Problems,
+) -> Result<()> {
     if provider.slot(name)?.is_some() {
         problems.add(slot::name_is_taken(name));
-    } else if vitals.free_slots < 1 {
+    } else if status.free_slots < 1 {
         let hint = "Raise max_replication_slots there and restart it, or drop a slot that nothing uses.";
         problems.add(failure!(
             ERRCODE_CONFIGURATION_LIMIT_EXCEEDED,

@@ -8,14 +8,14 @@ use super::{owned, to_change, transaction_end};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Table};
 use crate::catalog::{self, held};
+use crate::ddl::publication_sync::{self, Problems};
 use crate::error::{Error, Result, failure};
 use crate::lsn::Lsn;
 use crate::pg::backend::function::{Call, Reply};
 use crate::pg::backend::lock::Lock;
-use crate::ddl::publication_sync::{self, Problems};
-use crate::verify::{self, Comparison, Findings};
 use crate::quarantine;
 use crate::sequences;
+use crate::verify::{self, Comparison, Findings};
 
 pub fn refresh(call: &mut Call) -> Result<Reply> {
     let subscription = to_change(call)?;

@@ -4,15 +4,15 @@ use crate::error::Result;
 use crate::lsn::Lsn;
 use crate::pg::backend::function::{Call, Reply};
 use crate::pg::backend::server;
-use crate::shmem::{Entry, Field};
+use crate::shmem::{Field, SharedState};
 
-fn entries() -> impl Iterator<Item = Entry> {
-    Entry::in_use().filter(|entry| entry.database() == server::database())
+fn entries() -> impl Iterator<Item = SharedState> {
+    SharedState::in_use().filter(|entry| entry.database() == server::database())
 }
 
 pub fn workers(_call: &mut Call) -> Result<Reply> {
     let row =
-        |entry: Entry| {
+        |entry: SharedState| {
             let known = |field| Some(entry.get(field)).filter(|&value| value != 0);
             let lag = known(Field::BehindSince).map(|since| server::now().saturating_sub(since as i64).max(0));
             let lag = lag.or(known(Field::Streaming).map(|_| 0));
@@ -35,6 +35,7 @@ pub fn workers(_call: &mut Call) -> Result<Reply> {
 }
 
 pub fn copies(_call: &mut Call) -> Result<Reply> {
-    let copies = entries().flat_map(Entry::copiers).map(|copier| copier.progress()).filter(|[table, ..]| *table != 0);
+    let copies =
+        entries().flat_map(SharedState::copiers).map(|copier| copier.progress()).filter(|[table, ..]| *table != 0);
     Ok(Reply::Rows(copies.map(|progress| progress.map(|number| Some(number.to_string())).to_vec()).collect()))
 }

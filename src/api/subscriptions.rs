@@ -9,6 +9,7 @@ use crate::catalog::subscription::{SlotState, Subscription};
 use crate::catalog::tables::{self, Table, TableState};
 use crate::catalog::{self, held};
 use crate::crash_point;
+use crate::ddl::publication_sync::{self, Problems};
 use crate::error::{Error, Report, Result, failure};
 use crate::origin::ReplicationOrigin;
 use crate::pg::backend::connection::check_connection_string;
@@ -16,8 +17,7 @@ use crate::pg::backend::function::{Call, Reply};
 use crate::pg::backend::server;
 use crate::pg::{report, user};
 use crate::provider::{Provider, usual_patience};
-use crate::shmem::{self, Entry, Field};
-use crate::ddl::publication_sync::{self, Problems};
+use crate::shmem::{self, Field, SharedState};
 
 pub fn connect(subscription: &Subscription) -> Result<Provider> {
     Provider::connect(subscription, Some("check"), usual_patience())
@@ -60,9 +60,9 @@ pub fn create(call: &mut Call) -> Result<Reply> {
     checks::check_here(&subscription, &mut problems)?;
     checks::check_capacity(subscription.enabled, &mut problems)?;
     if let Some(mut provider) = problems.check(connect(&subscription)) {
-        let vitals = checks::check_there(&mut subscription, &mut provider, &mut problems)?;
+        let status = checks::check_there(&mut subscription, &mut provider, &mut problems)?;
         match create_slot {
-            true => checks::check_new_slot(&subscription.slot_name, &mut provider, &vitals, &mut problems)?,
+            true => checks::check_new_slot(&subscription.slot_name, &mut provider, &status, &mut problems)?,
             false => checks::check_given_slot(&mut subscription, &mut provider, &mut problems)?,
         }
         publication_sync::refresh(&subscription, &mut provider, copy_data, &mut problems)?;
@@ -206,7 +206,7 @@ fn drop_slot_at_commit(subscription: &Subscription) -> Result<()> {
 fn warn_of_prepared(subscription: &Subscription) -> Result<()> {
     for gid in subscription.prepared()? {
         let hint = "It holds its locks until you run COMMIT PREPARED or ROLLBACK PREPARED.";
-        report::tell(
+        report::ereport(
             PgLogLevel::WARNING,
             failure!(ERRCODE_WARNING, hint, "prepared transaction \"{gid}\" is left behind"),
         );
@@ -235,7 +235,7 @@ pub fn drop(call: &mut Call) -> Result<Reply> {
                 hint,
                 "replication slot \"{slot}\" stays, since the subscription was made elsewhere"
             );
-            report::tell(PgLogLevel::NOTICE, notice);
+            report::ereport(PgLogLevel::NOTICE, notice);
         }
     }
     warn_of_prepared(&subscription)?;
@@ -258,10 +258,10 @@ pub fn restart(call: &mut Call) -> Result<Reply> {
         ..before.clone()
     };
     let (mut provider, mut problems) = (connect(&after)?, Problems::default());
-    let vitals = checks::check_there(&mut after, &mut provider, &mut problems)?;
+    let status = checks::check_there(&mut after, &mut provider, &mut problems)?;
     let owns_slot = before.origin()?.is_some() && before.slot_state != SlotState::Wanted;
     if !owns_slot || after.slot_name != before.slot_name {
-        checks::check_new_slot(&after.slot_name, &mut provider, &vitals, &mut problems)?;
+        checks::check_new_slot(&after.slot_name, &mut provider, &status, &mut problems)?;
     }
     if owns_slot {
         drop_slot_at_commit(&before)?;
@@ -284,7 +284,7 @@ pub fn restart(call: &mut Call) -> Result<Reply> {
     ReplicationOrigin::find_or_create(&after.origin_name())?;
     transaction_end::register(&after)?;
     for field in [Field::Applied, Field::Received, Field::ProviderLsn] {
-        Entry::find(server::database(), after.id).inspect(|entry| entry.set(field, 0));
+        SharedState::find(server::database(), after.id).inspect(|entry| entry.set(field, 0));
     }
     Ok(Reply::Nothing)
 }

@@ -11,13 +11,13 @@ use super::{checks, transaction_end};
 use crate::catalog::subscription::{Format, OnConflict, OnError, Options, OriginFilter, SlotState, Subscription, word};
 use crate::catalog::tables::{self, TableState};
 use crate::catalog::{self, held, run_as_user};
+use crate::ddl::publication_sync::{self, Problems};
 use crate::error::{Error, Result, failure};
 use crate::origin::ReplicationOrigin;
 use crate::pg::backend::function::{Call, Reply};
 use crate::pg::user::{self, LocalSettings};
 use crate::pg::{compat, modify};
 use crate::quote::{self, identifier, literal};
-use crate::ddl::publication_sync::{self, Problems};
 use crate::{crash_point, shmem};
 
 const THIS_ONE: &str = "FROM pg_subscription AS s
@@ -130,7 +130,7 @@ pub fn adopt(call: &mut Call) -> Result<Reply> {
         let local = modify::find_by_name(&remote.schema, &remote.name).ok();
         if followed.iter().any(|(oid, _)| local == Some((*oid).into())) {
             problems
-                .check(publication_sync::admit(&subscription, &remote, false))
+                .check(publication_sync::validate_table(&subscription, &remote, false))
                 .map_or(Ok(()), |table| table.insert(subscription.id))?;
         }
     }

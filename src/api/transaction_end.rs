@@ -11,7 +11,7 @@ use crate::pg::backend::lock::Lock;
 use crate::pg::backend::{process, server};
 use crate::pg::events::{self, Event, Listener};
 use crate::pg::transaction;
-use crate::shmem::{Entry, Field};
+use crate::shmem::{Field, SharedState};
 
 enum Task {
     /// Have the subscription's worker look at the catalog, however the transaction ends.
@@ -32,8 +32,8 @@ fn add(task: Task) {
     TASKS.with_borrow_mut(|tasks| tasks.push((transaction::current_level(), task)));
 }
 
-fn entry(id: i64) -> Option<Entry> {
-    Entry::find(server::database(), id)
+fn entry(id: i64) -> Option<SharedState> {
+    SharedState::find(server::database(), id)
 }
 
 pub fn announce(subscription: &Subscription) {
@@ -43,7 +43,7 @@ pub fn announce(subscription: &Subscription) {
 /// Makes room for a subscription in shared memory. Its worker starts after the commit.
 pub fn register(subscription: &Subscription) -> Result<()> {
     if entry(subscription.id).is_none() {
-        Entry::find_or_add(server::database(), subscription.id, subscription.owner())?;
+        SharedState::find_or_add(server::database(), subscription.id, subscription.owner())?;
         add(Task::Created(subscription.id));
     }
     let (id, owner) = (subscription.id, subscription.owner_oid);
@@ -71,7 +71,7 @@ pub fn has_changed(id: i64) -> bool {
 /// Returns when none of the subscription's processes runs. None starts until the transaction ends.
 pub fn stop_workers(subscription: &Subscription) {
     while !Lock::Run(subscription.id).try_take() {
-        entry(subscription.id).into_iter().flat_map(Entry::pids).for_each(process::terminate);
+        entry(subscription.id).into_iter().flat_map(SharedState::pids).for_each(process::terminate);
         process::wait(Duration::from_millis(5), None);
     }
 }

@@ -6,13 +6,13 @@ use super::{duration, named, transaction_end};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::{self, held, tables};
 use crate::error::{Error, Report, Result, failure};
+use crate::error_class::{self, Kind};
 use crate::lsn::Lsn;
 use crate::pg::backend::function::{Call, Reply};
 use crate::pg::backend::spi::{self, Plan};
 use crate::pg::backend::{process, server};
 use crate::provider::{Provider, usual_patience};
-use crate::shmem::{self, Entry, Field};
-use crate::error_class::{self, Kind};
+use crate::shmem::{self, Field, SharedState};
 
 pub struct Wait<'a> {
     subscription: &'a Subscription,
@@ -35,8 +35,8 @@ impl<'a> Wait<'a> {
         Ok(Wait { subscription, timeout, allow_quarantined })
     }
 
-    fn entry(&self) -> Option<Entry> {
-        Entry::find(server::database(), self.subscription.id)
+    fn entry(&self) -> Option<SharedState> {
+        SharedState::find(server::database(), self.subscription.id)
     }
 
     /// Polls `done`, often at first. A subscription that is disabled will not get there, so that is an error at once.

@@ -10,11 +10,9 @@ use rustc_hash::FxHashMap;
 
 use crate::apply::backlog::Backlogs;
 use crate::apply::conflict::Resolver;
-use crate::relmap::remote::{Disposal, Layout, Layouts, Subscribed, disposal};
-use crate::apply::table_batches::Postponed;
-use crate::relmap::align;
-use crate::apply::target::{self, Manner, Mapping, Nature, Target};
-use crate::catalog::errors::Trouble;
+use crate::apply::table_batches::TableBatches;
+use crate::apply::target::{self, ApplyMode, AttrMap, RelMapEntry, UserCode};
+use crate::catalog::errors::ErrorReport;
 use crate::catalog::subscription::{OnConflict, Options, Subscription};
 use crate::catalog::tables::{Table, TableState};
 use crate::error::{Error, Result, failure};
@@ -22,8 +20,10 @@ use crate::inbox::log as inbox;
 use crate::lsn::Lsn;
 use crate::pg::backend::{process, server};
 use crate::pg::transaction;
-use crate::protocol::pgoutput::{Change, Message, RelationId, RelationIds, RowChange, Source};
-use crate::shmem::{Entry, Field};
+use crate::protocol::pgoutput::{Change, Message, RelationId, RelationIds, RowChange, SourceXact};
+use crate::relmap::align;
+use crate::relmap::remote::{Disposal, RemoteRelation, RemoteRelations, Subscribed, disposal};
+use crate::shmem::{Field, SharedState};
 use crate::writer::RelationWriter;
 use crate::{catalog, settings};
 
@@ -52,14 +52,14 @@ pub struct Applier {
     options: Options,
     log_change: Oid,
     pub tables: Subscribed,
-    pub layouts: Layouts,
-    targets: FxHashMap<RelationId, Target>,
+    pub layouts: RemoteRelations,
+    targets: FxHashMap<RelationId, RelMapEntry>,
     open: Vec<RelationId>,
-    postponed: Postponed,
+    postponed: TableBatches,
     backlogs: Backlogs,
     resolver: Resolver,
-    source: Source,
-    manner: Manner,
+    source: SourceXact,
+    manner: ApplyMode,
     /// Whether a logical slot could see this local transaction, once that has been asked.
     decoded: Option<bool>,
     counts: Counts,
@@ -83,14 +83,14 @@ impl Applier {
             options: subscription.options.clone(),
             log_change: catalog::value::<u32>("SELECT 'inflow.log_change'::regproc::oid::int8", &[])?.into(),
             tables: Subscribed::new(tables),
-            layouts: Layouts::default(),
+            layouts: RemoteRelations::default(),
             targets: FxHashMap::default(),
             open: Vec::new(),
-            postponed: Postponed::default(),
+            postponed: TableBatches::default(),
             backlogs: Backlogs::default(),
             resolver: Resolver::new(subscription, origin),
-            source: Source::default(),
-            manner: Manner { queues: false, wary: false, checks_authors: server::tracks_commit_times() },
+            source: SourceXact::default(),
+            manner: ApplyMode { queues: false, wary: false, checks_authors: server::tracks_commit_times() },
             decoded: None,
             counts: Counts::default(),
             current: None,
@@ -120,12 +120,12 @@ impl Applier {
     }
 
     #[inline]
-    pub fn begin(&mut self, source: Source) {
+    pub fn begin(&mut self, source: SourceXact) {
         (self.source, self.resolver.source) = (source, Some(source));
         self.counts.transactions += 1;
     }
 
-    pub fn source(&self) -> Source {
+    pub fn source(&self) -> SourceXact {
         self.source
     }
 
@@ -166,10 +166,10 @@ impl Applier {
         self.current = Some(id);
         let target = self.targets.get_mut(&id).expect("it is open");
         let open = target.open.as_ref().expect("it is open");
-        if open.nature == Nature::RunsCode {
+        if open.nature == UserCode::RunsCode {
             process::begin_statement();
         } else if open.folds.is_none() && matches!(change, RowChange::Update { old: None, .. }) {
-            let Manner { queues, wary, checks_authors } = self.manner;
+            let ApplyMode { queues, wary, checks_authors } = self.manner;
             let folds = queues && !wary && !checks_authors && target.could_fold();
             let folds = folds && !*self.decoded.get_or_insert_with(server::may_be_decoded);
             target.open.as_mut().expect("it is open").folds = Some(folds);
@@ -197,13 +197,13 @@ impl Applier {
             {
                 return Err(self.ask(Request::SchemaCheck, &layout));
             }
-            self.targets.insert(id, Target::new(layout, table));
+            self.targets.insert(id, RelMapEntry::new(layout, table));
         }
         let table = self.targets[&id].table.as_ref();
         Ok(table.map(|table| (table.clone(), disposal(table.state, table.copied_at_lsn, self.source.lsn))))
     }
 
-    fn ask(&mut self, request: Request, layout: &Layout) -> Error {
+    fn ask(&mut self, request: Request, layout: &RemoteRelation) -> Error {
         self.request = Some(request);
         let hint = "If this persists, call inflow.resync_table.";
         failure!(
@@ -240,7 +240,7 @@ impl Applier {
             }
             return Ok(false);
         }
-        let runs_code = |id| self.targets[id].open.as_ref().is_some_and(|open| open.nature == Nature::RunsCode);
+        let runs_code = |id| self.targets[id].open.as_ref().is_some_and(|open| open.nature == UserCode::RunsCode);
         if self.open.len() >= MOST_OPEN_TABLES || self.open.first().is_some_and(runs_code) {
             self.close_all()?;
             self.current = Some(id);
@@ -249,25 +249,25 @@ impl Applier {
         let traits = writer.traits();
         let only_logs = traits.trigger_functions == [self.log_change] && !traits.calls_user_code && inbox::can_batch();
         let nature = if traits.is_plain() {
-            Nature::Plain
+            UserCode::Plain
         } else if only_logs {
-            Nature::Logged
+            UserCode::Logged
         } else {
-            Nature::RunsCode
+            UserCode::RunsCode
         };
         match nature {
             // Its code finds every earlier change written, and no table open. Nothing of it reaches a later transaction.
-            Nature::RunsCode => {
+            UserCode::RunsCode => {
                 self.close_all()?;
                 self.should_commit = true;
             }
-            Nature::Logged if self.manner.queues => inbox::begin_batch(),
+            UserCode::Logged if self.manner.queues => inbox::begin_batch(),
             _ => {}
         }
         self.open(id, &table, writer, nature).map(|()| true)
     }
 
-    fn open(&mut self, id: RelationId, table: &Table, mut writer: RelationWriter, nature: Nature) -> Result<()> {
+    fn open(&mut self, id: RelationId, table: &Table, mut writer: RelationWriter, nature: UserCode) -> Result<()> {
         self.current = Some(id);
         let target = self.targets.get_mut(&id).expect("dispose made it");
         let layout = target.layout.clone();
@@ -276,12 +276,12 @@ impl Applier {
                 true => align::local_names(&table.remote_layout, &layout),
                 false => layout.columns.iter().map(|column| Some(column.name.as_str())).collect(),
             };
-            target.map(Mapping::new(&layout, writer.descriptor(), names.into_iter())?);
+            target.map(AttrMap::new(&layout, writer.descriptor(), names.into_iter())?);
         }
         if self.binary_by_choice && target.mapping.as_ref().is_some_and(|mapping| !mapping.binary_is_safe) {
             return Err(self.ask(Request::TextFormat, &layout));
         }
-        if self.manner.queues && nature != Nature::RunsCode {
+        if self.manner.queues && nature != UserCode::RunsCode {
             writer.batch_index_entries();
         }
         target.begin(writer, nature)?;
@@ -299,7 +299,7 @@ impl Applier {
                 let (hint, name) = ("The transactions are applied again, one by one.", table.label());
                 return Err(failure!(ERRCODE_T_R_SERIALIZATION_FAILURE, hint, "table \"{name}\" has gained code"));
             }
-            self.open(id, &table, writer, Nature::Plain)?;
+            self.open(id, &table, writer, UserCode::Plain)?;
             for (source, message) in changes {
                 let Message::Change(Change::Row(_, change)) = Message::parse(message)? else {
                     unreachable!("only changes of rows are postponed")
@@ -324,7 +324,7 @@ impl Applier {
     fn close_all(&mut self) -> Result<()> {
         self.apply_postponed(&mut || Ok(()))?;
         for id in std::mem::take(&mut self.open) {
-            self.targets.get_mut(&id).map_or(Ok(()), Target::close)?;
+            self.targets.get_mut(&id).map_or(Ok(()), RelMapEntry::close)?;
         }
         inbox::end_batch();
         Ok(())
@@ -367,7 +367,7 @@ impl Applier {
     pub fn flush(&mut self, mut meanwhile: impl FnMut() -> Result<()>) -> Result<()> {
         self.apply_postponed(&mut meanwhile)?;
         for id in &self.open {
-            while self.targets.get_mut(id).map_or(Ok(false), Target::flush_some)? {
+            while self.targets.get_mut(id).map_or(Ok(false), RelMapEntry::flush_some)? {
                 meanwhile()?;
             }
         }
@@ -380,7 +380,7 @@ impl Applier {
     }
 
     /// Returns the number of conflicts that the transaction met.
-    pub fn committed(&mut self, entry: Option<Entry>) -> u64 {
+    pub fn committed(&mut self, entry: Option<SharedState>) -> u64 {
         let (Counts { transactions, inserts, updates, deletes }, conflicts) = (&self.counts, self.resolver.conflicts);
         let fields = [Field::Transactions, Field::Inserts, Field::Updates, Field::Deletes, Field::Conflicts];
         for (field, &count) in fields.into_iter().zip([transactions, inserts, updates, deletes, &conflicts]) {
@@ -392,15 +392,15 @@ impl Applier {
     }
 
     /// Says where `error` struck. Between transactions, or in the one around a savepoint that has rolled back.
-    pub fn rolled_back(&mut self, error: Error) -> Box<Trouble> {
+    pub fn rolled_back(&mut self, error: Error) -> Box<ErrorReport> {
         let target = self.current.and_then(|id| self.targets.get(&id));
         let relation = target.and_then(|target| target.table.as_ref()).map(|table| table.local());
         let key =
-            target.and_then(|target| target.mapping.as_ref()).filter(|_| !self.manner.queues).map(Mapping::last_key);
+            target.and_then(|target| target.mapping.as_ref()).filter(|_| !self.manner.queues).map(AttrMap::last_key);
         let options = target::writer_options(&self.options);
         self.targets.clear();
         self.open.clear();
-        self.postponed = Postponed::default();
+        self.postponed = TableBatches::default();
         inbox::end_batch();
         self.layouts.roll_back();
         self.reset();
@@ -413,7 +413,7 @@ impl Applier {
             }
             .ok()
         });
-        Box::new(Trouble { report: error.into_report(), relation, row_key, lsn: Some(self.source.lsn) })
+        Box::new(ErrorReport { report: error.into_report(), relation, row_key, lsn: Some(self.source.lsn) })
     }
 
     fn reset(&mut self) {

@@ -5,11 +5,11 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use crate::relmap::remote::Layout;
-use crate::catalog::message_store::Tapes;
+use crate::catalog::message_store::MessageStore;
 use crate::error::Result;
-use crate::protocol::pgoutput::Source;
 use crate::protocol::framing;
+use crate::protocol::pgoutput::SourceXact;
+use crate::relmap::remote::RemoteRelation;
 
 const WRITTEN_AT: usize = 1 << 20;
 
@@ -17,8 +17,8 @@ const WRITTEN_AT: usize = 1 << 20;
 #[derive(Default)]
 struct Part {
     tape: Vec<u8>,
-    source: Option<Source>,
-    layout: Option<Rc<Layout>>,
+    source: Option<SourceXact>,
+    layout: Option<Rc<RemoteRelation>>,
 }
 
 #[derive(Default)]
@@ -28,7 +28,13 @@ pub struct Backlogs {
 }
 
 impl Backlogs {
-    pub fn add(&mut self, table_id: i64, source: Source, layout: &Rc<Layout>, message: &[u8]) -> Result<()> {
+    pub fn add(
+        &mut self,
+        table_id: i64,
+        source: SourceXact,
+        layout: &Rc<RemoteRelation>,
+        message: &[u8],
+    ) -> Result<()> {
         let part = self.parts.entry(table_id).or_default();
         if part.source.replace(source) != Some(source) {
             framing::append(&mut part.tape, &source.encode());
@@ -45,6 +51,6 @@ impl Backlogs {
         std::mem::take(self)
             .parts
             .into_iter()
-            .try_for_each(|(table_id, part)| Tapes::Backlog.append(table_id, &part.tape))
+            .try_for_each(|(table_id, part)| MessageStore::Backlog.append(table_id, &part.tape))
     }
 }

@@ -14,7 +14,7 @@ const MOST_ROWS: usize = 4096;
 const MOST_WAITING_BYTES: usize = 256 << 10;
 
 #[derive(Default)]
-pub struct Folder {
+pub struct UpdateCoalescer {
     /// By the hash of the key: each row that was updated, and where its later update waits.
     seen: FxHashMap<u64, Option<usize>>,
     /// The first `waiting` are in use; the others keep their memory for later.
@@ -23,7 +23,7 @@ pub struct Folder {
     bytes: usize,
 }
 
-impl Folder {
+impl UpdateCoalescer {
     #[inline]
     pub fn hash(row: &ReplicatedRow) -> u64 {
         let mut hasher = FxHasher::default();

@@ -7,7 +7,7 @@ use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::cell::Cell;
 use crate::error::Result;
 use crate::pg::modify::Authorship;
-use crate::protocol::pgoutput::Source;
+use crate::protocol::pgoutput::SourceXact;
 use crate::writer::{FoundRow, RelationWriter, ReplicatedRow};
 
 pub struct Resolver {
@@ -16,7 +16,7 @@ pub struct Resolver {
     pub policy: OnConflict,
     provider_wins_ties: bool,
     /// `None` in a copy, whose rows have no commit time.
-    pub source: Option<Source>,
+    pub source: Option<SourceXact>,
     pub conflicts: u64,
     /// The last transaction found to be a copy, a replay or a repair of ours.
     own: Option<TransactionId>,
@@ -74,7 +74,7 @@ impl Resolver {
     }
 
     /// Settles a conflict with `locals` as a whole, and returns whether the remote row won.
-    fn settle(
+    fn resolve(
         &mut self,
         writer: &mut RelationWriter,
         kind: &str,
@@ -93,7 +93,7 @@ impl Resolver {
     }
 
     /// With the policy `error`, a duplicate is left for the index to raise.
-    fn rivals(
+    fn conflicting_rows(
         &self,
         writer: &mut RelationWriter,
         row: &ReplicatedRow,
@@ -103,15 +103,15 @@ impl Resolver {
     }
 
     pub fn insert(&mut self, writer: &mut RelationWriter, row: &ReplicatedRow) -> Result<()> {
-        let rivals = self.rivals(writer, row, None)?;
-        if !self.settle(writer, "insert_exists", &rivals, row)? {
+        let conflicting_rows = self.conflicting_rows(writer, row, None)?;
+        if !self.resolve(writer, "insert_exists", &conflicting_rows, row)? {
             return Ok(());
         }
-        // The row with the same key is updated, and so keeps its local-only columns. Other rivals are other rows.
+        // The row with the same key is updated, and so keeps its local-only columns. Other conflicting_rows are other rows.
         let key = writer.descriptor().key().to_vec();
         let has_key = !key.is_empty() && key.iter().all(|&position| row.cells.get(position) != Cell::Unsent);
-        let same = if has_key && !rivals.is_empty() { writer.find(row)? } else { None };
-        for rival in rivals.iter().filter(|rival| same.as_ref().is_none_or(|same| !same.is_same_row(rival))) {
+        let same = if has_key && !conflicting_rows.is_empty() { writer.find(row)? } else { None };
+        for rival in conflicting_rows.iter().filter(|rival| same.as_ref().is_none_or(|same| !same.is_same_row(rival))) {
             writer.delete_found(rival)?;
         }
         match same {
@@ -134,13 +134,13 @@ impl Resolver {
             return if inserts { self.insert(writer, row) } else { Ok(()) };
         };
         if !self.wrote(local.authorship())?
-            && !self.settle(writer, "update_origin_differs", std::slice::from_ref(&local), row)?
+            && !self.resolve(writer, "update_origin_differs", std::slice::from_ref(&local), row)?
         {
             return Ok(());
         }
-        let rivals = self.rivals(writer, row, Some(&local))?;
-        if self.settle(writer, "update_exists", &rivals, row)? {
-            rivals.iter().try_for_each(|rival| writer.delete_found(rival).map(drop))?;
+        let conflicting_rows = self.conflicting_rows(writer, row, Some(&local))?;
+        if self.resolve(writer, "update_exists", &conflicting_rows, row)? {
+            conflicting_rows.iter().try_for_each(|rival| writer.delete_found(rival).map(drop))?;
             writer.update_found(&local, row)?;
         }
         Ok(())
@@ -149,7 +149,7 @@ impl Resolver {
     pub fn delete(&mut self, writer: &mut RelationWriter, key: &ReplicatedRow) -> Result<()> {
         let Some(local) = writer.find(key)? else { return self.record(writer, ("delete_missing", "skip"), None, key) };
         if self.wrote(local.authorship())?
-            || self.settle(writer, "delete_origin_differs", std::slice::from_ref(&local), key)?
+            || self.resolve(writer, "delete_origin_differs", std::slice::from_ref(&local), key)?
         {
             writer.delete_found(&local)?;
         }

@@ -4,9 +4,8 @@ use std::rc::Rc;
 
 use pgrx::pg_sys::{self, Oid};
 
+use crate::apply::coalesce::UpdateCoalescer;
 use crate::apply::conflict::Resolver;
-use crate::apply::coalesce::Folder;
-use crate::relmap::remote::Layout;
 use crate::catalog::subscription::Options;
 use crate::catalog::tables::Table;
 use crate::cell::Cell;
@@ -14,6 +13,7 @@ use crate::error::{Error, Result, failure};
 use crate::pg::compat;
 use crate::pg::modify::{Column, Descriptor, Outcome};
 use crate::protocol::pgoutput::{RowChange, Tuple};
+use crate::relmap::remote::RemoteRelation;
 use crate::writer::{RelationWriter, ReplicatedRow, WriterOptions};
 use crate::{quote, settings};
 
@@ -93,7 +93,7 @@ pub fn positions<'a>(local: &Descriptor, names: impl Iterator<Item = Option<&'a 
 
 /// How far a table's code limits our shortcuts.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Nature {
+pub enum UserCode {
     Plain,
     /// Only the inbox's trigger fires, which reads no table.
     Logged,
@@ -102,7 +102,7 @@ pub enum Nature {
 }
 
 /// What lasts from one transaction to the next.
-pub struct Mapping {
+pub struct AttrMap {
     positions: Vec<Option<usize>>,
     /// The places, among the provider's columns, of its key.
     key_places: Vec<usize>,
@@ -112,14 +112,18 @@ pub struct Mapping {
     key: ReplicatedRow,
 }
 
-impl Mapping {
-    pub fn new<'a>(layout: &Layout, local: &Descriptor, names: impl Iterator<Item = Option<&'a str>>) -> Result<Self> {
+impl AttrMap {
+    pub fn new<'a>(
+        layout: &RemoteRelation,
+        local: &Descriptor,
+        names: impl Iterator<Item = Option<&'a str>>,
+    ) -> Result<Self> {
         let positions = positions(local, names)?;
         let mapped =
             || layout.columns.iter().zip(&positions).enumerate().filter_map(|(place, (c, p))| Some((place, c, (*p)?)));
         let (key_places, key_positions) =
             mapped().filter(|(_, column, _)| column.in_key).map(|(place, _, at)| (place, at)).unzip();
-        Ok(Mapping {
+        Ok(AttrMap {
             binary_is_safe: mapped()
                 .all(|(_, column, position)| binary_is_safe(column.type_oid, &local.columns()[position])),
             row: ReplicatedRow::new(local),
@@ -180,25 +184,25 @@ impl Mapping {
 /// What lasts for one local transaction.
 pub struct Open {
     pub writer: RelationWriter,
-    pub nature: Nature,
+    pub nature: UserCode,
     /// `None` until the first update asks.
     pub folds: Option<bool>,
 }
 
-pub struct Target {
-    pub layout: Rc<Layout>,
+pub struct RelMapEntry {
+    pub layout: Rc<RemoteRelation>,
     /// `None` if it is not subscribed.
     pub table: Option<Rc<Table>>,
-    pub mapping: Option<Mapping>,
+    pub mapping: Option<AttrMap>,
     pub open: Option<Open>,
     /// When it was last open. Only the lock that opening takes makes that certain.
     pub was_plain: bool,
-    folder: Folder,
+    folder: UpdateCoalescer,
 }
 
 /// How one change is to be written.
 #[derive(Clone, Copy)]
-pub struct Manner {
+pub struct ApplyMode {
     pub queues: bool,
     /// Look for conflicts first, because there have been some.
     pub wary: bool,
@@ -206,18 +210,18 @@ pub struct Manner {
     pub checks_authors: bool,
 }
 
-impl Target {
-    pub fn new(layout: Rc<Layout>, table: Option<Rc<Table>>) -> Self {
-        Target { layout, table, mapping: None, open: None, was_plain: false, folder: Folder::default() }
+impl RelMapEntry {
+    pub fn new(layout: Rc<RemoteRelation>, table: Option<Rc<Table>>) -> Self {
+        RelMapEntry { layout, table, mapping: None, open: None, was_plain: false, folder: UpdateCoalescer::default() }
     }
 
-    pub fn map(&mut self, mapping: Mapping) {
-        (self.mapping, self.folder) = (Some(mapping), Folder::default());
+    pub fn map(&mut self, mapping: AttrMap) {
+        (self.mapping, self.folder) = (Some(mapping), UpdateCoalescer::default());
     }
 
-    pub fn begin(&mut self, mut writer: RelationWriter, nature: Nature) -> Result<()> {
+    pub fn begin(&mut self, mut writer: RelationWriter, nature: UserCode) -> Result<()> {
         writer.set_key_columns(&self.mapping.as_ref().expect("it is mapped first").key_positions)?;
-        self.was_plain = nature == Nature::Plain;
+        self.was_plain = nature == UserCode::Plain;
         self.open = Some(Open { writer, nature, folds: None });
         Ok(())
     }
@@ -228,7 +232,7 @@ impl Target {
         let (traits, key) = (open.writer.traits(), mapping.descriptor().key());
         let same_key =
             key.len() == mapping.key_positions.len() && key.iter().all(|at| mapping.key_positions.contains(at));
-        open.nature == Nature::Plain && !traits.has_checks && !traits.has_other_unique_index && same_key
+        open.nature == UserCode::Plain && !traits.has_checks && !traits.has_other_unique_index && same_key
     }
 
     /// Returns whether more waits.
@@ -252,7 +256,7 @@ impl Target {
 
     /// The table must be open.
     #[inline]
-    pub fn apply(&mut self, change: RowChange, manner: Manner, resolver: &mut Resolver) -> Result<()> {
+    pub fn apply(&mut self, change: RowChange, manner: ApplyMode, resolver: &mut Resolver) -> Result<()> {
         let (Some(Open { writer, folds, .. }), Some(mapping)) = (&mut self.open, &mut self.mapping) else {
             unreachable!("the table is opened first")
         };
@@ -284,7 +288,7 @@ impl Target {
                 if manner.checks_authors { writer.delete_if(key, is_ours)? } else { written(writer.delete(key)?) };
             return if outcome == Outcome::Written { Ok(()) } else { resolver.delete(writer, key) };
         };
-        let hash = (*folds == Some(true) && old.is_none()).then(|| Folder::hash(key));
+        let hash = (*folds == Some(true) && old.is_none()).then(|| UpdateCoalescer::hash(key));
         let outcome = match hash {
             Some(hash) if self.folder.absorb(hash, key) => return Ok(()),
             _ if manner.wary => Outcome::Declined,
@@ -306,7 +310,7 @@ impl Target {
 }
 
 /// A row filter turns an update into an insert when the row comes into view, even if a large value was not sent.
-fn value_withheld(layout: &Layout) -> Error {
+fn value_withheld(layout: &RemoteRelation) -> Error {
     let hint = "Set REPLICA IDENTITY FULL on the provider's table, and call inflow.resync_table.";
     failure!(
         ERRCODE_NULL_VALUE_NOT_ALLOWED,
@@ -317,7 +321,7 @@ fn value_withheld(layout: &Layout) -> Error {
     )
 }
 
-fn no_key(layout: &Layout) -> Error {
+fn no_key(layout: &RemoteRelation) -> Error {
     let hint = "Give the provider's table a primary key or a replica identity, and call inflow.resync_table.";
     failure!(
         ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,

@@ -12,16 +12,16 @@ pub const STREAM: i64 = 0;
 
 /// An error, and where in the stream it struck.
 #[derive(Debug)]
-pub struct Trouble {
+pub struct ErrorReport {
     pub report: Report,
     pub relation: Option<Oid>,
     pub row_key: Option<String>,
     pub lsn: Option<Lsn>,
 }
 
-impl From<Error> for Box<Trouble> {
+impl From<Error> for Box<ErrorReport> {
     fn from(error: Error) -> Self {
-        Box::new(Trouble { report: error.into_report(), relation: None, row_key: None, lsn: None })
+        Box::new(ErrorReport { report: error.into_report(), relation: None, row_key: None, lsn: None })
     }
 }
 
@@ -30,7 +30,7 @@ pub(super) fn storable(message: &str) -> String {
     text::from_server(&text::convert_lossily(message.replace('\0', "").as_bytes(), true)).into_owned()
 }
 
-pub fn record(subscription: i64, table_id: i64, trouble: &Trouble) -> Result<()> {
+pub fn record(subscription: i64, table_id: i64, trouble: &ErrorReport) -> Result<()> {
     let Report { sqlstate, message, detail, hint, context } = &trouble.report;
     let detail =
         [detail, context].into_iter().flatten().cloned().reduce(|detail, context| format!("{detail}\n{context}"));

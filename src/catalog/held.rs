@@ -1,17 +1,17 @@
-//! Source transactions that are stored whole: in quarantine, or until the provider commits what it prepared.
+//! SourceXact transactions that are stored whole: in quarantine, or until the provider commits what it prepared.
 
 use serde::Deserialize;
 
-use super::errors::{Trouble, storable};
-use super::message_store::Tapes;
+use super::errors::{ErrorReport, storable};
+use super::message_store::MessageStore;
 use super::{as_owner, first, query, run, value};
 use crate::error::Result;
 use crate::lsn::Lsn;
 use crate::pg::backend::spi::{self, Plan, Time};
-use crate::protocol::pgoutput::{Source, Xid};
+use crate::protocol::pgoutput::{SourceXact, Xid};
 
 pub enum Reason<'a> {
-    Failed(&'a Trouble),
+    Failed(&'a ErrorReport),
     /// It touches a row that this earlier entry touches.
     Behind(i64),
     Prepared(Xid),
@@ -25,12 +25,12 @@ pub struct Held {
 }
 
 impl Held {
-    pub fn source(&self) -> Source {
-        Source { lsn: self.lsn, time: self.time }
+    pub fn source(&self) -> SourceXact {
+        SourceXact { lsn: self.lsn, time: self.time }
     }
 }
 
-pub fn insert(subscription: i64, source: Source, bytes: u64, reason: &Reason) -> Result<i64> {
+pub fn insert(subscription: i64, source: SourceXact, bytes: u64, reason: &Reason) -> Result<i64> {
     let (trouble, behind, xid) = match *reason {
         Reason::Failed(trouble) => (Some(trouble), None, None),
         Reason::Behind(id) => (None, Some(id), None),
@@ -45,7 +45,7 @@ pub fn insert(subscription: i64, source: Source, bytes: u64, reason: &Reason) ->
     Ok(id)
 }
 
-pub fn set_error(id: i64, trouble: &Trouble) -> Result<()> {
+pub fn set_error(id: i64, trouble: &ErrorReport) -> Result<()> {
     run(
         "UPDATE inflow.held_transaction SET (error_sqlstate, error_message, error_table, held_behind) = ($2, $3, $4, NULL)
          WHERE id = $1",
@@ -104,7 +104,7 @@ pub fn find_prepared(subscription: i64, xid: Xid) -> Result<Option<i64>> {
 }
 
 pub fn delete(id: i64) -> Result<()> {
-    Tapes::Held.delete(id)?;
+    MessageStore::Held.delete(id)?;
     run("DELETE FROM inflow.held_key WHERE transaction_id = $1", &[&id])?;
     run("DELETE FROM inflow.held_transaction WHERE id = $1", &[&id]).map(drop)
 }

@@ -5,18 +5,18 @@ use crate::error::Result;
 use crate::pg::backend::spi::{self, Plan};
 
 #[derive(Clone, Copy)]
-pub enum Tapes {
+pub enum MessageStore {
     /// By the id of a table that is being copied.
     Backlog,
     /// By the id of a transaction that is held.
     Held,
 }
 
-impl Tapes {
+impl MessageStore {
     fn table_and_key(self) -> (&'static str, &'static str) {
         match self {
-            Tapes::Backlog => ("inflow.table_backlog", "table_id"),
-            Tapes::Held => ("inflow.held_messages", "transaction_id"),
+            MessageStore::Backlog => ("inflow.table_backlog", "table_id"),
+            MessageStore::Held => ("inflow.held_messages", "transaction_id"),
         }
     }
 

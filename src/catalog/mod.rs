@@ -4,9 +4,9 @@
 pub mod conflicts;
 pub mod errors;
 pub mod held;
+pub mod message_store;
 pub mod subscription;
 pub mod tables;
-pub mod message_store;
 
 use pgrx::pg_sys::Oid;
 use serde::de::DeserializeOwned;

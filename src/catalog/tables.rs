@@ -3,8 +3,8 @@
 use pgrx::pg_sys::Oid;
 use serde::{Deserialize, Serialize};
 
+use super::message_store::MessageStore;
 use super::subscription::word;
-use super::message_store::Tapes;
 use super::{new_id, query, run, to_json};
 use crate::error::Result;
 use crate::lsn::Lsn;
@@ -135,7 +135,7 @@ impl Table {
     pub fn delete(&self, subscription: i64) -> Result<()> {
         run("DELETE FROM inflow.subscription_table WHERE id = $1", &[&self.id])?;
         super::errors::clear(subscription, self.id)?;
-        Tapes::Backlog.delete(self.id)
+        MessageStore::Backlog.delete(self.id)
     }
 
     /// Has it copied again, in place of the rows that it has.

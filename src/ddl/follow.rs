@@ -5,27 +5,27 @@
 
 use pgrx::PgLogLevel;
 
+use super::create;
 use super::local::{Local, cannot_follow, run, run_as_user_or_explain};
 use super::types::{self, Types};
-use super::create;
-use crate::relmap::align;
 use crate::catalog;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, KnownColumn, Table, TableState};
+use crate::ddl::publication_sync;
 use crate::error::{Error, Result};
 use crate::lsn::Lsn;
-use crate::pg::report;
 use crate::pg::modify::find_by_name;
+use crate::pg::report;
 use crate::pg::transaction::{subtransaction, transaction};
 use crate::provider::publications::PublishedTable;
 use crate::provider::{self, Provider};
 use crate::quote::{self, identifier};
-use crate::ddl::publication_sync;
+use crate::relmap::align;
 
 /// Returns a position before which every change to the provider's schema has been seen.
 pub fn catch_up(subscription: &Subscription) -> Result<Lsn> {
     let mut provider = Provider::connect(subscription, Some("schema"), provider::usual_patience())?;
-    let position = provider.vitals()?.position;
+    let position = provider.status()?.position;
     let published = provider.published_tables(&subscription.publications)?;
     let types =
         Types::fetch(&mut provider, published.iter().flat_map(|table| &table.columns).map(|column| column.type_oid))?;
@@ -53,7 +53,7 @@ pub fn catch_up(subscription: &Subscription) -> Result<Lsn> {
                 None => {
                     create::table(&mut provider, remote)?;
                     add_missing_columns(&mut provider, remote)?;
-                    publication_sync::admit(subscription, remote, true)?.insert(subscription.id)
+                    publication_sync::validate_table(subscription, remote, true)?.insert(subscription.id)
                 }
             }
         })?;
@@ -137,7 +137,7 @@ fn follow_table(
     if remote.partitioned {
         // The user may partition differently on purpose, so a partition that does not fit is no error.
         if let Err(error) = subtransaction(|| create::table(provider, remote)) {
-            report::tell(PgLogLevel::WARNING, error);
+            report::ereport(PgLogLevel::WARNING, error);
         }
     }
     let table =

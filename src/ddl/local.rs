@@ -8,11 +8,11 @@ use super::create;
 use super::types::{self, Types};
 use crate::catalog::{self, run_as_user};
 use crate::error::{Error, Result, failure};
+use crate::error_class::{Kind, kind};
 use crate::pg::report;
 use crate::pg::transaction::subtransaction;
 use crate::provider::publications::PublishedColumn;
 use crate::quote::{identifier, literal};
-use crate::error_class::{Kind, kind};
 
 #[derive(Deserialize)]
 pub struct LocalColumn {
@@ -88,7 +88,7 @@ pub fn cannot_follow(problem: &str, statement: &str) -> Error {
 
 pub fn run(statement: &str) -> Result<()> {
     run_as_user_or_explain(statement)?;
-    report::tell(
+    report::ereport(
         PgLogLevel::LOG,
         failure!(ERRCODE_SUCCESSFUL_COMPLETION, "follow_schema is on.", "pg_inflow ran: {statement}"),
     );

@@ -3,9 +3,9 @@
 //! All DDL is built from names and numbers that we quote, and from types that we look up here. None of it is SQL that
 //! the provider wrote.
 
-pub mod publication_sync;
 mod bound;
 pub mod create;
 pub mod follow;
 mod local;
+pub mod publication_sync;
 mod types;

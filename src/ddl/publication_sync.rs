@@ -2,12 +2,11 @@
 
 use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 
-use crate::relmap::align;
-use crate::ddl::create;
 use crate::apply::target;
 use crate::catalog;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Table, TableState};
+use crate::ddl::create;
 use crate::error::{Error, Report, Result, failure};
 use crate::lsn::Lsn;
 use crate::pg::modify::find_by_name;
@@ -15,6 +14,7 @@ use crate::pg::transaction;
 use crate::pg::user::LocalSettings;
 use crate::provider::Provider;
 use crate::provider::publications::PublishedTable;
+use crate::relmap::align;
 
 /// Gathers what is wrong, to report all of it in one error.
 #[derive(Default)]
@@ -73,7 +73,7 @@ pub fn pair(mut known: Vec<Table>, published: &[PublishedTable]) -> Result<(Vec<
 }
 
 /// A new row for a published table, if the local table can take its changes.
-pub fn admit(subscription: &Subscription, remote: &PublishedTable, copy_data: bool) -> Result<Table> {
+pub fn validate_table(subscription: &Subscription, remote: &PublishedTable, copy_data: bool) -> Result<Table> {
     let label = remote.label();
     if remote.columns_disagree {
         let hint = "Give it the same column list in each.";
@@ -112,7 +112,7 @@ pub fn admit(subscription: &Subscription, remote: &PublishedTable, copy_data: bo
         }
     };
     // Rolling back lets go of the table's lock. Thousands of them would fill the server's lock table.
-    transaction::trial(|| crate::apply::as_replica(subscription, check)).map(|()| table)
+    transaction::dry_run(|| crate::apply::as_replica(subscription, check)).map(|()| table)
 }
 
 /// Makes the subscription's tables those that the publications hold now.
@@ -142,7 +142,7 @@ pub fn refresh(
                     crate::ddl::follow::add_missing_columns(provider, remote)?;
                 }
                 problems
-                    .check(admit(subscription, remote, copy_data))
+                    .check(validate_table(subscription, remote, copy_data))
                     .map_or(Ok(()), |table| table.insert(subscription.id))?;
             }
         }

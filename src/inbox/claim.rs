@@ -16,7 +16,7 @@ use super::order::{self, Passed};
 use super::{COLUMNS, Inbox, as_consumer, consume};
 use crate::error::Result;
 use crate::pg::backend::function::{Call, Reply};
-use crate::pg::backend::queue::{self, Entry, Index, Queue};
+use crate::pg::backend::queue::{self, Index, Queue, QueuedEvent};
 use crate::pg::backend::spi::{self, Plan, Time};
 use crate::pg::backend::{process, server};
 
@@ -37,7 +37,7 @@ struct Selection {
     woken: Vec<i64>,
 }
 
-fn hashes(event: &Entry) -> impl Iterator<Item = i64> + use<> {
+fn hashes(event: &QueuedEvent) -> impl Iterator<Item = i64> + use<> {
     [event.row_hash, event.old_row_hash].into_iter().flatten()
 }
 
@@ -60,8 +60,8 @@ impl Holds {
         &mut self,
         queue: &mut Queue,
         range: RangeInclusive<i64>,
-        wanted: impl Fn(&Entry) -> bool,
-    ) -> Option<Entry> {
+        wanted: impl Fn(&QueuedEvent) -> bool,
+    ) -> Option<QueuedEvent> {
         let one_hash = range.start() == range.end();
         if self.indexes.is_empty() || (one_hash && self.clear.contains(range.start())) {
             return None;
@@ -78,7 +78,7 @@ impl Holds {
     }
 
     /// One that `event` must wait for.
-    fn before(&mut self, queue: &mut Queue, event: &Entry) -> Option<Entry> {
+    fn before(&mut self, queue: &mut Queue, event: &QueuedEvent) -> Option<QueuedEvent> {
         let mut ranges = hashes(event).flat_map(order::predecessors);
         ranges.find_map(|range| self.first(queue, range, |_| true).filter(|held| held.id < event.id))
     }
@@ -140,7 +140,7 @@ fn release_due(inbox: &Inbox, limit: i64, now: i64) -> Result<()> {
          RETURNING CASE WHEN attempts >= $3 THEN id END"
     );
     let spent: Vec<Option<i64>> = spi::query(&sql, &[&Time(now), &limit, &inbox.max_attempts], Plan::Keep)?;
-    spent.into_iter().flatten().try_for_each(|id| consume::bury(inbox, id, "its last lease ran out"))
+    spent.into_iter().flatten().try_for_each(|id| consume::dead_letter(inbox, id, "its last lease ran out"))
 }
 
 /// Most of the time no event is on hold, and one look at the inbox is enough.

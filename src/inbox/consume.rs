@@ -33,13 +33,13 @@ pub fn fail(inbox: &Inbox, id: i64, error: &str, retry_in: Option<i64>) -> Resul
         let sql =
             format!("UPDATE {name} SET (hold, attempts, available_at, last_error) = ('r', $2, $3, $4) WHERE id = $1");
         spi::run(&sql, &[&id, &attempts, &due, &error], Plan::Keep)?;
-        if attempts >= inbox.max_attempts { bury(inbox, id, error) } else { Ok(()) }
+        if attempts >= inbox.max_attempts { dead_letter(inbox, id, error) } else { Ok(()) }
     })
 }
 
 /// Between an inbox and the dead events, an event travels as text. So each table is written by a role that may, and the
 /// inbox's code never runs as the extension's owner.
-pub(super) fn bury(inbox: &Inbox, id: i64, error: &str) -> Result<()> {
+pub(super) fn dead_letter(inbox: &Inbox, id: i64, error: &str) -> Result<()> {
     let _exact = LocalSettings::exact_text();
     let sql = format!("DELETE FROM {} WHERE id = $1 RETURNING ROW({COLUMNS})::inflow.event_inbox::text", inbox.name);
     for event in spi::query::<String>(&sql, &[&id], Plan::Keep)? {

@@ -87,25 +87,25 @@ pub fn fits(actual: Oid, wanted: Oid) -> bool {
 }
 
 #[derive(Deserialize)]
-struct Source {
+struct InboxSource {
     table: u32,
     inbox: Option<u32>,
     columns: Option<Vec<String>>,
     initial_copy: bool,
 }
 
-impl Source {
+impl InboxSource {
     /// `enable_inbox` checked its caller's rights, and left a row. Nobody can borrow that row for another table.
-    fn attached(id: &str, lineage: &[Oid]) -> Result<Option<Source>> {
+    fn attached(id: &str, lineage: &[Oid]) -> Result<Option<InboxSource>> {
         let sql = "SELECT relation::oid::int8 AS table, (SELECT oid::int8 FROM pg_class WHERE oid = inbox) AS inbox,
                        columns, initial_copy FROM inflow.inbox_source WHERE id = $1";
-        let source: Option<Source> = catalog::first(sql, &[&id.parse::<i64>().ok()])?;
+        let source: Option<InboxSource> = catalog::first(sql, &[&id.parse::<i64>().ok()])?;
         Ok(source.filter(|source| lineage.contains(&source.table.into())))
     }
 
     /// For a trigger made with CREATE TRIGGER. It may write to the default inbox, since attaching it takes a grant, and
     /// to any other only if the table's owner could.
-    fn by_hand(call: &TriggerCall, name: Option<&String>, lineage: &[Oid]) -> Result<Source> {
+    fn by_hand(call: &TriggerCall, name: Option<&String>, lineage: &[Oid]) -> Result<InboxSource> {
         let sql = "SELECT tgrelid::int8 FROM unnest($1) WITH ORDINALITY AS l (oid, place)
                    JOIN pg_trigger ON tgrelid = l.oid AND tgname = (SELECT tgname FROM pg_trigger WHERE oid = $2)
                    WHERE tgparentid = 0 ORDER BY place LIMIT 1";
@@ -128,7 +128,7 @@ impl Source {
             }
             found => found.map(|(inbox, _)| inbox),
         };
-        Ok(Source { table, inbox, columns: None, initial_copy: false })
+        Ok(InboxSource { table, inbox, columns: None, initial_copy: false })
     }
 }
 
@@ -136,9 +136,9 @@ impl Route {
     fn read(call: &TriggerCall) -> Result<Route> {
         let (watch, lineage, arguments) = (Watch::new(), call.lineage(), call.arguments());
         lineage.iter().for_each(|&table| watch.add(table));
-        let attached = arguments.get(1).map_or(Ok(None), |id| Source::attached(id, &lineage))?;
+        let attached = arguments.get(1).map_or(Ok(None), |id| InboxSource::attached(id, &lineage))?;
         let token = attached.as_ref().and_then(|_| arguments[1].parse::<u64>().ok());
-        let source = attached.map_or_else(|| Source::by_hand(call, arguments.first(), &lineage), Ok)?;
+        let source = attached.map_or_else(|| InboxSource::by_hand(call, arguments.first(), &lineage), Ok)?;
         let Some(inbox) = source.inbox.map(Oid::from) else {
             let (hint, name) =
                 ("Drop the trigger, which \\d on its table shows.", arguments.first().map_or("", String::as_str));

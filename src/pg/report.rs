@@ -163,7 +163,7 @@ impl Caught {
 
 /// Reports something that is no error.
 #[cfg(feature = "extension")]
-pub fn tell(level: PgLogLevel, error: Error) {
+pub fn ereport(level: PgLogLevel, error: Error) {
     assert!(level < PgLogLevel::ERROR);
     let report = Caught::encode(error.into_report());
     // SAFETY: below ERROR it returns, but for a pending cancel, which the boundary turns into unwinding.

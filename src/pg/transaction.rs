@@ -140,7 +140,7 @@ pub fn subtransaction<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 
 /// Like [`subtransaction`], but rolls back whatever the outcome.
 #[cfg(feature = "extension")]
-pub fn trial<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub fn dry_run<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     under_savepoint(work, false)
 }
 

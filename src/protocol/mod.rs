@@ -2,9 +2,9 @@
 
 pub mod copy;
 pub mod frame;
+pub mod framing;
 pub mod pgoutput;
 mod reader;
-pub mod framing;
 
 /// Bytes that do not follow the protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

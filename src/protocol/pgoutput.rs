@@ -12,9 +12,9 @@ pub type RelationId = u32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Message<'a> {
-    Begin(Source),
+    Begin(SourceXact),
     Commit(End),
-    BeginPrepare(Source),
+    BeginPrepare(SourceXact),
     Prepare(Xid, End),
     CommitPrepared(Xid, End),
     RollbackPrepared(Xid, End),
@@ -59,14 +59,14 @@ pub enum RowChange<'a> {
 
 /// The position and time of a transaction's commit or prepare record. The position names the transaction.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Source {
+pub struct SourceXact {
     pub lsn: Lsn,
     pub time: Micros,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct End {
-    pub source: Source,
+    pub source: SourceXact,
     /// Where the stream resumes after this transaction.
     pub next: Lsn,
 }
@@ -100,7 +100,7 @@ impl<'a> Message<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Malformed> {
         let reader = &mut Reader(bytes);
         let message = match reader.u8()? {
-            b'B' => Message::Begin((Source { lsn: reader.lsn()?, time: reader.i64()? }, reader.u32()?).0),
+            b'B' => Message::Begin((SourceXact { lsn: reader.lsn()?, time: reader.i64()? }, reader.u32()?).0),
             b'b' => Message::BeginPrepare(two_phase_end(reader)?.1.source),
             b'C' => Message::Commit(end(flagless(reader)?)?),
             b'c' => Message::StreamCommit(reader.u32()?, end(flagless(reader)?)?),
@@ -110,7 +110,7 @@ impl<'a> Message<'a> {
             b'r' => {
                 let (lsn, next) = (flagless(reader)?.lsn()?, reader.lsn()?);
                 let (_prepared_at, time, xid, _gid) = (reader.i64()?, reader.i64()?, reader.u32()?, reader.string()?);
-                Message::RollbackPrepared(xid, End { source: Source { lsn, time }, next })
+                Message::RollbackPrepared(xid, End { source: SourceXact { lsn, time }, next })
             }
             b'S' => Message::StreamStart { xid: reader.u32()?, first: reader.u8()? == 1 },
             b'E' => Message::StreamStop,
@@ -138,7 +138,7 @@ pub fn unstream(bytes: &[u8], plain: &mut Vec<u8>) -> Result<Option<Xid>, Malfor
     Ok(Some(subxid))
 }
 
-impl Source {
+impl SourceXact {
     /// The `Begin` message of this transaction.
     pub fn encode(self) -> Vec<u8> {
         [b"B", &u64::from(self.lsn).to_be_bytes()[..], &self.time.to_be_bytes(), &[0; 4]].concat()
@@ -157,7 +157,7 @@ fn end(reader: &mut Reader) -> Result<End, Malformed> {
     if next <= lsn {
         return Err(Malformed::Invalid("a transaction's last record ends before it starts"));
     }
-    Ok(End { source: Source { lsn, time }, next })
+    Ok(End { source: SourceXact { lsn, time }, next })
 }
 
 fn two_phase_end(reader: &mut Reader) -> Result<(Xid, End), Malformed> {

@@ -3,7 +3,7 @@ use proptest::test_runner::RngSeed;
 
 use super::copy::RowParser;
 use super::frame::{Frame, Status};
-use super::pgoutput::{Change, End, Message, RowChange, Source, unstream};
+use super::pgoutput::{Change, End, Message, RowChange, SourceXact, unstream};
 use super::{Malformed, framing};
 use crate::cell::Cell;
 
@@ -46,7 +46,7 @@ fn row(message: Message) -> (Vec<Cell>, Option<Vec<Cell>>) {
 
 #[test]
 fn a_transactions_bounds_are_read() {
-    let source = Source { lsn: 0x179_b680.into(), time: 0x3_0673_db17_8b15 };
+    let source = SourceXact { lsn: 0x179_b680.into(), time: 0x3_0673_db17_8b15 };
     assert_eq!([parse(BEGIN), Message::parse(source.encode().leak()).unwrap()], [Message::Begin(source); 2]);
     assert_eq!(parse(COMMIT), Message::Commit(End { source, next: 0x179_b7f0.into() }));
     let Message::Prepare(0x2f3, end) = parse(PREPARE) else { panic!() };

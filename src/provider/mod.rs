@@ -47,7 +47,7 @@ pub struct Provider {
 
 /// What the provider says of itself.
 #[derive(Deserialize)]
-pub struct Vitals {
+pub struct ProviderStatus {
     pub wal_level: String,
     pub free_slots: i64,
     /// Where its WAL ends.
@@ -117,7 +117,7 @@ impl Provider {
         Ok(self.query(sql)?.pop().ok_or(Malformed::Truncated)?)
     }
 
-    pub fn vitals(&mut self) -> Result<Vitals> {
+    pub fn status(&mut self) -> Result<ProviderStatus> {
         self.value(&format!(
             "SELECT current_setting('wal_level') AS wal_level, {STARTED_AT} AS started_at,
                  current_setting('max_replication_slots')::int - (SELECT count(*) FROM pg_replication_slots) AS free_slots,

@@ -10,22 +10,22 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use serde_json::{Map, Value, json};
 
 use crate::apply::applier::Applier;
-use crate::relmap::remote::{Layout, Layouts, Subscribed};
-use crate::receive::spool::Spool;
 use crate::apply::as_replica;
 use crate::apply::timestamp;
-use crate::error_class;
 use crate::catalog::held::{self, Reason};
+use crate::catalog::message_store::MessageStore;
 use crate::catalog::subscription::Subscription;
-use crate::catalog::message_store::Tapes;
 use crate::catalog::{self, conflicts, tables};
 use crate::cell::Cell;
 use crate::error::{Error, Report, Result, failure};
+use crate::error_class;
 use crate::pg::backend::lock::Lock;
 use crate::pg::backend::{process, server};
 use crate::pg::{report, text, transaction};
-use crate::protocol::pgoutput::{Change, Message, RelationId, RowChange, Source, Tuple};
+use crate::protocol::pgoutput::{Change, Message, RelationId, RowChange, SourceXact, Tuple};
 use crate::protocol::{Malformed, framing};
+use crate::receive::spool::Spool;
+use crate::relmap::remote::{RemoteRelation, RemoteRelations, Subscribed};
 use crate::{crash_point, settings};
 
 /// `inflow.quarantine` shows this much of a transaction. All of it is stored.
@@ -36,7 +36,7 @@ const KEYS_AT_ONCE: usize = 10_000;
 
 /// What a change means for other transactions.
 #[derive(Clone, Copy)]
-struct Claim {
+struct WriteSetKey {
     hash: i64,
     /// Later transactions that need this hash must wait for this one.
     holds: bool,
@@ -45,17 +45,17 @@ struct Claim {
 }
 
 /// Reads the changes of subscribed tables, each with its claims. It leaves `layouts` as the transaction does.
-struct Scanner<'a> {
+struct WriteSet<'a> {
     subscription: i64,
     tables: &'a Subscribed,
-    layouts: &'a mut Layouts,
+    layouts: &'a mut RemoteRelations,
 }
 
-impl Scanner<'_> {
+impl WriteSet<'_> {
     fn scan(
         &mut self,
         spool: &mut Spool,
-        mut each: impl FnMut(&[u8], Change, &[Rc<Layout>], &[Claim]) -> Result<()>,
+        mut each: impl FnMut(&[u8], Change, &[Rc<RemoteRelation>], &[WriteSetKey]) -> Result<()>,
     ) -> Result<()> {
         let (mut touched, mut claims) = (Vec::new(), Vec::new());
         spool.read(|message, change| {
@@ -76,8 +76,8 @@ impl Scanner<'_> {
         &self,
         id: RelationId,
         row: Option<RowChange>,
-        touched: &mut Vec<Rc<Layout>>,
-        claims: &mut Vec<Claim>,
+        touched: &mut Vec<Rc<RemoteRelation>>,
+        claims: &mut Vec<WriteSetKey>,
     ) -> Result<()> {
         let layout = self.layouts.get(id)?;
         let Some(table) = self.tables.of(layout) else { return Ok(()) };
@@ -85,8 +85,8 @@ impl Scanner<'_> {
         // The provider's OID survives a resync here, a dump and a rename.
         let seed = server::stable_hash(&table.remote_oid.to_be_bytes(), self.subscription as u64);
         let [any_row, truncation] = [1, 2].map(|kind| seed.wrapping_add(kind) as i64);
-        claims.push(Claim { hash: any_row, holds: true, needs: row.is_none() });
-        claims.push(Claim { hash: truncation, holds: row.is_none(), needs: true });
+        claims.push(WriteSetKey { hash: any_row, holds: true, needs: row.is_none() });
+        claims.push(WriteSetKey { hash: truncation, holds: row.is_none(), needs: true });
         if let Some(row) = row.filter(|_| layout.columns.iter().any(|column| column.in_key)) {
             let hash = |tuple: Tuple| {
                 // A value that an update did not send is in its old tuple. NULLs count for nothing, so that a new
@@ -100,7 +100,7 @@ impl Scanner<'_> {
                 })
             };
             let tuples = [row.key()].into_iter().chain(row.outcome());
-            claims.extend(tuples.map(|tuple| Claim { hash: hash(tuple) as i64, holds: true, needs: true }));
+            claims.extend(tuples.map(|tuple| WriteSetKey { hash: hash(tuple) as i64, holds: true, needs: true }));
         }
         Ok(())
     }
@@ -121,8 +121,8 @@ impl Quarantine {
         self.hashes.is_empty()
     }
 
-    fn scanner<'a>(&self, applier: &'a mut Applier) -> Scanner<'a> {
-        Scanner { subscription: self.subscription, tables: &applier.tables, layouts: &mut applier.layouts }
+    fn scanner<'a>(&self, applier: &'a mut Applier) -> WriteSet<'a> {
+        WriteSet { subscription: self.subscription, tables: &applier.tables, layouts: &mut applier.layouts }
     }
 
     /// The entry that this transaction must wait behind. If there may be one, this waits for a replay that is under way,
@@ -149,7 +149,7 @@ impl Quarantine {
     }
 
     /// Stores a transaction whole, in the open local transaction.
-    pub fn hold(&mut self, applier: &mut Applier, spool: &mut Spool, source: Source, reason: Reason) -> Result<()> {
+    pub fn hold(&mut self, applier: &mut Applier, spool: &mut Spool, source: SourceXact, reason: Reason) -> Result<()> {
         let (limit, is_prepared) = (settings::max_quarantine_bytes(), matches!(reason, Reason::Prepared(_)));
         if !is_prepared && held::total_bytes(self.subscription)? + spool.bytes() > limit {
             let hint = "Mend the cause and call inflow.replay_quarantined, or raise inflow.max_quarantine_size.";
@@ -163,7 +163,7 @@ impl Quarantine {
             .into());
         }
         let id = held::insert(self.subscription, source, spool.bytes(), &reason)?;
-        let (mut part, mut described) = (Vec::new(), FxHashMap::<RelationId, Rc<Layout>>::default());
+        let (mut part, mut described) = (Vec::new(), FxHashMap::<RelationId, Rc<RemoteRelation>>::default());
         let (mut keys, mut shown, mut count) = (Vec::new(), Vec::new(), 0);
         let mut scanner = self.scanner(applier);
         scanner.scan(spool, |message, change, layouts, claims| {
@@ -174,7 +174,7 @@ impl Quarantine {
             }
             framing::append(&mut part, message);
             if part.len() >= PART_BYTES {
-                Tapes::Held.append(id, &std::mem::take(&mut part))?;
+                MessageStore::Held.append(id, &std::mem::take(&mut part))?;
             }
             for claim in claims.iter().filter(|claim| claim.holds && !is_prepared) {
                 self.hashes.insert(claim.hash);
@@ -187,7 +187,7 @@ impl Quarantine {
             shown.extend((count <= SHOWN_CHANGES).then(|| describe(change, layouts)));
             Ok(())
         })?;
-        Tapes::Held.append(id, &part)?;
+        MessageStore::Held.append(id, &part)?;
         held::add_keys(id, keys)?;
         held::set_summary(id, count, &catalog::to_json(&shown))?;
         crash_point::reached("in_quarantine");
@@ -195,8 +195,8 @@ impl Quarantine {
     }
 }
 
-fn describe(change: Change, layouts: &[Rc<Layout>]) -> Value {
-    let name = |layout: &Rc<Layout>| format!("{}.{}", layout.schema, layout.name);
+fn describe(change: Change, layouts: &[Rc<RemoteRelation>]) -> Value {
+    let name = |layout: &Rc<RemoteRelation>| format!("{}.{}", layout.schema, layout.name);
     let Change::Row(_, row) = change else {
         return json!({"operation": "TRUNCATE", "tables": layouts.iter().map(name).collect::<Vec<_>>()});
     };
@@ -223,7 +223,7 @@ fn describe(change: Change, layouts: &[Rc<Layout>]) -> Value {
 }
 
 /// Hands over each stored message, with its bytes.
-pub fn read_stored(tapes: Tapes, id: i64, mut each: impl FnMut(&[u8], Message) -> Result<()>) -> Result<()> {
+pub fn read_stored(tapes: MessageStore, id: i64, mut each: impl FnMut(&[u8], Message) -> Result<()>) -> Result<()> {
     tapes.read(id, |part| {
         framing::messages(part).try_for_each(|message| {
             process::check_interrupts();
@@ -253,7 +253,7 @@ pub fn replay(subscription: &Subscription) -> Result<u64> {
         applier.begin(source);
         let mut apply = || {
             conflicts::mark_transaction_as_own(id)?;
-            read_stored(Tapes::Held, entry.id, |bytes, message| match message {
+            read_stored(MessageStore::Held, entry.id, |bytes, message| match message {
                 Message::Change(change) => applier.apply(bytes, change),
                 _ => Err(Malformed::Invalid("a held transaction holds more than changes").into()),
             })?;
@@ -272,7 +272,7 @@ pub fn replay(subscription: &Subscription) -> Result<u64> {
             held::set_error(entry.id, &trouble)?;
             let message = format!("quarantined transaction {} still fails: {}", entry.id, trouble.report.message);
             let hint = "Mend the cause and replay again, or give it up with inflow.discard_quarantined.";
-            report::tell(PgLogLevel::WARNING, Error::from(Report { message, ..trouble.report }.hint(hint)));
+            report::ereport(PgLogLevel::WARNING, Error::from(Report { message, ..trouble.report }.hint(hint)));
             break;
         }
         applier.committed(None);

@@ -9,7 +9,7 @@ use std::time::Duration;
 use crate::lsn::Lsn;
 use crate::protocol::frame::Status;
 
-pub struct Progress {
+pub struct Feedback {
     status: Status,
     /// The position in the origin.
     recorded: Lsn,
@@ -17,10 +17,10 @@ pub struct Progress {
     unflushed: VecDeque<(Lsn, Lsn)>,
 }
 
-impl Progress {
+impl Feedback {
     pub fn starting_at(position: Lsn) -> Self {
         let status = Status { received: position, flushed: position, applied: position };
-        Progress { status, recorded: position, unflushed: VecDeque::new() }
+        Feedback { status, recorded: position, unflushed: VecDeque::new() }
     }
 
     pub fn applied(&self) -> Lsn {
@@ -87,7 +87,7 @@ mod tests {
 
         #[test]
         fn flushed_is_exactly_the_last_durable_commit(steps in prop::collection::vec((0..4u8, 1..100u64), 0..60)) {
-            let mut progress = Progress::starting_at(Lsn::ZERO);
+            let mut progress = Feedback::starting_at(Lsn::ZERO);
             let (mut remote, mut local, mut flushed, mut commits) = (0, 0, 0, vec![(0, 0)]);
             for (kind, amount) in steps {
                 remote += amount;
@@ -109,7 +109,7 @@ mod tests {
 
     #[test]
     fn a_small_idle_stretch_waits_unless_the_provider_does() {
-        let mut progress = Progress::starting_at(100.into());
+        let mut progress = Feedback::starting_at(100.into());
         assert!(!progress.should_record(Duration::MAX, true));
         progress.caught_up(200.into());
         assert!(!progress.should_record(Duration::from_secs(9), false));

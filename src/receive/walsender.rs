@@ -6,8 +6,6 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use crate::receive::pace::{FARTHEST_READ_AHEAD, Pace};
-use crate::receive::feedback::Progress;
 use crate::crash_point;
 use crate::error::{Result, failure};
 use crate::lsn::Lsn;
@@ -16,14 +14,16 @@ use crate::pg::backend::{process, server};
 use crate::protocol::frame::{Frame, Status};
 use crate::protocol::{Micros, framing};
 use crate::provider::Provider;
+use crate::receive::feedback::Feedback;
+use crate::receive::pace::{FARTHEST_READ_AHEAD, Pace};
 
 const LONGEST_REWIND: usize = 8 << 20;
 
 pub const LEISURE: Duration = Duration::from_millis(100);
 
-pub struct Feed {
+pub struct WalSenderSource {
     provider: Provider,
-    pub progress: Progress,
+    pub progress: Feedback,
     tape: Vec<u8>,
     /// Where the open group starts, while the tape still has that.
     mark: Option<usize>,
@@ -46,15 +46,15 @@ pub struct Feed {
     status_interval: Duration,
 }
 
-impl Feed {
+impl WalSenderSource {
     /// `provider` must be streaming from `start`.
     pub fn new(provider: Provider, start: Lsn, sender_timeout: Option<Duration>) -> Self {
         // The provider's own pings queue behind data, so we must speak unasked, well within its timeout.
         let asked = Duration::from_secs(server::number_setting(c"wal_receiver_status_interval").clamp(1, 10));
-        Feed {
+        WalSenderSource {
             pace: Pace::new(provider.connection.prepare_for_stream()),
             provider,
-            progress: Progress::starting_at(start),
+            progress: Feedback::starting_at(start),
             tape: Vec::new(),
             mark: None,
             cursor: 0,

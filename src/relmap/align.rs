@@ -5,7 +5,7 @@
 
 use crate::catalog::tables::{KnownColumn, KnownLayout, Table};
 use crate::provider::publications::{PublishedColumn, PublishedTable};
-use crate::relmap::remote::Layout;
+use crate::relmap::remote::RemoteRelation;
 
 pub fn known_column(column: &PublishedColumn) -> KnownColumn {
     let PublishedColumn { number, type_oid, typmod, not_null, .. } = *column;
@@ -18,7 +18,7 @@ pub fn first_sight(table: &PublishedTable) -> KnownLayout {
 }
 
 /// Whether the stream describes the table just as we last saw it.
-pub fn is_current(table: &Table, layout: &Layout) -> bool {
+pub fn is_current(table: &Table, layout: &RemoteRelation) -> bool {
     let known =
         table.remote_layout.columns.iter().filter(|column| !column.vanished).map(|c| (&c.name, c.type_oid, c.typmod));
     (&table.remote_schema, &table.remote_name) == (&layout.schema, &layout.name)
@@ -52,12 +52,12 @@ fn assign<'a>(known: &'a [KnownColumn], names: &[&str]) -> Option<Vec<&'a KnownC
     Some((0..names.len()).map(choose).collect())
 }
 
-fn assign_layout<'a>(known: &'a KnownLayout, layout: &Layout) -> Option<Vec<&'a KnownColumn>> {
+fn assign_layout<'a>(known: &'a KnownLayout, layout: &RemoteRelation) -> Option<Vec<&'a KnownColumn>> {
     assign(&known.columns, &layout.columns.iter().map(|column| column.name.as_str()).collect::<Vec<_>>())
 }
 
 /// The local name for each of the stream's columns. `None` for one that was dropped before we ever saw it.
-pub fn local_names<'a>(known: &'a KnownLayout, layout: &'a Layout) -> Vec<Option<&'a str>> {
+pub fn local_names<'a>(known: &'a KnownLayout, layout: &'a RemoteRelation) -> Vec<Option<&'a str>> {
     match assign_layout(known, layout) {
         Some(columns) => {
             columns.iter().map(|column| Some(column.name.as_str()).filter(|name| !name.is_empty())).collect()

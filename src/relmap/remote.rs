@@ -11,7 +11,7 @@ use crate::pg::text;
 use crate::protocol::Malformed;
 use crate::protocol::pgoutput::{Relation, RelationId, Tuple};
 
-pub struct Layout {
+pub struct RemoteRelation {
     /// The message itself, to store ahead of changes that are kept for later.
     pub message: Vec<u8>,
     pub id: RelationId,
@@ -27,7 +27,7 @@ pub struct RemoteColumn {
     pub typmod: i32,
 }
 
-impl Layout {
+impl RemoteRelation {
     #[inline]
     pub fn check_width(&self, tuple: Tuple) -> Result<(), Malformed> {
         if tuple.width() == self.columns.len() {
@@ -40,12 +40,12 @@ impl Layout {
 
 /// The layouts that are in force. They roll back with the local transaction, so that messages can be applied again.
 #[derive(Default)]
-pub struct Layouts {
-    current: FxHashMap<RelationId, Rc<Layout>>,
-    undo: Vec<(RelationId, Option<Rc<Layout>>)>,
+pub struct RemoteRelations {
+    current: FxHashMap<RelationId, Rc<RemoteRelation>>,
+    undo: Vec<(RelationId, Option<Rc<RemoteRelation>>)>,
 }
 
-impl Layouts {
+impl RemoteRelations {
     /// Returns whether it is news.
     pub fn define(&mut self, message: &[u8], relation: Relation) -> bool {
         if self.current.get(&relation.id).is_some_and(|known| known.message == message) {
@@ -59,12 +59,13 @@ impl Layouts {
             typmod: column.typmod,
         });
         let (schema, name) = (name(relation.schema), name(relation.name));
-        let layout = Layout { message: message.to_vec(), id: relation.id, columns: columns.collect(), schema, name };
+        let layout =
+            RemoteRelation { message: message.to_vec(), id: relation.id, columns: columns.collect(), schema, name };
         self.undo.push((relation.id, self.current.insert(relation.id, Rc::new(layout))));
         true
     }
 
-    pub fn get(&self, id: RelationId) -> Result<&Rc<Layout>> {
+    pub fn get(&self, id: RelationId) -> Result<&Rc<RemoteRelation>> {
         Ok(self.current.get(&id).ok_or(Malformed::Invalid("a change names a table that was not described"))?)
     }
 
@@ -122,7 +123,7 @@ impl Subscribed {
         self.by_oid.get(&oid).or_else(|| self.by_name.get(&(schema.to_owned(), name.to_owned())))
     }
 
-    pub fn of(&self, layout: &Layout) -> Option<&Rc<Table>> {
+    pub fn of(&self, layout: &RemoteRelation) -> Option<&Rc<Table>> {
         self.find(layout.id, &layout.schema, &layout.name)
     }
 }

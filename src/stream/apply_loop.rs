@@ -8,26 +8,26 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use crate::stream::spooled::Ending;
 use crate::apply::applier::{Applier, Request};
-use crate::receive::walsender::Feed;
-use crate::quarantine::Quarantine;
-use crate::receive::spool::Spool;
-use crate::error_class::{self, Kind};
-use crate::ddl;
 use crate::apply::timestamp;
-use crate::catalog::errors::{self, STREAM, Trouble};
+use crate::catalog::errors::{self, ErrorReport, STREAM};
 use crate::catalog::subscription::{Format, OnConflict, OnError, Subscription};
 use crate::catalog::tables;
+use crate::ddl;
 use crate::error::{Error, Result};
+use crate::error_class::{self, Kind};
 use crate::lsn::Lsn;
 use crate::origin::OriginSession;
 use crate::pg::backend::{process, server};
 use crate::pg::transaction::transaction;
 use crate::protocol::Malformed;
-use crate::protocol::pgoutput::{End, Message, Source, Xid};
+use crate::protocol::pgoutput::{End, Message, SourceXact, Xid};
 use crate::provider::Provider;
-use crate::shmem::{Entry, Field};
+use crate::quarantine::Quarantine;
+use crate::receive::spool::Spool;
+use crate::receive::walsender::WalSenderSource;
+use crate::shmem::{Field, SharedState};
+use crate::stream::spooled::Ending;
 use crate::{crash_point, settings};
 
 /// A group ends at the first of these. They bound how long its locks are held, and how much an error undoes.
@@ -49,7 +49,7 @@ pub(super) const OUT_OF_PLACE: Malformed = Malformed::Invalid("a message is out 
 pub enum Halt {
     /// It can go on at once, over a new connection.
     Reconnect,
-    Failed(Box<Trouble>),
+    Failed(Box<ErrorReport>),
 }
 
 impl<E: Into<Error>> From<E> for Halt {
@@ -60,7 +60,7 @@ impl<E: Into<Error>> From<E> for Halt {
 
 /// What the worker has learnt, and keeps from one connection to the next.
 #[derive(Default)]
-pub struct Lessons {
+pub struct RetryState {
     /// Transactions up to this one are applied alone and carefully.
     pub careful_until: Lsn,
     pub needs_text: bool,
@@ -70,12 +70,12 @@ pub struct Lessons {
     pub last_conflict: Option<Instant>,
 }
 
-pub struct Stream<'a> {
+pub struct ApplyLoop<'a> {
     pub subscription: &'a mut Subscription,
-    pub entry: Entry,
+    pub entry: SharedState,
     pub(super) session: &'a OriginSession,
-    pub lessons: &'a mut Lessons,
-    pub feed: Feed,
+    pub lessons: &'a mut RetryState,
+    pub feed: WalSenderSource,
     pub applier: Applier,
     pub quarantine: Quarantine,
     /// Large transactions that are still open on the provider.
@@ -85,12 +85,12 @@ pub struct Stream<'a> {
     pub last_commit: Instant,
 }
 
-impl<'a> Stream<'a> {
+impl<'a> ApplyLoop<'a> {
     pub fn start(
         subscription: &'a mut Subscription,
-        entry: Entry,
+        entry: SharedState,
         session: &'a OriginSession,
-        lessons: &'a mut Lessons,
+        lessons: &'a mut RetryState,
         mut provider: Provider,
     ) -> Result<Self> {
         let (id, start) = (subscription.id, session.progress());
@@ -105,8 +105,8 @@ impl<'a> Stream<'a> {
         let sender_timeout: u64 =
             provider.value("SELECT setting::int8 FROM pg_settings WHERE name = 'wal_sender_timeout'")?;
         provider.start_streaming(subscription, start, applier.binary_by_choice || options.format == Format::Binary)?;
-        Ok(Stream {
-            feed: Feed::new(
+        Ok(ApplyLoop {
+            feed: WalSenderSource::new(
                 provider,
                 start,
                 Some(Duration::from_millis(sender_timeout)).filter(|limit| !limit.is_zero()),
@@ -153,17 +153,17 @@ impl<'a> Stream<'a> {
     }
 
     #[inline]
-    fn goes_straight(&self, source: Source) -> bool {
+    fn goes_straight(&self, source: SourceXact) -> bool {
         source.lsn > self.lessons.careful_until
             && self.quarantine.is_empty()
             && Some(source.lsn) != self.subscription.skip_lsn
     }
 
-    fn lag(&self, source: Source) -> i64 {
+    fn lag(&self, source: SourceXact) -> i64 {
         self.feed.sent_at.saturating_sub(source.time)
     }
 
-    fn is_behind(&self, source: Source) -> bool {
+    fn is_behind(&self, source: SourceXact) -> bool {
         self.lag(source) > BEHIND && settings::fast_paths()
     }
 
@@ -171,14 +171,14 @@ impl<'a> Stream<'a> {
         self.lessons.last_conflict.is_some_and(|at| at.elapsed() < WARY_FOR)
     }
 
-    pub(super) fn note_pending(&mut self, source: Source) {
+    pub(super) fn note_pending(&mut self, source: SourceXact) {
         self.entry.set(Field::BehindSince, source.time as u64);
         self.entry.set(Field::Received, self.entry.get(Field::Received).max(source.lsn.into()));
     }
 
     /// Moves to the next message of a transaction that has begun, however long it takes.
     #[inline]
-    pub(super) fn await_message(&mut self, source: Source) -> Result<()> {
+    pub(super) fn await_message(&mut self, source: SourceXact) -> Result<()> {
         process::check_interrupts();
         while !self.advance(source)? {
             self.feed.wait(Duration::from_secs(1))?;
@@ -187,7 +187,7 @@ impl<'a> Stream<'a> {
     }
 
     #[inline]
-    fn advance(&mut self, latest: Source) -> Result<bool> {
+    fn advance(&mut self, latest: SourceXact) -> Result<bool> {
         match self.is_behind(latest) {
             true => self.feed.advance_unhurried(self.lag(latest) > FAR_BEHIND),
             false => self.feed.advance(),
@@ -195,7 +195,7 @@ impl<'a> Stream<'a> {
     }
 
     /// The current message is the group's first `Begin`.
-    fn apply_group(&mut self, first: Source) -> Result<(), Halt> {
+    fn apply_group(&mut self, first: SourceXact) -> Result<(), Halt> {
         self.note_pending(first);
         self.feed.put_back();
         self.feed.set_mark();
@@ -236,7 +236,7 @@ impl<'a> Stream<'a> {
         let trouble = self.applier.rolled_back(error);
         let is_first_conflict = trouble.report.sqlstate == "23505" && self.has_policy() && !was_wary;
         if error_class::kind(trouble.report.sqlstate) == Kind::Connection {
-            return Err(Halt::Failed(Box::new(Trouble { relation: None, lsn: None, ..*trouble })));
+            return Err(Halt::Failed(Box::new(ErrorReport { relation: None, lsn: None, ..*trouble })));
         } else if is_first_conflict {
             self.lessons.last_conflict = Some(Instant::now());
         } else if !self.serve_request()? {
@@ -246,7 +246,7 @@ impl<'a> Stream<'a> {
     }
 
     #[inline]
-    fn apply_as_it_comes(&mut self, source: Source) -> Result<End> {
+    fn apply_as_it_comes(&mut self, source: SourceXact) -> Result<End> {
         self.applier.begin(source);
         self.session.set_for_later(source.lsn, timestamp(source.time)?)?;
         loop {
@@ -263,7 +263,7 @@ impl<'a> Stream<'a> {
 
     /// The next transaction, if it is here already or is plainly on its way. When we are current, none is waited for.
     #[inline]
-    fn next_in_group(&mut self, last: Source) -> Result<Option<Source>> {
+    fn next_in_group(&mut self, last: SourceXact) -> Result<Option<SourceXact>> {
         let mut tries = 0;
         while !self.advance(last)? {
             tries += 1;

@@ -1,29 +1,29 @@
-//! Source transactions that are seen whole before they are applied, each in a local transaction of its own: those that
+//! SourceXact transactions that are seen whole before they are applied, each in a local transaction of its own: those that
 //! are streamed, prepared, skipped or suspected, and those that waited in a backlog.
 
 use pgrx::PgLogLevel;
 
 use crate::apply::applier::Applier;
-use crate::receive::spool::Spool;
-use crate::stream::apply_loop::{Halt, OUT_OF_PLACE, Stream};
-use crate::error_class::{self, Kind};
-use crate::quarantine;
 use crate::apply::timestamp;
-use crate::catalog::errors::{self, Trouble};
+use crate::catalog::errors::{self, ErrorReport};
 use crate::catalog::held::{self, Reason};
+use crate::catalog::message_store::MessageStore;
 use crate::catalog::subscription::OnError;
 use crate::catalog::tables::{Table, TableState};
-use crate::catalog::message_store::Tapes;
 use crate::crash_point;
 use crate::error::{Report, Result};
+use crate::error_class::{self, Kind};
 use crate::pg::backend::server;
 use crate::pg::report;
 use crate::pg::transaction::{prepared_transaction, transaction};
-use crate::protocol::pgoutput::{self, Change, End, Message, Source, Xid};
+use crate::protocol::pgoutput::{self, Change, End, Message, SourceXact, Xid};
+use crate::quarantine;
+use crate::receive::spool::Spool;
 use crate::shmem::Field;
+use crate::stream::apply_loop::{ApplyLoop, Halt, OUT_OF_PLACE};
 
-impl Stream<'_> {
-    pub(super) fn spool_and_apply(&mut self, source: Source) -> Result<(), Halt> {
+impl ApplyLoop<'_> {
+    pub(super) fn spool_and_apply(&mut self, source: SourceXact) -> Result<(), Halt> {
         self.note_pending(source);
         let (mut spool, skipped) = (Spool::default(), Some(source.lsn) == self.subscription.skip_lsn);
         loop {
@@ -47,7 +47,7 @@ impl Stream<'_> {
         let mut spool = if first { Spool::default() } else { self.streamed.remove(&xid).ok_or(OUT_OF_PLACE)? };
         let mut plain = Vec::new();
         loop {
-            self.await_message(Source::default())?;
+            self.await_message(SourceXact::default())?;
             match pgoutput::unstream(self.feed.message(), &mut plain)? {
                 Some(subxid) => spool.push(subxid, &plain),
                 None => match Message::parse(self.feed.message())? {
@@ -99,7 +99,10 @@ impl Stream<'_> {
             "subscription \"{}\" set aside the transaction at {}: {}",
             self.subscription.name, source.lsn, trouble.report.message
         );
-        report::tell(PgLogLevel::WARNING, Report { message, ..trouble.report }.hint("See inflow.quarantine.").into());
+        report::ereport(
+            PgLogLevel::WARNING,
+            Report { message, ..trouble.report }.hint("See inflow.quarantine.").into(),
+        );
         self.entry.add(Field::Errors, 1);
         Ok(())
     }
@@ -189,7 +192,7 @@ impl Stream<'_> {
             (false, Some(stored)) if commit => {
                 let mut spool = Spool::default();
                 transaction(|| {
-                    quarantine::read_stored(Tapes::Held, stored, |message, _| {
+                    quarantine::read_stored(MessageStore::Held, stored, |message, _| {
                         spool.push(0, message);
                         Ok(())
                     })
@@ -205,7 +208,7 @@ impl Stream<'_> {
             (false, None) if commit => {
                 let hint = "Its changes are missing here. Call inflow.resync_table for the tables that it touched.";
                 let message = format!("prepared transaction \"{}\" was finished by hand", self.subscription.gid(xid));
-                report::tell(
+                report::ereport(
                     PgLogLevel::WARNING,
                     Report::new(pgrx::PgSqlErrorCode::ERRCODE_UNDEFINED_OBJECT, message).hint(hint).into(),
                 );
@@ -217,7 +220,7 @@ impl Stream<'_> {
     }
 
     /// Applies what arrived for a table while it was copied, and makes it ready, in one commit.
-    pub fn drain_backlog(&mut self, table: &Table) -> Result<(), Box<Trouble>> {
+    pub fn drain_backlog(&mut self, table: &Table) -> Result<(), Box<ErrorReport>> {
         let (subscription, session) = (&*self.subscription, self.session);
         let ready = vec![Table { state: TableState::Ready, ..table.clone() }];
         let mut applier = transaction(|| Applier::new(subscription, session.origin().id(), ready))?;
@@ -228,7 +231,7 @@ impl Stream<'_> {
                     return Ok(());
                 }
                 let mut skipped = false;
-                quarantine::read_stored(Tapes::Backlog, table.id, |bytes, message| match message {
+                quarantine::read_stored(MessageStore::Backlog, table.id, |bytes, message| match message {
                     Message::Begin(source) => {
                         self.feed.keep_alive();
                         skipped = Some(source.lsn) == subscription.skip_lsn;
@@ -242,7 +245,7 @@ impl Stream<'_> {
                 })?;
                 applier.finish()?;
                 crash_point::reached("in_hand_over");
-                Tapes::Backlog.delete(table.id)?;
+                MessageStore::Backlog.delete(table.id)?;
                 errors::clear(subscription.id, table.id)?;
                 session.set_for_later(self.feed.progress.recorded(), timestamp(server::now())?)
             });

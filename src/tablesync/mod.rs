@@ -3,7 +3,6 @@
 use std::time::{Duration, Instant};
 
 use crate::apply::conflict::Resolver;
-use crate::relmap::remote::Subscribed;
 use crate::apply::target;
 use crate::apply::timestamp;
 use crate::catalog::subscription::{Format, OnConflict, Subscription};
@@ -21,7 +20,8 @@ use crate::provider::Provider;
 use crate::provider::publications::PublishedTable;
 use crate::provider::slot::Snapshot;
 use crate::quote::{self, identifier};
-use crate::shmem::Copier;
+use crate::relmap::remote::Subscribed;
+use crate::shmem::SyncSlot;
 use crate::writer::RelationWriter;
 use crate::{crash_point, settings};
 
@@ -31,24 +31,24 @@ const LARGE_BYTES: u64 = 1 << 20;
 const ROWS_PER_TURN: usize = 1000;
 
 /// Copies tables under one snapshot.
-pub struct Copy<'a> {
+pub struct TableSync<'a> {
     subscription: &'a Subscription,
     snapshot: &'a Snapshot,
-    copier: Copier,
+    copier: SyncSlot,
     patience: Option<Duration>,
     /// Idle connections. One that is in the middle of a copy when that fails is dropped.
     spare: Vec<Provider>,
     published: Vec<PublishedTable>,
 }
 
-impl<'a> Copy<'a> {
+impl<'a> TableSync<'a> {
     pub fn new(
         subscription: &'a Subscription,
         snapshot: &'a Snapshot,
-        copier: Copier,
+        copier: SyncSlot,
         patience: Option<Duration>,
     ) -> Result<Self> {
-        let mut copy = Copy { subscription, snapshot, copier, patience, spare: Vec::new(), published: Vec::new() };
+        let mut copy = TableSync { subscription, snapshot, copier, patience, spare: Vec::new(), published: Vec::new() };
         let mut reader = copy.reader()?;
         copy.published = reader.published_tables(&subscription.publications)?;
         copy.release(reader)?;
@@ -147,7 +147,7 @@ impl<'a> Copy<'a> {
         let binary = fits && !by_server && options.format != Format::Text;
 
         let mut source =
-            Source { readers: Vec::new(), finished: Vec::new(), turn: 0, rows: 0, patience: self.patience };
+            RangeReaders { readers: Vec::new(), finished: Vec::new(), turn: 0, rows: 0, patience: self.patience };
         let size = self.start(remote, binary, &mut source.readers)?;
         let (copier, expected) = (self.copier, remote.estimated_rows);
         let mut next = |each: &mut dyn FnMut(&[u8]) -> Result<()>| {
@@ -245,7 +245,7 @@ fn insert_rows(
 }
 
 /// The ranges of one table, read in turn.
-struct Source {
+struct RangeReaders {
     readers: Vec<Provider>,
     finished: Vec<Provider>,
     turn: usize,
@@ -253,7 +253,7 @@ struct Source {
     patience: Option<Duration>,
 }
 
-impl Source {
+impl RangeReaders {
     /// Hands over at least one message, or returns false at the end of every range.
     fn read_some(&mut self, each: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<bool> {
         let (since, mut idle) = (Instant::now(), 0);

@@ -83,7 +83,7 @@ impl<'a> Comparison<'a> {
         let open = || {
             target::open_table(&subscription.options, table).map(|w| (w.descriptor().clone(), w.traits().partitioned))
         };
-        let (local, partitioned): (Descriptor, bool) = transaction::trial(|| as_replica(subscription, open))?;
+        let (local, partitioned): (Descriptor, bool) = transaction::dry_run(|| as_replica(subscription, open))?;
         let positions = target::positions(&local, remote.columns.iter().map(|column| Some(column.name.as_str())))?;
         let same_encoding = server::setting(c"server_encoding").as_ref() == Some(&provider.encoding);
         let mut expressions = Vec::new();

@@ -3,6 +3,9 @@
 use rustc_hash::FxHashMap;
 
 use super::{Comparison, Side};
+use crate::apply::as_replica;
+use crate::apply::target;
+use crate::apply::timestamp;
 use crate::catalog::conflicts;
 use crate::catalog::subscription::Subscription;
 use crate::cell::Cell;
@@ -11,9 +14,6 @@ use crate::lsn::Lsn;
 use crate::pg::backend::server;
 use crate::provider::Provider;
 use crate::quote::{self, identifier};
-use crate::apply::as_replica;
-use crate::apply::target;
-use crate::apply::timestamp;
 use crate::writer::ReplicatedRow;
 
 impl Comparison<'_> {

@@ -5,17 +5,17 @@
 use std::time::{Duration, Instant};
 
 use super::supervisor::{Supervisor, show_provider};
-use super::{Assignment, tablesync, disable_if_asked, enter, long_patience, record, slot};
-use crate::catalog::errors::{self, STREAM, Trouble};
+use super::{Assignment, disable_if_asked, enter, long_patience, record, slot, tablesync};
+use crate::catalog::errors::{self, ErrorReport, STREAM};
 use crate::catalog::subscription::{SlotState, Subscription};
+use crate::ddl;
 use crate::error::Result;
 use crate::pg::backend::process;
 use crate::pg::report::catch;
 use crate::pg::transaction::{self, transaction};
 use crate::provider::{Provider, usual_patience};
-use crate::shmem::{Entry, Field};
-use crate::ddl;
-use crate::stream::apply_loop::{Halt, Lessons, Stream};
+use crate::shmem::{Field, SharedState};
+use crate::stream::apply_loop::{ApplyLoop, Halt, RetryState};
 
 /// How long an earlier connection of ours may take to let go of the slot before that counts as an error.
 const SLOT_RELEASE: Duration = Duration::from_secs(2);
@@ -48,7 +48,7 @@ pub fn main(argument: &str) -> Result<()> {
 }
 
 /// Returns when the subscription is disabled or its settings have changed.
-fn run(subscription: &mut Subscription, entry: Entry) -> Result<(), Box<Trouble>> {
+fn run(subscription: &mut Subscription, entry: SharedState) -> Result<(), Box<ErrorReport>> {
     let (origin, standing_error) = transaction(|| Ok((subscription.origin()?, errors::standing(subscription.id)?)))?;
     let needs_slot = matches!(subscription.slot_state, SlotState::Wanted | SlotState::Creating);
     subscription.enabled &= origin.is_some();
@@ -72,7 +72,7 @@ fn run(subscription: &mut Subscription, entry: Entry) -> Result<(), Box<Trouble>
         return Ok(transaction(|| errors::clear(subscription.id, STREAM))?);
     }
     let mut lessons =
-        Lessons { standing_error, careful_until: standing_error.unwrap_or_default(), ..Lessons::default() };
+        RetryState { standing_error, careful_until: standing_error.unwrap_or_default(), ..RetryState::default() };
     loop {
         let mut provider = provider.take().map_or_else(|| connect(subscription), Ok)?;
         let since = Instant::now();
@@ -80,14 +80,14 @@ fn run(subscription: &mut Subscription, entry: Entry) -> Result<(), Box<Trouble>
         {
             process::wait(Duration::from_millis(10), None);
         }
-        let (slot, vitals) = slot::check(subscription, &origin, &mut provider)?;
-        show_provider(entry, &vitals, Some(&slot));
+        let (slot, status) = slot::check(subscription, &origin, &mut provider)?;
+        show_provider(entry, &status, Some(&slot));
         if subscription.options.follow_schema {
             lessons.schema_known_to = ddl::follow::catch_up(subscription)?;
         }
         let session = origin.setup_session()?;
-        let stream = Stream::start(subscription, entry, &session, &mut lessons, provider)?;
-        match Supervisor::new(stream, vitals.has_synchronous_standbys).run() {
+        let stream = ApplyLoop::start(subscription, entry, &session, &mut lessons, provider)?;
+        match Supervisor::new(stream, status.has_synchronous_standbys).run() {
             Ok(()) => return Ok(()),
             Err(Halt::Reconnect) => {}
             Err(Halt::Failed(trouble)) => return Err(trouble),

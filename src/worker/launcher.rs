@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::pg::backend::process::{self, Child, Launch};
 use crate::pg::backend::server;
 use crate::pg::transaction::transaction;
-use crate::shmem::{self, Entry, Field};
+use crate::shmem::{self, Field, SharedState};
 use crate::{catalog, settings};
 
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
@@ -38,7 +38,7 @@ pub fn main(_argument: &str) -> Result<()> {
             sleep = NO_WORKER_RETRY;
         }
         children.retain(|_, child| !child.has_exited());
-        for entry in Entry::in_use() {
+        for entry in SharedState::in_use() {
             let key = (entry.database(), entry.id());
             let has_work = entry.get(Field::Changes) != entry.get(Field::IdleAt);
             if !has_work || entry.get(Field::Pid) != 0 || children.contains_key(&key) {
@@ -56,7 +56,7 @@ pub fn main(_argument: &str) -> Result<()> {
     }
 }
 
-fn launch(entry: Entry) -> Result<Option<Child>> {
+fn launch(entry: SharedState) -> Result<Option<Child>> {
     let (id, database, launches) = (entry.id(), entry.database(), entry.get(Field::Launches));
     if launches > 0 && !transaction(|| Ok(server::databases().contains(&database)))? {
         return Ok(None);
@@ -75,7 +75,7 @@ pub fn scout(database: &str) -> Result<()> {
     process::connect(Some(database.parse::<u32>().expect("the launcher wrote it").into()), None);
     transaction(|| {
         for (id, owner) in if catalog::owner().is_some() { Subscription::at_home()? } else { Vec::new() } {
-            Entry::find_or_add(server::database(), id, owner.into())?.announce_change();
+            SharedState::find_or_add(server::database(), id, owner.into())?.announce_change();
         }
         Ok(())
     })

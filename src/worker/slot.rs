@@ -8,7 +8,7 @@ use crate::origin::ReplicationOrigin;
 use crate::pg::backend::server;
 use crate::pg::transaction::transaction;
 use crate::provider::slot::{Slot, Snapshot};
-use crate::provider::{Provider, Vitals};
+use crate::provider::{Provider, ProviderStatus};
 
 const WAY_OUT: &str =
     "Start over with inflow.restart_subscription, which makes a new slot and copies the tables again.";
@@ -60,7 +60,7 @@ pub fn check(
     subscription: &mut Subscription,
     origin: &ReplicationOrigin,
     provider: &mut Provider,
-) -> Result<(Slot, Vitals)> {
+) -> Result<(Slot, ProviderStatus)> {
     let name = subscription.slot_name.clone();
     let slot = provider.slot(&name)?.ok_or_else(|| unusable(subscription, "does not exist"))?;
     let confirmed = match slot.confirmed {
@@ -76,8 +76,8 @@ pub fn check(
     if subscription.slot_state == SlotState::Given {
         start_at(subscription, || origin.advance(confirmed))?;
     }
-    let (position, vitals) = (origin.progress(true)?, provider.vitals()?);
-    let end = vitals.position;
+    let (position, status) = (origin.progress(true)?, provider.status()?);
+    let end = status.position;
     if confirmed > position {
         let problem = format!("has moved on to {confirmed}, while this database has its changes only up to {position}");
         return Err(unusable(subscription, &problem));
@@ -99,5 +99,5 @@ pub fn check(
     if slot.failover != subscription.options.failover {
         provider.alter_slot(&name, "failover", subscription.options.failover)?;
     }
-    Ok((slot, vitals))
+    Ok((slot, status))
 }

@@ -3,8 +3,8 @@
 use std::ffi::CStr;
 use std::time::{Duration, Instant};
 
-use super::{tablesync, disable_if_asked, record};
-use crate::catalog::errors::Trouble;
+use super::{disable_if_asked, record, tablesync};
+use crate::catalog::errors::ErrorReport;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, TableState};
 use crate::catalog::{conflicts, message_store};
@@ -14,12 +14,12 @@ use crate::pg::backend::process::{self, Child};
 use crate::pg::backend::server;
 use crate::pg::transaction::transaction;
 use crate::provider::slot::Slot;
-use crate::provider::{Provider, Vitals};
-use crate::settings;
-use crate::shmem::{Entry, Field};
-use crate::receive::walsender::LEISURE;
+use crate::provider::{Provider, ProviderStatus};
 use crate::quarantine::Quarantine;
-use crate::stream::apply_loop::{Halt, Stream};
+use crate::receive::walsender::LEISURE;
+use crate::settings;
+use crate::shmem::{Field, SharedState};
+use crate::stream::apply_loop::{ApplyLoop, Halt};
 
 /// How often a second connection asks the provider about the slot, and how long it may keep the stream waiting.
 const PROBE_INTERVAL: Duration = Duration::from_secs(15);
@@ -27,16 +27,16 @@ const PROBE_PATIENCE: Duration = Duration::from_secs(2);
 
 const WAITING: &CStr = c"waiting for changes";
 
-pub fn show_provider(entry: Entry, vitals: &Vitals, slot: Option<&Slot>) {
-    entry.set(Field::ProviderLsn, vitals.position.into());
+pub fn show_provider(entry: SharedState, status: &ProviderStatus, slot: Option<&Slot>) {
+    entry.set(Field::ProviderLsn, status.position.into());
     let retained =
-        slot.and_then(|slot| slot.restart).map(|restart| u64::from(vitals.position).saturating_sub(restart.into()));
+        slot.and_then(|slot| slot.restart).map(|restart| u64::from(status.position).saturating_sub(restart.into()));
     entry.set(Field::Retained, retained.map_or(0, |bytes| bytes + 1));
 }
 
 /// Does what is due between the stream's transactions.
 pub struct Supervisor<'a> {
-    stream: Stream<'a>,
+    stream: ApplyLoop<'a>,
     /// The provider's commits may be waiting for our word.
     is_awaited: bool,
     changes_seen: Option<u64>,
@@ -52,7 +52,7 @@ pub struct Supervisor<'a> {
 }
 
 impl<'a> Supervisor<'a> {
-    pub fn new(stream: Stream<'a>, is_awaited: bool) -> Self {
+    pub fn new(stream: ApplyLoop<'a>, is_awaited: bool) -> Self {
         let now = Instant::now();
         Supervisor {
             stream,
@@ -104,7 +104,7 @@ impl<'a> Supervisor<'a> {
 
     /// False if the subscription has changed in a way that needs a new worker.
     fn reload(&mut self) -> Result<bool> {
-        let Stream { subscription, applier, quarantine, .. } = &mut self.stream;
+        let ApplyLoop { subscription, applier, quarantine, .. } = &mut self.stream;
         transaction(|| {
             let Some(stored) = Subscription::by_id(subscription.id)? else { return Ok(false) };
             subscription.skip_lsn = stored.skip_lsn;
@@ -124,7 +124,7 @@ impl<'a> Supervisor<'a> {
     /// Hands copied tables over to the stream, and has the others copied.
     fn see_to_tables(&mut self) -> Result<()> {
         let (entry, id, now) = (self.stream.entry, self.stream.subscription.id, Instant::now());
-        let in_state = |stream: &Stream, state| {
+        let in_state = |stream: &ApplyLoop, state| {
             stream.applier.tables.all.iter().filter(|t| t.state == state).cloned().collect::<Vec<_>>()
         };
         self.round = self.round.take().filter(|round| !round.has_exited());
@@ -166,7 +166,7 @@ impl<'a> Supervisor<'a> {
                     hint,
                     "no background worker is free to copy a table"
                 );
-                record(entry, &self.stream.subscription.name, first.id, &Box::<Trouble>::from(error));
+                record(entry, &self.stream.subscription.name, first.id, &Box::<ErrorReport>::from(error));
             }
             failed |= self.attempts > 0 || self.round.is_none();
             self.attempts += 1;
@@ -192,9 +192,9 @@ impl<'a> Supervisor<'a> {
         let subscription = &*self.stream.subscription;
         // The stream does not depend on this, so a provider with no connection to spare is no error.
         let asked = Provider::connect(subscription, Some("probe"), Some(PROBE_PATIENCE)).and_then(|mut provider| {
-            let vitals = provider.vitals()?;
-            show_provider(entry, &vitals, provider.slot(&subscription.slot_name)?.as_ref());
-            self.is_awaited = vitals.has_synchronous_standbys;
+            let status = provider.status()?;
+            show_provider(entry, &status, provider.slot(&subscription.slot_name)?.as_ref());
+            self.is_awaited = status.has_synchronous_standbys;
             Ok(provider.require_publications(&subscription.publications))
         });
         match asked {

@@ -6,22 +6,22 @@
 use std::time::Duration;
 
 use super::{Assignment, enter, long_patience, record};
-use crate::catalog::errors::Trouble;
+use crate::catalog::errors::ErrorReport;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Table, TableState};
 use crate::error::{Error, Result};
+use crate::error_class::{self, Kind};
 use crate::pg::backend::process::{self, Child};
 use crate::pg::backend::server;
 use crate::pg::transaction::transaction;
 use crate::provider::Provider;
 use crate::provider::slot::Snapshot;
-use crate::shmem::{Copier, Entry, Field};
-use crate::tablesync::Copy;
-use crate::error_class::{self, Kind};
+use crate::shmem::{Field, SharedState, SyncSlot};
+use crate::tablesync::TableSync;
 use crate::{crash_point, settings};
 
 /// Without a snapshot, the copier takes one and leads a round.
-pub fn start(entry: Entry, snapshot: Option<&Snapshot>) -> Option<Child> {
+pub fn start(entry: SharedState, snapshot: Option<&Snapshot>) -> Option<Child> {
     let snapshot = snapshot.map(|snapshot| (snapshot.name.clone(), snapshot.lsn));
     Assignment(entry.database().into(), entry.id(), snapshot).start("pg_inflow copier", "inflow_copier_main")
 }
@@ -61,15 +61,15 @@ fn due(subscription: &Subscription) -> Result<Vec<Table>> {
 }
 
 /// An error that strikes before any one table is shown on the first.
-fn blame_round(subscription: &Subscription, entry: Entry, error: Error) -> Result<()> {
+fn blame_round(subscription: &Subscription, entry: SharedState, error: Error) -> Result<()> {
     if let Some(table) = due(subscription)?.iter().min_by_key(|table| table.id) {
-        record(entry, &subscription.name, table.id, &Box::<Trouble>::from(error));
+        record(entry, &subscription.name, table.id, &Box::<ErrorReport>::from(error));
     }
     Ok(())
 }
 
 /// Returns when the snapshot is no longer needed. With no worker to spare, it copies alone.
-pub fn lead(subscription: &Subscription, entry: Entry, copier: Copier, snapshot: &Snapshot) -> Result<()> {
+pub fn lead(subscription: &Subscription, entry: SharedState, copier: SyncSlot, snapshot: &Snapshot) -> Result<()> {
     let wanted = due(subscription)?.len().min(settings::max_copy_workers());
     let helpers: Vec<Child> = (1..wanted).map_while(|_| start(entry, Some(snapshot))).collect();
     if wanted > 0 {
@@ -81,8 +81,8 @@ pub fn lead(subscription: &Subscription, entry: Entry, copier: Copier, snapshot:
     Ok(())
 }
 
-fn copy_tables(subscription: &Subscription, entry: Entry, copier: Copier, snapshot: &Snapshot) -> Result<()> {
-    let mut copy = match Copy::new(subscription, snapshot, copier, long_patience(entry)) {
+fn copy_tables(subscription: &Subscription, entry: SharedState, copier: SyncSlot, snapshot: &Snapshot) -> Result<()> {
+    let mut copy = match TableSync::new(subscription, snapshot, copier, long_patience(entry)) {
         Ok(copy) => copy,
         Err(error) => return blame_round(subscription, entry, error),
     };
@@ -97,7 +97,7 @@ fn copy_tables(subscription: &Subscription, entry: Entry, copier: Copier, snapsh
                 entry.announce_change();
             }
             Err(error) => {
-                let trouble = Trouble { relation: Some(table.local()), ..*Box::<Trouble>::from(error) };
+                let trouble = ErrorReport { relation: Some(table.local()), ..*Box::<ErrorReport>::from(error) };
                 if transaction(|| table.is_in_state(TableState::Copying))? {
                     record(entry, &subscription.name, table.id, &trouble);
                     super::disable_if_asked(subscription, entry, &trouble)?;

@@ -14,7 +14,7 @@ const LOCK: c_int = pg_sys::RowShareLock as c_int;
 
 /// The columns that decide whether an event can be claimed.
 #[derive(Clone, Copy)]
-pub struct Entry {
+pub struct QueuedEvent {
     pub id: i64,
     pub row_hash: Option<i64>,
     pub old_row_hash: Option<i64>,
@@ -125,7 +125,7 @@ impl Queue {
         }
     }
 
-    pub fn next(&mut self, index: Index) -> Option<Entry> {
+    pub fn next(&mut self, index: Index) -> Option<QueuedEvent> {
         // SAFETY: the scan is open, and `read` checked the columns' types.
         unsafe {
             if !pg_sys::index_getnext_slot(self.scans[index as usize], ForwardScanDirection, self.slot) {
@@ -135,7 +135,7 @@ impl Queue {
             let [id, row_hash, old_row_hash, available_at, hold] =
                 self.attributes.map(|at| value_of(self.slot, at).map(|datum| datum.value() as i64));
             let (id, available_at) = (id.unwrap_or_default(), available_at.unwrap_or(i64::MIN));
-            Some(Entry {
+            Some(QueuedEvent {
                 id,
                 row_hash,
                 old_row_hash,
@@ -147,7 +147,7 @@ impl Queue {
     }
 
     /// Locks an event as `FOR UPDATE SKIP LOCKED` would. False if it is locked, or has changed since the snapshot.
-    pub fn try_lock(&mut self, entry: &Entry) -> bool {
+    pub fn try_lock(&mut self, entry: &QueuedEvent) -> bool {
         let (mode, skip) = (pg_sys::LockTupleMode::LockTupleExclusive, pg_sys::LockWaitPolicy::LockWaitSkip);
         let (mut place, mut failure) = (entry.place, pg_sys::TM_FailureData::default());
         // SAFETY: the snapshot sees the row at this place, so it is still there.

@@ -9,14 +9,14 @@ use pgrx::pg_sys::{self, Oid, ScanDirection::ForwardScanDirection};
 use super::entries::ALL;
 use super::executor::{self, ROOT, Step};
 use super::rel_info;
-use super::result_rel::{Leaf, Purpose};
+use super::result_rel::{Purpose, ResultRel};
 use super::tuple_search;
 use crate::error::{Error, Result};
 use crate::pg::user::{self, Impersonation};
 use crate::pg::{compat, memory, sys, text, transaction};
 
 /// Calls `visit` with the place of each row that a new snapshot sees, until it returns false.
-unsafe fn each_row(leaf: &mut Leaf, mut visit: impl FnMut(&mut Leaf, (u32, u16)) -> bool) {
+unsafe fn each_row(leaf: &mut ResultRel, mut visit: impl FnMut(&mut ResultRel, (u32, u16)) -> bool) {
     // SAFETY: see the module. The scan has a slot of its own.
     unsafe {
         leaf.flush_rows();
@@ -25,7 +25,7 @@ unsafe fn each_row(leaf: &mut Leaf, mut visit: impl FnMut(&mut Leaf, (u32, u16))
         let scan = pg_sys::table_beginscan(leaf.table, snapshot, 0, null_mut());
         let slot = pg_sys::table_slot_create(leaf.table, null_mut());
         while pg_sys::table_scan_getnextslot(scan, ForwardScanDirection, slot)
-            && visit(leaf, tuple_search::place_of((*slot).tts_tid))
+            && visit(leaf, tuple_search::tid_of((*slot).tts_tid))
         {}
         pg_sys::ExecDropSingleTupleTableSlot(slot);
         pg_sys::table_endscan(scan);
@@ -34,24 +34,24 @@ unsafe fn each_row(leaf: &mut Leaf, mut visit: impl FnMut(&mut Leaf, (u32, u16))
 }
 
 /// Appends the next piece of a copy, or returns false at its end.
-pub type Source<'a> = &'a mut dyn FnMut(&mut Vec<u8>) -> Result<bool>;
+pub type CopySource<'a> = &'a mut dyn FnMut(&mut Vec<u8>) -> Result<bool>;
 
-struct Feed<'a> {
-    source: Source<'a>,
+struct CopyInput<'a> {
+    source: CopySource<'a>,
     buffer: Vec<u8>,
     used: usize,
 }
 
 thread_local! {
     /// The server's callback takes no argument of ours.
-    static FEED: Cell<*mut c_void> = const { Cell::new(null_mut()) };
+    static COPY_INPUT: Cell<*mut c_void> = const { Cell::new(null_mut()) };
 }
 
 #[pgrx::pg_guard]
-unsafe extern "C-unwind" fn read_feed(into: *mut c_void, least: c_int, most: c_int) -> c_int {
+unsafe extern "C-unwind" fn read_copy_input(into: *mut c_void, least: c_int, most: c_int) -> c_int {
     // SAFETY: `copy_from` keeps the feed alive and untouched while the server reads, and `into` has room for `most`.
     unsafe {
-        let feed = &mut *FEED.get().cast::<Feed>();
+        let feed = &mut *COPY_INPUT.get().cast::<CopyInput>();
         let mut filled = 0;
         while filled < least as usize {
             if feed.used == feed.buffer.len() {
@@ -130,18 +130,18 @@ impl Step<'_> {
         Ok(true)
     }
 
-    pub fn copy_from(&mut self, columns: &[usize], source: Source) -> Result<u64> {
+    pub fn copy_from(&mut self, columns: &[usize], source: CopySource) -> Result<u64> {
         let this = self.executor();
         struct Restore(*mut c_void);
         impl Drop for Restore {
             fn drop(&mut self) {
-                FEED.set(self.0);
+                COPY_INPUT.set(self.0);
             }
         }
         let names = columns.iter().map(|&position| text::to_server_c(&this.facts.descriptor.column(position)?.name));
         let names = names.collect::<Result<Vec<_>>>()?;
-        let mut feed = Feed { source, buffer: Vec::new(), used: 0 };
-        let _restore = Restore(FEED.replace((&raw mut feed).cast()));
+        let mut feed = CopyInput { source, buffer: Vec::new(), used: 0 };
+        let _restore = Restore(COPY_INPUT.replace((&raw mut feed).cast()));
         let _unconverted = text::Unconverted::begin();
         // SAFETY: see the module. The names outlive the copy, and the range table holds the one table, as COPY needs.
         unsafe {
@@ -152,8 +152,16 @@ impl Step<'_> {
             let lock = pg_sys::RowExclusiveLock as c_int;
             pg_sys::addRangeTableEntryForRelation(parse, table, lock, null_mut(), false, false);
             let names = memory::pointer_list(names.iter().map(|name| pg_sys::makeString(name.as_ptr().cast_mut())));
-            let copy =
-                pg_sys::BeginCopyFrom(parse, table, null_mut(), null(), false, Some(read_feed), names, null_mut());
+            let copy = pg_sys::BeginCopyFrom(
+                parse,
+                table,
+                null_mut(),
+                null(),
+                false,
+                Some(read_copy_input),
+                names,
+                null_mut(),
+            );
             let rows = pg_sys::CopyFrom(copy);
             pg_sys::EndCopyFrom(copy);
             Ok(rows)

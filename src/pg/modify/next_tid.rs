@@ -3,23 +3,23 @@
 //! A statement that changes many rows mostly meets them in that order on the provider, and they were stored here as they
 //! were there. A guess is checked against the row, so a wrong one costs only a look at a page that is at hand.
 
-use super::tid_cache::Place;
+use super::tid_cache::Tid;
 
 #[derive(Clone, Copy, Default)]
-pub struct Trail {
-    last: Option<Place>,
+pub struct NextTidGuess {
+    last: Option<Tid>,
     in_order: bool,
 }
 
-impl Trail {
+impl NextTidGuess {
     /// Always in the block of the last row, which is known to exist.
     #[inline]
-    pub fn guess(self) -> Option<Place> {
+    pub fn guess(self) -> Option<Tid> {
         self.last.filter(|_| self.in_order).map(|(block, offset)| (block, offset + 1))
     }
 
     #[inline]
-    pub fn note_found(&mut self, place: Place) {
+    pub fn note_found(&mut self, place: Tid) {
         self.in_order = self.last.is_some_and(|last| place == (last.0, last.1 + 1) || place.0 == last.0 + 1);
         self.last = Some(place);
     }
@@ -29,8 +29,8 @@ impl Trail {
 mod tests {
     use super::*;
 
-    fn guess_after(places: &[Place]) -> Option<Place> {
-        let mut trail = Trail::default();
+    fn guess_after(places: &[Tid]) -> Option<Tid> {
+        let mut trail = NextTidGuess::default();
         places.iter().for_each(|&place| trail.note_found(place));
         trail.guess()
     }

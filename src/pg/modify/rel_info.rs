@@ -8,8 +8,8 @@ use pgrx::pg_sys::{self, Oid, Relation};
 use rustc_hash::FxHashMap;
 
 use super::descriptor::{Column, Definition, Descriptor};
-use super::tid_cache::Hints;
 use super::purity;
+use super::tid_cache::TidCache;
 use crate::error::{Error, Result};
 use crate::pg::watch::Watch;
 use crate::pg::{compat, memory, plain, sys, text, transaction};
@@ -39,23 +39,23 @@ impl Traits {
     }
 }
 
-pub(super) struct Facts {
+pub(super) struct RelInfo {
     pub descriptor: Descriptor,
     pub traits: Traits,
     /// The positions of the columns that decide a row's partition, at any level.
     pub partition_columns: Vec<usize>,
     /// The tables that hold rows: the partitions, or the table itself.
     pub leaves: Vec<Oid>,
-    pub hints: RefCell<FxHashMap<Oid, Hints>>,
+    pub hints: RefCell<FxHashMap<Oid, TidCache>>,
     replication_role: c_int,
     watch: Watch,
 }
 
 thread_local! {
-    static CACHE: RefCell<FxHashMap<Oid, Rc<Facts>>> = RefCell::default();
+    static CACHE: RefCell<FxHashMap<Oid, Rc<RelInfo>>> = RefCell::default();
 }
 
-impl Facts {
+impl RelInfo {
     #[inline]
     pub fn is_current(&self) -> bool {
         self.watch.is_quiet() && self.replication_role == plain::SessionReplicationRole()
@@ -63,7 +63,7 @@ impl Facts {
 
     /// # Safety
     /// `table` must be open and locked.
-    pub unsafe fn of(table: Relation) -> Result<Rc<Facts>> {
+    pub unsafe fn of(table: Relation) -> Result<Rc<RelInfo>> {
         // SAFETY: by the caller's promise.
         unsafe {
             let oid = (*table).rd_id;
@@ -177,7 +177,7 @@ pub(super) unsafe fn key_attributes(index: Relation) -> impl Iterator<Item = Opt
     numbers.iter().map(|&number| usize::try_from(number - 1).ok())
 }
 
-unsafe fn read(root: Relation) -> Result<Facts> {
+unsafe fn read(root: Relation) -> Result<RelInfo> {
     const LOCK: c_int = pg_sys::AccessShareLock as c_int;
     let watch = Watch::new();
     // SAFETY: the caller has `root` open, and each partition is open and locked while it is read.
@@ -215,7 +215,15 @@ unsafe fn read(root: Relation) -> Result<Facts> {
         partition_columns.sort_unstable();
         partition_columns.dedup();
         let replication_role = pg_sys::SessionReplicationRole;
-        Ok(Facts { descriptor, traits, partition_columns, leaves, hints: RefCell::default(), replication_role, watch })
+        Ok(RelInfo {
+            descriptor,
+            traits,
+            partition_columns,
+            leaves,
+            hints: RefCell::default(),
+            replication_role,
+            watch,
+        })
     }
 }
 

@@ -1,6 +1,6 @@
 //! One physical table, open for writing.
 //!
-//! A `Leaf` points into its executor's memory and holds resources of its subtransaction. Every `unsafe fn` here needs
+//! A `ResultRel` points into its executor's memory and holds resources of its subtransaction. Every `unsafe fn` here needs
 //! both to be alive and that subtransaction's resource owner to be current, which `Executor::step` sees to.
 
 use std::ffi::c_int;
@@ -12,7 +12,7 @@ use super::convert::Value;
 use super::descriptor::Descriptor;
 use super::entries::{Entries, open_indexes};
 use super::rel_info;
-use super::tuple_search::Lookup;
+use super::tuple_search::TupleSearch;
 use crate::pg::compat::{self, Reindex};
 use crate::pg::{memory, sys, text};
 
@@ -29,7 +29,7 @@ pub enum Purpose {
     Update(Vec<bool>),
 }
 
-pub struct Leaf {
+pub struct ResultRel {
     pub table: Relation,
     pub estate: *mut EState,
     pub target: *mut ResultRelInfo,
@@ -39,7 +39,7 @@ pub struct Leaf {
     pub new: *mut TupleTableSlot,
     /// The row that was found.
     pub found: *mut TupleTableSlot,
-    pub lookup: Option<Lookup>,
+    pub lookup: Option<TupleSearch>,
     pub purpose: Option<Purpose>,
     /// Its indexes are left out for now, and must be rebuilt.
     pub unindexed: bool,
@@ -53,7 +53,7 @@ pub struct Leaf {
     queued_bytes: usize,
 }
 
-impl Leaf {
+impl ResultRel {
     /// Takes over the reference to `table`, which is the descriptor's table or one of its partitions.
     pub unsafe fn open(
         table: Relation,
@@ -61,7 +61,7 @@ impl Leaf {
         purpose: Purpose,
         unindexed: bool,
         context: MemoryContext,
-    ) -> Leaf {
+    ) -> ResultRel {
         // SAFETY: see the module. A partition has every column of its parent, under the same name.
         unsafe {
             let _lasting = memory::Switched::to(context);
@@ -94,7 +94,7 @@ impl Leaf {
             }
             let cares = rel_info::firing_triggers(table).any(|trigger| trigger.tgnattr > 0)
                 || (*(*table).rd_att).constr.as_ref().is_some_and(|constraints| constraints.has_generated_stored);
-            Leaf {
+            ResultRel {
                 table,
                 estate,
                 target,

@@ -10,11 +10,11 @@ use std::rc::Rc;
 use pgrx::PgSqlErrorCode::ERRCODE_INVALID_TRANSACTION_STATE;
 use pgrx::pg_sys::{Oid, SubTransactionId};
 
-use super::bulk::Source;
+use super::bulk::CopySource;
 use super::cells::Cells;
 use super::descriptor::Descriptor;
 use super::executor::{self, Executor, Locator, Modification, Options, Outcome, Privilege, Step};
-use super::rel_info::{Facts, Traits};
+use super::rel_info::{RelInfo, Traits};
 use super::stored::{Authorship, StoredRow};
 use crate::error::{Error, Report, Result};
 use crate::pg::events::{self, Event, Listener};
@@ -70,7 +70,7 @@ impl Drop for Busy {
 
 pub struct Session {
     shared: Rc<Shared>,
-    facts: Rc<Facts>,
+    facts: Rc<RelInfo>,
     options: Options,
 }
 
@@ -219,7 +219,7 @@ impl Session {
         self.step(executor::INSERT, &[], |step| step.defer_indexes())
     }
 
-    pub fn copy_from(&mut self, columns: &[usize], source: Source) -> Result<u64> {
+    pub fn copy_from(&mut self, columns: &[usize], source: CopySource) -> Result<u64> {
         self.step(executor::INSERT, &[], |step| step.copy_from(columns, source))
     }
 

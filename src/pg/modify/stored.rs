@@ -7,8 +7,8 @@ use pgrx::pg_sys::{self, Datum, Oid, RepOriginId, TransactionId, TupleTableSlot}
 
 use super::cells::Cells;
 use super::descriptor::Descriptor;
-use super::tid_cache::Place;
-use super::result_rel::{Leaf, value_of};
+use super::result_rel::{ResultRel, value_of};
+use super::tid_cache::Tid;
 use super::tuple_search;
 use crate::cell::Cell;
 use crate::pg::{memory, text};
@@ -68,13 +68,13 @@ pub struct StoredRow {
     pub cells: Cells,
     pub authorship: Authorship,
     pub(super) leaf: Oid,
-    pub(super) place: Place,
+    pub(super) place: Tid,
 }
 
 impl StoredRow {
     /// # Safety
-    /// As for `Leaf`'s functions; a row must have been found.
-    pub(super) unsafe fn read(leaf: &Leaf, descriptor: &Descriptor) -> Self {
+    /// As for `ResultRel`'s functions; a row must have been found.
+    pub(super) unsafe fn read(leaf: &ResultRel, descriptor: &Descriptor) -> Self {
         let mut cells = Cells::new(descriptor.columns().len());
         // SAFETY: by the caller's promise; each value is of its column's type.
         unsafe {
@@ -91,7 +91,7 @@ impl StoredRow {
                 };
                 cells.set(position, cell);
             }
-            let (authorship, place) = (Authorship::of(leaf.found), tuple_search::place_of((*leaf.found).tts_tid));
+            let (authorship, place) = (Authorship::of(leaf.found), tuple_search::tid_of((*leaf.found).tts_tid));
             StoredRow { descriptor: descriptor.clone(), cells, authorship, leaf: (*leaf.table).rd_id, place }
         }
     }

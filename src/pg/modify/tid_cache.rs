@@ -14,9 +14,9 @@ thread_local! {
 }
 
 /// A row's block and offset.
-pub type Place = (u32, u16);
+pub type Tid = (u32, u16);
 
-struct Entry {
+struct CachedTid {
     block: u32,
     offset: u16,
     /// Bits of the hash that the bucket does not imply, to pass over most other rows without fetching them.
@@ -25,7 +25,7 @@ struct Entry {
 }
 
 #[derive(Default)]
-pub struct Hints {
+pub struct TidCache {
     /// The attributes that are hashed.
     pub attributes: Vec<usize>,
     /// Rows that only a scan found, since the hints were built.
@@ -33,13 +33,13 @@ pub struct Hints {
     /// Some rows did not fit, so building again would not help.
     pub overflowed: bool,
     buckets: Vec<u32>,
-    entries: Vec<Entry>,
+    entries: Vec<CachedTid>,
     free: Vec<u32>,
 }
 
-impl Hints {
+impl TidCache {
     pub fn for_attributes(attributes: &[usize]) -> Self {
-        let mut hints = Hints::default();
+        let mut hints = TidCache::default();
         hints.attributes = attributes.to_vec();
         hints
     }
@@ -49,7 +49,7 @@ impl Hints {
     }
 
     pub fn reset(&mut self, expected_rows: usize) {
-        *self = Hints::for_attributes(&self.attributes);
+        *self = TidCache::for_attributes(&self.attributes);
         self.buckets = vec![END; expected_rows.min(MAX_ENTRIES - ENTRIES.get()).max(64)];
     }
 
@@ -62,9 +62,9 @@ impl Hints {
         ((((hash >> 32) * self.buckets.len() as u64) >> 32) as usize, hash as u16)
     }
 
-    pub fn add(&mut self, hash: u64, (block, offset): Place) {
+    pub fn add(&mut self, hash: u64, (block, offset): Tid) {
         let (bucket, tag) = self.locate(hash);
-        let entry = Entry { block, offset, tag, next: self.buckets[bucket] };
+        let entry = CachedTid { block, offset, tag, next: self.buckets[bucket] };
         if let Some(index) = self.free.pop() {
             self.entries[index as usize] = entry;
             self.buckets[bucket] = index;
@@ -78,11 +78,11 @@ impl Hints {
     }
 
     /// Removes and returns one place that may hold a row with this hash.
-    pub fn take(&mut self, hash: u64) -> Option<Place> {
+    pub fn take(&mut self, hash: u64) -> Option<Tid> {
         let (bucket, wanted) = self.locate(hash);
         let (mut previous, mut index) = (None, self.buckets[bucket]);
         while index != END {
-            let Entry { block, offset, tag, next } = self.entries[index as usize];
+            let CachedTid { block, offset, tag, next } = self.entries[index as usize];
             if tag == wanted {
                 *previous.map_or(&mut self.buckets[bucket], |at: u32| &mut self.entries[at as usize].next) = next;
                 self.free.push(index);
@@ -94,7 +94,7 @@ impl Hints {
     }
 }
 
-impl Drop for Hints {
+impl Drop for TidCache {
     fn drop(&mut self) {
         ENTRIES.set(ENTRIES.get() - self.entries.len());
     }
@@ -106,7 +106,7 @@ mod tests {
 
     #[test]
     fn each_place_is_handed_out_once_and_its_room_is_used_again() {
-        let mut hints = Hints::default();
+        let mut hints = TidCache::default();
         hints.reset(10);
         for (hash, block) in [(7, 1), (8, 2), (7, 3)] {
             hints.add(hash, (block, 1));

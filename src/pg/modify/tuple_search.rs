@@ -9,23 +9,23 @@ use pgrx::pg_sys::{self, ItemPointerData, Relation, ScanDirection::ForwardScanDi
 
 use super::convert::Value;
 use super::entries::open_indexes;
-use super::rel_info::{self, Facts};
-use super::tid_cache::{Hints, Place};
-use super::result_rel::{Leaf, value_of};
-use super::next_tid::Trail;
+use super::next_tid::NextTidGuess;
+use super::rel_info::{self, RelInfo};
+use super::result_rel::{ResultRel, value_of};
+use super::tid_cache::{Tid, TidCache};
 use crate::pg::{compat, memory, sys};
 
 /// Below this size a scan is as quick as keeping hints.
 const HINTED_BLOCKS: u32 = 4;
 
 /// How a leaf finds rows by the writer's key columns. An index scan stays open from row to row.
-pub struct Lookup {
+pub struct TupleSearch {
     /// Each key column's position in the descriptor, and its attribute in this table.
     columns: Vec<(usize, usize)>,
     index: Option<IndexScan>,
     dirty: Snapshot,
     /// One for updates and one for the rest, since a run of each may be under way at once.
-    trails: [Trail; 2],
+    trails: [NextTidGuess; 2],
 }
 
 struct IndexScan {
@@ -44,8 +44,8 @@ enum Match {
     Equal,
 }
 
-impl Lookup {
-    pub unsafe fn plan(leaf: &Leaf, key: &[usize]) -> Lookup {
+impl TupleSearch {
+    pub unsafe fn plan(leaf: &ResultRel, key: &[usize]) -> TupleSearch {
         let columns: Vec<(usize, usize)> = key.iter().map(|&position| (position, leaf.attributes[position])).collect();
         let position_of = |index: Option<usize>| columns.iter().find(|column| Some(column.1) == index).map(|c| c.0);
         // SAFETY: see the module. The target keeps its indexes open until the leaf closes, after this lookup.
@@ -71,7 +71,7 @@ impl Lookup {
                 positions,
                 decisive: rank.is_some(),
             });
-            Lookup { columns, index, dirty, trails: Default::default() }
+            TupleSearch { columns, index, dirty, trails: Default::default() }
         }
     }
 
@@ -90,7 +90,7 @@ impl Lookup {
     /// Puts the row that matches `key` in the leaf's `found`, with all its attributes extracted. With `facts`, it may
     /// take shortcuts.
     #[inline]
-    pub unsafe fn find(&mut self, leaf: &Leaf, key: &[Value], to_update: bool, facts: Option<&Facts>) -> bool {
+    pub unsafe fn find(&mut self, leaf: &ResultRel, key: &[Value], to_update: bool, facts: Option<&RelInfo>) -> bool {
         // SAFETY: see the module.
         unsafe {
             loop {
@@ -112,7 +112,7 @@ impl Lookup {
     /// The key is unique, so a live row that has it is the one that the index would find. That does not hold for a row
     /// which another transaction is still inserting.
     #[inline]
-    unsafe fn by_trail(&mut self, leaf: &Leaf, key: &[Value], trail: usize) -> bool {
+    unsafe fn by_trail(&mut self, leaf: &ResultRel, key: &[Value], trail: usize) -> bool {
         // SAFETY: see the module. A guess is in a block that held a row, and our lock keeps the table from shrinking.
         unsafe {
             let holds_it = |place| {
@@ -122,14 +122,14 @@ impl Lookup {
             };
             let found = self.trails[trail].guess().is_some_and(holds_it) || self.by_index(leaf, key, None);
             if found {
-                self.trails[trail].note_found(place_of((*leaf.found).tts_tid));
+                self.trails[trail].note_found(tid_of((*leaf.found).tts_tid));
             }
             found
         }
     }
 
     #[inline]
-    unsafe fn by_index(&mut self, leaf: &Leaf, key: &[Value], how: Option<Match>) -> bool {
+    unsafe fn by_index(&mut self, leaf: &ResultRel, key: &[Value], how: Option<Match>) -> bool {
         let IndexScan { scan, keys, positions, .. } = self.index.as_mut().expect("the caller saw an index");
         for (scan_key, &position) in keys.iter_mut().zip(&*positions) {
             scan_key.sk_argument = key[position].unwrap_or(pg_sys::Datum::null());
@@ -154,7 +154,7 @@ impl Lookup {
     }
 
     /// With `facts`, the second search of a table builds hints, which later ones use.
-    unsafe fn without_index(&self, leaf: &Leaf, key: &[Value], facts: Option<&Facts>) -> bool {
+    unsafe fn without_index(&self, leaf: &ResultRel, key: &[Value], facts: Option<&RelInfo>) -> bool {
         // SAFETY: see the module.
         unsafe {
             let scan = |how| self.scan(leaf, |slot| self.matches(slot, key, how));
@@ -165,12 +165,12 @@ impl Lookup {
             let mut all = facts.hints.borrow_mut();
             let hints = all.entry((*leaf.table).rd_id).or_default();
             if !hints.attributes.iter().eq(self.columns.iter().map(|column| &column.1)) {
-                *hints = Hints::for_attributes(&self.columns.iter().map(|column| column.1).collect::<Vec<_>>());
+                *hints = TidCache::for_attributes(&self.columns.iter().map(|column| column.1).collect::<Vec<_>>());
             }
             if hints.is_crowded() || (!hints.overflowed && hints.misses >= if hints.is_built() { 4 } else { 1 }) {
                 hints.reset(blocks as usize * 64);
                 self.scan(leaf, |slot| {
-                    hints.add(self.hash(slot, |column| value_of(slot, column.1)), place_of((*slot).tts_tid));
+                    hints.add(self.hash(slot, |column| value_of(slot, column.1)), tid_of((*slot).tts_tid));
                     hints.overflowed
                 });
             }
@@ -191,7 +191,7 @@ impl Lookup {
 
     /// Notes where the row in `slot` was just written.
     #[inline]
-    pub unsafe fn note_written(&self, leaf: &Leaf, slot: *mut TupleTableSlot, facts: &Facts) {
+    pub unsafe fn note_written(&self, leaf: &ResultRel, slot: *mut TupleTableSlot, facts: &RelInfo) {
         // SAFETY: see the module; `slot` holds a row.
         unsafe {
             if self.index.is_none()
@@ -199,13 +199,13 @@ impl Lookup {
                 && (*slot).tts_tid.ip_posid != 0
             {
                 pg_sys::slot_getallattrs(slot);
-                hints.add(self.hash(slot, |column| value_of(slot, column.1)), place_of((*slot).tts_tid));
+                hints.add(self.hash(slot, |column| value_of(slot, column.1)), tid_of((*slot).tts_tid));
             }
         }
     }
 
     /// Stops at the first row that `wanted` accepts, and leaves it in the leaf's `found`.
-    unsafe fn scan(&self, leaf: &Leaf, mut wanted: impl FnMut(*mut TupleTableSlot) -> bool) -> bool {
+    unsafe fn scan(&self, leaf: &ResultRel, mut wanted: impl FnMut(*mut TupleTableSlot) -> bool) -> bool {
         // SAFETY: see the module. The row is copied before the scan, which owns its header, ends.
         unsafe {
             let scan = pg_sys::table_beginscan(leaf.table, self.dirty, 0, null_mut());
@@ -310,12 +310,12 @@ unsafe fn wait_for_writer(dirty: Snapshot, slot: *mut TupleTableSlot) -> bool {
     }
 }
 
-pub fn place_of(pointer: ItemPointerData) -> Place {
+pub fn tid_of(pointer: ItemPointerData) -> Tid {
     pgrx::itemptr::item_pointer_get_both(pointer)
 }
 
 /// Puts the row at `place`, whose block must exist, in the leaf's `found`, if `snapshot` sees one there.
-pub unsafe fn fetch(leaf: &Leaf, (block, offset): Place, snapshot: Snapshot) -> bool {
+pub unsafe fn fetch(leaf: &ResultRel, (block, offset): Tid, snapshot: Snapshot) -> bool {
     let mut pointer = ItemPointerData::default();
     pgrx::itemptr::item_pointer_set_all(&mut pointer, block, offset);
     // SAFETY: see the module. The access method checks the offset.

@@ -5,8 +5,8 @@ use pgrx::pg_sys;
 use super::{Executor, Locator, Modification, Outcome, ROOT, Step};
 use crate::error::Result;
 use crate::pg::modify::cells::Cells;
-use crate::pg::modify::tuple_search::{self, Lookup};
 use crate::pg::modify::stored::Authorship;
+use crate::pg::modify::tuple_search::{self, TupleSearch};
 
 impl Step<'_> {
     pub fn insert(&mut self, cells: &Cells, may_queue: bool) -> Result<()> {
@@ -68,7 +68,7 @@ impl Executor {
             let leaf = &mut self.leaves[index];
             leaf.stage(&self.row);
             let unseen = self.options.shortcuts && !self.facts.traits.calls_user_code && leaf.triggers().is_none();
-            // Hints need each row's place, which a queued row does not have yet.
+            // TidCache need each row's place, which a queued row does not have yet.
             let hinted = !self.facts.hints.borrow().is_empty();
             match queue_size.filter(|_| unseen && !hinted) {
                 Some(size) => {
@@ -78,7 +78,7 @@ impl Executor {
                 None => {
                     leaf.insert();
                     if hinted {
-                        let lookup = leaf.lookup.take().unwrap_or_else(|| Lookup::plan(leaf, &self.key_columns));
+                        let lookup = leaf.lookup.take().unwrap_or_else(|| TupleSearch::plan(leaf, &self.key_columns));
                         lookup.note_written(leaf, leaf.new, &self.facts);
                         leaf.lookup = Some(lookup);
                     }
@@ -111,7 +111,7 @@ impl Executor {
             self.copy_row();
             self.route(false)?;
             let leaf = &mut self.leaves[index];
-            let place = tuple_search::place_of((*leaf.found).tts_tid);
+            let place = tuple_search::tid_of((*leaf.found).tts_tid);
             if !leaf.delete(self.options.shortcuts) {
                 return Ok(false);
             }

@@ -16,8 +16,8 @@ use rustc_hash::FxHashMap;
 use super::cells::Cells;
 use super::convert::{Converter, Value};
 use super::entries::ALL;
-use super::rel_info::{self, Facts};
-use super::result_rel::{Leaf, Purpose};
+use super::rel_info::{self, RelInfo};
+use super::result_rel::{Purpose, ResultRel};
 use super::stored::StoredRow;
 use crate::error::{Error, Result};
 use crate::pg::user::{self, Impersonation};
@@ -66,14 +66,14 @@ pub enum Outcome {
 
 pub struct Executor {
     pub level: SubTransactionId,
-    pub(super) facts: Rc<Facts>,
+    pub(super) facts: Rc<RelInfo>,
     pub(super) options: Options,
     owner: pg_sys::ResourceOwner,
     context: MemoryContext,
     scratch: MemoryContext,
     snapshot: pg_sys::Snapshot,
     /// The table itself, then the partitions met so far.
-    pub(super) leaves: Vec<Leaf>,
+    pub(super) leaves: Vec<ResultRel>,
     partitions: FxHashMap<Oid, usize>,
     routing: Option<(*mut pg_sys::ModifyTableState, *mut pg_sys::PartitionTupleRouting)>,
     converters: Vec<Converter>,
@@ -112,7 +112,7 @@ impl Executor {
             }
             let snapshot = pg_sys::RegisterSnapshot(pg_sys::GetTransactionSnapshot());
             pg_sys::PushActiveSnapshot(snapshot);
-            let facts = Facts::of(relation);
+            let facts = RelInfo::of(relation);
             pg_sys::PopActiveSnapshot();
             let facts = facts.inspect_err(|_| {
                 pg_sys::UnregisterSnapshot(snapshot);
@@ -269,12 +269,12 @@ impl Executor {
             let _user = (queuer != user::current()).then(|| Impersonation::restricted(queuer));
             // SAFETY: see the module.
             unsafe { self.in_scope(|this| this.leaves.iter_mut().fold(entries, |left, leaf| leaf.flush(left))) };
-            self.queued_by = self.leaves.iter().any(Leaf::has_waiting).then_some(queuer);
+            self.queued_by = self.leaves.iter().any(ResultRel::has_waiting).then_some(queuer);
         }
     }
 
     pub fn has_waiting(&self) -> bool {
-        self.queued_by.is_some() && self.leaves.iter().any(Leaf::has_waiting)
+        self.queued_by.is_some() && self.leaves.iter().any(ResultRel::has_waiting)
     }
 
     /// The leaf to which `row`, or else `key`, belongs.
@@ -346,9 +346,10 @@ impl Executor {
     }
 
     /// Takes over the reference to `table`.
-    unsafe fn open_leaf(&self, table: pg_sys::Relation, purpose: Purpose) -> Leaf {
+    unsafe fn open_leaf(&self, table: pg_sys::Relation, purpose: Purpose) -> ResultRel {
         // SAFETY: see the module.
-        let mut leaf = unsafe { Leaf::open(table, &self.facts.descriptor, purpose, self.defers_indexes, self.context) };
+        let mut leaf =
+            unsafe { ResultRel::open(table, &self.facts.descriptor, purpose, self.defers_indexes, self.context) };
         if self.options.batches_entries {
             leaf.entries.batch(self.facts.leaves.len());
         }

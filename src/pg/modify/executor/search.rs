@@ -6,8 +6,8 @@ use super::{Executor, Locator, Step};
 use crate::error::Result;
 use crate::pg::modify::cells::Cells;
 use crate::pg::modify::entries::ALL;
-use crate::pg::modify::tuple_search::{self, Lookup};
 use crate::pg::modify::stored::{Authorship, StoredRow};
+use crate::pg::modify::tuple_search::{self, TupleSearch};
 use crate::pg::{compat, memory};
 
 impl Step<'_> {
@@ -52,7 +52,7 @@ impl Step<'_> {
                 while let Some(other) =
                     compat::index_conflict(leaf.target, leaf.new, leaf.estate, memory::oid_list([unique]))
                 {
-                    if tuple_search::fetch(leaf, tuple_search::place_of(other), &raw mut pg_sys::SnapshotSelfData)
+                    if tuple_search::fetch(leaf, tuple_search::tid_of(other), &raw mut pg_sys::SnapshotSelfData)
                         && leaf.lock_found()
                     {
                         let row = StoredRow::read(leaf, &this.facts.descriptor);
@@ -113,7 +113,7 @@ impl Executor {
                 self.repurpose(index, update);
             }
             let leaf = &mut self.leaves[index];
-            let mut lookup = leaf.lookup.take().unwrap_or_else(|| Lookup::plan(leaf, &self.key_columns));
+            let mut lookup = leaf.lookup.take().unwrap_or_else(|| TupleSearch::plan(leaf, &self.key_columns));
             if lookup.reads_other_index() {
                 leaf.flush(ALL);
             } else {
