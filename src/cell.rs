@@ -3,8 +3,8 @@
 /// One column of a row, as replication sends it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cell<'a> {
-    /// No value was sent, as for a large value that an update left alone. An insert gives the column its default,
-    /// and an update keeps what it holds.
+    /// No value was sent, as for a large value that an update left alone. An insert gives the
+    /// column its default, and an update keeps what it holds.
     Unsent,
     /// SQL's NULL.
     Null,

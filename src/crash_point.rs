@@ -1,6 +1,8 @@
-//! Named steps at which a test can kill the worker or the server. In any other build they are nothing.
+//! Named steps at which a test can kill the worker or the server. In any other build they are
+//! nothing.
 
-/// A test arms a step by writing `worker` or `server` to the file `crash_at_<step>` in the data directory.
+/// A test arms a step by writing `worker` or `server` to the file `crash_at_<step>` in the data
+/// directory.
 #[cfg(feature = "pg_test")]
 pub fn reached(step: &str) {
     let file = format!("crash_at_{step}");
@@ -10,7 +12,11 @@ pub fn reached(step: &str) {
         if victim == "server" {
             crate::pg::backend::process::crash();
         }
-        pgrx::ereport!(FATAL, pgrx::PgSqlErrorCode::ERRCODE_ADMIN_SHUTDOWN, format!("crash point {step}"));
+        pgrx::ereport!(
+            FATAL,
+            pgrx::PgSqlErrorCode::ERRCODE_ADMIN_SHUTDOWN,
+            format!("crash point {step}")
+        );
     }
 }
 

@@ -8,7 +8,8 @@ pub enum Kind {
     Connection,
     /// It may well pass by itself: a deadlock, a full disk, a cancel.
     Passing,
-    /// Something must be put right that is no matter of one transaction: a missing column, a privilege.
+    /// Something must be put right that is no matter of one transaction: a missing column, a
+    /// privilege.
     Setup,
     /// This transaction's values are refused, by a type, a constraint or a trigger.
     Data,
@@ -18,7 +19,8 @@ pub fn kind(sqlstate: SqlState) -> Kind {
     match (sqlstate.class(), sqlstate.as_str()) {
         ("08", _) => Kind::Connection,
         ("40" | "53" | "57" | "58" | "72", _) | (_, "55P03" | "55006") => Kind::Passing,
-        ("0A" | "25" | "28" | "3D" | "3F" | "42" | "55" | "F0" | "XX", _) | (_, "22P03" | "2F003") => Kind::Setup,
+        ("0A" | "25" | "28" | "3D" | "3F" | "42" | "55" | "F0" | "XX", _)
+        | (_, "22P03" | "2F003") => Kind::Setup,
         _ => Kind::Data,
     }
 }
@@ -31,16 +33,36 @@ mod tests {
 
     #[test]
     fn only_a_refusal_of_the_values_counts_as_data() {
-        let kinds = |codes: &[pgrx::PgSqlErrorCode], wanted| codes.iter().all(|&code| kind(code.into()) == wanted);
+        let kinds = |codes: &[pgrx::PgSqlErrorCode], wanted| {
+            codes.iter().all(|&code| kind(code.into()) == wanted)
+        };
         assert!(kinds(
-            &[ERRCODE_UNIQUE_VIOLATION, ERRCODE_NUMERIC_VALUE_OUT_OF_RANGE, ERRCODE_RAISE_EXCEPTION],
+            &[
+                ERRCODE_UNIQUE_VIOLATION,
+                ERRCODE_NUMERIC_VALUE_OUT_OF_RANGE,
+                ERRCODE_RAISE_EXCEPTION
+            ],
             Kind::Data
         ));
-        assert!(kinds(&[ERRCODE_T_R_DEADLOCK_DETECTED, ERRCODE_DISK_FULL, ERRCODE_LOCK_NOT_AVAILABLE], Kind::Passing));
         assert!(kinds(
-            &[ERRCODE_UNDEFINED_COLUMN, ERRCODE_INSUFFICIENT_PRIVILEGE, ERRCODE_DATA_CORRUPTED],
+            &[
+                ERRCODE_T_R_DEADLOCK_DETECTED,
+                ERRCODE_DISK_FULL,
+                ERRCODE_LOCK_NOT_AVAILABLE
+            ],
+            Kind::Passing
+        ));
+        assert!(kinds(
+            &[
+                ERRCODE_UNDEFINED_COLUMN,
+                ERRCODE_INSUFFICIENT_PRIVILEGE,
+                ERRCODE_DATA_CORRUPTED
+            ],
             Kind::Setup
         ));
-        assert!(kinds(&[ERRCODE_CONNECTION_FAILURE, ERRCODE_PROTOCOL_VIOLATION], Kind::Connection));
+        assert!(kinds(
+            &[ERRCODE_CONNECTION_FAILURE, ERRCODE_PROTOCOL_VIOLATION],
+            Kind::Connection
+        ));
     }
 }

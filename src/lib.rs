@@ -1,7 +1,8 @@
 //! Write a PostgreSQL replication subscriber, for any source, in safe Rust.
 //!
-//! This crate is the `pg_inflow` extension, and a library for other [pgrx] extensions. As a library it brings no SQL
-//! objects, workers, settings or module symbols, and it hides the differences between PostgreSQL 14 to 18.
+//! This crate is the `pg_inflow` extension, and a library for other [pgrx] extensions. As a library
+//! it brings no SQL objects, workers, settings or module symbols, and it hides the differences
+//! between PostgreSQL 14 to 18.
 //!
 //! ```toml
 //! [dependencies]
@@ -13,9 +14,9 @@
 //!
 //! # A tour
 //!
-//! A subscriber does two things: it writes rows, and it remembers how far it has come. A [`RelationWriter`] does the
-//! first, a [`ReplicationOrigin`] the second, and [`transaction`] commits both together, so that each change is applied
-//! exactly once, whatever crashes.
+//! A subscriber does two things: it writes rows, and it remembers how far it has come. A
+//! [`RelationWriter`] does the first, a [`ReplicationOrigin`] the second, and [`transaction`]
+//! commits both together, so that each change is applied exactly once, whatever crashes.
 //!
 //! ```no_run
 //! use pg_inflow::{Lsn, RelationWriter, ReplicationOrigin, Result, transaction};
@@ -44,10 +45,12 @@
 //! }
 //! ```
 //!
-//! - A [`Row`] takes Rust values, and a [`ReplicatedRow`] the text or binary that a source sends. Both can be kept for
-//!   as long as the table's [`Descriptor`] stays the same.
-//! - A [`FoundRow`] says who wrote the local row, and when, which is what settling a conflict needs.
-//! - [`Error`] says which failures are returned and which are raised. [`subtransaction`] tries a write and goes on.
+//! - A [`Row`] takes Rust values, and a [`ReplicatedRow`] the text or binary that a source sends.
+//!   Both can be kept for as long as the table's [`Descriptor`] stays the same.
+//! - A [`FoundRow`] says who wrote the local row, and when, which is what settling a conflict
+//!   needs.
+//! - [`Error`] says which failures are returned and which are raised. [`subtransaction`] tries a
+//!   write and goes on.
 //!
 //! `examples/json_feed` in the repository is a whole extension built this way.
 
@@ -107,7 +110,10 @@ pub use lsn::{Lsn, ParseLsnError};
 pub use origin::{OriginSession, ReplicationOrigin};
 pub use pg::modify::{Authorship, Column, Descriptor, Outcome, Traits};
 pub use pg::transaction::{prepared_transaction, subtransaction, transaction};
-pub use writer::{AsRow, ColumnRef, FoundRow, FromColumn, RelationWriter, ReplicatedRow, Row, ToColumn, WriterOptions};
+pub use writer::{
+    AsRow, ColumnRef, FoundRow, FromColumn, RelationWriter, ReplicatedRow, Row, ToColumn,
+    WriterOptions,
+};
 
 #[cfg(feature = "pg_test")]
 mod pg_tests;

@@ -7,7 +7,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// A position in a write-ahead log, or in any other source that counts upward.
 ///
-/// It prints and parses like SQL's `pg_lsn`, converts to and from that type, and is a string to serde.
+/// It prints and parses like SQL's `pg_lsn`, converts to and from that type, and is a string to
+/// serde.
 ///
 /// ```
 /// let lsn: pg_inflow::Lsn = "16/B374D848".parse()?;
@@ -75,6 +76,8 @@ impl Serialize for Lsn {
 
 impl<'de> Deserialize<'de> for Lsn {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+        String::deserialize(deserializer)?
+            .parse()
+            .map_err(serde::de::Error::custom)
     }
 }

@@ -13,10 +13,12 @@ use crate::pg::{compat, text, transaction};
 
 const LONGEST_NAME: usize = 512;
 
-/// A named source of replicated changes, and how far they have been applied. All databases of a server share origins.
+/// A named source of replicated changes, and how far they have been applied. All databases of a
+/// server share origins.
 ///
-/// The checks are those of the `pg_replication_origin_*` functions, except for privileges, which are the calling
-/// extension's to decide. Finding, creating, dropping and advancing need a transaction.
+/// The checks are those of the `pg_replication_origin_*` functions, except for privileges, which
+/// are the calling extension's to decide. Finding, creating, dropping and advancing need a
+/// transaction.
 ///
 /// ```no_run
 /// # use pg_inflow::*;
@@ -42,30 +44,49 @@ impl ReplicationOrigin {
     /// The origin with this name, if there is one.
     pub fn find(name: &str) -> Result<Option<Self>> {
         transaction::require("finding a replication origin")?;
-        Ok(server::find(&server_name(name)?)?.map(|id| ReplicationOrigin { id, name: name.to_owned() }))
+        Ok(
+            server::find(&server_name(name)?)?.map(|id| ReplicationOrigin {
+                id,
+                name: name.to_owned(),
+            }),
+        )
     }
 
     /// The origin with this name, which must exist.
     pub fn get(name: &str) -> Result<Self> {
-        Self::find(name)?.ok_or_else(|| Error::UndefinedOrigin { name: name.to_owned() })
+        Self::find(name)?.ok_or_else(|| Error::UndefinedOrigin {
+            name: name.to_owned(),
+        })
     }
 
-    /// The origin with this id, such as [`FoundRow::commit_origin`](crate::FoundRow::commit_origin) gives.
+    /// The origin with this id, such as [`FoundRow::commit_origin`](crate::FoundRow::commit_origin)
+    /// gives.
     pub fn find_by_id(id: RepOriginId) -> Result<Option<Self>> {
         Ok(server::name(id)?.map(|name| ReplicationOrigin { id, name }))
     }
 
-    /// Creates an origin. Names that start with `pg_` are reserved, and from PostgreSQL 16 `any` and `none`.
+    /// Creates an origin. Names that start with `pg_` are reserved, and from PostgreSQL 16 `any`
+    /// and `none`.
     pub fn create(name: &str) -> Result<Self> {
         transaction::require_writable("create a replication origin")?;
-        let keyword = compat::MAJOR >= 16 && ["any", "none"].iter().any(|word| name.eq_ignore_ascii_case(word));
+        let keyword = compat::MAJOR >= 16
+            && ["any", "none"]
+                .iter()
+                .any(|word| name.eq_ignore_ascii_case(word));
         if keyword || name.starts_with("pg_") {
-            return Err(Error::ReservedOriginName { name: name.to_owned() });
+            return Err(Error::ReservedOriginName {
+                name: name.to_owned(),
+            });
         }
         if Self::find(name)?.is_some() {
-            return Err(Error::DuplicateOrigin { name: name.to_owned() });
+            return Err(Error::DuplicateOrigin {
+                name: name.to_owned(),
+            });
         }
-        Ok(ReplicationOrigin { id: server::create(&server_name(name)?)?, name: name.to_owned() })
+        Ok(ReplicationOrigin {
+            id: server::create(&server_name(name)?)?,
+            name: name.to_owned(),
+        })
     }
 
     /// The origin with this name, created if need be.
@@ -83,21 +104,31 @@ impl ReplicationOrigin {
         &self.name
     }
 
-    /// Ids are used again, so a handle that was kept while its origin was dropped could hit another.
+    /// Ids are used again, so a handle that was kept while its origin was dropped could hit
+    /// another.
     fn still_exists(&self) -> Result<()> {
         let same = Self::find(&self.name)?.is_some_and(|present| present.id == self.id);
-        if same { Ok(()) } else { Err(Error::UndefinedOrigin { name: self.name.clone() }) }
+        if same {
+            Ok(())
+        } else {
+            Err(Error::UndefinedOrigin {
+                name: self.name.clone(),
+            })
+        }
     }
 
-    /// Drops the origin. It raises 55006 if a session holds it. A rollback brings back its name, but not its progress.
+    /// Drops the origin. It raises 55006 if a session holds it. A rollback brings back its name,
+    /// but not its progress.
     pub fn drop(self) -> Result<()> {
         self.still_exists()?;
         server::drop(&server_name(&self.name)?)
     }
 
-    /// Moves the origin forward to `lsn`, to set where a source starts. An earlier position changes nothing.
+    /// Moves the origin forward to `lsn`, to set where a source starts. An earlier position changes
+    /// nothing.
     ///
-    /// This takes effect at once, and a rollback does not undo it. It raises 55006 if a session holds the origin.
+    /// This takes effect at once, and a rollback does not undo it. It raises 55006 if a session
+    /// holds the origin.
     pub fn advance(&self, lsn: Lsn) -> Result<()> {
         self.still_exists()?;
         server::advance(self.id, lsn, false)
@@ -109,12 +140,14 @@ impl ReplicationOrigin {
         server::advance(self.id, lsn, true)
     }
 
-    /// The position of the last commit under this origin. With `flush`, that commit is first made durable.
+    /// The position of the last commit under this origin. With `flush`, that commit is first made
+    /// durable.
     pub fn progress(&self, flush: bool) -> Result<Lsn> {
         server::progress(self.id, flush)
     }
 
-    /// Makes this the session's origin, until the result is dropped. It raises 55006 if another session holds it.
+    /// Makes this the session's origin, until the result is dropped. It raises 55006 if another
+    /// session holds it.
     pub fn setup_session(&self) -> Result<OriginSession> {
         if transaction::is_active() {
             self.still_exists()?;
@@ -126,19 +159,32 @@ impl ReplicationOrigin {
         })
     }
 
-    /// Runs `work`, inside a transaction, with its changes attributed to this origin and to the source transaction at
-    /// `lsn`. The inbox names the origin, and logical decoding sees that there is one. The origin does not move,
-    /// and another session may hold it.
-    pub fn attribute<T>(&self, lsn: Lsn, time: TimestampWithTimeZone, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    /// Runs `work`, inside a transaction, with its changes attributed to this origin and to the
+    /// source transaction at `lsn`. The inbox names the origin, and logical decoding sees that
+    /// there is one. The origin does not move, and another session may hold it.
+    pub fn attribute<T>(
+        &self,
+        lsn: Lsn,
+        time: TimestampWithTimeZone,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
         transaction::require("attributing changes to an origin")?;
-        server::attribute(self.id, Stamp { lsn: lsn.into(), time: time.into() }, work)
+        server::attribute(
+            self.id,
+            Stamp {
+                lsn: lsn.into(),
+                time: time.into(),
+            },
+            work,
+        )
     }
 }
 
 /// This session's hold on an origin. Dropping it releases the origin.
 ///
-/// Each commit records the origin, with the position and time that were last set, and the origin's progress moves with
-/// that commit, also across a crash. A rollback moves nothing, and takes back what was set inside it.
+/// Each commit records the origin, with the position and time that were last set, and the origin's
+/// progress moves with that commit, also across a crash. A rollback moves nothing, and takes back
+/// what was set inside it.
 ///
 /// ```compile_fail,E0277
 /// # fn example(session: pg_inflow::OriginSession) {
@@ -158,14 +204,22 @@ impl OriginSession {
         &self.origin
     }
 
-    /// The position to resume after. The commit that holds it is made durable first, so a source may be told of it.
+    /// The position to resume after. The commit that holds it is made durable first, so a source
+    /// may be told of it.
     pub fn progress(&self) -> Lsn {
-        self.origin.progress(true).expect("a session could not have been set up without room for origins")
+        self.origin
+            .progress(true)
+            .expect("a session could not have been set up without room for origins")
     }
 
-    /// Sets the source's position and commit time for this commit and later ones. The time becomes the local commit
-    /// timestamp. Called inside a transaction, it makes that one move the origin even if it writes nothing.
-    pub fn set_transaction_origin(&self, lsn: Lsn, committed_at: TimestampWithTimeZone) -> Result<()> {
+    /// Sets the source's position and commit time for this commit and later ones. The time becomes
+    /// the local commit timestamp. Called inside a transaction, it makes that one move the origin
+    /// even if it writes nothing.
+    pub fn set_transaction_origin(
+        &self,
+        lsn: Lsn,
+        committed_at: TimestampWithTimeZone,
+    ) -> Result<()> {
         if transaction::is_active() {
             server::require_session(self.serial)?;
             server::force_commit_record()?;
@@ -173,13 +227,29 @@ impl OriginSession {
         self.set_for_later(lsn, committed_at)
     }
 
-    pub(crate) fn set_for_later(&self, lsn: Lsn, committed_at: TimestampWithTimeZone) -> Result<()> {
-        server::set_stamp(self.serial, Stamp { lsn: lsn.into(), time: committed_at.into() })
+    pub(crate) fn set_for_later(
+        &self,
+        lsn: Lsn,
+        committed_at: TimestampWithTimeZone,
+    ) -> Result<()> {
+        server::set_stamp(
+            self.serial,
+            Stamp {
+                lsn: lsn.into(),
+                time: committed_at.into(),
+            },
+        )
     }
 
-    /// Commits or rolls back a [prepared transaction](crate::prepared_transaction), and moves the origin to `lsn` in
-    /// the same step. For a background worker, outside a transaction.
-    pub fn finish_prepared(&self, gid: &str, commit: bool, lsn: Lsn, time: TimestampWithTimeZone) -> Result<()> {
+    /// Commits or rolls back a [prepared transaction](crate::prepared_transaction), and moves the
+    /// origin to `lsn` in the same step. For a background worker, outside a transaction.
+    pub fn finish_prepared(
+        &self,
+        gid: &str,
+        commit: bool,
+        lsn: Lsn,
+        time: TimestampWithTimeZone,
+    ) -> Result<()> {
         transaction::require_idle_worker("finishing a prepared transaction")?;
         self.set_for_later(lsn, time)?;
         transaction::finish_prepared(gid, commit)

@@ -1,4 +1,5 @@
-//! Puts users' text into SQL as text. Each result is right in every version and under every setting.
+//! Puts users' text into SQL as text. Each result is right in every version and under every
+//! setting.
 
 pub fn identifier(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))

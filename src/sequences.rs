@@ -43,14 +43,27 @@ fn feeders_query(tables: impl Iterator<Item = u32>) -> String {
 /// Returns how many moved. None ever moves backward.
 pub fn sync(subscription: &Subscription) -> Result<u64> {
     let tables = tables::load(subscription.id)?;
-    let mut provider = Provider::connect(subscription, Some("sequences"), provider::usual_patience())?;
-    let remote: Vec<Feeder> = provider.query(&feeders_query(tables.iter().map(|table| table.remote_oid)))?;
-    let local: Vec<Feeder> =
-        catalog::as_owner(|| spi::query(&feeders_query(tables.iter().map(|table| table.local_oid)), &[], Plan::Once))?;
+    let mut provider =
+        Provider::connect(subscription, Some("sequences"), provider::usual_patience())?;
+    let remote: Vec<Feeder> =
+        provider.query(&feeders_query(tables.iter().map(|table| table.remote_oid)))?;
+    let local: Vec<Feeder> = catalog::as_owner(|| {
+        spi::query(
+            &feeders_query(tables.iter().map(|table| table.local_oid)),
+            &[],
+            Plan::Once,
+        )
+    })?;
     let mut moved = 0;
     for here in &local {
-        let remote_oid = tables.iter().find(|table| table.local_oid == here.table).map(|table| table.remote_oid);
-        for there in remote.iter().filter(|there| Some(there.table) == remote_oid && there.column == here.column) {
+        let remote_oid = tables
+            .iter()
+            .find(|table| table.local_oid == here.table)
+            .map(|table| table.remote_oid);
+        for there in remote
+            .iter()
+            .filter(|there| Some(there.table) == remote_oid && there.column == here.column)
+        {
             if !there.readable {
                 let hint = "Grant SELECT on it there to the connection's role.";
                 return Err(failure!(
@@ -67,7 +80,11 @@ pub fn sync(subscription: &Subscription) -> Result<u64> {
                 here.name
             );
             moved += catalog::with_safe_names(|| {
-                spi::run(&sql, &[&Oid::from(here.sequence), &there.last_value], Plan::Once)
+                spi::run(
+                    &sql,
+                    &[&Oid::from(here.sequence), &there.last_value],
+                    Plan::Once,
+                )
             })?;
         }
     }

@@ -24,19 +24,69 @@ pub fn define(preloading: bool) {
     let plain = GucFlags::default();
     if preloading {
         let about = c"The most subscriptions, over all databases.";
-        number(c"inflow.max_subscriptions", about, &MAX_SUBSCRIPTIONS, 1, 10_000, Postmaster, plain);
+        number(
+            c"inflow.max_subscriptions",
+            about,
+            &MAX_SUBSCRIPTIONS,
+            1,
+            10_000,
+            Postmaster,
+            plain,
+        );
     }
-    let about = c"The most tables, and the most ranges of one table, that a subscription copies at once.";
-    number(c"inflow.max_copy_workers", about, &MAX_COPY_WORKERS, 1, MOST_COPY_WORKERS as i32, Sighup, plain);
+    let about =
+        c"The most tables, and the most ranges of one table, that a subscription copies at once.";
+    number(
+        c"inflow.max_copy_workers",
+        about,
+        &MAX_COPY_WORKERS,
+        1,
+        MOST_COPY_WORKERS as i32,
+        Sighup,
+        plain,
+    );
     let about = c"The least size of a range that is read over a connection of its own.";
-    number(c"inflow.copy_range_size", about, &COPY_RANGE_SIZE, 8, i32::MAX, Sighup, GucFlags::UNIT_KB);
+    number(
+        c"inflow.copy_range_size",
+        about,
+        &COPY_RANGE_SIZE,
+        8,
+        i32::MAX,
+        Sighup,
+        GucFlags::UNIT_KB,
+    );
     let about = c"The longest wait before a subscription that failed tries again.";
-    number(c"inflow.max_retry_interval", about, &MAX_RETRY_INTERVAL, 10, 3_600_000, Sighup, GucFlags::UNIT_MS);
+    number(
+        c"inflow.max_retry_interval",
+        about,
+        &MAX_RETRY_INTERVAL,
+        10,
+        3_600_000,
+        Sighup,
+        GucFlags::UNIT_MS,
+    );
     let about = c"How long a conflict stays in inflow.conflicts.";
-    number(c"inflow.conflict_retention", about, &CONFLICT_RETENTION, 0, i32::MAX, Sighup, GucFlags::UNIT_S);
+    number(
+        c"inflow.conflict_retention",
+        about,
+        &CONFLICT_RETENTION,
+        0,
+        i32::MAX,
+        Sighup,
+        GucFlags::UNIT_S,
+    );
     let about = c"The most that one subscription keeps in quarantine.";
-    number(c"inflow.max_quarantine_size", about, &MAX_QUARANTINE_SIZE, 1, i32::MAX, Sighup, GucFlags::UNIT_KB);
-    let about = c"Groups transactions, batches rows and takes other shortcuts. Turn it off for diagnosis.";
+    number(
+        c"inflow.max_quarantine_size",
+        about,
+        &MAX_QUARANTINE_SIZE,
+        1,
+        i32::MAX,
+        Sighup,
+        GucFlags::UNIT_KB,
+    );
+    let about =
+        c"Groups transactions, batches rows and takes other shortcuts. Turn it off for diagnosis.";
     GucRegistry::define_bool_guc(c"inflow.fast_paths", about, c"", &FAST_PATHS, Sighup, plain);
 }
 

@@ -1,5 +1,5 @@
-//! What the launcher, the workers and the SQL functions share in memory: an entry for each subscription of the server.
-//! All of it may be lost in a crash.
+//! What the launcher, the workers and the SQL functions share in memory: an entry for each
+//! subscription of the server. All of it may be lost in a crash.
 
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
@@ -19,7 +19,8 @@ pub enum Field {
     Owner,
     /// Counts changes to the subscription's catalog rows.
     Changes,
-    /// The value of `Changes` at which a worker found nothing to do. Until that moves on, none is started.
+    /// The value of `Changes` at which a worker found nothing to do. Until that moves on, none is
+    /// started.
     IdleAt,
     Pid,
     /// Starts since the last progress.
@@ -79,7 +80,9 @@ fn wake_launcher() {
 
 /// Holds `word` for this process until it exits, and then calls `then`. False if another has it.
 fn claim_for_life(word: &'static AtomicU64, then: impl FnOnce() + 'static) -> bool {
-    let claimed = word.compare_exchange(0, process::own_pid() as u64, SeqCst, SeqCst).is_ok();
+    let claimed = word
+        .compare_exchange(0, process::own_pid() as u64, SeqCst, SeqCst)
+        .is_ok();
     if claimed {
         process::at_exit(move || {
             word.store(0, SeqCst);
@@ -94,7 +97,11 @@ pub struct SharedState(&'static [AtomicU64]);
 
 impl SharedState {
     fn all() -> impl Iterator<Item = SharedState> {
-        shared_memory().get(HEADER_WORDS..).unwrap_or_default().chunks_exact(ENTRY_WORDS).map(SharedState)
+        shared_memory()
+            .get(HEADER_WORDS..)
+            .unwrap_or_default()
+            .chunks_exact(ENTRY_WORDS)
+            .map(SharedState)
     }
 
     pub fn in_use() -> impl Iterator<Item = SharedState> {
@@ -114,7 +121,8 @@ impl SharedState {
             std::thread::yield_now();
         }
         let entry = SharedState::find(database, id).or_else(|| {
-            let free = SharedState::all().find(|entry| entry.id() == 0 && entry.pids().next().is_none())?;
+            let free = SharedState::all()
+                .find(|entry| entry.id() == 0 && entry.pids().next().is_none())?;
             free.0.iter().for_each(|word| word.store(0, SeqCst));
             free.set(Field::Database, database.to_u32().into());
             free.set(Field::Owner, owner.to_u32().into());
@@ -123,9 +131,15 @@ impl SharedState {
         });
         lock.store(0, SeqCst);
         entry.ok_or_else(|| {
-            let (hint, limit) =
-                ("Raise inflow.max_subscriptions and restart the server.", settings::max_subscriptions());
-            failure!(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED, hint, "this server has {limit} subscriptions already")
+            let (hint, limit) = (
+                "Raise inflow.max_subscriptions and restart the server.",
+                settings::max_subscriptions(),
+            );
+            failure!(
+                ERRCODE_CONFIGURATION_LIMIT_EXCEEDED,
+                hint,
+                "this server has {limit} subscriptions already"
+            )
         })
     }
 
@@ -185,23 +199,30 @@ impl SharedState {
 
     /// Of the worker and the copiers.
     pub fn pids(self) -> impl Iterator<Item = Pid> {
-        let pids = self.copiers().map(|copier| copier.0[0].load(SeqCst)).chain([self.get(Field::Pid)]);
+        let pids = self
+            .copiers()
+            .map(|copier| copier.0[0].load(SeqCst))
+            .chain([self.get(Field::Pid)]);
         pids.filter(|&pid| pid != 0).map(|pid| pid as Pid)
     }
 
     pub fn copiers(self) -> impl Iterator<Item = SyncSlot> {
-        self.copier_places().filter(|copier| copier.0[0].load(SeqCst) != 0)
+        self.copier_places()
+            .filter(|copier| copier.0[0].load(SeqCst) != 0)
     }
 
     fn copier_places(self) -> impl Iterator<Item = SyncSlot> {
-        self.0[Field::Copiers as usize..].chunks_exact(COPIER_WORDS).map(SyncSlot)
+        self.0[Field::Copiers as usize..]
+            .chunks_exact(COPIER_WORDS)
+            .map(SyncSlot)
     }
 
     /// A place to show a copy's progress. It is given up by `SyncSlot::leave`, or at exit.
     pub fn become_copier(self) -> Option<SyncSlot> {
         let pid = process::own_pid() as u64;
-        let copier =
-            self.copier_places().find(|copier| copier.0[0].compare_exchange(0, pid, SeqCst, SeqCst).is_ok())?;
+        let copier = self
+            .copier_places()
+            .find(|copier| copier.0[0].compare_exchange(0, pid, SeqCst, SeqCst).is_ok())?;
         process::at_exit(move || {
             copier.leave();
             self.wake_worker();
@@ -216,7 +237,10 @@ pub struct SyncSlot(&'static [AtomicU64]);
 
 impl SyncSlot {
     pub fn show(self, table_id: i64, copied: u64, expected: u64) {
-        self.0[1..].iter().zip([table_id as u64, copied, expected]).for_each(|(word, value)| word.store(value, SeqCst));
+        self.0[1..]
+            .iter()
+            .zip([table_id as u64, copied, expected])
+            .for_each(|(word, value)| word.store(value, SeqCst));
     }
 
     pub fn progress(self) -> [u64; 3] {

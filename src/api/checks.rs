@@ -15,7 +15,8 @@ use crate::provider::{Provider, ProviderStatus, STARTED_AT};
 use crate::shmem::{Field, SharedState};
 use crate::worker::slot;
 
-/// An option that is one of a few words. `present` is kept for NULL, and without one NULL is an error.
+/// An option that is one of a few words. `present` is kept for NULL, and without one NULL is an
+/// error.
 fn choice<T: DeserializeOwned>(call: &Call, name: &str, present: Option<T>) -> Result<T> {
     let given: Value = match (call.get::<Option<Value>>(name)?, present) {
         (None, Some(present)) => return Ok(present),
@@ -23,8 +24,11 @@ fn choice<T: DeserializeOwned>(call: &Call, name: &str, present: Option<T>) -> R
         _ => call.get::<bool>(name)?.into(),
     };
     T::deserialize(&given).map_err(|error| {
-        let choices =
-            error.to_string().rsplit_once("expected").map(|parts| parts.1.replace('`', "'")).unwrap_or_default();
+        let choices = error
+            .to_string()
+            .rsplit_once("expected")
+            .map(|parts| parts.1.replace('`', "'"))
+            .unwrap_or_default();
         failure!(
             ERRCODE_INVALID_PARAMETER_VALUE,
             format!("Use{choices}."),
@@ -34,7 +38,10 @@ fn choice<T: DeserializeOwned>(call: &Call, name: &str, present: Option<T>) -> R
     })
 }
 
-pub fn read_options(call: &Call, present: Option<&subscription::Options>) -> Result<subscription::Options> {
+pub fn read_options(
+    call: &Call,
+    present: Option<&subscription::Options>,
+) -> Result<subscription::Options> {
     macro_rules! options {
         ($($name:ident),+) => {
             subscription::Options { $($name: choice(call, stringify!($name), present.map(|options| options.$name))?),+ }
@@ -87,17 +94,29 @@ pub fn check_slot_name(name: &str) -> Result<()> {
         return Ok(());
     }
     let hint = "Use lower case letters, numbers and the underscore.";
-    Err(failure!(ERRCODE_INVALID_NAME, hint, "replication slot name \"{name}\" contains an invalid character"))
+    Err(failure!(
+        ERRCODE_INVALID_NAME,
+        hint,
+        "replication slot name \"{name}\" contains an invalid character"
+    ))
 }
 
-/// The subscription's name itself where a slot can have it. Otherwise what fits of it, and a hash of the whole.
+/// The subscription's name itself where a slot can have it. Otherwise what fits of it, and a hash
+/// of the whole.
 pub fn default_slot_name(name: &str) -> String {
     if name.chars().all(fits_a_slot_name) {
         return name.to_owned();
     }
-    let plain: String =
-        name.to_lowercase().chars().map(|c| if fits_a_slot_name(c) { c } else { '_' }).take(54).collect();
-    format!("{plain}_{:08x}", server::stable_hash(name.as_bytes(), 0) as u32)
+    let plain: String = name
+        .to_lowercase()
+        .chars()
+        .map(|c| if fits_a_slot_name(c) { c } else { '_' })
+        .take(54)
+        .collect();
+    format!(
+        "{plain}_{:08x}",
+        server::stable_hash(name.as_bytes(), 0) as u32
+    )
 }
 
 /// What this server must have for the subscription's owner and options.
@@ -105,7 +124,11 @@ pub fn check_here(subscription: &Subscription, problems: &mut Problems) -> Resul
     let options = &subscription.options;
     let mut require = |met: bool, hint: &str, problem: &str| {
         if !met {
-            problems.add(failure!(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, hint, "{problem}"));
+            problems.add(failure!(
+                ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+                hint,
+                "{problem}"
+            ));
         }
     };
     require(
@@ -120,7 +143,8 @@ pub fn check_here(subscription: &Subscription, problems: &mut Problems) -> Resul
     );
     require(
         options.format != Format::Binary
-            || (options.on_error != OnError::Quarantine && held::quarantined(subscription.id)?.is_empty()),
+            || (options.on_error != OnError::Quarantine
+                && held::quarantined(subscription.id)?.is_empty()),
         "Use format => 'auto'.",
         "format => 'binary' cannot be used with a quarantine, whose changes must stay readable",
     );
@@ -138,19 +162,29 @@ pub fn check_capacity(enabled: bool, problems: &mut Problems) -> Result<()> {
     let (setting, capacity) = compat::origin_capacity();
     if subscription::origin_count()? >= capacity.into() {
         let hint = format!("Raise {setting} here, and restart the server.");
-        problems.add(failure!(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED, hint, "no replication origin is free"));
+        problems.add(failure!(
+            ERRCODE_CONFIGURATION_LIMIT_EXCEEDED,
+            hint,
+            "no replication origin is free"
+        ));
     }
     // Subscriptions that are between two tries need their place too.
-    let waiting = SharedState::in_use()
-        .filter(|entry| entry.get(Field::Changes) != entry.get(Field::IdleAt) && entry.get(Field::Pid) == 0);
+    let waiting = SharedState::in_use().filter(|entry| {
+        entry.get(Field::Changes) != entry.get(Field::IdleAt) && entry.get(Field::Pid) == 0
+    });
     let sql = "SELECT count(*) FROM pg_stat_activity WHERE backend_type NOT IN (
                    'client backend', 'walsender', 'autovacuum launcher', 'autovacuum worker', 'archiver', 'background writer',
                    'checkpointer', 'walwriter', 'walsummarizer', 'io worker', 'parallel worker', 'pg_inflow scout', 'pg_inflow copier')";
     if enabled
-        && catalog::value::<u64>(sql, &[])? + waiting.count() as u64 >= server::number_setting(c"max_worker_processes")
+        && catalog::value::<u64>(sql, &[])? + waiting.count() as u64
+            >= server::number_setting(c"max_worker_processes")
     {
         let hint = "Raise max_worker_processes here, and restart the server.";
-        problems.add(failure!(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED, hint, "no background worker is free"));
+        problems.add(failure!(
+            ERRCODE_CONFIGURATION_LIMIT_EXCEEDED,
+            hint,
+            "no background worker is free"
+        ));
     }
     Ok(())
 }
@@ -167,8 +201,14 @@ pub fn check_there(
         (options.origin == OriginFilter::None, "origin => 'none'", 16),
         (options.failover, "failover", 17),
     ];
-    for (_, option, least) in needs.into_iter().filter(|&(wanted, _, least)| wanted && provider.major < least) {
-        let (hint, major) = ("Upgrade the provider, or leave the option out.", provider.major);
+    for (_, option, least) in needs
+        .into_iter()
+        .filter(|&(wanted, _, least)| wanted && provider.major < least)
+    {
+        let (hint, major) = (
+            "Upgrade the provider, or leave the option out.",
+            provider.major,
+        );
         problems.add(failure!(
             ERRCODE_FEATURE_NOT_SUPPORTED,
             hint,
@@ -179,16 +219,33 @@ pub fn check_there(
     let level = &status.wal_level;
     if level != "logical" {
         let hint = "Set wal_level = logical there, and restart it.";
-        problems.add(failure!(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, hint, "the provider's wal_level is {level}"));
+        problems.add(failure!(
+            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            hint,
+            "the provider's wal_level is {level}"
+        ));
     }
     problems.check(provider.require_publications(&subscription.publications));
-    // Servers that were cloned from one another share an identifier, but not the moment of their start.
-    let theirs = (provider.system_identifier()?, status.database, status.started_at);
+    // Servers that were cloned from one another share an identifier, but not the moment of their
+    // start.
+    let theirs = (
+        provider.system_identifier()?,
+        status.database,
+        status.started_at,
+    );
     let started_at = catalog::value(&format!("SELECT {STARTED_AT}"), &[])?;
-    let ours = (server::system_identifier(), server::database().to_u32(), started_at);
+    let ours = (
+        server::system_identifier(),
+        server::database().to_u32(),
+        started_at,
+    );
     if theirs == ours {
         let hint = "Each change would be applied again, for ever. Name another database.";
-        problems.add(failure!(ERRCODE_INVALID_PARAMETER_VALUE, hint, "the connection leads to this very database"));
+        problems.add(failure!(
+            ERRCODE_INVALID_PARAMETER_VALUE,
+            hint,
+            "the connection leads to this very database"
+        ));
     }
     subscription.provider_wins_ties = theirs > ours;
     Ok(status)
@@ -203,7 +260,8 @@ pub fn check_new_slot(
     if provider.slot(name)?.is_some() {
         problems.add(slot::name_is_taken(name));
     } else if status.free_slots < 1 {
-        let hint = "Raise max_replication_slots there and restart it, or drop a slot that nothing uses.";
+        let hint =
+            "Raise max_replication_slots there and restart it, or drop a slot that nothing uses.";
         problems.add(failure!(
             ERRCODE_CONFIGURATION_LIMIT_EXCEEDED,
             hint,
@@ -222,7 +280,10 @@ pub fn check_given_slot(
     match provider.slot(&subscription.slot_name)? {
         Some(slot) if slot.fits => subscription.options.failover |= slot.failover,
         _ => {
-            let (hint, name) = ("Make it there with pg_create_logical_replication_slot.", &subscription.slot_name);
+            let (hint, name) = (
+                "Make it there with pg_create_logical_replication_slot.",
+                &subscription.slot_name,
+            );
             problems.add(failure!(
                 ERRCODE_UNDEFINED_OBJECT,
                 hint,

@@ -11,7 +11,11 @@ const MOST_EVENTS: i64 = 100_000;
 pub fn log_change(call: &mut Call) -> Result<Reply> {
     let hint = "Attach it to a table with inflow.enable_inbox.";
     let trigger = call.trigger().ok_or_else(|| {
-        failure!(ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED, hint, "inflow.log_change must be called as a trigger")
+        failure!(
+            ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED,
+            hint,
+            "inflow.log_change must be called as a trigger"
+        )
     })?;
     log::log_change(&trigger).map(|()| Reply::Nothing)
 }
@@ -41,8 +45,11 @@ pub fn grant(call: &mut Call) -> Result<Reply> {
 }
 
 pub fn claim(call: &mut Call) -> Result<Reply> {
-    let (wanted, lease, inbox) =
-        (call.get::<i64>("max_events")?, optional_duration(call, "lease")?, call.oid("inbox")?);
+    let (wanted, lease, inbox) = (
+        call.get::<i64>("max_events")?,
+        optional_duration(call, "lease")?,
+        call.oid("inbox")?,
+    );
     if !(0..=MOST_EVENTS).contains(&wanted) {
         return Err(failure!(
             ERRCODE_INVALID_PARAMETER_VALUE,
@@ -60,7 +67,11 @@ pub fn acknowledge(call: &mut Call) -> Result<Reply> {
 }
 
 pub fn fail(call: &mut Call) -> Result<Reply> {
-    let (id, error, retry_in) = (call.get("id")?, call.get::<String>("error")?, optional_duration(call, "retry_in")?);
+    let (id, error, retry_in) = (
+        call.get("id")?,
+        call.get::<String>("error")?,
+        optional_duration(call, "retry_in")?,
+    );
     consume::fail(&Inbox::open(call.oid("inbox")?)?, id, &error, retry_in).map(|()| Reply::Nothing)
 }
 

@@ -21,18 +21,36 @@ pub fn refresh(call: &mut Call) -> Result<Reply> {
     let subscription = to_change(call)?;
     let (mut provider, mut problems) = (connect(&subscription)?, Problems::default());
     provider.require_publications(&subscription.publications)?;
-    publication_sync::refresh(&subscription, &mut provider, call.get("copy_data")?, &mut problems)?;
-    problems.into_result(&subscription.name).map(|()| Reply::Nothing)
+    publication_sync::refresh(
+        &subscription,
+        &mut provider,
+        call.get("copy_data")?,
+        &mut problems,
+    )?;
+    problems
+        .into_result(&subscription.name)
+        .map(|()| Reply::Nothing)
 }
 
 fn not_subscribed(subscription: &Subscription, relation: Oid) -> Result<Error> {
-    let (hint, table, name) = ("inflow.tables lists its tables.", catalog::table_name(relation)?, &subscription.name);
-    Ok(failure!(ERRCODE_UNDEFINED_OBJECT, hint, "table {table} is not part of subscription \"{name}\""))
+    let (hint, table, name) = (
+        "inflow.tables lists its tables.",
+        catalog::table_name(relation)?,
+        &subscription.name,
+    );
+    Ok(failure!(
+        ERRCODE_UNDEFINED_OBJECT,
+        hint,
+        "table {table} is not part of subscription \"{name}\""
+    ))
 }
 
 pub fn resync_table(call: &mut Call) -> Result<Reply> {
     let (subscription, relation) = (to_change(call)?, call.oid("relation")?);
-    match tables::load(subscription.id)?.iter().find(|table| table.local() == relation) {
+    match tables::load(subscription.id)?
+        .iter()
+        .find(|table| table.local() == relation)
+    {
         Some(table) => table.copy_again(subscription.id).map(|()| Reply::Nothing),
         None => Err(not_subscribed(&subscription, relation)?),
     }
@@ -43,7 +61,10 @@ pub fn skip_transaction(call: &mut Call) -> Result<Reply> {
     let position = subscription.home_origin()?.progress(false)?;
     // A table's backlog holds transactions that the stream has passed.
     if lsn < position && tables::all_ready(subscription.id)? {
-        let (hint, name) = ("Pass the error_lsn that inflow.subscriptions shows.", &subscription.name);
+        let (hint, name) = (
+            "Pass the error_lsn that inflow.subscriptions shows.",
+            &subscription.name,
+        );
         return Err(failure!(
             ERRCODE_INVALID_PARAMETER_VALUE,
             hint,
@@ -64,7 +85,10 @@ pub fn discard_quarantined(call: &mut Call) -> Result<Reply> {
     let (subscription, id) = (owned(call)?, call.get::<i64>("id")?);
     transaction_end::announce(&subscription);
     Lock::Quarantine(subscription.id).take();
-    if !held::quarantined(subscription.id)?.iter().any(|entry| entry.id == id) {
+    if !held::quarantined(subscription.id)?
+        .iter()
+        .any(|entry| entry.id == id)
+    {
         let (hint, name) = ("inflow.quarantine lists them.", &subscription.name);
         return Err(failure!(
             ERRCODE_UNDEFINED_OBJECT,
@@ -82,27 +106,48 @@ pub fn sync_sequences(call: &mut Call) -> Result<Reply> {
 pub fn verify(call: &mut Call) -> Result<Reply> {
     let (subscription, repair) = (owned(call)?, call.get::<bool>("repair")?);
     let only = call.get::<Option<u32>>("relation")?;
-    // Held changes are true differences, but repairing them would have their replay apply them twice.
+    // Held changes are true differences, but repairing them would have their replay apply them
+    // twice.
     let wait = Wait::new(call, &subscription, !repair)?;
     let mut provider = connect(&subscription)?;
     wait.until_current(&mut provider)?;
     let published = provider.published_tables(&subscription.publications)?;
-    let (pairs, _no_longer_published) = publication_sync::pair(tables::load(subscription.id)?, &published)?;
+    let (pairs, _no_longer_published) =
+        publication_sync::pair(tables::load(subscription.id)?, &published)?;
     let wanted = |table: &&Table| only.is_none_or(|only| table.local_oid == only);
-    let chosen =
-        pairs.iter().zip(&published).filter_map(|(table, remote)| Some((table.as_ref().filter(wanted)?, remote)));
+    let chosen = pairs
+        .iter()
+        .zip(&published)
+        .filter_map(|(table, remote)| Some((table.as_ref().filter(wanted)?, remote)));
     let mut comparisons = chosen
         .map(|(table, remote)| Comparison::new(&subscription, &provider, table, remote))
         .collect::<Result<Vec<_>>>()?;
     if let Some(relation) = only.filter(|_| comparisons.is_empty()) {
         return Err(not_subscribed(&subscription, relation.into())?);
     }
-    verify::run(&subscription, &mut provider, &mut comparisons, repair, |provider| wait.until_current(provider))?;
+    verify::run(
+        &subscription,
+        &mut provider,
+        &mut comparisons,
+        repair,
+        |provider| wait.until_current(provider),
+    )?;
     let row = |comparison: &Comparison| {
-        let Findings { compared, missing, extra, different } = comparison.findings;
-        [comparison.table.local_oid.into(), compared, missing, extra, different]
-            .map(|number| Some(number.to_string()))
-            .to_vec()
+        let Findings {
+            compared,
+            missing,
+            extra,
+            different,
+        } = comparison.findings;
+        [
+            comparison.table.local_oid.into(),
+            compared,
+            missing,
+            extra,
+            different,
+        ]
+        .map(|number| Some(number.to_string()))
+        .to_vec()
     };
     Ok(Reply::Rows(comparisons.iter().map(row).collect()))
 }

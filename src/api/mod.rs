@@ -1,4 +1,5 @@
-//! The SQL functions. They read arguments, check rights, and call the layers below. `sql/functions.sql` declares them.
+//! The SQL functions. They read arguments, check rights, and call the layers below.
+//! `sql/functions.sql` declares them.
 
 mod checks;
 mod inbox;
@@ -65,9 +66,17 @@ const LONGEST_NAME: usize = 63;
 fn check_name(what: &str, name: &str) -> Result<()> {
     let hint = format!("A name has 1 to {LONGEST_NAME} bytes.");
     match name.len() {
-        0 => Err(failure!(ERRCODE_INVALID_NAME, hint, "the name of a {what} must not be empty")),
+        0 => Err(failure!(
+            ERRCODE_INVALID_NAME,
+            hint,
+            "the name of a {what} must not be empty"
+        )),
         1..=LONGEST_NAME => Ok(()),
-        _ => Err(failure!(ERRCODE_NAME_TOO_LONG, hint, "the {what} name \"{name:.LONGEST_NAME$}...\" is too long")),
+        _ => Err(failure!(
+            ERRCODE_NAME_TOO_LONG,
+            hint,
+            "the {what} name \"{name:.LONGEST_NAME$}...\" is too long"
+        )),
     }
 }
 
@@ -83,8 +92,15 @@ fn named(call: &Call) -> Result<Subscription> {
 fn owned(call: &Call) -> Result<Subscription> {
     let subscription = named(call)?;
     if !server::acts_for(subscription.owner()) {
-        let (hint, name) = ("Call this as its owner, or as a superuser.", &subscription.name);
-        return Err(failure!(ERRCODE_INSUFFICIENT_PRIVILEGE, hint, "must be owner of subscription \"{name}\""));
+        let (hint, name) = (
+            "Call this as its owner, or as a superuser.",
+            &subscription.name,
+        );
+        return Err(failure!(
+            ERRCODE_INSUFFICIENT_PRIVILEGE,
+            hint,
+            "must be owner of subscription \"{name}\""
+        ));
     }
     Ok(subscription)
 }
@@ -113,5 +129,7 @@ fn duration(call: &Call, name: &str) -> Result<i64> {
 }
 
 fn optional_duration(call: &Call, name: &str) -> Result<Option<i64>> {
-    call.get::<Option<i64>>(name)?.map(|_| duration(call, name)).transpose()
+    call.get::<Option<i64>>(name)?
+        .map(|_| duration(call, name))
+        .transpose()
 }

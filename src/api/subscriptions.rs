@@ -26,9 +26,11 @@ pub fn connect(subscription: &Subscription) -> Result<Provider> {
 pub fn require_free_name(name: &str) -> Result<()> {
     check_name("subscription", name)?;
     match Subscription::by_name(name)? {
-        Some(_) => {
-            Err(failure!(ERRCODE_DUPLICATE_OBJECT, "Choose another name.", "subscription \"{name}\" already exists"))
-        }
+        Some(_) => Err(failure!(
+            ERRCODE_DUPLICATE_OBJECT,
+            "Choose another name.",
+            "subscription \"{name}\" already exists"
+        )),
         None => Ok(()),
     }
 }
@@ -45,8 +47,14 @@ pub fn create(call: &mut Call) -> Result<Reply> {
         connection: call.get("connection")?,
         publications: call.get("publications")?,
         enabled: call.get("enabled")?,
-        slot_name: call.get::<Option<String>>("slot_name")?.unwrap_or_else(|| checks::default_slot_name(&name)),
-        slot_state: if create_slot { SlotState::Wanted } else { SlotState::Given },
+        slot_name: call
+            .get::<Option<String>>("slot_name")?
+            .unwrap_or_else(|| checks::default_slot_name(&name)),
+        slot_state: if create_slot {
+            SlotState::Wanted
+        } else {
+            SlotState::Given
+        },
         skip_lsn: None,
         disabled_at_lsn: None,
         provider_wins_ties: false,
@@ -62,7 +70,12 @@ pub fn create(call: &mut Call) -> Result<Reply> {
     if let Some(mut provider) = problems.check(connect(&subscription)) {
         let status = checks::check_there(&mut subscription, &mut provider, &mut problems)?;
         match create_slot {
-            true => checks::check_new_slot(&subscription.slot_name, &mut provider, &status, &mut problems)?,
+            true => checks::check_new_slot(
+                &subscription.slot_name,
+                &mut provider,
+                &status,
+                &mut problems,
+            )?,
             false => checks::check_given_slot(&mut subscription, &mut provider, &mut problems)?,
         }
         publication_sync::refresh(&subscription, &mut provider, copy_data, &mut problems)?;
@@ -84,31 +97,49 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
     let before = to_change(call)?;
     let mut after = before.clone();
     after.options = checks::read_options(call, Some(&before.options))?;
-    after.connection = call.get::<Option<String>>("connection")?.unwrap_or(after.connection);
+    after.connection = call
+        .get::<Option<String>>("connection")?
+        .unwrap_or(after.connection);
     let publications: Option<Vec<String>> = call.get("publications")?;
     let refreshes = publications.is_some();
     after.publications = publications.unwrap_or(after.publications);
-    after.slot_name = call.get::<Option<String>>("slot_name")?.unwrap_or(after.slot_name);
+    after.slot_name = call
+        .get::<Option<String>>("slot_name")?
+        .unwrap_or(after.slot_name);
     after.owner_oid = call.get::<Option<u32>>("owner")?.unwrap_or(after.owner_oid);
-    after.name = call.get::<Option<String>>("new_name")?.unwrap_or(after.name);
+    after.name = call
+        .get::<Option<String>>("new_name")?
+        .unwrap_or(after.name);
     checks::check_publications(&after.publications)?;
     checks::check_slot_name(&after.slot_name)?;
     if after.name != before.name {
         require_free_name(&after.name)?;
     }
-    if after.owner_oid != before.owner_oid && !crate::pg::compat::can_set_role(user::current(), after.owner()) {
-        let (hint, role) =
-            ("A subscription can be given only to a role that you can become.", user::name(after.owner()));
-        return Err(failure!(ERRCODE_INSUFFICIENT_PRIVILEGE, hint, "must be able to SET ROLE \"{role}\""));
+    if after.owner_oid != before.owner_oid
+        && !crate::pg::compat::can_set_role(user::current(), after.owner())
+    {
+        let (hint, role) = (
+            "A subscription can be given only to a role that you can become.",
+            user::name(after.owner()),
+        );
+        return Err(failure!(
+            ERRCODE_INSUFFICIENT_PRIVILEGE,
+            hint,
+            "must be able to SET ROLE \"{role}\""
+        ));
     }
     check_connection_string(&after.connection, !server::is_superuser(after.owner()))?;
 
     let mut problems = Problems::default();
     checks::check_here(&after, &mut problems)?;
     // A new connection alone is not tried, since the provider that it names may not be there yet.
-    let demands = |of: &Subscription| (of.options.two_phase, of.options.origin, of.options.failover);
+    let demands =
+        |of: &Subscription| (of.options.two_phase, of.options.origin, of.options.failover);
     let asks_provider = refreshes || demands(&after) != demands(&before);
-    if let Some(mut provider) = asks_provider.then(|| problems.check(connect(&after))).flatten() {
+    if let Some(mut provider) = asks_provider
+        .then(|| problems.check(connect(&after)))
+        .flatten()
+    {
         checks::check_there(&mut after, &mut provider, &mut problems)?;
         if before.options.two_phase
             && !after.options.two_phase
@@ -133,7 +164,12 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
         after.slot_state = stopped(call)?.slot_state;
         if after.slot_name != before.slot_name && after.slot_state == SlotState::Creating {
             let hint = "Try again when it is there.";
-            return Err(failure!(ERRCODE_OBJECT_IN_USE, hint, "subscription \"{}\" is making its slot", after.name));
+            return Err(failure!(
+                ERRCODE_OBJECT_IN_USE,
+                hint,
+                "subscription \"{}\" is making its slot",
+                after.name
+            ));
         }
         after.save()?;
     }
@@ -153,8 +189,8 @@ pub fn enable(call: &mut Call) -> Result<Reply> {
 
 fn start(mut subscription: Subscription) -> Result<Reply> {
     shmem::require_preload()?;
-    // One that was disabled before a dump or an upgrade knows its position. If another copy of it has used the slot since,
-    // the worker finds the slot ahead of that position, and refuses.
+    // One that was disabled before a dump or an upgrade knows its position. If another copy of it
+    // has used the slot since, the worker finds the slot ahead of that position, and refuses.
     if let (None, Some(position)) = (subscription.origin()?, subscription.disabled_at_lsn) {
         ReplicationOrigin::create(&subscription.origin_name())?.advance(position)?;
     }
@@ -172,15 +208,18 @@ pub fn disable(call: &mut Call) -> Result<Reply> {
 fn stop(mut subscription: Subscription) -> Result<Reply> {
     transaction_end::stop_workers(&subscription);
     if let Some(origin) = subscription.origin()? {
-        // A dump holds no prepared transaction, so with one the position would not be the whole truth.
-        let is_whole = subscription.slot_state == SlotState::Ready && subscription.prepared()?.is_empty();
+        // A dump holds no prepared transaction, so with one the position would not be the whole
+        // truth.
+        let is_whole =
+            subscription.slot_state == SlotState::Ready && subscription.prepared()?.is_empty();
         subscription.disabled_at_lsn = Some(origin.progress(true)?).filter(|_| is_whole);
     }
     subscription.enabled = false;
     subscription.save().map(|()| Reply::Nothing)
 }
 
-/// Connects now, so that a provider that is away is an error of the call, and drops the slot just before the commit.
+/// Connects now, so that a provider that is away is an error of the call, and drops the slot just
+/// before the commit.
 fn drop_slot_at_commit(subscription: &Subscription) -> Result<()> {
     if subscription.slot_state == SlotState::Wanted {
         return Ok(());
@@ -188,12 +227,17 @@ fn drop_slot_at_commit(subscription: &Subscription) -> Result<()> {
     let slot = subscription.slot_name.clone();
     let explain = move |error: Error| -> Error {
         let report = error.into_report();
-        let message = format!("could not drop replication slot \"{slot}\": {}", report.message);
-        let hint =
-            "To leave the slot, pass drop_slot => false. It holds WAL on the provider until it is dropped there.";
+        let message = format!(
+            "could not drop replication slot \"{slot}\": {}",
+            report.message
+        );
+        let hint = "To leave the slot, pass drop_slot => false. It holds WAL on the provider until it is dropped there.";
         Report { message, ..report }.hint(hint).into()
     };
-    let (mut provider, slot) = (connect(subscription).map_err(&explain)?, subscription.slot_name.clone());
+    let (mut provider, slot) = (
+        connect(subscription).map_err(&explain)?,
+        subscription.slot_name.clone(),
+    );
     transaction_end::before_commit(move || {
         crash_point::reached("before_slot_drop");
         provider.drop_slot(&slot).map_err(explain)?;
@@ -208,7 +252,11 @@ fn warn_of_prepared(subscription: &Subscription) -> Result<()> {
         let hint = "It holds its locks until you run COMMIT PREPARED or ROLLBACK PREPARED.";
         report::ereport(
             PgLogLevel::WARNING,
-            failure!(ERRCODE_WARNING, hint, "prepared transaction \"{gid}\" is left behind"),
+            failure!(
+                ERRCODE_WARNING,
+                hint,
+                "prepared transaction \"{gid}\" is left behind"
+            ),
         );
     }
     Ok(())
@@ -229,7 +277,10 @@ pub fn drop(call: &mut Call) -> Result<Reply> {
             transaction_end::before_commit(move || origin.drop());
         }
         None => {
-            let (hint, slot) = ("If no other database uses it, drop it on the provider.", &subscription.slot_name);
+            let (hint, slot) = (
+                "If no other database uses it, drop it on the provider.",
+                &subscription.slot_name,
+            );
             let notice = failure!(
                 ERRCODE_SUCCESSFUL_COMPLETION,
                 hint,
@@ -247,7 +298,9 @@ pub fn drop(call: &mut Call) -> Result<Reply> {
 pub fn restart(call: &mut Call) -> Result<Reply> {
     shmem::require_preload()?;
     let (before, copy_data) = (stopped(call)?, call.get::<bool>("copy_data")?);
-    let slot_name = call.get::<Option<String>>("slot_name")?.unwrap_or(before.slot_name.clone());
+    let slot_name = call
+        .get::<Option<String>>("slot_name")?
+        .unwrap_or(before.slot_name.clone());
     checks::check_slot_name(&slot_name)?;
     let mut after = Subscription {
         slot_name,

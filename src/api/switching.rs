@@ -1,14 +1,17 @@
 //! Taking over a built-in subscription, and handing one back.
 //!
-//! The position moves by renaming the replication origin. That is an ordinary change of a catalog row, so it commits or
-//! rolls back with all the rest, and exactly one of the two subscribers is in charge whatever happens.
+//! The position moves by renaming the replication origin. That is an ordinary change of a catalog
+//! row, so it commits or rolls back with all the rest, and exactly one of the two subscribers is in
+//! charge whatever happens.
 
 use pgrx::pg_sys::Oid;
 use serde::Deserialize;
 
 use super::subscriptions::{connect, require_free_name, stopped};
 use super::{checks, transaction_end};
-use crate::catalog::subscription::{Format, OnConflict, OnError, Options, OriginFilter, SlotState, Subscription, word};
+use crate::catalog::subscription::{
+    Format, OnConflict, OnError, Options, OriginFilter, SlotState, Subscription, word,
+};
 use crate::catalog::tables::{self, TableState};
 use crate::catalog::{self, held, run_as_user};
 use crate::ddl::publication_sync::{self, Problems};
@@ -44,17 +47,25 @@ struct BuiltIn {
 }
 
 fn cannot(verb: &str, name: &str, problem: &str, hint: &str) -> Error {
-    failure!(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, hint, "cannot {verb} subscription \"{name}\": {problem}")
+    failure!(
+        ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+        hint,
+        "cannot {verb} subscription \"{name}\": {problem}"
+    )
 }
 
 fn rename_origin(from: &str, to: &str) -> Result<bool> {
-    Ok(catalog::run("UPDATE pg_replication_origin SET roname = $2 WHERE roname = $1", &[&from, &to])? == 1)
+    Ok(catalog::run(
+        "UPDATE pg_replication_origin SET roname = $2 WHERE roname = $1",
+        &[&from, &to],
+    )? == 1)
 }
 
 impl BuiltIn {
     fn into_subscription(self, name: String) -> Result<Subscription> {
-        let slot_name =
-            self.subslotname.ok_or_else(|| cannot("adopt", &name, "it has no slot", "Set its slot_name first."))?;
+        let slot_name = self
+            .subslotname
+            .ok_or_else(|| cannot("adopt", &name, "it has no slot", "Set its slot_name first."))?;
         // The setting also takes the many spellings of true and false.
         let synchronous_commit = match self.subsynccommit.to_lowercase().as_str() {
             "true" | "yes" | "1" => "on".into(),
@@ -63,16 +74,25 @@ impl BuiltIn {
         };
         let options = Options {
             create_tables: false,
-            format: if self.subbinary { Format::Binary } else { Format::Auto },
+            format: if self.subbinary {
+                Format::Binary
+            } else {
+                Format::Auto
+            },
             streaming: self.substream != false && self.substream != "f",
             two_phase: self.subtwophasestate.is_some_and(|state| state != 'd'),
             origin: self.suborigin.unwrap_or(OriginFilter::Any),
             failover: self.subfailover == Some(true),
             run_as_owner: self.subrunasowner == Some(true),
-            synchronous_commit: serde_json::from_value(synchronous_commit).expect("the server has checked it"),
+            synchronous_commit: serde_json::from_value(synchronous_commit)
+                .expect("the server has checked it"),
             group_transactions: true,
             on_conflict: OnConflict::Error,
-            on_error: if self.subdisableonerr == Some(true) { OnError::Disable } else { OnError::Retry },
+            on_error: if self.subdisableonerr == Some(true) {
+                OnError::Disable
+            } else {
+                OnError::Retry
+            },
             follow_schema: false,
         };
         Ok(Subscription {
@@ -81,7 +101,8 @@ impl BuiltIn {
             connection: self.subconninfo,
             publications: self.subpublications,
             enabled: self.subenabled,
-            // The built-in confirms stretches with no change without recording them, so its slot may be ahead.
+            // The built-in confirms stretches with no change without recording them, so its slot
+            // may be ahead.
             slot_state: SlotState::Given,
             skip_lsn: self.subskiplsn.filter(|&lsn| lsn != crate::Lsn::ZERO),
             disabled_at_lsn: None,
@@ -98,15 +119,17 @@ pub fn adopt(call: &mut Call) -> Result<Reply> {
     catalog::require_matching_version()?;
     let name: String = call.get("name")?;
     require_free_name(&name)?;
-    let built_in: BuiltIn =
-        catalog::first(&format!("SELECT s.*, oid::int8 AS id, subowner::int8 AS owner {THIS_ONE}"), &[&name])?
-            .ok_or_else(|| {
-                failure!(
-                    ERRCODE_UNDEFINED_OBJECT,
-                    "pg_subscription lists them.",
-                    "built-in subscription \"{name}\" does not exist"
-                )
-            })?;
+    let built_in: BuiltIn = catalog::first(
+        &format!("SELECT s.*, oid::int8 AS id, subowner::int8 AS owner {THIS_ONE}"),
+        &[&name],
+    )?
+    .ok_or_else(|| {
+        failure!(
+            ERRCODE_UNDEFINED_OBJECT,
+            "pg_subscription lists them.",
+            "built-in subscription \"{name}\" does not exist"
+        )
+    })?;
     let (id, quoted) = (Oid::from(built_in.id), identifier(&name));
     // This checks that it is the caller's, and keeps others from changing it.
     run_as_user(&format!("ALTER SUBSCRIPTION {quoted} DISABLE"))?;
@@ -130,19 +153,35 @@ pub fn adopt(call: &mut Call) -> Result<Reply> {
         let local = modify::find_by_name(&remote.schema, &remote.name).ok();
         if followed.iter().any(|(oid, _)| local == Some((*oid).into())) {
             problems
-                .check(publication_sync::validate_table(&subscription, &remote, false))
+                .check(publication_sync::validate_table(
+                    &subscription,
+                    &remote,
+                    false,
+                ))
                 .map_or(Ok(()), |table| table.insert(subscription.id))?;
         }
     }
     problems.into_result(&name)?;
 
-    // Under its new name, the origin is out of reach of the DROP, which stops the built-in's workers.
+    // Under its new name, the origin is out of reach of the DROP, which stops the built-in's
+    // workers.
     if !rename_origin(&format!("pg_{}", id.to_u32()), &subscription.origin_name())? {
-        return Err(cannot("adopt", &name, "it has no replication origin", "Let it run once, and try again."));
+        return Err(cannot(
+            "adopt",
+            &name,
+            "it has no replication origin",
+            "Let it run once, and try again.",
+        ));
     }
-    run_as_user(&format!("ALTER SUBSCRIPTION {quoted} SET (slot_name = NONE)"))?;
+    run_as_user(&format!(
+        "ALTER SUBSCRIPTION {quoted} SET (slot_name = NONE)"
+    ))?;
     run_as_user(&format!("DROP SUBSCRIPTION {quoted}"))?;
-    if catalog::run("SELECT FROM pg_prepared_xacts WHERE starts_with(gid, 'pg_gid_' || $1 || '_')", &[&id])? > 0 {
+    if catalog::run(
+        "SELECT FROM pg_prepared_xacts WHERE starts_with(gid, 'pg_gid_' || $1 || '_')",
+        &[&id],
+    )? > 0
+    {
         return Err(cannot(
             "adopt",
             &name,
@@ -157,19 +196,39 @@ pub fn adopt(call: &mut Call) -> Result<Reply> {
 
 pub fn release(call: &mut Call) -> Result<Reply> {
     let subscription = stopped(call)?;
-    let (name, options, origin) = (&subscription.name, &subscription.options, subscription.home_origin()?);
+    let (name, options, origin) = (
+        &subscription.name,
+        &subscription.options,
+        subscription.home_origin()?,
+    );
     let (tables, position) = (tables::load(subscription.id)?, origin.progress(true)?);
     let obstacles = [
-        (!matches!(subscription.slot_state, SlotState::Ready | SlotState::Given), "it has no slot yet"),
         (
-            tables.iter().any(|table| table.state != TableState::Ready || table.copied_at_lsn > position),
+            !matches!(subscription.slot_state, SlotState::Ready | SlotState::Given),
+            "it has no slot yet",
+        ),
+        (
+            tables
+                .iter()
+                .any(|table| table.state != TableState::Ready || table.copied_at_lsn > position),
             "it is still copying a table",
         ),
-        (held::total_bytes(subscription.id)? > 0, "it has transactions in quarantine, or waiting for their commit"),
-        (!subscription.prepared()?.is_empty(), "it has a prepared transaction"),
+        (
+            held::total_bytes(subscription.id)? > 0,
+            "it has transactions in quarantine, or waiting for their commit",
+        ),
+        (
+            !subscription.prepared()?.is_empty(),
+            "it has a prepared transaction",
+        ),
     ];
     if let Some((_, problem)) = obstacles.iter().find(|obstacle| obstacle.0) {
-        return Err(cannot("release", name, problem, "Try again once it is current."));
+        return Err(cannot(
+            "release",
+            name,
+            problem,
+            "Try again once it is current.",
+        ));
     }
     let mut with = format!(
         "connect = false, slot_name = {}, binary = {}, streaming = {}, synchronous_commit = {}",
@@ -180,10 +239,18 @@ pub fn release(call: &mut Call) -> Result<Reply> {
     );
     for (wanted, option, least) in [
         (options.two_phase, "two_phase = true", 15),
-        (options.on_error == OnError::Disable, "disable_on_error = true", 15),
+        (
+            options.on_error == OnError::Disable,
+            "disable_on_error = true",
+            15,
+        ),
         (options.origin == OriginFilter::None, "origin = none", 16),
         // Before 16, that is all that the built-in does.
-        (options.run_as_owner && compat::MAJOR >= 16, "run_as_owner = true", 16),
+        (
+            options.run_as_owner && compat::MAJOR >= 16,
+            "run_as_owner = true",
+            16,
+        ),
         (options.failover, "failover = true", 17),
     ] {
         match (wanted, compat::MAJOR >= least) {
@@ -200,16 +267,26 @@ pub fn release(call: &mut Call) -> Result<Reply> {
         }
     }
 
-    // The connection string goes in afterwards, as a parameter, so that no statement holds the password.
-    let (quoted, publications) = (identifier(name), quote::list(&subscription.publications, |name| identifier(name)));
+    // The connection string goes in afterwards, as a parameter, so that no statement holds the
+    // password.
+    let (quoted, publications) = (
+        identifier(name),
+        quote::list(&subscription.publications, |name| identifier(name)),
+    );
     let quiet = LocalSettings::begin();
     quiet.set(c"client_min_messages", c"error");
     run_as_user(&format!(
         "CREATE SUBSCRIPTION {quoted} CONNECTION 'password=none' PUBLICATION {publications} WITH ({with})"
     ))?;
     drop(quiet);
-    let id = Oid::from(catalog::value::<u32>(&format!("SELECT oid::int8 {THIS_ONE}"), &[name])?);
-    catalog::run("UPDATE pg_subscription SET subconninfo = $2 WHERE oid = $1", &[&id, &subscription.connection])?;
+    let id = Oid::from(catalog::value::<u32>(
+        &format!("SELECT oid::int8 {THIS_ONE}"),
+        &[name],
+    )?);
+    catalog::run(
+        "UPDATE pg_subscription SET subconninfo = $2 WHERE oid = $1",
+        &[&id, &subscription.connection],
+    )?;
     let relations: Vec<i64> = tables.iter().map(|table| table.local_oid.into()).collect();
     catalog::run(
         "INSERT INTO pg_subscription_rel SELECT $1, oid, 'r', NULL FROM pg_class WHERE oid = ANY ($2)",

@@ -1,4 +1,5 @@
-//! What SQL functions leave for the end of their transaction, so that a rollback leaves nothing behind.
+//! What SQL functions leave for the end of their transaction, so that a rollback leaves nothing
+//! behind.
 
 use std::cell::RefCell;
 use std::time::Duration;
@@ -48,7 +49,9 @@ pub fn register(subscription: &Subscription) -> Result<()> {
     }
     let (id, owner) = (subscription.id, subscription.owner_oid);
     add(Task::AfterCommit(Box::new(move || {
-        entry(id).into_iter().for_each(|entry| entry.set(Field::Owner, owner.into()))
+        entry(id)
+            .into_iter()
+            .for_each(|entry| entry.set(Field::Owner, owner.into()))
     })));
     announce(subscription);
     Ok(())
@@ -56,7 +59,9 @@ pub fn register(subscription: &Subscription) -> Result<()> {
 
 pub fn unregister(subscription: &Subscription) {
     let id = subscription.id;
-    add(Task::AfterCommit(Box::new(move || entry(id).into_iter().for_each(|entry| entry.remove(id)))));
+    add(Task::AfterCommit(Box::new(move || {
+        entry(id).into_iter().for_each(|entry| entry.remove(id))
+    })));
 }
 
 pub fn before_commit(action: impl FnOnce() -> Result<()> + 'static) {
@@ -65,20 +70,32 @@ pub fn before_commit(action: impl FnOnce() -> Result<()> + 'static) {
 
 /// Whether this transaction has changed the subscription, which its worker cannot see yet.
 pub fn has_changed(id: i64) -> bool {
-    TASKS.with_borrow(|tasks| tasks.iter().any(|task| matches!(task.1, Task::Announce(changed) if changed == id)))
+    TASKS.with_borrow(|tasks| {
+        tasks
+            .iter()
+            .any(|task| matches!(task.1, Task::Announce(changed) if changed == id))
+    })
 }
 
 /// Returns when none of the subscription's processes runs. None starts until the transaction ends.
 pub fn stop_workers(subscription: &Subscription) {
     while !Lock::Run(subscription.id).try_take() {
-        entry(subscription.id).into_iter().flat_map(SharedState::pids).for_each(process::terminate);
+        entry(subscription.id)
+            .into_iter()
+            .flat_map(SharedState::pids)
+            .for_each(process::terminate);
         process::wait(Duration::from_millis(5), None);
     }
 }
 
 fn on_event(event: Event) -> Result<()> {
     let take = |wanted: &dyn Fn(&(SubTransactionId, Task)) -> bool| {
-        TASKS.with_borrow_mut(|tasks| tasks.extract_if(.., |task| wanted(task)).map(|task| task.1).collect::<Vec<_>>())
+        TASKS.with_borrow_mut(|tasks| {
+            tasks
+                .extract_if(.., |task| wanted(task))
+                .map(|task| task.1)
+                .collect::<Vec<_>>()
+        })
     };
     let (tasks, kept) = match event {
         Event::BeforePrepare if TASKS.with_borrow(|tasks| !tasks.is_empty()) => {

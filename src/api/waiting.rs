@@ -21,10 +21,17 @@ pub struct Wait<'a> {
 }
 
 impl<'a> Wait<'a> {
-    pub fn new(call: &Call, subscription: &'a Subscription, allow_quarantined: bool) -> Result<Self> {
+    pub fn new(
+        call: &Call,
+        subscription: &'a Subscription,
+        allow_quarantined: bool,
+    ) -> Result<Self> {
         shmem::require_preload()?;
         if transaction_end::has_changed(subscription.id) {
-            let (hint, name) = ("Commit first: its worker cannot see the change until then.", &subscription.name);
+            let (hint, name) = (
+                "Commit first: its worker cannot see the change until then.",
+                &subscription.name,
+            );
             return Err(failure!(
                 ERRCODE_ACTIVE_SQL_TRANSACTION,
                 hint,
@@ -32,14 +39,19 @@ impl<'a> Wait<'a> {
             ));
         }
         let timeout = Duration::from_micros(duration(call, "timeout")? as u64);
-        Ok(Wait { subscription, timeout, allow_quarantined })
+        Ok(Wait {
+            subscription,
+            timeout,
+            allow_quarantined,
+        })
     }
 
     fn entry(&self) -> Option<SharedState> {
         SharedState::find(server::database(), self.subscription.id)
     }
 
-    /// Polls `done`, often at first. A subscription that is disabled will not get there, so that is an error at once.
+    /// Polls `done`, often at first. A subscription that is disabled will not get there, so that is
+    /// an error at once.
     fn poll<T>(&self, since: Instant, mut done: impl FnMut() -> Result<Option<T>>) -> Result<T> {
         let mut looked_at: Option<Instant> = None;
         loop {
@@ -50,15 +62,22 @@ impl<'a> Wait<'a> {
                 looked_at = Some(Instant::now());
                 let present = Subscription::named(&self.subscription.name)?;
                 if !present.enabled || present.origin()?.is_none() {
-                    return Err(
-                        self.explain(pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "cannot wait")?
-                    );
+                    return Err(self.explain(
+                        pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+                        "cannot wait",
+                    )?);
                 }
             }
             if since.elapsed() >= self.timeout {
-                return Err(self.explain(pgrx::PgSqlErrorCode::ERRCODE_QUERY_CANCELED, "timed out waiting")?);
+                return Err(self.explain(
+                    pgrx::PgSqlErrorCode::ERRCODE_QUERY_CANCELED,
+                    "timed out waiting",
+                )?);
             }
-            process::wait((since.elapsed() / 50).clamp(Duration::from_millis(1), Duration::from_millis(20)), None);
+            process::wait(
+                (since.elapsed() / 50).clamp(Duration::from_millis(1), Duration::from_millis(20)),
+                None,
+            );
         }
     }
 
@@ -69,19 +88,34 @@ impl<'a> Wait<'a> {
         let seen: Option<(String, Option<String>, Option<String>)> =
             catalog::with_safe_names(|| spi::query(sql, &[name], Plan::Once))?.pop();
         let (state, error, hint) = seen
-            .map_or((String::new(), None, None), |(state, error, hint)| (format!(", which is {state}"), error, hint));
+            .map_or((String::new(), None, None), |(state, error, hint)| {
+                (format!(", which is {state}"), error, hint)
+            });
         let error = error.map_or(String::new(), |error| format!(": {error}"));
-        let hint = hint.unwrap_or("inflow.subscriptions and inflow.tables show how far it has come.".to_owned());
-        Ok(Report::new(code, format!("{what} for subscription \"{name}\"{state}{error}")).hint(hint).into())
+        let hint = hint.unwrap_or(
+            "inflow.subscriptions and inflow.tables show how far it has come.".to_owned(),
+        );
+        Ok(Report::new(
+            code,
+            format!("{what} for subscription \"{name}\"{state}{error}"),
+        )
+        .hint(hint)
+        .into())
     }
 
     fn reach(&self, since: Instant, position: Lsn) -> Result<()> {
         let (id, name) = (self.subscription.id, &self.subscription.name);
         self.poll(since, || {
-            let streamed = self.entry().is_some_and(|entry| entry.lsn(Field::Applied) >= position.max(1.into()));
+            let streamed = self
+                .entry()
+                .is_some_and(|entry| entry.lsn(Field::Applied) >= position.max(1.into()));
             Ok((streamed && tables::all_ready(id)?).then_some(()))
         })?;
-        match if self.allow_quarantined { 0 } else { held::count_quarantined_before(id, position)? } {
+        match if self.allow_quarantined {
+            0
+        } else {
+            held::count_quarantined_before(id, position)?
+        } {
             0 => Ok(()),
             count => {
                 let hint = "See inflow.quarantine, and call inflow.replay_quarantined. To go on regardless, pass allow_quarantined => true.";
@@ -95,10 +129,17 @@ impl<'a> Wait<'a> {
     }
 
     fn reach_present(&self, since: Instant, position: Lsn) -> Result<()> {
-        // The worker's answer shows that it is running, has read the catalog, and has seen any new table.
-        let ticket = self.poll(since, || Ok(self.entry().map(|entry| (entry, entry.add(Field::SchemaAsked, 1)))))?;
+        // The worker's answer shows that it is running, has read the catalog, and has seen any new
+        // table.
+        let ticket = self.poll(since, || {
+            Ok(self
+                .entry()
+                .map(|entry| (entry, entry.add(Field::SchemaAsked, 1))))
+        })?;
         ticket.0.wake_worker();
-        self.poll(since, || Ok((ticket.0.get(Field::SchemaDone) >= ticket.1).then_some(())))?;
+        self.poll(since, || {
+            Ok((ticket.0.get(Field::SchemaDone) >= ticket.1).then_some(()))
+        })?;
         self.reach(since, position)
     }
 
@@ -109,8 +150,14 @@ impl<'a> Wait<'a> {
 
 pub fn until_current(call: &mut Call) -> Result<Reply> {
     let subscription = named(call)?;
-    let (wait, since) = (Wait::new(call, &subscription, call.get("allow_quarantined")?)?, Instant::now());
-    let patience = usual_patience().unwrap_or(wait.timeout).min(wait.timeout).max(Duration::from_secs(1));
+    let (wait, since) = (
+        Wait::new(call, &subscription, call.get("allow_quarantined")?)?,
+        Instant::now(),
+    );
+    let patience = usual_patience()
+        .unwrap_or(wait.timeout)
+        .min(wait.timeout)
+        .max(Duration::from_secs(1));
     let mut next_try = since;
     let position = wait.poll(since, || {
         if Instant::now() < next_try || !subscription.enabled {
@@ -121,7 +168,10 @@ pub fn until_current(call: &mut Call) -> Result<Reply> {
         {
             Ok(position) => Ok(Some(position)),
             // The provider may be starting, or come back in time.
-            Err(error) if error_class::kind(error.sqlstate()) == Kind::Connection || error.sqlstate() == "57P01" => {
+            Err(error)
+                if error_class::kind(error.sqlstate()) == Kind::Connection
+                    || error.sqlstate() == "57P01" =>
+            {
                 next_try = Instant::now() + Duration::from_millis(200);
                 Ok(None)
             }

@@ -1,5 +1,5 @@
-//! Changes for tables that are being copied. They are stored in the commit that moves the position past them, so the
-//! other tables need not wait, and a crash loses nothing.
+//! Changes for tables that are being copied. They are stored in the commit that moves the position
+//! past them, so the other tables need not wait, and a crash loses nothing.
 
 use std::rc::Rc;
 
@@ -39,12 +39,20 @@ impl Backlogs {
         if part.source.replace(source) != Some(source) {
             framing::append(&mut part.tape, &source.encode());
         }
-        if part.layout.replace(layout.clone()).is_none_or(|last| !Rc::ptr_eq(&last, layout)) {
+        if part
+            .layout
+            .replace(layout.clone())
+            .is_none_or(|last| !Rc::ptr_eq(&last, layout))
+        {
             framing::append(&mut part.tape, &layout.message);
         }
         framing::append(&mut part.tape, message);
         self.bytes += message.len();
-        if self.bytes >= WRITTEN_AT { self.write() } else { Ok(()) }
+        if self.bytes >= WRITTEN_AT {
+            self.write()
+        } else {
+            Ok(())
+        }
     }
 
     pub fn write(&mut self) -> Result<()> {

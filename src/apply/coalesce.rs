@@ -1,6 +1,7 @@
 //! Folds repeated updates of one row, within one local transaction, into one.
 //!
-//! A row's first update is written at once, which shows that the row exists and locks it. Only later ones wait here.
+//! A row's first update is written at once, which shows that the row exists and locks it. Only
+//! later ones wait here.
 
 use std::hash::Hasher;
 
@@ -48,7 +49,9 @@ impl UpdateCoalescer {
     /// Takes an update that leaves the key alone. False if the caller must write it.
     #[inline]
     pub fn absorb(&mut self, hash: u64, update: &ReplicatedRow) -> bool {
-        let Some(place) = self.seen.get_mut(&hash) else { return false };
+        let Some(place) = self.seen.get_mut(&hash) else {
+            return false;
+        };
         let descriptor = update.descriptor();
         let at = *place.get_or_insert_with(|| {
             match self.rows.get_mut(self.waiting) {
@@ -59,7 +62,9 @@ impl UpdateCoalescer {
             self.waiting - 1
         });
         let waiting = &mut self.rows[at].cells;
-        let differs = |&position: &usize| ![Cell::Unsent, update.cells.get(position)].contains(&waiting.get(position));
+        let differs = |&position: &usize| {
+            ![Cell::Unsent, update.cells.get(position)].contains(&waiting.get(position))
+        };
         if descriptor.key().iter().any(differs) {
             return false;
         }
@@ -80,7 +85,11 @@ impl UpdateCoalescer {
         for row in &self.rows[..self.waiting] {
             if !writer.update(row, row)? {
                 let hint = "The transactions are applied again, one by one.";
-                return Err(failure!(ERRCODE_T_R_SERIALIZATION_FAILURE, hint, "the row of a folded update is missing"));
+                return Err(failure!(
+                    ERRCODE_T_R_SERIALIZATION_FAILURE,
+                    hint,
+                    "the row of a folded update is missing"
+                ));
             }
         }
         self.seen.clear();

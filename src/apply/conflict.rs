@@ -1,4 +1,5 @@
-//! Writing a row where the local table may disagree, and settling that by the subscription's policy.
+//! Writing a row where the local table may disagree, and settling that by the subscription's
+//! policy.
 
 use pgrx::pg_sys::{RepOriginId, TransactionId};
 
@@ -24,15 +25,29 @@ pub struct Resolver {
 
 impl Resolver {
     pub fn new(subscription: &Subscription, origin: RepOriginId) -> Self {
-        let Subscription { id, provider_wins_ties, .. } = *subscription;
+        let Subscription {
+            id,
+            provider_wins_ties,
+            ..
+        } = *subscription;
         let policy = subscription.options.on_conflict;
-        Resolver { subscription: id, origin, policy, provider_wins_ties, source: None, conflicts: 0, own: None }
+        Resolver {
+            subscription: id,
+            origin,
+            policy,
+            provider_wins_ties,
+            source: None,
+            conflicts: 0,
+            own: None,
+        }
     }
 
     /// True without asking the catalog. A row with no commit time on record counts as ours.
     #[inline]
     pub fn plainly_wrote(&self, row: &Authorship) -> bool {
-        row.commit_time.is_none() || row.commit_origin == Some(self.origin) || self.own == Some(row.xmin)
+        row.commit_time.is_none()
+            || row.commit_origin == Some(self.origin)
+            || self.own == Some(row.xmin)
     }
 
     fn wrote(&mut self, row: &Authorship) -> Result<bool> {
@@ -66,7 +81,9 @@ impl Resolver {
             relation: writer.descriptor().oid(),
             kind,
             resolution,
-            local_row: local.map(|local| writer.to_json(&local.to_row())).transpose()?,
+            local_row: local
+                .map(|local| writer.to_json(&local.to_row()))
+                .transpose()?,
             remote_row: writer.to_json(remote)?,
             source_lsn: self.source.map(|source| source.lsn),
         };
@@ -85,9 +102,18 @@ impl Resolver {
         for local in locals {
             wins &= self.remote_wins(local)?;
         }
-        let kind = if locals.len() > 1 { "multiple_unique_conflicts" } else { kind };
+        let kind = if locals.len() > 1 {
+            "multiple_unique_conflicts"
+        } else {
+            kind
+        };
         for local in locals {
-            self.record(writer, (kind, if wins { "apply_remote" } else { "keep_local" }), Some(local), remote)?;
+            self.record(
+                writer,
+                (kind, if wins { "apply_remote" } else { "keep_local" }),
+                Some(local),
+                remote,
+            )?;
         }
         Ok(wins)
     }
@@ -99,7 +125,11 @@ impl Resolver {
         row: &ReplicatedRow,
         old: Option<&FoundRow>,
     ) -> Result<Vec<FoundRow>> {
-        if self.policy == OnConflict::Error { Ok(Vec::new()) } else { writer.find_conflicts(row, old) }
+        if self.policy == OnConflict::Error {
+            Ok(Vec::new())
+        } else {
+            writer.find_conflicts(row, old)
+        }
     }
 
     pub fn insert(&mut self, writer: &mut RelationWriter, row: &ReplicatedRow) -> Result<()> {
@@ -107,11 +137,22 @@ impl Resolver {
         if !self.resolve(writer, "insert_exists", &conflicting_rows, row)? {
             return Ok(());
         }
-        // The row with the same key is updated, and so keeps its local-only columns. Other conflicting_rows are other rows.
+        // The row with the same key is updated, and so keeps its local-only columns. Other
+        // conflicting_rows are other rows.
         let key = writer.descriptor().key().to_vec();
-        let has_key = !key.is_empty() && key.iter().all(|&position| row.cells.get(position) != Cell::Unsent);
-        let same = if has_key && !conflicting_rows.is_empty() { writer.find(row)? } else { None };
-        for rival in conflicting_rows.iter().filter(|rival| same.as_ref().is_none_or(|same| !same.is_same_row(rival))) {
+        let has_key = !key.is_empty()
+            && key
+                .iter()
+                .all(|&position| row.cells.get(position) != Cell::Unsent);
+        let same = if has_key && !conflicting_rows.is_empty() {
+            writer.find(row)?
+        } else {
+            None
+        };
+        for rival in conflicting_rows
+            .iter()
+            .filter(|rival| same.as_ref().is_none_or(|same| !same.is_same_row(rival)))
+        {
             writer.delete_found(rival)?;
         }
         match same {
@@ -129,27 +170,57 @@ impl Resolver {
         whole: bool,
     ) -> Result<()> {
         let Some(local) = writer.find(key)? else {
-            let inserts = whole && matches!(self.policy, OnConflict::ApplyRemote | OnConflict::NewestWins);
-            self.record(writer, ("update_missing", if inserts { "apply_remote" } else { "skip" }), None, row)?;
-            return if inserts { self.insert(writer, row) } else { Ok(()) };
+            let inserts = whole
+                && matches!(
+                    self.policy,
+                    OnConflict::ApplyRemote | OnConflict::NewestWins
+                );
+            self.record(
+                writer,
+                (
+                    "update_missing",
+                    if inserts { "apply_remote" } else { "skip" },
+                ),
+                None,
+                row,
+            )?;
+            return if inserts {
+                self.insert(writer, row)
+            } else {
+                Ok(())
+            };
         };
         if !self.wrote(local.authorship())?
-            && !self.resolve(writer, "update_origin_differs", std::slice::from_ref(&local), row)?
+            && !self.resolve(
+                writer,
+                "update_origin_differs",
+                std::slice::from_ref(&local),
+                row,
+            )?
         {
             return Ok(());
         }
         let conflicting_rows = self.conflicting_rows(writer, row, Some(&local))?;
         if self.resolve(writer, "update_exists", &conflicting_rows, row)? {
-            conflicting_rows.iter().try_for_each(|rival| writer.delete_found(rival).map(drop))?;
+            conflicting_rows
+                .iter()
+                .try_for_each(|rival| writer.delete_found(rival).map(drop))?;
             writer.update_found(&local, row)?;
         }
         Ok(())
     }
 
     pub fn delete(&mut self, writer: &mut RelationWriter, key: &ReplicatedRow) -> Result<()> {
-        let Some(local) = writer.find(key)? else { return self.record(writer, ("delete_missing", "skip"), None, key) };
+        let Some(local) = writer.find(key)? else {
+            return self.record(writer, ("delete_missing", "skip"), None, key);
+        };
         if self.wrote(local.authorship())?
-            || self.resolve(writer, "delete_origin_differs", std::slice::from_ref(&local), key)?
+            || self.resolve(
+                writer,
+                "delete_origin_differs",
+                std::slice::from_ref(&local),
+                key,
+            )?
         {
             writer.delete_found(&local)?;
         }

@@ -1,7 +1,8 @@
-//! Changes that are kept until their local transaction ends, to be applied table by table. Plain Rust.
+//! Changes that are kept until their local transaction ends, to be applied table by table. Plain
+//! Rust.
 //!
-//! Keeping thousands of tables open costs more than their changes do. Between plain tables order does not matter, since
-//! no code runs that could see it, and readers see only the commit.
+//! Keeping thousands of tables open costs more than their changes do. Between plain tables order
+//! does not matter, since no code runs that could see it, and readers see only the commit.
 
 use std::ops::Range;
 
@@ -39,17 +40,30 @@ impl TableBatches {
 
     pub fn add(&mut self, table: RelationId, source: SourceXact, message: &[u8]) {
         self.tables.insert(table);
-        self.changes.push(Kept { table, source, message: self.bytes.len()..self.bytes.len() + message.len() });
+        self.changes.push(Kept {
+            table,
+            source,
+            message: self.bytes.len()..self.bytes.len() + message.len(),
+        });
         self.bytes.extend_from_slice(message);
     }
 
     /// Each table once, with its changes in the order in which they came.
-    pub fn by_table(&mut self) -> impl Iterator<Item = (RelationId, impl Iterator<Item = (SourceXact, &[u8])>)> {
+    pub fn by_table(
+        &mut self,
+    ) -> impl Iterator<Item = (RelationId, impl Iterator<Item = (SourceXact, &[u8])>)> {
         self.changes.sort_by_key(|change| change.table);
         let bytes = &self.bytes;
-        self.changes.chunk_by(|left, right| left.table == right.table).map(move |changes| {
-            (changes[0].table, changes.iter().map(move |change| (change.source, &bytes[change.message.clone()])))
-        })
+        self.changes
+            .chunk_by(|left, right| left.table == right.table)
+            .map(move |changes| {
+                (
+                    changes[0].table,
+                    changes
+                        .iter()
+                        .map(move |change| (change.source, &bytes[change.message.clone()])),
+                )
+            })
     }
 }
 
@@ -63,7 +77,12 @@ mod tests {
         for (table, message) in [(7, "c"), (3, "z"), (7, "a"), (3, "y"), (7, "b")] {
             postponed.add(table, SourceXact::default(), message.as_bytes());
         }
-        let joined = postponed.by_table().map(|(table, changes)| (table, changes.flat_map(|c| c.1.to_vec()).collect()));
-        assert_eq!(joined.collect::<Vec<(_, Vec<u8>)>>(), [(3, b"zy".to_vec()), (7, b"cab".to_vec())]);
+        let joined = postponed
+            .by_table()
+            .map(|(table, changes)| (table, changes.flat_map(|c| c.1.to_vec()).collect()));
+        assert_eq!(
+            joined.collect::<Vec<(_, Vec<u8>)>>(),
+            [(3, b"zy".to_vec()), (7, b"cab".to_vec())]
+        );
     }
 }

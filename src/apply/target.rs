@@ -36,11 +36,14 @@ pub fn binary_is_safe(remote_type: u32, local: &Column) -> bool {
     let local = local.base_type_oid();
     // Before 17, a newer provider's infinite interval would pass for a very long one.
     remote_type == local.to_u32()
-        && (SAME_IN_BINARY.contains(&local) || (local == pg_sys::INTERVALOID && compat::MAJOR >= 17))
+        && (SAME_IN_BINARY.contains(&local)
+            || (local == pg_sys::INTERVALOID && compat::MAJOR >= 17))
 }
 
 pub fn writer_options(options: &Options) -> WriterOptions {
-    WriterOptions::default().as_table_owner(!options.run_as_owner).shortcuts(settings::fast_paths())
+    WriterOptions::default()
+        .as_table_owner(!options.run_as_owner)
+        .shortcuts(settings::fast_paths())
 }
 
 /// Opens a subscribed table, if it is one whose rows can be kept in step with the origin.
@@ -53,7 +56,10 @@ pub fn open_table(options: &Options, table: &Table) -> Result<RelationWriter> {
         other => other,
     })?;
     if writer.traits().unlogged {
-        let (hint, name) = ("A crash would empty it. Use ALTER TABLE ... SET LOGGED.", table.label());
+        let (hint, name) = (
+            "A crash would empty it. Use ALTER TABLE ... SET LOGGED.",
+            table.label(),
+        );
         return Err(failure!(
             ERRCODE_WRONG_OBJECT_TYPE,
             hint,
@@ -64,11 +70,20 @@ pub fn open_table(options: &Options, table: &Table) -> Result<RelationWriter> {
 }
 
 /// The local position of each of the provider's columns. Those without a name are left out.
-pub fn positions<'a>(local: &Descriptor, names: impl Iterator<Item = Option<&'a str>>) -> Result<Vec<Option<usize>>> {
+pub fn positions<'a>(
+    local: &Descriptor,
+    names: impl Iterator<Item = Option<&'a str>>,
+) -> Result<Vec<Option<usize>>> {
     let names: Vec<Option<&str>> = names.collect();
     let table = format!("{}.{}", local.schema(), local.name());
     let those = |wanted: &dyn Fn(Option<usize>) -> bool| {
-        quote::list(names.iter().flatten().filter(|name| wanted(local.position(name))), |name| format!("\"{name}\""))
+        quote::list(
+            names
+                .iter()
+                .flatten()
+                .filter(|name| wanted(local.position(name))),
+            |name| format!("\"{name}\""),
+        )
     };
     let missing = those(&|position| position.is_none());
     if !missing.is_empty() {
@@ -79,7 +94,9 @@ pub fn positions<'a>(local: &Descriptor, names: impl Iterator<Item = Option<&'a 
             "table \"{table}\" lacks the provider's column {missing}"
         ));
     }
-    let generated = those(&|position| position.is_some_and(|position| local.columns()[position].is_generated()));
+    let generated = those(&|position| {
+        position.is_some_and(|position| local.columns()[position].is_generated())
+    });
     if !generated.is_empty() {
         let hint = "Use ALTER TABLE ... ALTER COLUMN ... DROP EXPRESSION, or leave the column out of the publication.";
         return Err(failure!(
@@ -119,13 +136,22 @@ impl AttrMap {
         names: impl Iterator<Item = Option<&'a str>>,
     ) -> Result<Self> {
         let positions = positions(local, names)?;
-        let mapped =
-            || layout.columns.iter().zip(&positions).enumerate().filter_map(|(place, (c, p))| Some((place, c, (*p)?)));
-        let (key_places, key_positions) =
-            mapped().filter(|(_, column, _)| column.in_key).map(|(place, _, at)| (place, at)).unzip();
+        let mapped = || {
+            layout
+                .columns
+                .iter()
+                .zip(&positions)
+                .enumerate()
+                .filter_map(|(place, (c, p))| Some((place, c, (*p)?)))
+        };
+        let (key_places, key_positions) = mapped()
+            .filter(|(_, column, _)| column.in_key)
+            .map(|(place, _, at)| (place, at))
+            .unzip();
         Ok(AttrMap {
-            binary_is_safe: mapped()
-                .all(|(_, column, position)| binary_is_safe(column.type_oid, &local.columns()[position])),
+            binary_is_safe: mapped().all(|(_, column, position)| {
+                binary_is_safe(column.type_oid, &local.columns()[position])
+            }),
             row: ReplicatedRow::new(local),
             key: ReplicatedRow::new(local),
             key_places,
@@ -162,21 +188,33 @@ impl AttrMap {
         }
     }
 
-    /// An update leaves out a large value that it did not change. The old tuple may have it, for a row that is missing.
+    /// An update leaves out a large value that it did not change. The old tuple may have it, for a
+    /// row that is missing.
     fn complete_row_from_key(&mut self) -> bool {
         for &position in &self.key_positions {
             if self.row.cells.get(position) == Cell::Unsent {
                 self.row.cells.set(position, self.key.cells.get(position));
             }
         }
-        self.positions.iter().flatten().all(|&position| self.row.cells.get(position) != Cell::Unsent)
+        self.positions
+            .iter()
+            .flatten()
+            .all(|&position| self.row.cells.get(position) != Cell::Unsent)
     }
 
     /// The key of the row that was last being changed.
     pub fn last_key(&self) -> ReplicatedRow {
-        let (mut key, source) =
-            (ReplicatedRow::new(self.descriptor()), if self.key.cells.size() > 0 { &self.key } else { &self.row });
-        self.key_positions.iter().for_each(|&position| key.cells.set(position, source.cells.get(position)));
+        let (mut key, source) = (
+            ReplicatedRow::new(self.descriptor()),
+            if self.key.cells.size() > 0 {
+                &self.key
+            } else {
+                &self.row
+            },
+        );
+        self.key_positions
+            .iter()
+            .for_each(|&position| key.cells.set(position, source.cells.get(position)));
         key
     }
 }
@@ -212,7 +250,14 @@ pub struct ApplyMode {
 
 impl RelMapEntry {
     pub fn new(layout: Rc<RemoteRelation>, table: Option<Rc<Table>>) -> Self {
-        RelMapEntry { layout, table, mapping: None, open: None, was_plain: false, folder: UpdateCoalescer::default() }
+        RelMapEntry {
+            layout,
+            table,
+            mapping: None,
+            open: None,
+            was_plain: false,
+            folder: UpdateCoalescer::default(),
+        }
     }
 
     pub fn map(&mut self, mapping: AttrMap) {
@@ -220,34 +265,57 @@ impl RelMapEntry {
     }
 
     pub fn begin(&mut self, mut writer: RelationWriter, nature: UserCode) -> Result<()> {
-        writer.set_key_columns(&self.mapping.as_ref().expect("it is mapped first").key_positions)?;
+        writer.set_key_columns(
+            &self
+                .mapping
+                .as_ref()
+                .expect("it is mapped first")
+                .key_positions,
+        )?;
         self.was_plain = nature == UserCode::Plain;
-        self.open = Some(Open { writer, nature, folds: None });
+        self.open = Some(Open {
+            writer,
+            nature,
+            folds: None,
+        });
         Ok(())
     }
 
     /// Whether leaving out a version of a row can change no outcome, as far as this table goes.
     pub fn could_fold(&self) -> bool {
-        let (Some(open), Some(mapping)) = (&self.open, &self.mapping) else { return false };
+        let (Some(open), Some(mapping)) = (&self.open, &self.mapping) else {
+            return false;
+        };
         let (traits, key) = (open.writer.traits(), mapping.descriptor().key());
-        let same_key =
-            key.len() == mapping.key_positions.len() && key.iter().all(|at| mapping.key_positions.contains(at));
-        open.nature == UserCode::Plain && !traits.has_checks && !traits.has_other_unique_index && same_key
+        let same_key = key.len() == mapping.key_positions.len()
+            && key.iter().all(|at| mapping.key_positions.contains(at));
+        open.nature == UserCode::Plain
+            && !traits.has_checks
+            && !traits.has_other_unique_index
+            && same_key
     }
 
     /// Returns whether more waits.
     pub fn flush_some(&mut self) -> Result<bool> {
-        let Some(open) = &mut self.open else { return Ok(false) };
+        let Some(open) = &mut self.open else {
+            return Ok(false);
+        };
         self.folder.flush(&mut open.writer)?;
         open.writer.flush_some()
     }
 
     /// Writes all that waits, and closes the writer.
     pub fn close(&mut self) -> Result<()> {
-        let Some(open) = &mut self.open else { return Ok(()) };
+        let Some(open) = &mut self.open else {
+            return Ok(());
+        };
         self.folder.flush(&mut open.writer)?;
         self.open = None;
-        if let Some(mapping) = self.mapping.as_mut().filter(|mapping| mapping.row.cells.size() > 1 << 20) {
+        if let Some(mapping) = self
+            .mapping
+            .as_mut()
+            .filter(|mapping| mapping.row.cells.size() > 1 << 20)
+        {
             mapping.row.clear();
             mapping.key.clear();
         }
@@ -256,19 +324,31 @@ impl RelMapEntry {
 
     /// The table must be open.
     #[inline]
-    pub fn apply(&mut self, change: RowChange, manner: ApplyMode, resolver: &mut Resolver) -> Result<()> {
-        let (Some(Open { writer, folds, .. }), Some(mapping)) = (&mut self.open, &mut self.mapping) else {
+    pub fn apply(
+        &mut self,
+        change: RowChange,
+        manner: ApplyMode,
+        resolver: &mut Resolver,
+    ) -> Result<()> {
+        let (Some(Open { writer, folds, .. }), Some(mapping)) = (&mut self.open, &mut self.mapping)
+        else {
             unreachable!("the table is opened first")
         };
         self.layout.check_width(change.key())?;
-        let whole =
-            change.outcome().map(|new| self.layout.check_width(new).map(|()| mapping.fill_row(new))).transpose()?;
+        let whole = change
+            .outcome()
+            .map(|new| self.layout.check_width(new).map(|()| mapping.fill_row(new)))
+            .transpose()?;
         if mapping.key.cells.size() > 0 {
             mapping.key.clear();
         }
         let old = match change {
-            RowChange::Insert { .. } if whole == Some(false) => return Err(value_withheld(&self.layout)),
-            RowChange::Insert { .. } if manner.wary => return resolver.insert(writer, &mapping.row),
+            RowChange::Insert { .. } if whole == Some(false) => {
+                return Err(value_withheld(&self.layout));
+            }
+            RowChange::Insert { .. } if manner.wary => {
+                return resolver.insert(writer, &mapping.row);
+            }
             RowChange::Insert { .. } if manner.queues => return writer.queue_insert(&mapping.row),
             RowChange::Insert { .. } => return writer.insert(&mapping.row),
             _ if mapping.key_positions.is_empty() => return Err(no_key(&self.layout)),
@@ -279,14 +359,31 @@ impl RelMapEntry {
             self.folder.flush(writer)?;
         }
         old.inspect(|&old| mapping.fill_key(old));
-        let key = if old.is_some() { &mapping.key } else { &mapping.row };
+        let key = if old.is_some() {
+            &mapping.key
+        } else {
+            &mapping.row
+        };
         let is_ours = |author: &_| resolver.plainly_wrote(author);
-        let written = |found: bool| if found { Outcome::Written } else { Outcome::Missing };
+        let written = |found: bool| {
+            if found {
+                Outcome::Written
+            } else {
+                Outcome::Missing
+            }
+        };
 
         let Some(whole) = whole else {
-            let outcome =
-                if manner.checks_authors { writer.delete_if(key, is_ours)? } else { written(writer.delete(key)?) };
-            return if outcome == Outcome::Written { Ok(()) } else { resolver.delete(writer, key) };
+            let outcome = if manner.checks_authors {
+                writer.delete_if(key, is_ours)?
+            } else {
+                written(writer.delete(key)?)
+            };
+            return if outcome == Outcome::Written {
+                Ok(())
+            } else {
+                resolver.delete(writer, key)
+            };
         };
         let hash = (*folds == Some(true) && old.is_none()).then(|| UpdateCoalescer::hash(key));
         let outcome = match hash {
@@ -305,11 +402,21 @@ impl RelMapEntry {
                 && old.is_some()
                 && writer.find(key)?.is_none()
                 && mapping.complete_row_from_key();
-        resolver.update(writer, if old.is_some() { &mapping.key } else { &mapping.row }, &mapping.row, whole)
+        resolver.update(
+            writer,
+            if old.is_some() {
+                &mapping.key
+            } else {
+                &mapping.row
+            },
+            &mapping.row,
+            whole,
+        )
     }
 }
 
-/// A row filter turns an update into an insert when the row comes into view, even if a large value was not sent.
+/// A row filter turns an update into an insert when the row comes into view, even if a large value
+/// was not sent.
 fn value_withheld(layout: &RemoteRelation) -> Error {
     let hint = "Set REPLICA IDENTITY FULL on the provider's table, and call inflow.resync_table.";
     failure!(

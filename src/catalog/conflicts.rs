@@ -19,7 +19,14 @@ pub struct Conflict<'a> {
 }
 
 pub fn record(subscription: i64, conflict: &Conflict) -> Result<()> {
-    let Conflict { relation, kind, resolution, local_row, remote_row, source_lsn } = conflict;
+    let Conflict {
+        relation,
+        kind,
+        resolution,
+        local_row,
+        remote_row,
+        source_lsn,
+    } = conflict;
     run(
         "INSERT INTO inflow.conflict_log (subscription_id, relation, kind, resolution, local_row, remote_row, source_lsn)
          VALUES ($1, $2, $3, $4, $5::jsonb, $6::jsonb, $7)",
@@ -42,8 +49,8 @@ pub fn prune(subscription: i64) -> Result<bool> {
     Ok(run(sql, &[&subscription, &cutoff, &AT_ONCE])? == AT_ONCE as u64)
 }
 
-/// Only the worker holds the origin, so a copy, a replay or a repair commits without it. This keeps their rows from
-/// passing for local writes.
+/// Only the worker holds the origin, so a copy, a replay or a repair commits without it. This keeps
+/// their rows from passing for local writes.
 pub fn mark_transaction_as_own(subscription: i64) -> Result<()> {
     if server::tracks_commit_times() {
         let sql = "INSERT INTO inflow.own_transaction VALUES ($1, $2) ON CONFLICT DO NOTHING";

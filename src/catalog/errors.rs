@@ -21,19 +21,37 @@ pub struct ErrorReport {
 
 impl From<Error> for Box<ErrorReport> {
     fn from(error: Error) -> Self {
-        Box::new(ErrorReport { report: error.into_report(), relation: None, row_key: None, lsn: None })
+        Box::new(ErrorReport {
+            report: error.into_report(),
+            relation: None,
+            row_key: None,
+            lsn: None,
+        })
     }
 }
 
 /// An error's text can quote characters that the database's encoding cannot hold.
 pub(super) fn storable(message: &str) -> String {
-    text::from_server(&text::convert_lossily(message.replace('\0', "").as_bytes(), true)).into_owned()
+    text::from_server(&text::convert_lossily(
+        message.replace('\0', "").as_bytes(),
+        true,
+    ))
+    .into_owned()
 }
 
 pub fn record(subscription: i64, table_id: i64, trouble: &ErrorReport) -> Result<()> {
-    let Report { sqlstate, message, detail, hint, context } = &trouble.report;
-    let detail =
-        [detail, context].into_iter().flatten().cloned().reduce(|detail, context| format!("{detail}\n{context}"));
+    let Report {
+        sqlstate,
+        message,
+        detail,
+        hint,
+        context,
+    } = &trouble.report;
+    let detail = [detail, context]
+        .into_iter()
+        .flatten()
+        .cloned()
+        .reduce(|detail, context| format!("{detail}\n{context}"));
     clear(subscription, table_id)?;
     run(
         "INSERT INTO inflow.subscription_error VALUES ($1, $2, $3, $4, $5, $6, $7, $8::jsonb, $9)",

@@ -1,4 +1,5 @@
-//! SourceXact transactions that are stored whole: in quarantine, or until the provider commits what it prepared.
+//! SourceXact transactions that are stored whole: in quarantine, or until the provider commits what
+//! it prepared.
 
 use serde::Deserialize;
 
@@ -26,7 +27,10 @@ pub struct Held {
 
 impl Held {
     pub fn source(&self) -> SourceXact {
-        SourceXact { lsn: self.lsn, time: self.time }
+        SourceXact {
+            lsn: self.lsn,
+            time: self.time,
+        }
     }
 }
 
@@ -60,21 +64,26 @@ pub fn set_summary(id: i64, count: u64, changes: &str) -> Result<()> {
 }
 
 pub fn add_keys(id: i64, hashes: Vec<i64>) -> Result<()> {
-    run("INSERT INTO inflow.held_key SELECT $1, unnest($2) ON CONFLICT DO NOTHING", &[&id, &hashes]).map(drop)
+    run(
+        "INSERT INTO inflow.held_key SELECT $1, unnest($2) ON CONFLICT DO NOTHING",
+        &[&id, &hashes],
+    )
+    .map(drop)
 }
 
 /// The hashes of all that is in quarantine.
 pub fn keys(subscription: i64) -> Result<impl Iterator<Item = i64>> {
     let sql = "SELECT string_agg(int8send(hash), '') FROM inflow.held_key
                WHERE transaction_id IN (SELECT id FROM inflow.held_transaction WHERE subscription_id = $1)";
-    let packed = as_owner(|| spi::first_column(sql, &[&subscription], Plan::Keep))?.pop().unwrap_or_default();
+    let packed = as_owner(|| spi::first_column(sql, &[&subscription], Plan::Keep))?
+        .pop()
+        .unwrap_or_default();
     Ok((0..packed.len() / 8).map(move |at| i64::from_be_bytes(packed.as_chunks().0[at])))
 }
 
 /// The latest entry that has one of these hashes.
 pub fn latest_with(hashes: Vec<i64>) -> Result<Option<i64>> {
-    let sql =
-        "SELECT max((SELECT max(transaction_id) FROM inflow.held_key WHERE hash = wanted)) FROM unnest($1) AS wanted";
+    let sql = "SELECT max((SELECT max(transaction_id) FROM inflow.held_key WHERE hash = wanted)) FROM unnest($1) AS wanted";
     value(sql, &[&hashes])
 }
 
@@ -95,22 +104,32 @@ pub fn count_quarantined_before(subscription: i64, lsn: Lsn) -> Result<i64> {
 
 /// Of everything held, prepared transactions included.
 pub fn total_bytes(subscription: i64) -> Result<u64> {
-    value("SELECT coalesce(sum(bytes), 0) FROM inflow.held_transaction WHERE subscription_id = $1", &[&subscription])
+    value(
+        "SELECT coalesce(sum(bytes), 0) FROM inflow.held_transaction WHERE subscription_id = $1",
+        &[&subscription],
+    )
 }
 
 pub fn find_prepared(subscription: i64, xid: Xid) -> Result<Option<i64>> {
-    let sql = "SELECT id FROM inflow.held_transaction WHERE subscription_id = $1 AND prepared_xid = $2";
+    let sql =
+        "SELECT id FROM inflow.held_transaction WHERE subscription_id = $1 AND prepared_xid = $2";
     first(sql, &[&subscription, &i64::from(xid)])
 }
 
 pub fn delete(id: i64) -> Result<()> {
     MessageStore::Held.delete(id)?;
-    run("DELETE FROM inflow.held_key WHERE transaction_id = $1", &[&id])?;
+    run(
+        "DELETE FROM inflow.held_key WHERE transaction_id = $1",
+        &[&id],
+    )?;
     run("DELETE FROM inflow.held_transaction WHERE id = $1", &[&id]).map(drop)
 }
 
 pub fn delete_all(subscription: i64) -> Result<()> {
-    query("SELECT id FROM inflow.held_transaction WHERE subscription_id = $1", &[&subscription])?
-        .into_iter()
-        .try_for_each(delete)
+    query(
+        "SELECT id FROM inflow.held_transaction WHERE subscription_id = $1",
+        &[&subscription],
+    )?
+    .into_iter()
+    .try_for_each(delete)
 }

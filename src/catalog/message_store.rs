@@ -22,8 +22,9 @@ impl MessageStore {
 
     pub fn append(self, id: i64, messages: &[u8]) -> Result<()> {
         let (table, key) = self.table_and_key();
-        let sql =
-            format!("INSERT INTO {table} SELECT $1, coalesce(max(part) + 1, 0), $2 FROM {table} WHERE {key} = $1");
+        let sql = format!(
+            "INSERT INTO {table} SELECT $1, coalesce(max(part) + 1, 0), $2 FROM {table} WHERE {key} = $1"
+        );
         run(&sql, &[&id, &messages]).map(drop)
     }
 
@@ -32,7 +33,11 @@ impl MessageStore {
         let (table, key) = self.table_and_key();
         let sql = format!("SELECT messages FROM {table} WHERE {key} = $1 AND part = $2");
         for part in 0i64.. {
-            let Some(messages) = as_owner(|| spi::first_column(&sql, &[&id, &part], Plan::Keep))?.pop() else { break };
+            let Some(messages) =
+                as_owner(|| spi::first_column(&sql, &[&id, &part], Plan::Keep))?.pop()
+            else {
+                break;
+            };
             each(&messages)?;
         }
         Ok(())

@@ -1,5 +1,5 @@
-//! The extension's own tables. They are read and written as their owner, whoever the user is, so a caller checks the
-//! user's rights first.
+//! The extension's own tables. They are read and written as their owner, whoever the user is, so a
+//! caller checks the user's rights first.
 
 pub mod conflicts;
 pub mod errors;
@@ -23,7 +23,8 @@ pub fn owner() -> Option<Oid> {
     server::owner_of_own_table(c"subscription_config")
 }
 
-/// Runs SQL that we wrote, as the current user, where no user's object can stand in for one of the server's.
+/// Runs SQL that we wrote, as the current user, where no user's object can stand in for one of the
+/// server's.
 pub fn with_safe_names<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     let settings = LocalSettings::begin();
     settings.set(c"search_path", c"pg_catalog, pg_temp");
@@ -31,8 +32,13 @@ pub fn with_safe_names<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 }
 
 pub fn as_owner<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let missing =
-        || failure!(ERRCODE_UNDEFINED_OBJECT, "Run CREATE EXTENSION pg_inflow.", "pg_inflow is not installed");
+    let missing = || {
+        failure!(
+            ERRCODE_UNDEFINED_OBJECT,
+            "Run CREATE EXTENSION pg_inflow.",
+            "pg_inflow is not installed"
+        )
+    };
     let _owner = Impersonation::restricted(owner().ok_or_else(missing)?);
     with_safe_names(work)
 }
@@ -68,19 +74,31 @@ pub fn new_id() -> i64 {
 
 /// A table's qualified name, quoted where SQL needs it.
 pub fn table_name(table: Oid) -> Result<String> {
-    let name = first("SELECT oid::regclass::text FROM pg_class WHERE oid = $1", &[&table])?;
-    name.ok_or_else(|| crate::Error::UndefinedTable { table: table.to_u32().to_string() })
+    let name = first(
+        "SELECT oid::regclass::text FROM pg_class WHERE oid = $1",
+        &[&table],
+    )?;
+    name.ok_or_else(|| crate::Error::UndefinedTable {
+        table: table.to_u32().to_string(),
+    })
 }
 
 /// Whether the current user has the rights of `pg_monitor`, as far as statistics go.
 pub fn is_monitor() -> Result<bool> {
-    value("SELECT pg_has_role($1, 'pg_read_all_stats', 'USAGE')", &[&user::current()])
+    value(
+        "SELECT pg_has_role($1, 'pg_read_all_stats', 'USAGE')",
+        &[&user::current()],
+    )
 }
 
-/// The extension's version is that of the stored format. A library works only on the one that it was built for.
+/// The extension's version is that of the stored format. A library works only on the one that it
+/// was built for.
 pub fn require_matching_version() -> Result<()> {
     const LIBRARY: &str = env!("CARGO_PKG_VERSION");
-    let installed: String = value("SELECT extversion FROM pg_extension WHERE extname = 'pg_inflow'", &[])?;
+    let installed: String = value(
+        "SELECT extversion FROM pg_extension WHERE extname = 'pg_inflow'",
+        &[],
+    )?;
     if installed != LIBRARY {
         let hint = "Run ALTER EXTENSION pg_inflow UPDATE. If the library is the older one, restart the server.";
         return Err(failure!(

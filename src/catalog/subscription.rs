@@ -25,7 +25,8 @@ choices! {
     SynchronousCommit { Off, Local, RemoteWrite, On, RemoteApply }
     OnConflict { Error, ApplyRemote, KeepLocal, NewestWins }
     OnError { Retry, Disable, Quarantine }
-    /// A slot is made once. The states before `Ready` let a worker tell its own unfinished work from another's slot.
+    /// A slot is made once. The states before `Ready` let a worker tell its own unfinished work
+    /// from another's slot.
     SlotState {
         /// The worker is to make it. One that exists is someone else's.
         Wanted,
@@ -71,7 +72,8 @@ pub struct Subscription {
     pub slot_name: String,
     pub slot_state: SlotState,
     pub skip_lsn: Option<Lsn>,
-    /// The origin's position while it is disabled, which a dump or `pg_upgrade` carries where an origin cannot go.
+    /// The origin's position while it is disabled, which a dump or `pg_upgrade` carries where an
+    /// origin cannot go.
     pub disabled_at_lsn: Option<Lsn>,
     /// For `newest_wins`. Two servers that follow each other come to opposite values.
     pub provider_wins_ties: bool,
@@ -92,16 +94,26 @@ impl Subscription {
 
     pub fn named(name: &str) -> Result<Self> {
         let hint = "inflow.subscriptions lists this database's subscriptions.";
-        Self::by_name(name)?
-            .ok_or_else(|| failure!(ERRCODE_UNDEFINED_OBJECT, hint, "subscription \"{name}\" does not exist"))
+        Self::by_name(name)?.ok_or_else(|| {
+            failure!(
+                ERRCODE_UNDEFINED_OBJECT,
+                hint,
+                "subscription \"{name}\" does not exist"
+            )
+        })
     }
 
     /// Keeps others from changing the subscription or its tables until the transaction ends.
     pub fn lock(id: i64) -> Result<()> {
-        run("SELECT FROM inflow.subscription_config WHERE id = $1 FOR UPDATE", &[&id]).map(drop)
+        run(
+            "SELECT FROM inflow.subscription_config WHERE id = $1 FOR UPDATE",
+            &[&id],
+        )
+        .map(drop)
     }
 
-    /// The id and owner of each subscription that belongs here. This must work on every version of the catalog.
+    /// The id and owner of each subscription that belongs here. This must work on every version of
+    /// the catalog.
     pub fn at_home() -> Result<Vec<(i64, u32)>> {
         query(
             "SELECT json_build_array(id, owner::oid::int8) AS pair FROM inflow.subscription_config
@@ -143,7 +155,10 @@ impl Subscription {
 
     /// The names of its prepared transactions.
     pub fn prepared(&self) -> Result<Vec<String>> {
-        query("SELECT gid FROM pg_prepared_xacts WHERE starts_with(gid, $1 || '_')", &[&self.origin_name()])
+        query(
+            "SELECT gid FROM pg_prepared_xacts WHERE starts_with(gid, $1 || '_')",
+            &[&self.origin_name()],
+        )
     }
 
     /// Writes the whole row. The caller has locked it and read it since, or it is new.
@@ -164,11 +179,19 @@ impl Subscription {
 
     pub fn set_slot_state(&mut self, state: SlotState) -> Result<()> {
         self.slot_state = state;
-        run("UPDATE inflow.subscription_config SET slot_state = $2 WHERE id = $1", &[&self.id, &word(state)]).map(drop)
+        run(
+            "UPDATE inflow.subscription_config SET slot_state = $2 WHERE id = $1",
+            &[&self.id, &word(state)],
+        )
+        .map(drop)
     }
 
     pub fn disable_after_error(id: i64) -> Result<()> {
-        run("UPDATE inflow.subscription_config SET enabled = false WHERE id = $1", &[&id]).map(drop)
+        run(
+            "UPDATE inflow.subscription_config SET enabled = false WHERE id = $1",
+            &[&id],
+        )
+        .map(drop)
     }
 
     /// Removes it with all that it has stored. Its origin and slot are the caller's to remove.
@@ -176,9 +199,16 @@ impl Subscription {
         super::held::delete_all(self.id)?;
         super::tables::delete_all(self.id)?;
         for table in ["subscription_error", "conflict_log", "own_transaction"] {
-            run(&format!("DELETE FROM inflow.{table} WHERE subscription_id = $1"), &[&self.id])?;
+            run(
+                &format!("DELETE FROM inflow.{table} WHERE subscription_id = $1"),
+                &[&self.id],
+            )?;
         }
-        run("DELETE FROM inflow.subscription_config WHERE id = $1", &[&self.id]).map(drop)
+        run(
+            "DELETE FROM inflow.subscription_config WHERE id = $1",
+            &[&self.id],
+        )
+        .map(drop)
     }
 }
 
@@ -189,7 +219,11 @@ fn origin_prefix(database: Oid) -> String {
 /// How many subscriptions a database has, as seen from any database of the server.
 pub fn count_in(database: Oid) -> Result<i64> {
     let sql = "SELECT count(*) FROM pg_replication_origin WHERE roname ~ ('^' || $1 || '[0-9]+$')";
-    Ok(super::with_safe_names(|| spi::query(sql, &[&origin_prefix(database)], Plan::Once))?.pop().unwrap_or(0))
+    Ok(
+        super::with_safe_names(|| spi::query(sql, &[&origin_prefix(database)], Plan::Once))?
+            .pop()
+            .unwrap_or(0),
+    )
 }
 
 pub fn origin_count() -> Result<i64> {

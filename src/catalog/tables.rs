@@ -21,7 +21,8 @@ pub enum TableState {
     Ready,
 }
 
-/// The provider's table as it was when we last compared, so that `follow_schema` can tell what has changed since.
+/// The provider's table as it was when we last compared, so that `follow_schema` can tell what has
+/// changed since.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct KnownLayout {
     /// By number, with those that have vanished.
@@ -44,8 +45,8 @@ pub struct KnownColumn {
     pub vanished: bool,
 }
 
-/// One attempt at following a table. Copying it again makes a new row with a new id, so that the work of an earlier
-/// copy can never be taken for this one's.
+/// One attempt at following a table. Copying it again makes a new row with a new id, so that the
+/// work of an earlier copy can never be taken for this one's.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct Table {
     pub id: i64,
@@ -60,20 +61,21 @@ pub struct Table {
     pub copied_at_lsn: Lsn,
 }
 
-const SELECT: &str =
-    "SELECT *, relation::oid::int8 AS local_oid FROM inflow.subscription_table WHERE subscription_id = $1";
+const SELECT: &str = "SELECT *, relation::oid::int8 AS local_oid FROM inflow.subscription_table WHERE subscription_id = $1";
 
 pub fn load(subscription: i64) -> Result<Vec<Table>> {
     query(SELECT, &[&subscription])
 }
 
 pub fn load_one(subscription: i64, remote_oid: u32) -> Result<Option<Table>> {
-    super::first(&format!("{SELECT} AND remote_oid = $2"), &[&subscription, &i64::from(remote_oid)])
+    super::first(
+        &format!("{SELECT} AND remote_oid = $2"),
+        &[&subscription, &i64::from(remote_oid)],
+    )
 }
 
 pub fn all_ready(subscription: i64) -> Result<bool> {
-    let sql =
-        "SELECT NOT EXISTS (SELECT FROM inflow.subscription_table WHERE subscription_id = $1 AND state <> 'ready')";
+    let sql = "SELECT NOT EXISTS (SELECT FROM inflow.subscription_table WHERE subscription_id = $1 AND state <> 'ready')";
     super::value(sql, &[&subscription])
 }
 
@@ -83,7 +85,9 @@ pub fn begin_copying(subscription: i64) -> Result<()> {
 }
 
 pub fn delete_all(subscription: i64) -> Result<()> {
-    load(subscription)?.iter().try_for_each(|table| table.delete(subscription))
+    load(subscription)?
+        .iter()
+        .try_for_each(|table| table.delete(subscription))
 }
 
 impl Table {
@@ -133,7 +137,10 @@ impl Table {
     }
 
     pub fn delete(&self, subscription: i64) -> Result<()> {
-        run("DELETE FROM inflow.subscription_table WHERE id = $1", &[&self.id])?;
+        run(
+            "DELETE FROM inflow.subscription_table WHERE id = $1",
+            &[&self.id],
+        )?;
         super::errors::clear(subscription, self.id)?;
         MessageStore::Backlog.delete(self.id)
     }
@@ -141,11 +148,19 @@ impl Table {
     /// Has it copied again, in place of the rows that it has.
     pub fn copy_again(&self, subscription: i64) -> Result<()> {
         self.delete(subscription)?;
-        Table { state: TableState::Pending, replace_rows: true, ..self.clone() }.insert(subscription)
+        Table {
+            state: TableState::Pending,
+            replace_rows: true,
+            ..self.clone()
+        }
+        .insert(subscription)
     }
 
     pub fn is_in_state(&self, state: TableState) -> Result<bool> {
-        Ok(run("SELECT FROM inflow.subscription_table WHERE id = $1 AND state = $2", &[&self.id, &word(state)])? == 1)
+        Ok(run(
+            "SELECT FROM inflow.subscription_table WHERE id = $1 AND state = $2",
+            &[&self.id, &word(state)],
+        )? == 1)
     }
 
     /// False if the row is gone, and the copy is no longer wanted.
@@ -157,6 +172,9 @@ impl Table {
 
     /// False if the row is gone.
     pub fn mark_ready(&self) -> Result<bool> {
-        Ok(run("UPDATE inflow.subscription_table SET state = 'ready' WHERE id = $1", &[&self.id])? == 1)
+        Ok(run(
+            "UPDATE inflow.subscription_table SET state = 'ready' WHERE id = $1",
+            &[&self.id],
+        )? == 1)
     }
 }

@@ -1,4 +1,5 @@
-//! A partition's bound comes from the provider as SQL. This reads it, and writes it anew from constants alone.
+//! A partition's bound comes from the provider as SQL. This reads it, and writes it anew from
+//! constants alone.
 
 use crate::quote;
 
@@ -26,10 +27,17 @@ pub fn rebuild(bound: &str) -> Option<String> {
     let (mut rest, mut tokens) = (bound.trim_start(), Vec::<String>::new());
     while let Some(first) = rest.chars().next() {
         let length = match first {
-            '(' if tokens.last().is_some_and(|last| BEFORE_LIST.contains(&last.as_str())) => 1,
+            '(' if tokens
+                .last()
+                .is_some_and(|last| BEFORE_LIST.contains(&last.as_str())) =>
+            {
+                1
+            }
             ')' | ',' => 1,
             '\'' => string_length(rest)?,
-            _ => rest.find(|c: char| !c.is_ascii_alphanumeric() && c != '.').unwrap_or(rest.len()),
+            _ => rest
+                .find(|c: char| !c.is_ascii_alphanumeric() && c != '.')
+                .unwrap_or(rest.len()),
         };
         let (token, after) = rest.split_at(length);
         let word = token.to_ascii_lowercase();
@@ -68,8 +76,14 @@ mod tests {
                 "FOR VALUES FROM (MINVALUE, 1.5) TO ('-3', MAXVALUE)",
                 "for values from ( minvalue , 1.5 ) to ( E'-3' , maxvalue )",
             ),
-            (r"FOR VALUES IN ('it''s \', '', NULL, true)", r"for values in ( E'it''s \\' , E'' , null , true )"),
-            ("FOR VALUES WITH (modulus 4, remainder 0)", "for values with ( modulus 4 , remainder 0 )"),
+            (
+                r"FOR VALUES IN ('it''s \', '', NULL, true)",
+                r"for values in ( E'it''s \\' , E'' , null , true )",
+            ),
+            (
+                "FOR VALUES WITH (modulus 4, remainder 0)",
+                "for values with ( modulus 4 , remainder 0 )",
+            ),
         ] {
             assert_eq!(rebuild(bound).as_deref(), Some(rebuilt));
         }

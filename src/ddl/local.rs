@@ -31,7 +31,10 @@ pub struct Local {
 
 impl Local {
     pub fn of(oid: Oid) -> Result<Local> {
-        Ok(Local { oid, root: catalog::value("SELECT coalesce(pg_partition_root($1), $1)::text", &[&oid])? })
+        Ok(Local {
+            oid,
+            root: catalog::value("SELECT coalesce(pg_partition_root($1), $1)::text", &[&oid])?,
+        })
     }
 
     pub fn column(&self, name: &str) -> Result<Option<LocalColumn>> {
@@ -44,34 +47,59 @@ impl Local {
         run(&format!("ALTER TABLE {} {action}", self.root))
     }
 
-    /// The constant default stays, for the rows that the stream brings from before the column was there.
+    /// The constant default stays, for the rows that the stream brings from before the column was
+    /// there.
     pub fn add_column(&self, types: &Types, column: &PublishedColumn) -> Result<()> {
-        let default = column.value_in_older_rows.as_ref().map_or(String::new(), |value| {
-            format!(" DEFAULT {}{}", literal(value), if column.not_null { " NOT NULL" } else { "" })
-        });
-        self.alter(&format!("ADD COLUMN {}{default}", create::column_definition(types, column)?))
+        let default = column
+            .value_in_older_rows
+            .as_ref()
+            .map_or(String::new(), |value| {
+                format!(
+                    " DEFAULT {}{}",
+                    literal(value),
+                    if column.not_null { " NOT NULL" } else { "" }
+                )
+            });
+        self.alter(&format!(
+            "ADD COLUMN {}{default}",
+            create::column_definition(types, column)?
+        ))
     }
 
     pub fn allow_nulls(&self, name: &str) -> Result<()> {
         match self.column(name)?.filter(|column| column.not_null) {
-            Some(column) => self.alter(&format!("ALTER COLUMN {} DROP NOT NULL", identifier(&column.name))),
+            Some(column) => self.alter(&format!(
+                "ALTER COLUMN {} DROP NOT NULL",
+                identifier(&column.name)
+            )),
             None => Ok(()),
         }
     }
 
     pub fn follow_type(&self, types: &Types, remote: &PublishedColumn) -> Result<()> {
-        let Some(local) = self.column(&remote.name)? else { return Ok(()) };
-        let (here, there) = ((local.type_oid.into(), local.typmod), (types.local(remote.type_oid)?, remote.typmod));
+        let Some(local) = self.column(&remote.name)? else {
+            return Ok(());
+        };
+        let (here, there) = (
+            (local.type_oid.into(), local.typmod),
+            (types.local(remote.type_oid)?, remote.typmod),
+        );
         if types::fits_in(there, here) {
             return Ok(());
         }
-        let action =
-            format!("ALTER COLUMN {} TYPE {}", identifier(&remote.name), types.name(remote.type_oid, remote.typmod)?);
+        let action = format!(
+            "ALTER COLUMN {} TYPE {}",
+            identifier(&remote.name),
+            types.name(remote.type_oid, remote.typmod)?
+        );
         if types::fits_in(here, there) {
             return self.alter(&action);
         }
         Err(cannot_follow(
-            &format!("column \"{}\" of {} has a new type, which could lose values", remote.name, self.root),
+            &format!(
+                "column \"{}\" of {} has a new type, which could lose values",
+                remote.name, self.root
+            ),
             &format!("ALTER TABLE {} {action} USING ...", self.root),
         ))
     }
@@ -90,14 +118,20 @@ pub fn run(statement: &str) -> Result<()> {
     run_as_user_or_explain(statement)?;
     report::ereport(
         PgLogLevel::LOG,
-        failure!(ERRCODE_SUCCESSFUL_COMPLETION, "follow_schema is on.", "pg_inflow ran: {statement}"),
+        failure!(
+            ERRCODE_SUCCESSFUL_COMPLETION,
+            "follow_schema is on.",
+            "pg_inflow ran: {statement}"
+        ),
     );
     Ok(())
 }
 
 pub fn run_as_user_or_explain(statement: &str) -> Result<()> {
-    subtransaction(|| run_as_user(statement)).map(drop).map_err(|error| match kind(error.sqlstate()) {
-        Kind::Passing => error,
-        _ => cannot_follow(&error.to_string(), statement),
-    })
+    subtransaction(|| run_as_user(statement))
+        .map(drop)
+        .map_err(|error| match kind(error.sqlstate()) {
+            Kind::Passing => error,
+            _ => cannot_follow(&error.to_string(), statement),
+        })
 }

@@ -1,7 +1,7 @@
 //! Making local tables like the provider's, and keeping them so.
 //!
-//! All DDL is built from names and numbers that we quote, and from types that we look up here. None of it is SQL that
-//! the provider wrote.
+//! All DDL is built from names and numbers that we quote, and from types that we look up here. None
+//! of it is SQL that the provider wrote.
 
 mod bound;
 pub mod create;

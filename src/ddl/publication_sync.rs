@@ -34,46 +34,84 @@ impl Problems {
         if self.0.len() <= 1 {
             return self.0.pop().map_or(Ok(()), |report| Err(report.into()));
         }
-        let mut lines: Vec<String> = self.0.iter().take(LISTED).map(|report| report.message.clone()).collect();
-        lines.extend((self.0.len() > LISTED).then(|| format!("... and {} more", self.0.len() - LISTED)));
+        let mut lines: Vec<String> = self
+            .0
+            .iter()
+            .take(LISTED)
+            .map(|report| report.message.clone())
+            .collect();
+        lines.extend(
+            (self.0.len() > LISTED).then(|| format!("... and {} more", self.0.len() - LISTED)),
+        );
         let mut hints: Vec<&str> = Vec::new();
         for hint in self.0.iter().filter_map(|report| report.hint.as_deref()) {
             hints.extend((!hints.contains(&hint)).then_some(hint));
         }
-        let same = self.0.iter().all(|report| report.sqlstate == self.0[0].sqlstate);
-        let sqlstate = if same { self.0[0].sqlstate } else { ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE.into() };
+        let same = self
+            .0
+            .iter()
+            .all(|report| report.sqlstate == self.0[0].sqlstate);
+        let sqlstate = if same {
+            self.0[0].sqlstate
+        } else {
+            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE.into()
+        };
         let message = format!(
             "subscription \"{subscription}\" has {} problems, the first of which is: {}",
             self.0.len(),
             lines[0]
         );
-        Err(Report::new(sqlstate, message).detail(lines.join("\n")).hint(hints.join("\n")).into())
+        Err(Report::new(sqlstate, message)
+            .detail(lines.join("\n"))
+            .hint(hints.join("\n"))
+            .into())
     }
 }
 
-/// Pairs each published table with the row that follows it, if any, and returns the rows that are left over.
-pub fn pair(mut known: Vec<Table>, published: &[PublishedTable]) -> Result<(Vec<Option<Table>>, Vec<Table>)> {
+/// Pairs each published table with the row that follows it, if any, and returns the rows that are
+/// left over.
+pub fn pair(
+    mut known: Vec<Table>,
+    published: &[PublishedTable],
+) -> Result<(Vec<Option<Table>>, Vec<Table>)> {
     let sql = "SELECT oid::int8 FROM pg_class WHERE oid = ANY ($1)";
-    let existing: rustc_hash::FxHashSet<u32> =
-        catalog::query(sql, &[&known.iter().map(|table| table.local_oid.into()).collect::<Vec<i64>>()])?
-            .into_iter()
-            .collect();
+    let existing: rustc_hash::FxHashSet<u32> = catalog::query(
+        sql,
+        &[&known
+            .iter()
+            .map(|table| table.local_oid.into())
+            .collect::<Vec<i64>>()],
+    )?
+    .into_iter()
+    .collect();
     let mut take = |wanted: &dyn Fn(&Table) -> bool| {
         known
             .iter()
             .position(|table| wanted(table) && existing.contains(&table.local_oid))
             .map(|at| known.swap_remove(at))
     };
-    let mut pairs: Vec<Option<Table>> =
-        published.iter().map(|remote| take(&|table| table.remote_oid == remote.oid)).collect();
-    for (pair, remote) in pairs.iter_mut().zip(published).filter(|(pair, _)| pair.is_none()) {
-        *pair = take(&|table| (&table.remote_schema, &table.remote_name) == (&remote.schema, &remote.name));
+    let mut pairs: Vec<Option<Table>> = published
+        .iter()
+        .map(|remote| take(&|table| table.remote_oid == remote.oid))
+        .collect();
+    for (pair, remote) in pairs
+        .iter_mut()
+        .zip(published)
+        .filter(|(pair, _)| pair.is_none())
+    {
+        *pair = take(&|table| {
+            (&table.remote_schema, &table.remote_name) == (&remote.schema, &remote.name)
+        });
     }
     Ok((pairs, known))
 }
 
 /// A new row for a published table, if the local table can take its changes.
-pub fn validate_table(subscription: &Subscription, remote: &PublishedTable, copy_data: bool) -> Result<Table> {
+pub fn validate_table(
+    subscription: &Subscription,
+    remote: &PublishedTable,
+    copy_data: bool,
+) -> Result<Table> {
     let label = remote.label();
     if remote.columns_disagree {
         let hint = "Give it the same column list in each.";
@@ -97,21 +135,39 @@ pub fn validate_table(subscription: &Subscription, remote: &PublishedTable, copy
         remote_schema: remote.schema.clone(),
         remote_name: remote.name.clone(),
         remote_layout: align::first_sight(remote),
-        state: if copy_data { TableState::Pending } else { TableState::Ready },
+        state: if copy_data {
+            TableState::Pending
+        } else {
+            TableState::Ready
+        },
         replace_rows: false,
         copied_at_lsn: Lsn::ZERO,
     };
     let check = || {
         let writer = target::open_table(&subscription.options, &table)?;
-        target::positions(writer.descriptor(), remote.columns.iter().map(|column| Some(column.name.as_str())))?;
+        target::positions(
+            writer.descriptor(),
+            remote
+                .columns
+                .iter()
+                .map(|column| Some(column.name.as_str())),
+        )?;
         // A partition that cannot be written would otherwise show only when a row reaches it.
         let sql = "SELECT relid::text FROM pg_partition_tree($1) JOIN pg_class ON oid = relid WHERE relkind = 'f'";
-        match if writer.traits().partitioned { catalog::first(sql, &[&local])? } else { None } {
-            Some(table) => Err(Error::UnsupportedRelation { table, kind: "a foreign table" }),
+        match if writer.traits().partitioned {
+            catalog::first(sql, &[&local])?
+        } else {
+            None
+        } {
+            Some(table) => Err(Error::UnsupportedRelation {
+                table,
+                kind: "a foreign table",
+            }),
             None => Ok(()),
         }
     };
-    // Rolling back lets go of the table's lock. Thousands of them would fill the server's lock table.
+    // Rolling back lets go of the table's lock. Thousands of them would fill the server's lock
+    // table.
     transaction::dry_run(|| crate::apply::as_replica(subscription, check)).map(|()| table)
 }
 
@@ -126,14 +182,18 @@ pub fn refresh(
     let _exact = LocalSettings::exact_text();
     let published = provider.published_tables(&subscription.publications)?;
     let (pairs, gone) = pair(tables::load(subscription.id)?, &published)?;
-    gone.iter().try_for_each(|table| table.delete(subscription.id))?;
+    gone.iter()
+        .try_for_each(|table| table.delete(subscription.id))?;
     for (known, remote) in pairs.into_iter().zip(&published) {
         match known {
             Some(table) if table.remote_oid == remote.oid => {}
             // The provider's table was made again, so what we know of its columns no longer holds.
-            Some(table) => {
-                Table { remote_oid: remote.oid, remote_layout: align::first_sight(remote), ..table }.save_remote()?
+            Some(table) => Table {
+                remote_oid: remote.oid,
+                remote_layout: align::first_sight(remote),
+                ..table
             }
+            .save_remote()?,
             None => {
                 if subscription.options.create_tables {
                     create::table(provider, remote)?;

@@ -1,11 +1,13 @@
 //! Claiming events.
 //!
-//! An event is *ready*, or on hold: leased, waiting for a retry, or parked behind its row. A claim walks the ready ones
-//! by id, under one snapshot. An event is free if the walk has passed no other of its row, and none is on hold before it.
+//! An event is *ready*, or on hold: leased, waiting for a retry, or parked behind its row. A claim
+//! walks the ready ones by id, under one snapshot. An event is free if the walk has passed no other
+//! of its row, and none is on hold before it.
 //!
-//! Events that are on hold cost a claim nothing. So when a walk has to step over many that are blocked, it parks them.
-//! Claiming an event wakes the next of its row. In case that is missed, as when the earlier one is deleted by hand, a
-//! parked event also comes due by itself: the later, the further back it stands.
+//! Events that are on hold cost a claim nothing. So when a walk has to step over many that are
+//! blocked, it parks them. Claiming an event wakes the next of its row. In case that is missed, as
+//! when the earlier one is deleted by hand, a parked event also comes due by itself: the later, the
+//! further back it stands.
 
 use std::ops::RangeInclusive;
 
@@ -51,8 +53,13 @@ struct Holds {
 
 impl Holds {
     fn new(queue: &mut Queue) -> Self {
-        let indexes = [Index::HeldByRow, Index::HeldByOldRow].into_iter().filter(|&index| queue.next(index).is_some());
-        Holds { indexes: indexes.collect(), clear: FxHashSet::default() }
+        let indexes = [Index::HeldByRow, Index::HeldByOldRow]
+            .into_iter()
+            .filter(|&index| queue.next(index).is_some());
+        Holds {
+            indexes: indexes.collect(),
+            clear: FxHashSet::default(),
+        }
     }
 
     /// The earliest one in `range` that `wanted` accepts.
@@ -69,18 +76,32 @@ impl Holds {
         let mut any = false;
         let earliest = |&index: &Index| {
             queue.seek(index, range.clone());
-            let mut events = std::iter::from_fn(|| queue.next(index)).inspect(|_| any = true).filter(&wanted);
-            if one_hash { events.next() } else { events.min_by_key(|event| event.id) }
+            let mut events = std::iter::from_fn(|| queue.next(index))
+                .inspect(|_| any = true)
+                .filter(&wanted);
+            if one_hash {
+                events.next()
+            } else {
+                events.min_by_key(|event| event.id)
+            }
         };
-        let first = self.indexes.iter().filter_map(earliest).min_by_key(|event| event.id);
-        self.clear.extend((one_hash && !any).then_some(*range.start()));
+        let first = self
+            .indexes
+            .iter()
+            .filter_map(earliest)
+            .min_by_key(|event| event.id);
+        self.clear
+            .extend((one_hash && !any).then_some(*range.start()));
         first
     }
 
     /// One that `event` must wait for.
     fn before(&mut self, queue: &mut Queue, event: &QueuedEvent) -> Option<QueuedEvent> {
         let mut ranges = hashes(event).flat_map(order::predecessors);
-        ranges.find_map(|range| self.first(queue, range, |_| true).filter(|held| held.id < event.id))
+        ranges.find_map(|range| {
+            self.first(queue, range, |_| true)
+                .filter(|held| held.id < event.id)
+        })
     }
 }
 
@@ -93,12 +114,16 @@ fn select(queue: &mut Queue, mut holds: Holds, wanted: usize, now: i64) -> Selec
         process::check_interrupts();
         let ahead = passed.add(hashes(&event));
         if ahead > 1 {
-            blocked.push((event, now + (i64::from(ahead) * PARKING_STEP).min(LONGEST_PARKING)));
+            blocked.push((
+                event,
+                now + (i64::from(ahead) * PARKING_STEP).min(LONGEST_PARKING),
+            ));
             continue;
         }
         match holds.before(queue, &event) {
             Some(held) if held.hold == Some(RETRYING) => blocked.push((event, held.available_at)),
-            // The next of a row that is being worked on stays ready, so that it goes as soon as its turn comes.
+            // The next of a row that is being worked on stays ready, so that it goes as soon as its
+            // turn comes.
             _ if ahead == 1 => {}
             Some(held) if held.hold == Some(PARKED) => {
                 // It may be first in its row by now.
@@ -119,9 +144,15 @@ fn select(queue: &mut Queue, mut holds: Holds, wanted: usize, now: i64) -> Selec
     }
     if blocked.len() > TOLERATED {
         let lockable = blocked.iter().filter(|(event, _)| queue.try_lock(event));
-        selection.parked = lockable.map(|(event, until)| (event.id, *until.max(&event.available_at))).collect();
+        selection.parked = lockable
+            .map(|(event, until)| (event.id, *until.max(&event.available_at)))
+            .collect();
     }
-    selection.woken = successors.iter().filter(|event| queue.try_lock(event)).map(|event| event.id).collect();
+    selection.woken = successors
+        .iter()
+        .filter(|event| queue.try_lock(event))
+        .map(|event| event.id)
+        .collect();
     selection
 }
 
@@ -139,8 +170,12 @@ fn release_due(inbox: &Inbox, limit: i64, now: i64) -> Result<()> {
         "UPDATE {name} SET hold = NULL WHERE id = ANY ({leases} || {retries} || {parked})
          RETURNING CASE WHEN attempts >= $3 THEN id END"
     );
-    let spent: Vec<Option<i64>> = spi::query(&sql, &[&Time(now), &limit, &inbox.max_attempts], Plan::Keep)?;
-    spent.into_iter().flatten().try_for_each(|id| consume::dead_letter(inbox, id, "its last lease ran out"))
+    let spent: Vec<Option<i64>> =
+        spi::query(&sql, &[&Time(now), &limit, &inbox.max_attempts], Plan::Keep)?;
+    spent
+        .into_iter()
+        .flatten()
+        .try_for_each(|id| consume::dead_letter(inbox, id, "its last lease ran out"))
 }
 
 /// Most of the time no event is on hold, and one look at the inbox is enough.
@@ -163,10 +198,16 @@ pub fn claim(call: &mut Call, inbox: Oid, wanted: usize, lease: Option<i64>) -> 
     let inbox = Inbox::open(inbox)?;
     let (name, now) = (&inbox.name, server::now());
     as_consumer(|| {
-        let Selection { claimed, parked, woken } = release_and_select(&inbox, wanted, now)?;
+        let Selection {
+            claimed,
+            parked,
+            woken,
+        } = release_and_select(&inbox, wanted, now)?;
         if !parked.is_empty() {
-            let (ids, until): (Vec<i64>, Vec<i64>) =
-                parked.into_iter().map(|(id, until)| (id, until.saturating_sub(now))).unzip();
+            let (ids, until): (Vec<i64>, Vec<i64>) = parked
+                .into_iter()
+                .map(|(id, until)| (id, until.saturating_sub(now)))
+                .unzip();
             let sql = format!(
                 "UPDATE {name} AS e SET hold = 'o', available_at = $3 + least(p.wait, 3e15) * interval '1 microsecond'
                  FROM unnest($1, $2) AS p (id, wait) WHERE e.id = p.id"
@@ -174,7 +215,8 @@ pub fn claim(call: &mut Call, inbox: Oid, wanted: usize, lease: Option<i64>) -> 
             spi::run(&sql, &[&ids, &until, &Time(now)], Plan::Keep)?;
         }
         if !woken.is_empty() {
-            let sql = format!("UPDATE {name} SET hold = NULL, available_at = $2 WHERE id = ANY ($1)");
+            let sql =
+                format!("UPDATE {name} SET hold = NULL, available_at = $2 WHERE id = ANY ($1)");
             spi::run(&sql, &[&woken, &Time(now)], Plan::Keep)?;
         }
         match lease {

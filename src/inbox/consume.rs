@@ -17,31 +17,52 @@ fn backoff(attempts: i64, random: u64) -> i64 {
 }
 
 pub fn acknowledge(inbox: &Inbox, ids: Vec<i64>) -> Result<u64> {
-    as_consumer(|| spi::run(&format!("DELETE FROM {} WHERE id = ANY ($1)", inbox.name), &[&ids], Plan::Keep))
+    as_consumer(|| {
+        spi::run(
+            &format!("DELETE FROM {} WHERE id = ANY ($1)", inbox.name),
+            &[&ids],
+            Plan::Keep,
+        )
+    })
 }
 
 pub fn fail(inbox: &Inbox, id: i64, error: &str, retry_in: Option<i64>) -> Result<()> {
     let name = &inbox.name;
     as_consumer(|| {
         // A lease has counted its attempt already.
-        let sql = format!("SELECT attempts + (hold IS DISTINCT FROM 'l')::int FROM {name} WHERE id = $1 FOR UPDATE");
+        let sql = format!(
+            "SELECT attempts + (hold IS DISTINCT FROM 'l')::int FROM {name} WHERE id = $1 FOR UPDATE"
+        );
         let Some(attempts) = spi::query::<i64>(&sql, &[&id], Plan::Keep)?.pop() else {
             let hint = "It may have been acknowledged, or have died, after its lease ran out.";
-            return Err(failure!(ERRCODE_NO_DATA_FOUND, hint, "inbox {name} has no event {id}"));
+            return Err(failure!(
+                ERRCODE_NO_DATA_FOUND,
+                hint,
+                "inbox {name} has no event {id}"
+            ));
         };
-        let due = Time(server::now() + retry_in.unwrap_or_else(|| backoff(attempts, server::random())));
-        let sql =
-            format!("UPDATE {name} SET (hold, attempts, available_at, last_error) = ('r', $2, $3, $4) WHERE id = $1");
+        let due =
+            Time(server::now() + retry_in.unwrap_or_else(|| backoff(attempts, server::random())));
+        let sql = format!(
+            "UPDATE {name} SET (hold, attempts, available_at, last_error) = ('r', $2, $3, $4) WHERE id = $1"
+        );
         spi::run(&sql, &[&id, &attempts, &due, &error], Plan::Keep)?;
-        if attempts >= inbox.max_attempts { dead_letter(inbox, id, error) } else { Ok(()) }
+        if attempts >= inbox.max_attempts {
+            dead_letter(inbox, id, error)
+        } else {
+            Ok(())
+        }
     })
 }
 
-/// Between an inbox and the dead events, an event travels as text. So each table is written by a role that may, and the
-/// inbox's code never runs as the extension's owner.
+/// Between an inbox and the dead events, an event travels as text. So each table is written by a
+/// role that may, and the inbox's code never runs as the extension's owner.
 pub(super) fn dead_letter(inbox: &Inbox, id: i64, error: &str) -> Result<()> {
     let _exact = LocalSettings::exact_text();
-    let sql = format!("DELETE FROM {} WHERE id = $1 RETURNING ROW({COLUMNS})::inflow.event_inbox::text", inbox.name);
+    let sql = format!(
+        "DELETE FROM {} WHERE id = $1 RETURNING ROW({COLUMNS})::inflow.event_inbox::text",
+        inbox.name
+    );
     for event in spi::query::<String>(&sql, &[&id], Plan::Keep)? {
         let columns = COLUMNS.replace("last_error", "$3").replace("hold", "NULL");
         let sql = format!(
@@ -62,7 +83,9 @@ pub fn requeue(inbox: &Inbox, ids: Option<Vec<i64>>) -> Result<u64> {
          RETURNING ROW({COLUMNS})::inflow.event_inbox::text"
     );
     let events: Vec<String> = catalog::query(&sql, &[&inbox.oid, &ids])?;
-    let columns = COLUMNS.replace("attempts", "0").replace("available_at", "clock_timestamp()");
+    let columns = COLUMNS
+        .replace("attempts", "0")
+        .replace("available_at", "clock_timestamp()");
     let sql = format!(
         "INSERT INTO {} ({COLUMNS}) OVERRIDING SYSTEM VALUE SELECT {columns} FROM unnest($1::inflow.event_inbox[])",
         inbox.name
@@ -80,7 +103,10 @@ mod tests {
 
     #[test]
     fn backoff_doubles_up_to_an_hour_and_jitter_takes_off_at_most_half() {
-        assert_eq!([1, 2, 3, 13, 1000].map(|attempts| backoff(attempts, 0) / 1_000_000), [1, 2, 4, 3600, 3600]);
+        assert_eq!(
+            [1, 2, 3, 13, 1000].map(|attempts| backoff(attempts, 0) / 1_000_000),
+            [1, 2, 4, 3600, 3600]
+        );
         assert_eq!(backoff(1, 499_999), 500_001);
         assert_eq!(backoff(1, 500_000), 1_000_000);
     }

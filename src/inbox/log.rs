@@ -46,7 +46,8 @@ pub fn during_copy<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
-/// Whether events may be written in batches: no inbox has been seen with code of its own, which could tell.
+/// Whether events may be written in batches: no inbox has been seen with code of its own, which
+/// could tell.
 pub fn can_batch() -> bool {
     !INBOX_RUNS_CODE.get()
 }
@@ -58,7 +59,11 @@ pub fn begin_batch() {
             if matches!(event, Event::Aborted | Event::RolledBack(_)) {
                 BATCHING.set(false);
                 // Their writers hear of the rollback next, and must not be closed before that.
-                SINKS.with_borrow_mut(|sinks| sinks.iter_mut().for_each(|sink| sink.0 = pg_sys::InvalidOid));
+                SINKS.with_borrow_mut(|sinks| {
+                    sinks
+                        .iter_mut()
+                        .for_each(|sink| sink.0 = pg_sys::InvalidOid)
+                });
             }
             Ok(())
         });
@@ -82,7 +87,9 @@ impl Sink {
         let writer = RelationWriter::open(route.inbox)?;
         super::wake::at_commit(&route.inbox_name);
         let position = |descriptor: &Descriptor, (name, data_type): (&str, Oid)| {
-            descriptor.position(name).filter(|&position| fits(descriptor.columns()[position].type_oid(), data_type))
+            descriptor
+                .position(name)
+                .filter(|&position| fits(descriptor.columns()[position].type_oid(), data_type))
         };
         let positions = FIELDS.map(|field| position(writer.descriptor(), field));
         Ok(Box::new(Sink {
@@ -103,14 +110,20 @@ impl Sink {
             Operation::Truncate => (false, false, b"TRUNCATE"),
         };
         if self.origin.as_ref().map(|known| known.0) != origin::current() {
-            let name = |id| Ok::<_, Error>((id, origin::name(id)?.map(|name| text::to_server(&name).into_owned())));
+            let name = |id| {
+                Ok::<_, Error>((
+                    id,
+                    origin::name(id)?.map(|name| text::to_server(&name).into_owned()),
+                ))
+            };
             self.origin = origin::current().map(name).transpose()?;
         }
         let source = self.origin.as_ref().and_then(|known| known.1.as_deref());
         // The built-in subscriber does not say which source transaction it is applying.
         let stamp = Some(origin::stamp()).filter(|stamp| source.is_some() && stamp.lsn != 0);
         let change = &self.change;
-        let [old_hash, new_hash] = [&change.old, &change.new].map(|side| order::row_hash(route.table_token, side.hash));
+        let [old_hash, new_hash] =
+            [&change.old, &change.new].map(|side| order::row_hash(route.table_token, side.hash));
         let hash = if has_new {
             new_hash
         } else if has_old {
@@ -137,8 +150,9 @@ impl Sink {
         ] = self.positions;
         let cells = &mut self.row.cells;
         cells.clear();
-        let mut set =
-            |position: Option<usize>, cell: Option<Cell>| position.map(|at| cells.set(at, cell.unwrap_or(Cell::Null)));
+        let mut set = |position: Option<usize>, cell: Option<Cell>| {
+            position.map(|at| cells.set(at, cell.unwrap_or(Cell::Null)))
+        };
         for (position, text) in [
             (schema_name, Some(&*route.names[0])),
             (table_name, Some(&route.names[1])),
@@ -154,9 +168,18 @@ impl Sink {
             (source_lsn, stamp.map(|stamp| stamp.lsn as i64)),
             (source_time, stamp.map(|stamp| stamp.time)),
             (row_hash, Some(hash)),
-            (old_row_hash, Some(old_hash).filter(|_| has_old && old_hash != hash)),
+            (
+                old_row_hash,
+                Some(old_hash).filter(|_| has_old && old_hash != hash),
+            ),
         ] {
-            set(position, number.map(i64::to_be_bytes).as_ref().map(|bytes| Cell::Binary(bytes)));
+            set(
+                position,
+                number
+                    .map(i64::to_be_bytes)
+                    .as_ref()
+                    .map(|bytes| Cell::Binary(bytes)),
+            );
         }
         set(attempts, Some(Cell::Binary(&[0; 4])));
         let has_key = (has_old || has_new) && route.encoder.has_key();
@@ -175,8 +198,8 @@ impl Sink {
     }
 }
 
-/// The row becomes JSON as the user who changed it, since casts may run code. The event is written as the inbox's
-/// owner, so that the inbox's own code never runs with that user's rights.
+/// The row becomes JSON as the user who changed it, since casts may run code. The event is written
+/// as the inbox's owner, so that the inbox's own code never runs with that user's rights.
 pub fn log_change(call: &TriggerCall) -> Result<()> {
     if !call.is_after_each_change() {
         let hint = "Use AFTER ... FOR EACH ROW, or attach it with inflow.enable_inbox.";
@@ -191,16 +214,30 @@ pub fn log_change(call: &TriggerCall) -> Result<()> {
         return Ok(());
     }
     let is_this_inbox = |(inbox, _): &(Oid, _)| *inbox == route.inbox;
-    let mut kept =
-        SINKS.with_borrow_mut(|sinks| sinks.iter().position(is_this_inbox).map(|at| sinks.swap_remove(at).1));
+    let mut kept = SINKS.with_borrow_mut(|sinks| {
+        sinks
+            .iter()
+            .position(is_this_inbox)
+            .map(|at| sinks.swap_remove(at).1)
+    });
     let mut fresh = EncodedChange::default();
-    if route.encoder.encode(call, kept.as_mut().map_or(&mut fresh, |sink| &mut sink.change)) {
+    if route.encoder.encode(
+        call,
+        kept.as_mut().map_or(&mut fresh, |sink| &mut sink.change),
+    ) {
         let _owner = as_owner(route.inbox_owner);
         let mut sink = kept.take().map_or_else(|| Sink::open(&route, fresh), Ok)?;
         if BATCHING.get() && !sink.writer.traits().is_plain() {
             INBOX_RUNS_CODE.set(true);
-            let (hint, name) = ("The transaction is applied again, without batches.", &route.inbox_name);
-            return Err(failure!(ERRCODE_T_R_SERIALIZATION_FAILURE, hint, "inbox {name} has code of its own"));
+            let (hint, name) = (
+                "The transaction is applied again, without batches.",
+                &route.inbox_name,
+            );
+            return Err(failure!(
+                ERRCODE_T_R_SERIALIZATION_FAILURE,
+                hint,
+                "inbox {name} has code of its own"
+            ));
         }
         sink.write(&route, call.operation())?;
         kept = BATCHING.get().then_some(sink);

@@ -45,8 +45,13 @@ impl Inbox {
              FROM pg_class AS c LEFT JOIN ({INBOXES}) AS known ON inbox = c.oid WHERE c.oid = $1"
         );
         let row = catalog::first(&sql, &[&oid, &user::current()])?;
-        let Row { name, max_attempts, permitted } =
-            row.ok_or_else(|| crate::Error::UndefinedTable { table: oid.to_u32().to_string() })?;
+        let Row {
+            name,
+            max_attempts,
+            permitted,
+        } = row.ok_or_else(|| crate::Error::UndefinedTable {
+            table: oid.to_u32().to_string(),
+        })?;
         let Some(max_attempts) = max_attempts else {
             return Err(failure!(
                 ERRCODE_WRONG_OBJECT_TYPE,
@@ -56,13 +61,22 @@ impl Inbox {
         };
         if !permitted {
             let hint = "Its owner can allow it with inflow.grant_inbox.";
-            return Err(failure!(ERRCODE_INSUFFICIENT_PRIVILEGE, hint, "permission denied for inbox {name}"));
+            return Err(failure!(
+                ERRCODE_INSUFFICIENT_PRIVILEGE,
+                hint,
+                "permission denied for inbox {name}"
+            ));
         }
-        Ok(Inbox { oid, name, max_attempts })
+        Ok(Inbox {
+            oid,
+            name,
+            max_attempts,
+        })
     }
 }
 
-/// Runs the consumer's own statements. A queue's statistics are always stale, so the planner is not left to choose.
+/// Runs the consumer's own statements. A queue's statistics are always stale, so the planner is not
+/// left to choose.
 pub fn as_consumer<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     let settings = user::LocalSettings::begin();
     for method in [c"enable_seqscan", c"enable_bitmapscan", c"jit"] {

@@ -1,7 +1,8 @@
 //! Which events must wait for which. Plain Rust.
 //!
-//! An event's hash names its row: the high bits stand for the table, and the low ones for the key. A TRUNCATE has no
-//! low bits, and touches every row of its table. A collision only makes an event wait needlessly.
+//! An event's hash names its row: the high bits stand for the table, and the low ones for the key.
+//! A TRUNCATE has no low bits, and touches every row of its table. A collision only makes an event
+//! wait needlessly.
 
 use std::ops::RangeInclusive;
 
@@ -24,10 +25,15 @@ pub fn is_truncate(hash: i64) -> bool {
 /// The hashes of the events that one with this hash must follow.
 pub fn predecessors(hash: i64) -> Vec<RangeInclusive<i64>> {
     let table = hash & !KEY_BITS;
-    if is_truncate(hash) { vec![table..=table | KEY_BITS] } else { vec![hash..=hash, table..=table] }
+    if is_truncate(hash) {
+        vec![table..=table | KEY_BITS]
+    } else {
+        vec![hash..=hash, table..=table]
+    }
 }
 
-/// The rows of the events that a scan has passed, whatever became of them. No later event of those rows is free.
+/// The rows of the events that a scan has passed, whatever became of them. No later event of those
+/// rows is free.
 #[derive(Default)]
 pub struct Passed {
     rows: FxHashMap<i64, u32>,
@@ -44,7 +50,9 @@ impl Passed {
             let truncates = self.rows.get_mut(&table).filter(|_| !is_truncate(hash));
             ahead = ahead.max(truncates.map_or(0, |count| std::mem::replace(count, *count + 1)));
             let count = self.rows.entry(hash).or_default();
-            ahead = ahead.max(*count).max((is_truncate(hash) && table_was_met).into());
+            ahead = ahead
+                .max(*count)
+                .max((is_truncate(hash) && table_was_met).into());
             *count += 1;
         }
         ahead
@@ -60,13 +68,19 @@ mod tests {
 
     fn ahead(events: &[&[i64]]) -> Vec<u32> {
         let mut passed = Passed::default();
-        events.iter().map(|hashes| passed.add(hashes.iter().copied())).collect()
+        events
+            .iter()
+            .map(|hashes| passed.add(hashes.iter().copied()))
+            .collect()
     }
 
     #[test]
     fn an_event_waits_only_for_its_own_row() {
         let [one, two, other] = [row_hash(USERS, 1), row_hash(USERS, 2), row_hash(GROUPS, 1)];
-        assert_eq!(ahead(&[&[one], &[two], &[one], &[other], &[one]]), [0, 0, 1, 0, 2]);
+        assert_eq!(
+            ahead(&[&[one], &[two], &[one], &[other], &[one]]),
+            [0, 0, 1, 0, 2]
+        );
     }
 
     #[test]
@@ -77,8 +91,12 @@ mod tests {
 
     #[test]
     fn a_truncate_follows_and_precedes_every_row_of_its_table() {
-        let events: [&[i64]; 4] =
-            [&[row_hash(USERS, 1)], &[table_hash(USERS)], &[row_hash(USERS, 2)], &[row_hash(GROUPS, 2)]];
+        let events: [&[i64]; 4] = [
+            &[row_hash(USERS, 1)],
+            &[table_hash(USERS)],
+            &[row_hash(USERS, 2)],
+            &[row_hash(GROUPS, 2)],
+        ];
         assert_eq!(ahead(&events), [0, 1, 1, 0]);
     }
 }

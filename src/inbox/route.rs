@@ -53,9 +53,15 @@ thread_local! {
 /// Refuses what could never work, both when a trigger is attached and when it first fires.
 pub fn check_attachment(table: Oid, inbox: Oid) -> Result<()> {
     let name = catalog::table_name(inbox)?;
-    let sql = format!("SELECT $1 = $2 OR $1 IN (SELECT inbox FROM ({}) AS known)", super::INBOXES);
+    let sql = format!(
+        "SELECT $1 = $2 OR $1 IN (SELECT inbox FROM ({}) AS known)",
+        super::INBOXES
+    );
     if catalog::value(&sql, &[&table, &inbox])? {
-        let (hint, table) = ("Attach it to the tables whose changes you need.", catalog::table_name(table)?);
+        let (hint, table) = (
+            "Attach it to the tables whose changes you need.",
+            catalog::table_name(table)?,
+        );
         return Err(failure!(
             ERRCODE_INVALID_OBJECT_DEFINITION,
             hint,
@@ -66,12 +72,13 @@ pub fn check_attachment(table: Oid, inbox: Oid) -> Result<()> {
                WHERE attrelid = $1 AND relkind IN ('r', 'p')";
     let columns: Vec<(String, u32)> = catalog::query(sql, &[&inbox])?;
     let has = |(wanted, data_type): &(&str, Oid)| {
-        columns.iter().any(|column| column.0 == *wanted && fits(column.1.into(), *data_type))
+        columns
+            .iter()
+            .any(|column| column.0 == *wanted && fits(column.1.into(), *data_type))
     };
     match FIELDS[..REQUIRED].iter().find(|field| !has(field)) {
         Some((column, _)) => {
-            let hint =
-                "An inbox is a table with the first six columns of inflow.event_inbox. inflow.create_inbox makes one.";
+            let hint = "An inbox is a table with the first six columns of inflow.event_inbox. inflow.create_inbox makes one.";
             Err(failure!(
                 ERRCODE_WRONG_OBJECT_TYPE,
                 hint,
@@ -95,7 +102,8 @@ struct InboxSource {
 }
 
 impl InboxSource {
-    /// `enable_inbox` checked its caller's rights, and left a row. Nobody can borrow that row for another table.
+    /// `enable_inbox` checked its caller's rights, and left a row. Nobody can borrow that row for
+    /// another table.
     fn attached(id: &str, lineage: &[Oid]) -> Result<Option<InboxSource>> {
         let sql = "SELECT relation::oid::int8 AS table, (SELECT oid::int8 FROM pg_class WHERE oid = inbox) AS inbox,
                        columns, initial_copy FROM inflow.inbox_source WHERE id = $1";
@@ -103,16 +111,21 @@ impl InboxSource {
         Ok(source.filter(|source| lineage.contains(&source.table.into())))
     }
 
-    /// For a trigger made with CREATE TRIGGER. It may write to the default inbox, since attaching it takes a grant, and
-    /// to any other only if the table's owner could.
+    /// For a trigger made with CREATE TRIGGER. It may write to the default inbox, since attaching
+    /// it takes a grant, and to any other only if the table's owner could.
     fn by_hand(call: &TriggerCall, name: Option<&String>, lineage: &[Oid]) -> Result<InboxSource> {
         let sql = "SELECT tgrelid::int8 FROM unnest($1) WITH ORDINALITY AS l (oid, place)
                    JOIN pg_trigger ON tgrelid = l.oid AND tgname = (SELECT tgname FROM pg_trigger WHERE oid = $2)
                    WHERE tgparentid = 0 ORDER BY place LIMIT 1";
         let tables: Vec<i64> = lineage.iter().map(|oid| oid.to_u32().into()).collect();
-        let top = if call.is_inherited() { catalog::first(sql, &[&tables, &call.oid()])? } else { None };
+        let top = if call.is_inherited() {
+            catalog::first(sql, &[&tables, &call.oid()])?
+        } else {
+            None
+        };
         let table: u32 = top.unwrap_or(lineage[0].into());
-        // A bare name is looked for beside the table, and then among our inboxes, whatever the writer's search_path.
+        // A bare name is looked for beside the table, and then among our inboxes, whatever the
+        // writer's search_path.
         let sql = "SELECT json_build_array(c.oid::int8,
                        c.oid = 'inflow.event_inbox'::regclass OR has_table_privilege(t.relowner, c.oid, 'INSERT'))
                    FROM pg_class AS t, parse_ident($1) AS parts, pg_class AS c JOIN pg_namespace AS n ON n.oid = c.relnamespace
@@ -122,13 +135,21 @@ impl InboxSource {
         let name = name.map_or("inflow.event_inbox", String::as_str);
         let inbox = match catalog::first::<(u32, bool)>(sql, &[&name, &Oid::from(table)])? {
             Some((_, false)) => {
-                let hint =
-                    "Grant INSERT on it to the owner of the trigger's table, or attach it with inflow.enable_inbox.";
-                return Err(failure!(ERRCODE_INSUFFICIENT_PRIVILEGE, hint, "permission denied for inbox {name}"));
+                let hint = "Grant INSERT on it to the owner of the trigger's table, or attach it with inflow.enable_inbox.";
+                return Err(failure!(
+                    ERRCODE_INSUFFICIENT_PRIVILEGE,
+                    hint,
+                    "permission denied for inbox {name}"
+                ));
             }
             found => found.map(|(inbox, _)| inbox),
         };
-        Ok(InboxSource { table, inbox, columns: None, initial_copy: false })
+        Ok(InboxSource {
+            table,
+            inbox,
+            columns: None,
+            initial_copy: false,
+        })
     }
 }
 
@@ -136,12 +157,21 @@ impl Route {
     fn read(call: &TriggerCall) -> Result<Route> {
         let (watch, lineage, arguments) = (Watch::new(), call.lineage(), call.arguments());
         lineage.iter().for_each(|&table| watch.add(table));
-        let attached = arguments.get(1).map_or(Ok(None), |id| InboxSource::attached(id, &lineage))?;
-        let token = attached.as_ref().and_then(|_| arguments[1].parse::<u64>().ok());
-        let source = attached.map_or_else(|| InboxSource::by_hand(call, arguments.first(), &lineage), Ok)?;
+        let attached = arguments
+            .get(1)
+            .map_or(Ok(None), |id| InboxSource::attached(id, &lineage))?;
+        let token = attached
+            .as_ref()
+            .and_then(|_| arguments[1].parse::<u64>().ok());
+        let source = attached.map_or_else(
+            || InboxSource::by_hand(call, arguments.first(), &lineage),
+            Ok,
+        )?;
         let Some(inbox) = source.inbox.map(Oid::from) else {
-            let (hint, name) =
-                ("Drop the trigger, which \\d on its table shows.", arguments.first().map_or("", String::as_str));
+            let (hint, name) = (
+                "Drop the trigger, which \\d on its table shows.",
+                arguments.first().map_or("", String::as_str),
+            );
             return Err(failure!(
                 ERRCODE_UNDEFINED_TABLE,
                 hint,
@@ -152,15 +182,18 @@ impl Route {
         check_attachment(lineage[0], inbox)?;
         let sql = "SELECT json_build_array(nspname, relname, relowner::int8)
                    FROM pg_class AS c JOIN pg_namespace AS n ON n.oid = relnamespace WHERE c.oid = $1";
-        let (schema, name, _): (String, String, u32) = catalog::value(sql, &[&Oid::from(source.table)])?;
+        let (schema, name, _): (String, String, u32) =
+            catalog::value(sql, &[&Oid::from(source.table)])?;
         let (_, _, owner): (String, String, u32) = catalog::value(sql, &[&inbox])?;
         Ok(Route {
             watch,
             inbox,
             inbox_name: catalog::table_name(inbox)?,
             inbox_owner: owner.into(),
-            table_token: token
-                .map_or_else(|| server::stable_hash(quote::qualified(&schema, &name).as_bytes(), 0), |id| id << 1),
+            table_token: token.map_or_else(
+                || server::stable_hash(quote::qualified(&schema, &name).as_bytes(), 0),
+                |id| id << 1,
+            ),
             names: [schema, name].map(|name| text::to_server(&name).into_owned()),
             initial_copy: source.initial_copy,
             encoder: ChangeEncoder::new(call, source.columns.as_deref()),
@@ -168,9 +201,12 @@ impl Route {
     }
 
     pub fn of(call: &TriggerCall) -> Result<Rc<Route>> {
-        if let Some(route) =
-            ROUTES.with_borrow(|routes| routes.get(&call.oid()).filter(|r| r.watch.is_quiet()).cloned())
-        {
+        if let Some(route) = ROUTES.with_borrow(|routes| {
+            routes
+                .get(&call.oid())
+                .filter(|r| r.watch.is_quiet())
+                .cloned()
+        }) {
             return Ok(route);
         }
         let route = Rc::new(Route::read(call)?);

@@ -1,4 +1,5 @@
-//! Notifying consumers. That waits for the commit, because a transaction that has notified cannot be prepared.
+//! Notifying consumers. That waits for the commit, because a transaction that has notified cannot
+//! be prepared.
 
 use std::cell::RefCell;
 
@@ -47,7 +48,9 @@ fn on_event(event: Event) -> Result<()> {
             prepared.sort_unstable();
             prepared.dedup();
         }),
-        Event::RolledBack(level) => DUE.with_borrow_mut(|due| due.retain(|(asked_at, _)| *asked_at < level)),
+        Event::RolledBack(level) => {
+            DUE.with_borrow_mut(|due| due.retain(|(asked_at, _)| *asked_at < level))
+        }
         Event::Aborted => DUE.with_borrow_mut(Vec::clear),
         Event::Committed | Event::BeforeRelease(_) => {}
     }

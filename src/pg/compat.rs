@@ -1,7 +1,12 @@
-//! Every difference between PostgreSQL 14 to 18. An `unsafe fn` here demands what the server's function does.
+//! Every difference between PostgreSQL 14 to 18. An `unsafe fn` here demands what the server's
+//! function does.
 
 #![cfg_attr(not(feature = "extension"), allow(dead_code))]
-#![allow(unsafe_op_in_unsafe_fn, clippy::missing_safety_doc, reason = "each function is one call into the server")]
+#![allow(
+    unsafe_op_in_unsafe_fn,
+    clippy::missing_safety_doc,
+    reason = "each function is one call into the server"
+)]
 
 use std::ffi::{c_char, c_int};
 use std::ptr::null_mut;
@@ -11,8 +16,16 @@ use pgrx::pg_sys::*;
 
 use super::memory::pointer_list;
 
-#[cfg(not(any(feature = "pg14", feature = "pg15", feature = "pg16", feature = "pg17", feature = "pg18")))]
-compile_error!(r#"forward your version features to pg_inflow, as in pg18 = ["pgrx/pg18", "pg_inflow/pg18"]"#);
+#[cfg(not(any(
+    feature = "pg14",
+    feature = "pg15",
+    feature = "pg16",
+    feature = "pg17",
+    feature = "pg18"
+)))]
+compile_error!(
+    r#"forward your version features to pg_inflow, as in pg18 = ["pgrx/pg18", "pg_inflow/pg18"]"#
+);
 
 pub const MAJOR: u32 = PG_MAJORVERSION_NUM;
 
@@ -30,23 +43,33 @@ pub unsafe fn attribute<'a>(row_type: TupleDesc, index: usize) -> &'a FormData_p
         18,
         {
             let compact = (*row_type).compact_attrs.as_ptr();
-            &*compact.add((*row_type).natts as usize).cast::<FormData_pg_attribute>().add(index)
+            &*compact
+                .add((*row_type).natts as usize)
+                .cast::<FormData_pg_attribute>()
+                .add(index)
         },
         { &*(*row_type).attrs.as_ptr().add(index) }
     )
 }
 
-/// Gives `estate` a range table of the one `entry`, with `updated` as the columns that an update sets.
-pub unsafe fn init_range_table(estate: *mut EState, entry: *mut RangeTblEntry, updated: *mut Bitmapset) {
+/// Gives `estate` a range table of the one `entry`, with `updated` as the columns that an update
+/// sets.
+pub unsafe fn init_range_table(
+    estate: *mut EState,
+    entry: *mut RangeTblEntry,
+    updated: *mut Bitmapset,
+) {
     let table = pointer_list([entry]);
     since!(
         16,
         {
             let mut permissions = null_mut();
             (*addRTEPermissionInfo(&mut permissions, entry)).updatedCols = updated;
-            since!(18, { ExecInitRangeTable(estate, table, permissions, bms_make_singleton(1)) }, {
-                ExecInitRangeTable(estate, table, permissions)
-            })
+            since!(
+                18,
+                { ExecInitRangeTable(estate, table, permissions, bms_make_singleton(1)) },
+                { ExecInitRangeTable(estate, table, permissions) }
+            )
         },
         {
             (*entry).updatedCols = updated;
@@ -56,19 +79,30 @@ pub unsafe fn init_range_table(estate: *mut EState, entry: *mut RangeTblEntry, u
 }
 
 pub unsafe fn init_recheck(state: *mut EPQState, estate: *mut EState) {
-    since!(16, { EvalPlanQualInit(state, estate, null_mut(), null_mut(), -1, null_mut()) }, {
-        EvalPlanQualInit(state, estate, null_mut(), null_mut(), -1)
-    })
+    since!(
+        16,
+        { EvalPlanQualInit(state, estate, null_mut(), null_mut(), -1, null_mut()) },
+        { EvalPlanQualInit(state, estate, null_mut(), null_mut(), -1) }
+    )
 }
 
 pub unsafe fn primary_key(table: Relation) -> Oid {
-    since!(18, { RelationGetPrimaryKeyIndex(table, false) }, { RelationGetPrimaryKeyIndex(table) })
+    since!(18, { RelationGetPrimaryKeyIndex(table, false) }, {
+        RelationGetPrimaryKeyIndex(table)
+    })
 }
 
-pub unsafe fn begin_index_scan(table: Relation, index: Relation, snapshot: Snapshot, keys: c_int) -> IndexScanDesc {
-    since!(18, { index_beginscan(table, index, snapshot, null_mut(), keys, 0) }, {
-        index_beginscan(table, index, snapshot, keys, 0)
-    })
+pub unsafe fn begin_index_scan(
+    table: Relation,
+    index: Relation,
+    snapshot: Snapshot,
+    keys: c_int,
+) -> IndexScanDesc {
+    since!(
+        18,
+        { index_beginscan(table, index, snapshot, null_mut(), keys, 0) },
+        { index_beginscan(table, index, snapshot, keys, 0) }
+    )
 }
 
 /// Which indexes need an entry for a new version of a row.
@@ -88,8 +122,18 @@ pub unsafe fn update_tuple(
     snapshot: Snapshot,
 ) -> (TM_Result::Type, Reindex) {
     let (mut failure, mut lock, mut indexes) = Default::default();
-    let result =
-        table_tuple_update(table, old, new, command, snapshot, null_mut(), true, &mut failure, &mut lock, &mut indexes);
+    let result = table_tuple_update(
+        table,
+        old,
+        new,
+        command,
+        snapshot,
+        null_mut(),
+        true,
+        &mut failure,
+        &mut lock,
+        &mut indexes,
+    );
     let reindex = since!(
         16,
         {
@@ -115,16 +159,41 @@ pub unsafe fn insert_index_entries(
         16,
         {
             let summarizing = update == Some(Reindex::Summarizing);
-            ExecInsertIndexTuples(target, slot, estate, update.is_some(), false, null_mut(), null_mut(), summarizing)
+            ExecInsertIndexTuples(
+                target,
+                slot,
+                estate,
+                update.is_some(),
+                false,
+                null_mut(),
+                null_mut(),
+                summarizing,
+            )
         },
-        { ExecInsertIndexTuples(target, slot, estate, update.is_some(), false, null_mut(), null_mut()) }
+        {
+            ExecInsertIndexTuples(
+                target,
+                slot,
+                estate,
+                update.is_some(),
+                false,
+                null_mut(),
+                null_mut(),
+            )
+        }
     )
 }
 
-pub unsafe fn begin_index_sort(table: Relation, index: Relation, kilobytes: c_int) -> *mut Tuplesortstate {
-    since!(15, { tuplesort_begin_index_btree(table, index, false, false, kilobytes, null_mut(), 0) }, {
-        tuplesort_begin_index_btree(table, index, false, kilobytes, null_mut(), false)
-    })
+pub unsafe fn begin_index_sort(
+    table: Relation,
+    index: Relation,
+    kilobytes: c_int,
+) -> *mut Tuplesortstate {
+    since!(
+        15,
+        { tuplesort_begin_index_btree(table, index, false, false, kilobytes, null_mut(), 0) },
+        { tuplesort_begin_index_btree(table, index, false, kilobytes, null_mut(), false) }
+    )
 }
 
 pub unsafe fn after_update(
@@ -155,9 +224,11 @@ pub unsafe fn after_update(
 }
 
 pub unsafe fn after_delete(estate: *mut EState, target: *mut ResultRelInfo, old: ItemPointer) {
-    since!(15, { ExecARDeleteTriggers(estate, target, old, null_mut(), null_mut(), false) }, {
-        ExecARDeleteTriggers(estate, target, old, null_mut(), null_mut())
-    })
+    since!(
+        15,
+        { ExecARDeleteTriggers(estate, target, old, null_mut(), null_mut(), false) },
+        { ExecARDeleteTriggers(estate, target, old, null_mut(), null_mut()) }
+    )
 }
 
 /// The row that has the same values as `slot` in one of the unique `indexes`.
@@ -168,27 +239,52 @@ pub unsafe fn index_conflict(
     indexes: *mut List,
 ) -> Option<ItemPointerData> {
     let mut other = ItemPointerData::default();
-    let free =
-        since!(18, { ExecCheckIndexConstraints(target, slot, estate, &mut other, &mut other.clone(), indexes) }, {
-            ExecCheckIndexConstraints(target, slot, estate, &mut other, indexes)
-        });
+    let free = since!(
+        18,
+        {
+            ExecCheckIndexConstraints(
+                target,
+                slot,
+                estate,
+                &mut other,
+                &mut other.clone(),
+                indexes,
+            )
+        },
+        { ExecCheckIndexConstraints(target, slot, estate, &mut other, indexes) }
+    );
     (!free).then_some(other)
 }
 
 /// Before 16 the server runs TRUNCATE's triggers as the current user, whatever `as_owner` says.
-pub unsafe fn truncate(tables: *mut List, oids: *mut List, logged: *mut List, restart: bool, as_owner: bool) {
+pub unsafe fn truncate(
+    tables: *mut List,
+    oids: *mut List,
+    logged: *mut List,
+    restart: bool,
+    as_owner: bool,
+) {
     let restrict = DropBehavior::DROP_RESTRICT;
-    since!(16, { ExecuteTruncateGuts(tables, oids, logged, restrict, restart, as_owner) }, {
-        let _ = as_owner;
-        ExecuteTruncateGuts(tables, oids, logged, restrict, restart)
-    })
+    since!(
+        16,
+        { ExecuteTruncateGuts(tables, oids, logged, restrict, restart, as_owner) },
+        {
+            let _ = as_owner;
+            ExecuteTruncateGuts(tables, oids, logged, restrict, restart)
+        }
+    )
 }
 
 pub unsafe fn rebuild_indexes(table: Oid) {
-    let (flags, mut options) = (REINDEX_REL_CHECK_CONSTRAINTS as c_int, ReindexParams::default());
-    since!(17, { reindex_relation(std::ptr::null(), table, flags, &raw mut options) }, {
-        reindex_relation(table, flags, &mut options)
-    });
+    let (flags, mut options) = (
+        REINDEX_REL_CHECK_CONSTRAINTS as c_int,
+        ReindexParams::default(),
+    );
+    since!(
+        17,
+        { reindex_relation(std::ptr::null(), table, flags, &raw mut options) },
+        { reindex_relation(table, flags, &mut options) }
+    );
 }
 
 /// The expression of a column that is computed when it is read, or null.
@@ -196,8 +292,13 @@ pub unsafe fn virtual_column(table: Relation, index: usize) -> *mut Node {
     since!(
         18,
         {
-            let is_virtual = attribute((*table).rd_att, index).attgenerated as u8 == ATTRIBUTE_GENERATED_VIRTUAL;
-            if is_virtual { build_generation_expression(table, index as c_int + 1) } else { null_mut() }
+            let is_virtual =
+                attribute((*table).rd_att, index).attgenerated as u8 == ATTRIBUTE_GENERATED_VIRTUAL;
+            if is_virtual {
+                build_generation_expression(table, index as c_int + 1)
+            } else {
+                null_mut()
+            }
         },
         {
             let _ = (table, index);
@@ -209,20 +310,33 @@ pub unsafe fn virtual_column(table: Relation, index: usize) -> *mut Node {
 pub fn can_set_role(member: Oid, role: Oid) -> bool {
     assert!(super::transaction::is_active());
     // SAFETY: there is a transaction.
-    unsafe { since!(16, { member_can_set_role(member, role) }, { is_member_of_role(member, role) }) }
+    unsafe {
+        since!(16, { member_can_set_role(member, role) }, {
+            is_member_of_role(member, role)
+        })
+    }
 }
 
 pub unsafe fn origin_session_setup(origin: RepOriginId) {
-    since!(16, { replorigin_session_setup(origin, 0) }, { replorigin_session_setup(origin) })
+    since!(16, { replorigin_session_setup(origin, 0) }, {
+        replorigin_session_setup(origin)
+    })
 }
 
 /// The setting that limits the number of origins, and its value.
 pub fn origin_capacity() -> (&'static str, c_int) {
     // SAFETY: reads a global.
     unsafe {
-        since!(18, { ("max_active_replication_origins", max_active_replication_origins) }, {
-            ("max_replication_slots", max_replication_slots)
-        })
+        since!(
+            18,
+            {
+                (
+                    "max_active_replication_origins",
+                    max_active_replication_origins,
+                )
+            },
+            { ("max_replication_slots", max_replication_slots) }
+        )
     }
 }
 
@@ -236,12 +350,14 @@ pub unsafe fn handle_signal(signal: u32, handler: unsafe extern "C-unwind" fn(c_
     })
 }
 
-/// Calls `request` at the moment when the postmaster takes requests for shared memory. Only from `_PG_init`.
+/// Calls `request` at the moment when the postmaster takes requests for shared memory. Only from
+/// `_PG_init`.
 pub unsafe fn when_shared_memory_is_requested(request: fn()) {
     since!(
         15,
         {
-            static HOOKS: std::sync::OnceLock<(shmem_request_hook_type, fn())> = std::sync::OnceLock::new();
+            static HOOKS: std::sync::OnceLock<(shmem_request_hook_type, fn())> =
+                std::sync::OnceLock::new();
             #[pgrx::pg_guard]
             unsafe extern "C-unwind" fn hook() {
                 let (previous, request) = *HOOKS.get().expect("set before the hook");
@@ -257,7 +373,8 @@ pub unsafe fn when_shared_memory_is_requested(request: fn()) {
     )
 }
 
-/// Opens a logical replication connection. Before 16 the library cannot insist that a password is used.
+/// Opens a logical replication connection. Before 16 the library cannot insist that a password is
+/// used.
 pub unsafe fn connect(
     library: &WalReceiverFunctionsType,
     conninfo: *const c_char,
@@ -265,13 +382,23 @@ pub unsafe fn connect(
     name: *const c_char,
     error: *mut *mut c_char,
 ) -> *mut WalReceiverConn {
-    let connect = library.walrcv_connect.expect("the library fills in every function");
+    let connect = library
+        .walrcv_connect
+        .expect("the library fills in every function");
     pg_guard_ffi_boundary(|| {
-        since!(17, { connect(conninfo, true, true, must_use_password, name, error) }, {
-            since!(16, { connect(conninfo, true, must_use_password, name, error) }, {
-                let _ = must_use_password;
-                connect(conninfo, true, name, error)
-            })
-        })
+        since!(
+            17,
+            { connect(conninfo, true, true, must_use_password, name, error) },
+            {
+                since!(
+                    16,
+                    { connect(conninfo, true, must_use_password, name, error) },
+                    {
+                        let _ = must_use_password;
+                        connect(conninfo, true, name, error)
+                    }
+                )
+            }
+        )
     })
 }

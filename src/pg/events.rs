@@ -7,21 +7,23 @@ use pgrx::pg_sys::{self, SubTransactionId, SubXactEvent, XactEvent};
 
 use crate::error::Result;
 
-/// Ids of subtransactions only grow, so what happened at a level `>=` the one that ends happened inside it.
+/// Ids of subtransactions only grow, so what happened at a level `>=` the one that ends happened
+/// inside it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Event {
     /// Deferred triggers have run. An error still aborts the transaction.
     BeforeCommit,
     BeforePrepare,
     BeforeRelease(SubTransactionId),
-    /// The transaction has committed or is prepared. From here on, an error would restart the server.
+    /// The transaction has committed or is prepared. From here on, an error would restart the
+    /// server.
     Committed,
     Aborted,
     RolledBack(SubTransactionId),
 }
 
-/// Listeners hear of an event in this order. Those that write come before the check for open writers, and the origin,
-/// after which nothing should fail, is last.
+/// Listeners hear of an event in this order. Those that write come before the check for open
+/// writers, and the origin, after which nothing should fail, is last.
 #[derive(Clone, Copy)]
 #[cfg_attr(not(feature = "extension"), allow(dead_code))]
 pub enum Listener {
@@ -53,7 +55,8 @@ pub fn listen(listener: Listener, handler: Handler) {
 }
 
 fn announce(event: Event) {
-    // Rust may have dropped its thread-locals by the time that an exiting process aborts its transaction.
+    // Rust may have dropped its thread-locals by the time that an exiting process aborts its
+    // transaction.
     for place in 0..LISTENERS {
         if let Ok(Some(handler)) = HANDLERS.try_with(|handlers| handlers.borrow()[place]) {
             handler(event).unwrap_or_else(|error| error.raise());

@@ -1,4 +1,5 @@
-//! Rows as `jsonb`, exactly as `to_jsonb` gives them, but without its lookups for every column of every row.
+//! Rows as `jsonb`, exactly as `to_jsonb` gives them, but without its lookups for every column of
+//! every row.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr::{null, null_mut};
@@ -25,7 +26,12 @@ impl Jsonb {
         // SAFETY: only `RowEncoder` fills the bytes, with a whole value, and the copy is aligned.
         memory::scratch(|| unsafe {
             let root = &raw mut (*memory::varlena(&self.0).cast_mut_ptr::<pg_sys::Jsonb>()).root;
-            text::from_server_c(pg_sys::JsonbToCString(null_mut(), root, self.0.len() as c_int)).unwrap_or_default()
+            text::from_server_c(pg_sys::JsonbToCString(
+                null_mut(),
+                root,
+                self.0.len() as c_int,
+            ))
+            .unwrap_or_default()
         })
     }
 }
@@ -49,11 +55,19 @@ impl RowEncoder {
         // SAFETY: by the caller's promise.
         let field = |index| unsafe {
             let attribute = compat::attribute(row_type, index);
-            let name = CStr::from_ptr(attribute.attname.data.as_ptr()).to_bytes().to_vec();
-            Field { name, index, base_type: pg_sys::getBaseType(attribute.atttypid) }
+            let name = CStr::from_ptr(attribute.attname.data.as_ptr())
+                .to_bytes()
+                .to_vec();
+            Field {
+                name,
+                index,
+                base_type: pg_sys::getBaseType(attribute.atttypid),
+            }
         };
         let mut fields: Vec<Field> = attributes.map(field).collect();
-        fields.sort_by(|left, right| (left.name.len(), &left.name).cmp(&(right.name.len(), &right.name)));
+        fields.sort_by(|left, right| {
+            (left.name.len(), &left.name).cmp(&(right.name.len(), &right.name))
+        });
         RowEncoder { fields }
     }
 
@@ -62,9 +76,11 @@ impl RowEncoder {
     /// # Safety
     /// `slot` must hold a row of the encoder's type, with all its attributes extracted.
     pub(super) unsafe fn encode(&self, slot: *mut TupleTableSlot, into: &mut Jsonb) {
-        // SAFETY: by the caller's promise. The pairs are sorted and unique, as JsonbValueToJsonb expects.
+        // SAFETY: by the caller's promise. The pairs are sorted and unique, as JsonbValueToJsonb
+        // expects.
         unsafe {
-            let pairs = pg_sys::palloc0(size_of::<JsonbPair>() * self.fields.len()).cast::<JsonbPair>();
+            let pairs =
+                pg_sys::palloc0(size_of::<JsonbPair>() * self.fields.len()).cast::<JsonbPair>();
             for (place, field) in self.fields.iter().enumerate() {
                 let pair = &mut *pairs.add(place);
                 pair.key = string(&field.name);
@@ -72,18 +88,30 @@ impl RowEncoder {
                     pair.value = convert(*(*slot).tts_values.add(field.index), field.base_type);
                 }
             }
-            let mut object = JsonbValue { type_: jbvType::jbvObject, ..JsonbValue::default() };
-            (object.val.object.nPairs, object.val.object.pairs) = (self.fields.len() as c_int, pairs);
+            let mut object = JsonbValue {
+                type_: jbvType::jbvObject,
+                ..JsonbValue::default()
+            };
+            (object.val.object.nPairs, object.val.object.pairs) =
+                (self.fields.len() as c_int, pairs);
             into.0.clear();
             into.0.shrink_to(256 << 10);
-            into.0.extend_from_slice(memory::varlena_bytes(pg_sys::JsonbValueToJsonb(&mut object).into()));
+            into.0.extend_from_slice(memory::varlena_bytes(
+                pg_sys::JsonbValueToJsonb(&mut object).into(),
+            ));
         }
     }
 }
 
 fn string(bytes: &[u8]) -> JsonbValue {
-    let mut value = JsonbValue { type_: jbvType::jbvString, ..JsonbValue::default() };
-    (value.val.string.len, value.val.string.val) = (bytes.len() as c_int, bytes.as_ptr().cast::<c_char>().cast_mut());
+    let mut value = JsonbValue {
+        type_: jbvType::jbvString,
+        ..JsonbValue::default()
+    };
+    (value.val.string.len, value.val.string.val) = (
+        bytes.len() as c_int,
+        bytes.as_ptr().cast::<c_char>().cast_mut(),
+    );
     value
 }
 
@@ -101,7 +129,9 @@ unsafe fn convert(datum: Datum, base_type: Oid) -> JsonbValue {
         match base_type {
             pg_sys::INT2OID => number(pg_sys::int64_to_numeric((datum.value() as i16).into())),
             pg_sys::INT4OID => number(pg_sys::int64_to_numeric((datum.value() as i32).into())),
-            pg_sys::INT8OID if size_of::<Datum>() == 8 => number(pg_sys::int64_to_numeric(datum.value() as i64)),
+            pg_sys::INT8OID if size_of::<Datum>() == 8 => {
+                number(pg_sys::int64_to_numeric(datum.value() as i64))
+            }
             pg_sys::NUMERICOID => {
                 let numeric = pg_sys::pg_detoast_datum(datum.cast_mut_ptr()).cast();
                 if infallible::numeric_is_nan(numeric) || infallible::numeric_is_inf(numeric) {
@@ -113,38 +143,53 @@ unsafe fn convert(datum: Datum, base_type: Oid) -> JsonbValue {
                 (value.type_, value.val.boolean) = (jbvType::jbvBool, datum.value() as u8 != 0);
                 value
             }
-            pg_sys::TEXTOID | pg_sys::VARCHAROID | pg_sys::BPCHAROID => match memory::varlena_bytes(datum) {
-                bytes if bytes.len() <= LONGEST_STRING => string(bytes),
-                _ => by_to_jsonb(datum, base_type),
-            },
-            pg_sys::DATEOID | pg_sys::TIMESTAMPOID | pg_sys::TIMESTAMPTZOID => {
-                string(CStr::from_ptr(pg_sys::JsonEncodeDateTime(null_mut(), datum, base_type, null())).to_bytes())
+            pg_sys::TEXTOID | pg_sys::VARCHAROID | pg_sys::BPCHAROID => {
+                match memory::varlena_bytes(datum) {
+                    bytes if bytes.len() <= LONGEST_STRING => string(bytes),
+                    _ => by_to_jsonb(datum, base_type),
+                }
             }
+            pg_sys::DATEOID | pg_sys::TIMESTAMPOID | pg_sys::TIMESTAMPTZOID => string(
+                CStr::from_ptr(pg_sys::JsonEncodeDateTime(
+                    null_mut(),
+                    datum,
+                    base_type,
+                    null(),
+                ))
+                .to_bytes(),
+            ),
             _ => by_to_jsonb(datum, base_type),
         }
     }
 }
 
 unsafe fn by_to_jsonb(datum: Datum, data_type: Oid) -> JsonbValue {
-    // SAFETY: the caller passes a value of this type. `to_jsonb` learns that type from the call's expression.
+    // SAFETY: the caller passes a value of this type. `to_jsonb` learns that type from the call's
+    // expression.
     unsafe {
         let (function, none) = (Oid::from(pg_sys::F_TO_JSONB), pg_sys::InvalidOid);
         let argument = memory::pointer_list([pg_sys::makeNullConst(data_type, -1, none)]);
         let mut call = pg_sys::FmgrInfo::default();
         pg_sys::fmgr_info(function, &mut call);
         let form = pg_sys::CoercionForm::COERCE_EXPLICIT_CALL;
-        call.fn_expr = pg_sys::makeFuncExpr(function, pg_sys::JSONBOID, argument, none, none, form).cast();
+        call.fn_expr =
+            pg_sys::makeFuncExpr(function, pg_sys::JSONBOID, argument, none, none, form).cast();
         let json = pg_sys::FunctionCall1Coll(&mut call, none, datum);
-        let root = &raw mut (*pg_sys::pg_detoast_datum(json.cast_mut_ptr()).cast::<pg_sys::Jsonb>()).root;
+        let root =
+            &raw mut (*pg_sys::pg_detoast_datum(json.cast_mut_ptr()).cast::<pg_sys::Jsonb>()).root;
         let mut value = JsonbValue::default();
         if pg_sys::JsonbExtractScalar(root, &mut value) {
             return value;
         }
-        // A container has to be taken apart before it can go into another, which pushing it into an array does.
+        // A container has to be taken apart before it can go into another, which pushing it into an
+        // array does.
         (value.type_, value.val.binary.data) = (jbvType::jbvBinary, root);
         let mut state = null_mut();
         pg_sys::pushJsonbValue(&mut state, WJB_BEGIN_ARRAY, null_mut());
         pg_sys::pushJsonbValue(&mut state, WJB_ELEM, &mut value);
-        *(*pg_sys::pushJsonbValue(&mut state, WJB_END_ARRAY, null_mut())).val.array.elems
+        *(*pg_sys::pushJsonbValue(&mut state, WJB_END_ARRAY, null_mut()))
+            .val
+            .array
+            .elems
     }
 }

@@ -27,7 +27,8 @@ impl FromDatum for Lsn {
 unsafe impl<'call> ArgAbi<'call> for Lsn {
     unsafe fn unbox_arg_unchecked(argument: Arg<'_, 'call>) -> Self {
         // SAFETY: the caller vouches for the argument's type.
-        unsafe { argument.unbox_arg_using_from_datum() }.expect("a pg_lsn argument that is no Option must not be null")
+        unsafe { argument.unbox_arg_using_from_datum() }
+            .expect("a pg_lsn argument that is no Option must not be null")
     }
 }
 

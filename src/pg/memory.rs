@@ -26,11 +26,15 @@ impl Drop for Switched {
 /// # Safety
 /// `parent` must be a live context.
 pub unsafe fn new_context(parent: MemoryContext) -> MemoryContext {
-    // SAFETY: the name is static, and the sizes are the server's defaults, for which it keeps spare contexts.
-    unsafe { pg_sys::AllocSetContextCreateInternal(parent, c"pg_inflow".as_ptr(), 0, 8 << 10, 8 << 20) }
+    // SAFETY: the name is static, and the sizes are the server's defaults, for which it keeps spare
+    // contexts.
+    unsafe {
+        pg_sys::AllocSetContextCreateInternal(parent, c"pg_inflow".as_ptr(), 0, 8 << 10, 8 << 20)
+    }
 }
 
-/// Runs `work` in a context that is freed afterwards. If `work` raises an error, it is freed with its parent.
+/// Runs `work` in a context that is freed afterwards. If `work` raises an error, it is freed with
+/// its parent.
 pub fn scratch<T>(work: impl FnOnce() -> T) -> T {
     // SAFETY: the context is deleted only after the previous one is current again.
     unsafe {
@@ -60,12 +64,19 @@ pub fn node<T>(tag: NodeTag) -> *mut T {
 
 pub fn pointer_list<T>(items: impl IntoIterator<Item = *mut T>) -> *mut List {
     // SAFETY: lappend stores the pointers without following them.
-    items.into_iter().fold(std::ptr::null_mut(), |list, item| unsafe { pg_sys::lappend(list, item.cast::<c_void>()) })
+    items
+        .into_iter()
+        .fold(std::ptr::null_mut(), |list, item| unsafe {
+            pg_sys::lappend(list, item.cast::<c_void>())
+        })
 }
 
 pub fn oid_list(oids: impl IntoIterator<Item = Oid>) -> *mut List {
     // SAFETY: the list is one of OIDs from its start.
-    oids.into_iter().fold(std::ptr::null_mut(), |list, oid| unsafe { pg_sys::lappend_oid(list, oid) })
+    oids.into_iter()
+        .fold(std::ptr::null_mut(), |list, oid| unsafe {
+            pg_sys::lappend_oid(list, oid)
+        })
 }
 
 /// # Safety
@@ -82,7 +93,10 @@ pub unsafe fn slice<'a, T>(start: *const T, length: impl TryInto<usize>) -> &'a 
 /// `list` must be null or a list that stays unchanged for `'a`.
 pub unsafe fn cells<'a>(list: *const List) -> &'a [pg_sys::ListCell] {
     // SAFETY: by the caller's promise.
-    unsafe { list.as_ref().map_or(&[], |list| slice(list.elements, list.length)) }
+    unsafe {
+        list.as_ref()
+            .map_or(&[], |list| slice(list.elements, list.length))
+    }
 }
 
 /// # Safety
@@ -114,7 +128,9 @@ pub fn varlena(bytes: &[u8]) -> pg_sys::Datum {
     unsafe {
         let value = pg_sys::palloc(size).cast::<u8>();
         pgrx::varlena::set_varsize_4b(value.cast(), size as i32);
-        value.add(pg_sys::VARHDRSZ).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+        value
+            .add(pg_sys::VARHDRSZ)
+            .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
         value.into()
     }
 }

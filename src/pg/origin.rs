@@ -1,7 +1,8 @@
 //! Replication origins, and the session's place in one.
 //!
-//! From PostgreSQL 16 every abort, even a savepoint's, moves the session's origin to the position in the server's
-//! variables. So the position is kept aside here, and the variables hold it only for the length of a commit.
+//! From PostgreSQL 16 every abort, even a savepoint's, moves the session's origin to the position
+//! in the server's variables. So the position is kept aside here, and the variables hold it only
+//! for the length of a commit.
 
 use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, c_int};
@@ -30,7 +31,8 @@ struct Session {
     /// Counts the sessions set up, so that a handle can tell whether this one is still its own.
     serial: u64,
     origin: RepOriginId,
-    /// What was set before each level of the open transaction changed it, to go back to on a rollback.
+    /// What was set before each level of the open transaction changed it, to go back to on a
+    /// rollback.
     undo: Vec<(SubTransactionId, Stamp)>,
     /// While the server's variables are set: the origin's position before this commit.
     armed: Option<Lsn>,
@@ -41,8 +43,8 @@ thread_local! {
     static SHARED: &'static Cell<Shared> = find_shared();
 }
 
-/// Each library that links this crate has its own statics. This lives where they all find it, so that the inbox sees the
-/// position of another extension's origin.
+/// Each library that links this crate has its own statics. This lives where they all find it, so
+/// that the inbox sees the position of another extension's origin.
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Shared {
@@ -51,11 +53,13 @@ struct Shared {
 }
 
 fn find_shared() -> &'static Cell<Shared> {
-    // SAFETY: the variable's name fixes its layout, and both it and what it points to last as long as the process.
+    // SAFETY: the variable's name fixes its layout, and both it and what it points to last as long
+    // as the process.
     unsafe {
         let variable = pg_sys::find_rendezvous_variable(c"pg_inflow origin 1".as_ptr());
         if (*variable).is_null() {
-            *variable = pg_sys::MemoryContextAllocZero(pg_sys::TopMemoryContext, size_of::<Shared>());
+            *variable =
+                pg_sys::MemoryContextAllocZero(pg_sys::TopMemoryContext, size_of::<Shared>());
         }
         &*(*variable).cast()
     }
@@ -66,7 +70,14 @@ pub fn stamp() -> Stamp {
 }
 
 fn replace_stamp(stamp: Stamp) -> Stamp {
-    SHARED.with(|shared| shared.replace(Shared { stamp, ..shared.get() }).stamp)
+    SHARED.with(|shared| {
+        shared
+            .replace(Shared {
+                stamp,
+                ..shared.get()
+            })
+            .stamp
+    })
 }
 
 fn in_server() -> RepOriginId {
@@ -77,19 +88,28 @@ fn in_server() -> RepOriginId {
 #[cfg(feature = "extension")]
 pub fn current() -> Option<RepOriginId> {
     let attributed = || SHARED.with(|shared| shared.get().attributed_to);
-    Some(if in_server() == SOME_ORIGIN { attributed() } else { in_server() }).filter(|&origin| origin != NO_ORIGIN)
+    Some(if in_server() == SOME_ORIGIN {
+        attributed()
+    } else {
+        in_server()
+    })
+    .filter(|&origin| origin != NO_ORIGIN)
 }
 
 pub fn find(name: &CStr) -> Result<Option<RepOriginId>> {
     transaction::require("finding a replication origin")?;
     // SAFETY: there is a transaction.
-    Ok(Some(unsafe { pg_sys::replorigin_by_name(name.as_ptr(), true) }).filter(|&origin| origin != NO_ORIGIN))
+    Ok(
+        Some(unsafe { pg_sys::replorigin_by_name(name.as_ptr(), true) })
+            .filter(|&origin| origin != NO_ORIGIN),
+    )
 }
 
 pub fn name(origin: RepOriginId) -> Result<Option<String>> {
     transaction::require("finding a replication origin")?;
     let mut name = std::ptr::null_mut();
-    // SAFETY: there is a transaction, the reserved ids are kept out, and the name is null or a string.
+    // SAFETY: there is a transaction, the reserved ids are kept out, and the name is null or a
+    // string.
     unsafe {
         if origin != NO_ORIGIN && origin != SOME_ORIGIN {
             pg_sys::replorigin_by_oid(origin, true, &mut name);
@@ -101,13 +121,17 @@ pub fn name(origin: RepOriginId) -> Result<Option<String>> {
 pub fn create(name: &CStr) -> Result<RepOriginId> {
     transaction::require_writable("create a replication origin")?;
     // SAFETY: there is a transaction that may write.
-    Ok(transaction::with_snapshot(|| unsafe { pg_sys::replorigin_create(name.as_ptr()) }))
+    Ok(transaction::with_snapshot(|| unsafe {
+        pg_sys::replorigin_create(name.as_ptr())
+    }))
 }
 
 pub fn drop(name: &CStr) -> Result<()> {
     transaction::require_writable("drop a replication origin")?;
     // SAFETY: there is a transaction that may write.
-    transaction::with_snapshot(|| unsafe { pg_sys::replorigin_drop_by_name(name.as_ptr(), false, true) });
+    transaction::with_snapshot(|| unsafe {
+        pg_sys::replorigin_drop_by_name(name.as_ptr(), false, true)
+    });
     Ok(())
 }
 
@@ -118,18 +142,25 @@ fn require_capacity() -> Result<()> {
         return Ok(());
     }
     let message = format!("cannot query or manipulate replication origin when \"{setting}\" is 0");
-    let report = crate::Report::new(pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, message);
-    Err(report.hint(format!("Raise {setting} and restart the server.")).into())
+    let report = crate::Report::new(
+        pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+        message,
+    );
+    Err(report
+        .hint(format!("Raise {setting} and restart the server."))
+        .into())
 }
 
 pub fn advance(origin: RepOriginId, lsn: Lsn, backward: bool) -> Result<()> {
     transaction::require_writable("advance a replication origin")?;
     require_capacity()?;
-    // SAFETY: there is a transaction that may write. The lock keeps the origin from being dropped meanwhile.
+    // SAFETY: there is a transaction that may write. The lock keeps the origin from being dropped
+    // meanwhile.
     unsafe {
         pg_sys::LockRelationOid(ORIGIN_CATALOG, pg_sys::RowExclusiveLock as c_int);
         pg_sys::replorigin_advance(origin, lsn.into(), 0, backward, true);
-        // The server leaves the record unflushed, and a transaction that has no id does not flush it either.
+        // The server leaves the record unflushed, and a transaction that has no id does not flush
+        // it either.
         pg_sys::XLogFlush(pg_sys::XactLastRecEnd);
     }
     Ok(())
@@ -147,7 +178,9 @@ pub fn progress(origin: RepOriginId, flush: bool) -> Result<Lsn> {
 pub fn setup_session(origin: RepOriginId) -> Result<u64> {
     require_capacity()?;
     if plain::RecoveryInProgress() {
-        return Err(Error::ReadOnly { action: "set up a replication origin" });
+        return Err(Error::ReadOnly {
+            action: "set up a replication origin",
+        });
     }
     if in_server() != NO_ORIGIN {
         return Err(Error::SessionHasOrigin);
@@ -163,15 +196,25 @@ pub fn setup_session(origin: RepOriginId) -> Result<u64> {
     }
     replace_stamp(Stamp::default());
     Ok(SESSION.with_borrow_mut(|session| {
-        *session = Session { serial: session.serial + 1, origin, ..Session::default() };
+        *session = Session {
+            serial: session.serial + 1,
+            origin,
+            ..Session::default()
+        };
         session.serial
     }))
 }
 
-/// Whether the session with this serial number still holds its origin. SQL can reset it behind our back.
+/// Whether the session with this serial number still holds its origin. SQL can reset it behind our
+/// back.
 pub fn require_session(serial: u64) -> Result<()> {
-    let holds = SESSION.try_with(|session| session.borrow().serial == serial && session.borrow().is_live());
-    if holds == Ok(true) { Ok(()) } else { Err(Error::NoSessionOrigin) }
+    let holds =
+        SESSION.try_with(|session| session.borrow().serial == serial && session.borrow().is_live());
+    if holds == Ok(true) {
+        Ok(())
+    } else {
+        Err(Error::NoSessionOrigin)
+    }
 }
 
 impl Session {
@@ -184,7 +227,12 @@ pub fn reset_session(serial: u64) {
     if require_session(serial).is_ok() {
         disarm();
         replace_stamp(Stamp::default());
-        SESSION.with_borrow_mut(|session| *session = Session { serial, ..Session::default() });
+        SESSION.with_borrow_mut(|session| {
+            *session = Session {
+                serial,
+                ..Session::default()
+            }
+        });
         // SAFETY: the session holds the origin.
         unsafe {
             pg_sys::replorigin_session_origin = NO_ORIGIN;
@@ -204,15 +252,17 @@ pub fn set_stamp(serial: u64, stamp: Stamp) -> Result<()> {
     Ok(())
 }
 
-/// Makes the open transaction write a commit record, and wait for it as `synchronous_commit` says, even if it changes
-/// nothing. Without that record an origin does not move.
+/// Makes the open transaction write a commit record, and wait for it as `synchronous_commit` says,
+/// even if it changes nothing. Without that record an origin does not move.
 pub fn force_commit_record() -> Result<()> {
     transaction::require_writable("advance a replication origin")?;
     // SAFETY: there is a transaction that may write, and the record's data outlives the insert.
     unsafe {
         if pg_sys::GetTopTransactionIdIfAny() == pg_sys::InvalidTransactionId {
             pg_sys::GetTopTransactionId();
-            if pg_sys::synchronous_commit != pg_sys::SyncCommitLevel::SYNCHRONOUS_COMMIT_OFF as c_int {
+            if pg_sys::synchronous_commit
+                != pg_sys::SyncCommitLevel::SYNCHRONOUS_COMMIT_OFF as c_int
+            {
                 let mut filler = 0u8;
                 pg_sys::XLogBeginInsert();
                 pg_sys::XLogRegisterData((&raw mut filler).cast(), 1);
@@ -223,10 +273,12 @@ pub fn force_commit_record() -> Result<()> {
     Ok(())
 }
 
-/// Runs `work` with its changes attributed to `origin`, which need not be free. The origin does not move.
+/// Runs `work` with its changes attributed to `origin`, which need not be free. The origin does not
+/// move.
 ///
-/// Any abort would crash if the server's variable named an origin that the session does not hold. So it gets the id that
-/// stands for "some origin", which logical decoding filters like any other, and the true one is kept beside the stamp.
+/// Any abort would crash if the server's variable named an origin that the session does not hold.
+/// So it gets the id that stands for "some origin", which logical decoding filters like any other,
+/// and the true one is kept beside the stamp.
 pub fn attribute<T>(origin: RepOriginId, stamp: Stamp, work: impl FnOnce() -> T) -> T {
     struct Restore(RepOriginId, Shared);
     impl Drop for Restore {
@@ -240,7 +292,15 @@ pub fn attribute<T>(origin: RepOriginId, stamp: Stamp, work: impl FnOnce() -> T)
             }
         }
     }
-    let _restore = Restore(in_server(), SHARED.with(|shared| shared.replace(Shared { stamp, attributed_to: origin })));
+    let _restore = Restore(
+        in_server(),
+        SHARED.with(|shared| {
+            shared.replace(Shared {
+                stamp,
+                attributed_to: origin,
+            })
+        }),
+    );
     // SAFETY: the server never looks for a session behind this id.
     unsafe { pg_sys::replorigin_session_origin = SOME_ORIGIN };
     work()
@@ -260,12 +320,19 @@ pub fn arm() {
     });
 }
 
-/// Takes the position back from the server. Returns the origin and where it stood, if it had been handed over.
+/// Takes the position back from the server. Returns the origin and where it stood, if it had been
+/// handed over.
 pub fn disarm() -> Option<(RepOriginId, Lsn)> {
     SESSION.with_borrow_mut(|session| {
         if session.is_live() {
-            // SAFETY: sets globals. The server fills in the time by itself, and would reuse it for the next commit.
-            unsafe { (pg_sys::replorigin_session_origin_lsn, pg_sys::replorigin_session_origin_timestamp) = (0, 0) };
+            // SAFETY: sets globals. The server fills in the time by itself, and would reuse it for
+            // the next commit.
+            unsafe {
+                (
+                    pg_sys::replorigin_session_origin_lsn,
+                    pg_sys::replorigin_session_origin_timestamp,
+                ) = (0, 0)
+            };
         }
         session.armed.take().map(|before| (session.origin, before))
     })
@@ -298,10 +365,11 @@ fn on_event(event: Event) -> Result<()> {
     Ok(())
 }
 
-/// A SQL session's commit failed at its very end, as with a serialization failure, and the abort moved the origin.
+/// A SQL session's commit failed at its very end, as with a serialization failure, and the abort
+/// moved the origin.
 fn take_back(origin: RepOriginId, before: Lsn) {
-    // SAFETY: the session holds the origin, and lets go of it only because advancing demands that. Until it has it
-    // again, no change is attributed to it.
+    // SAFETY: the session holds the origin, and lets go of it only because advancing demands that.
+    // Until it has it again, no change is attributed to it.
     unsafe {
         if pg_sys::replorigin_session_get_progress(false) != u64::from(before) {
             pg_sys::replorigin_session_origin = NO_ORIGIN;
@@ -314,8 +382,8 @@ fn take_back(origin: RepOriginId, before: Lsn) {
     }
 }
 
-/// Runs before the server aborts the transaction of a process that is told to exit, and before it releases that
-/// process's locks: whoever waited for those finds the origin free.
+/// Runs before the server aborts the transaction of a process that is told to exit, and before it
+/// releases that process's locks: whoever waited for those finds the origin free.
 #[pgrx::pg_guard]
 unsafe extern "C-unwind" fn on_exit(_code: c_int, _argument: Datum) {
     reset_session(SESSION.with_borrow(|session| session.serial));

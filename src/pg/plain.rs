@@ -1,20 +1,24 @@
 //! The server's functions and variables that need no promise from a caller, under their own names.
 //!
-//! Only those belong here that take and give plain values, for which any argument is valid or raises an error.
+//! Only those belong here that take and give plain values, for which any argument is valid or
+//! raises an error.
 
 #![allow(non_snake_case)]
 #![cfg_attr(not(feature = "extension"), allow(dead_code))]
 
 use std::ffi::c_int;
 
-use pgrx::pg_sys::{self, Oid, RepOriginId, SubTransactionId, TimestampTz, TransactionId, XLogRecPtr};
+use pgrx::pg_sys::{
+    self, Oid, RepOriginId, SubTransactionId, TimestampTz, TransactionId, XLogRecPtr,
+};
 
 macro_rules! functions {
     (when $condition:expr; $(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)+) => {$(
         #[inline]
         pub fn $name($($argument: $type),*) $(-> $result)? {
             assert!($condition);
-            // SAFETY: see the module. The condition is all that the function asks of the backend's state.
+            // SAFETY: see the module. The condition is all that the function asks of the backend's
+            // state.
             unsafe { pg_sys::$name($($argument),*) }
         }
     )+};

@@ -26,11 +26,16 @@ impl From<Error> for ErrorReport {
     fn from(error: Error) -> Self {
         let report = error.into_report();
         let code = PgSqlErrorCode::from(report.sqlstate.pack());
-        // pgrx passes the bytes on as they are, so only what is valid in both encodings may go through it.
-        let safe = |text: String| match text::convert_lossily(text.as_bytes(), true) == text.as_bytes() {
-            true => text.replace('\0', ""),
-            false => text.replace(|character: char| !character.is_ascii() || character == '\0', "?"),
-        };
+        // pgrx passes the bytes on as they are, so only what is valid in both encodings may go
+        // through it.
+        let safe =
+            |text: String| match text::convert_lossily(text.as_bytes(), true) == text.as_bytes() {
+                true => text.replace('\0', ""),
+                false => text.replace(
+                    |character: char| !character.is_ascii() || character == '\0',
+                    "?",
+                ),
+            };
         let mut converted = ErrorReport::new(code, safe(report.message), "pg_inflow");
         if let Some(detail) = report.detail {
             converted = converted.set_detail(safe(detail));
@@ -42,14 +47,16 @@ impl From<Error> for ErrorReport {
     }
 }
 
-/// An error's parts in the database's encoding. They are converted later, when the catalog can be read again.
+/// An error's parts in the database's encoding. They are converted later, when the catalog can be
+/// read again.
 pub struct Caught {
     sqlstate: SqlState,
     parts: [Option<Vec<u8>>; 4],
 }
 
 thread_local! {
-    /// pgrx drops an error's context, its bytes outside UTF-8 and a SQLSTATE of the user's own, so we keep a copy.
+    /// pgrx drops an error's context, its bytes outside UTF-8 and a SQLSTATE of the user's own, so
+    /// we keep a copy.
     static LAST_RAISED: Cell<Option<Caught>> = const { Cell::new(None) };
 }
 
@@ -59,11 +66,24 @@ unsafe extern "C-unwind" fn keep_error(_: *mut c_void) {
         pg_sys::submodules::panic::pgrx_extern_c_guard(|| {
             let _top = Switched::to(pg_sys::TopMemoryContext);
             let error = pg_sys::CopyErrorData();
-            let ErrorData { elevel, sqlerrcode, message, detail, hint, context, .. } = *error;
+            let ErrorData {
+                elevel,
+                sqlerrcode,
+                message,
+                detail,
+                hint,
+                context,
+                ..
+            } = *error;
             if elevel == PgLogLevel::ERROR as c_int {
-                let bytes = |part: *mut c_char| (!part.is_null()).then(|| CStr::from_ptr(part).to_bytes().to_vec());
+                let bytes = |part: *mut c_char| {
+                    (!part.is_null()).then(|| CStr::from_ptr(part).to_bytes().to_vec())
+                };
                 let parts = [message, detail, hint, context].map(bytes);
-                LAST_RAISED.set(Some(Caught { sqlstate: SqlState::unpack(sqlerrcode), parts }));
+                LAST_RAISED.set(Some(Caught {
+                    sqlstate: SqlState::unpack(sqlerrcode),
+                    parts,
+                }));
             }
             pg_sys::FreeErrorData(error);
         });
@@ -72,25 +92,38 @@ unsafe extern "C-unwind" fn keep_error(_: *mut c_void) {
 
 /// Runs `work`, and catches what it raises, Rust's panics included.
 ///
-/// After a raised error the caller must roll back before it uses the server again, and only then call `into_error`.
+/// After a raised error the caller must roll back before it uses the server again, and only then
+/// call `into_error`.
 pub fn catch<T>(work: impl FnOnce() -> T) -> Result<T, Caught> {
-    // SAFETY: the frame is taken off the stack again before it goes out of scope. The counters are put back as they
-    // were, because raising an error zeroes them.
+    // SAFETY: the frame is taken off the stack again before it goes out of scope. The counters are
+    // put back as they were, because raising an error zeroes them.
     let outcome = unsafe {
         let previous = pg_sys::error_context_stack;
-        let holdoff = (pg_sys::InterruptHoldoffCount, pg_sys::QueryCancelHoldoffCount);
-        let mut frame = pg_sys::ErrorContextCallback { previous, callback: Some(keep_error), arg: null_mut() };
+        let holdoff = (
+            pg_sys::InterruptHoldoffCount,
+            pg_sys::QueryCancelHoldoffCount,
+        );
+        let mut frame = pg_sys::ErrorContextCallback {
+            previous,
+            callback: Some(keep_error),
+            arg: null_mut(),
+        };
         pg_sys::error_context_stack = &raw mut frame;
         let outcome = catch_unwind(AssertUnwindSafe(work));
         pg_sys::error_context_stack = previous;
         if outcome.is_err() {
-            (pg_sys::InterruptHoldoffCount, pg_sys::QueryCancelHoldoffCount) = holdoff;
+            (
+                pg_sys::InterruptHoldoffCount,
+                pg_sys::QueryCancelHoldoffCount,
+            ) = holdoff;
         }
         outcome
     };
     outcome.map_err(|payload| {
         let payload = AssertUnwindSafe(payload);
-        PgTryBuilder::new(move || resume_unwind({ payload }.0)).catch_others(Caught::from).execute()
+        PgTryBuilder::new(move || resume_unwind({ payload }.0))
+            .catch_others(Caught::from)
+            .execute()
     })
 }
 
@@ -98,15 +131,25 @@ impl From<CaughtError> for Caught {
     fn from(caught: CaughtError) -> Self {
         let (from_server, report) = match caught {
             CaughtError::PostgresError(report) => (true, report),
-            CaughtError::ErrorReport(report) | CaughtError::RustPanic { ereport: report, .. } => (false, report),
+            CaughtError::ErrorReport(report)
+            | CaughtError::RustPanic {
+                ereport: report, ..
+            } => (false, report),
         };
         let is_this_one = |kept: &Caught| {
-            from_server && kept.parts[0].as_deref().is_some_and(|m| String::from_utf8_lossy(m) == report.message())
+            from_server
+                && kept.parts[0]
+                    .as_deref()
+                    .is_some_and(|m| String::from_utf8_lossy(m) == report.message())
         };
-        LAST_RAISED.take().filter(is_this_one).unwrap_or_else(|| Caught {
-            sqlstate: report.sql_error_code().into(),
-            parts: [Some(report.message()), report.detail(), report.hint(), None].map(|part| part.map(Vec::from)),
-        })
+        LAST_RAISED
+            .take()
+            .filter(is_this_one)
+            .unwrap_or_else(|| Caught {
+                sqlstate: report.sql_error_code().into(),
+                parts: [Some(report.message()), report.detail(), report.hint(), None]
+                    .map(|part| part.map(Vec::from)),
+            })
     }
 }
 
@@ -116,18 +159,35 @@ impl Caught {
     }
 
     pub fn into_error(self) -> Error {
-        let decode = |part: Vec<u8>| String::from_utf8_lossy(&text::convert_lossily(&part, false)).into_owned();
+        let decode = |part: Vec<u8>| {
+            String::from_utf8_lossy(&text::convert_lossily(&part, false)).into_owned()
+        };
         let [message, detail, hint, context] = self.parts.map(|part| part.map(decode));
-        Report { sqlstate: self.sqlstate, message: message.unwrap_or_default(), detail, hint, context }.into()
+        Report {
+            sqlstate: self.sqlstate,
+            message: message.unwrap_or_default(),
+            detail,
+            hint,
+            context,
+        }
+        .into()
     }
 }
 
 #[cfg_attr(not(feature = "extension"), allow(dead_code))]
 impl Caught {
     pub fn encode(report: Report) -> Self {
-        let parts = [Some(report.message), report.detail, report.hint, report.context];
+        let parts = [
+            Some(report.message),
+            report.detail,
+            report.hint,
+            report.context,
+        ];
         let encode = |part: String| text::convert_lossily(part.as_bytes(), true);
-        Caught { sqlstate: report.sqlstate, parts: parts.map(|part| part.map(encode)) }
+        Caught {
+            sqlstate: report.sqlstate,
+            parts: parts.map(|part| part.map(encode)),
+        }
     }
 
     pub fn without_context(mut self) -> Self {
@@ -135,12 +195,15 @@ impl Caught {
         self
     }
 
-    /// Reports at `level`. A secret report is logged without the statement and context, which may hold a password.
+    /// Reports at `level`. A secret report is logged without the statement and context, which may
+    /// hold a password.
     ///
     /// # Safety
-    /// From `ERROR` up this leaves by `longjmp`: no Rust frame that needs dropping may lie between it and the server.
+    /// From `ERROR` up this leaves by `longjmp`: no Rust frame that needs dropping may lie between
+    /// it and the server.
     pub unsafe fn emit(self, level: u32, secret: bool) {
-        // SAFETY: the parts are copied into the server's memory, so nothing here needs dropping at errfinish.
+        // SAFETY: the parts are copied into the server's memory, so nothing here needs dropping at
+        // errfinish.
         unsafe {
             let code = self.sqlstate.pack();
             let copy = |part: Vec<u8>| pg_sys::pnstrdup(part.as_ptr().cast(), part.len());
@@ -166,6 +229,9 @@ impl Caught {
 pub fn ereport(level: PgLogLevel, error: Error) {
     assert!(level < PgLogLevel::ERROR);
     let report = Caught::encode(error.into_report());
-    // SAFETY: below ERROR it returns, but for a pending cancel, which the boundary turns into unwinding.
-    super::memory::scratch(|| unsafe { pg_sys::ffi::pg_guard_ffi_boundary(|| report.emit(level as u32, true)) });
+    // SAFETY: below ERROR it returns, but for a pending cancel, which the boundary turns into
+    // unwinding.
+    super::memory::scratch(|| unsafe {
+        pg_sys::ffi::pg_guard_ffi_boundary(|| report.emit(level as u32, true))
+    });
 }

@@ -1,4 +1,5 @@
-//! Server functions that pgrx does not bind. Their signatures are the same in every supported version.
+//! Server functions that pgrx does not bind. Their signatures are the same in every supported
+//! version.
 
 #![allow(non_snake_case)]
 #![cfg_attr(not(feature = "extension"), allow(dead_code))]
@@ -7,7 +8,8 @@ use std::ffi::{c_char, c_int};
 
 use pgrx::pg_sys::{self, *};
 
-/// Declares functions, and wraps each so that its errors unwind, as pgrx does for those that it binds.
+/// Declares functions, and wraps each so that its errors unwind, as pgrx does for those that it
+/// binds.
 macro_rules! guarded {
     ($(pub fn $name:ident($($argument:ident: $type:ty),* $(,)?) $(-> $result:ty)?;)+) => {$(
         #[inline]
@@ -15,7 +17,8 @@ macro_rules! guarded {
             unsafe extern "C-unwind" {
                 fn $name($($argument: $type),*) $(-> $result)?;
             }
-            // SAFETY: the caller keeps the function's contract, and the closure holds nothing to drop.
+            // SAFETY: the caller keeps the function's contract, and the closure holds nothing to
+            // drop.
             unsafe { pg_sys::ffi::pg_guard_ffi_boundary(move || $name($($argument),*)) }
         }
     )+};
@@ -61,8 +64,8 @@ guarded! {
     pub fn hash_bytes_extended(bytes: *const u8, length: c_int, seed: u64) -> u64;
 }
 
-/// The server's own entry points, without pgrx's guard: for signal handlers, and for raising an error that must
-/// leave as a `longjmp`.
+/// The server's own entry points, without pgrx's guard: for signal handlers, and for raising an
+/// error that must leave as a `longjmp`.
 pub mod raw {
     use std::ffi::{c_char, c_int};
 
@@ -81,10 +84,12 @@ pub mod raw {
     }
 }
 
-/// Functions that cannot raise an error, and that each change calls. pgrx's guard would cost more than they do. Only for
-/// callers that are known to be on the main thread, as an executor is.
+/// Functions that cannot raise an error, and that each change calls. pgrx's guard would cost more
+/// than they do. Only for callers that are known to be on the main thread, as an executor is.
 pub mod infallible {
-    use pgrx::pg_sys::{CommandId, HeapTupleHeader, Numeric, Oid, SubTransactionId, TransactionId, TupleTableSlot};
+    use pgrx::pg_sys::{
+        CommandId, HeapTupleHeader, Numeric, Oid, SubTransactionId, TransactionId, TupleTableSlot,
+    };
 
     unsafe extern "C" {
         pub fn ExecStoreVirtualTuple(slot: *mut TupleTableSlot) -> *mut TupleTableSlot;

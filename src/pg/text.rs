@@ -23,14 +23,24 @@ fn passes_unchanged(bytes: &[u8]) -> bool {
 /// Raises an error for a character that the other encoding lacks.
 fn convert(bytes: &[u8], from: c_int, to: c_int) -> Vec<u8> {
     let Ok(length) = c_int::try_from(bytes.len()) else {
-        Error::from(Report::new(ERRCODE_PROGRAM_LIMIT_EXCEEDED, "the string is too long")).raise()
+        Error::from(Report::new(
+            ERRCODE_PROGRAM_LIMIT_EXCEEDED,
+            "the string is too long",
+        ))
+        .raise()
     };
     let run = || {
-        // SAFETY: the source is only read. The result is the source, or a new string with a terminator.
+        // SAFETY: the source is only read. The result is the source, or a new string with a
+        // terminator.
         super::memory::scratch(|| unsafe {
-            let converted = pg_sys::pg_do_encoding_conversion(bytes.as_ptr().cast_mut(), length, from, to);
-            if converted.cast_const() == bytes.as_ptr() { bytes } else { CStr::from_ptr(converted.cast()).to_bytes() }
-                .to_vec()
+            let converted =
+                pg_sys::pg_do_encoding_conversion(bytes.as_ptr().cast_mut(), length, from, to);
+            if converted.cast_const() == bytes.as_ptr() {
+                bytes
+            } else {
+                CStr::from_ptr(converted.cast()).to_bytes()
+            }
+            .to_vec()
         })
     };
     // The conversion is looked up in the catalog.
@@ -39,19 +49,30 @@ fn convert(bytes: &[u8], from: c_int, to: c_int) -> Vec<u8> {
 
 pub fn to_server(text: &str) -> Cow<'_, [u8]> {
     let bytes = text.as_bytes();
-    if passes_unchanged(bytes) { bytes.into() } else { convert(bytes, UTF8, database_encoding()).into() }
+    if passes_unchanged(bytes) {
+        bytes.into()
+    } else {
+        convert(bytes, UTF8, database_encoding()).into()
+    }
 }
 
 pub fn to_server_c(text: &str) -> Result<CString> {
-    CString::new(to_server(text))
-        .map_err(|_| Report::new(ERRCODE_CHARACTER_NOT_IN_REPERTOIRE, "text cannot hold a zero byte").into())
+    CString::new(to_server(text)).map_err(|_| {
+        Report::new(
+            ERRCODE_CHARACTER_NOT_IN_REPERTOIRE,
+            "text cannot hold a zero byte",
+        )
+        .into()
+    })
 }
 
 pub fn from_server(bytes: &[u8]) -> Cow<'_, str> {
     if passes_unchanged(bytes) {
         return String::from_utf8_lossy(bytes);
     }
-    String::from_utf8_lossy(&convert(bytes, database_encoding(), UTF8)).into_owned().into()
+    String::from_utf8_lossy(&convert(bytes, database_encoding(), UTF8))
+        .into_owned()
+        .into()
 }
 
 /// # Safety
@@ -61,14 +82,19 @@ pub unsafe fn from_server_c(text: *const c_char) -> Option<String> {
     (!text.is_null()).then(|| from_server(unsafe { CStr::from_ptr(text) }.to_bytes()).into_owned())
 }
 
-/// For an error's text, where a second error would hide the first: converts what it can, and puts `?` for the rest.
+/// For an error's text, where a second error would hide the first: converts what it can, and puts
+/// `?` for the rest.
 pub fn convert_lossily(bytes: &[u8], to_server: bool) -> Vec<u8> {
-    let (from, to) = if to_server { (UTF8, database_encoding()) } else { (database_encoding(), UTF8) };
+    let (from, to) = if to_server {
+        (UTF8, database_encoding())
+    } else {
+        (database_encoding(), UTF8)
+    };
     if passes_unchanged(bytes) {
         return bytes.to_vec();
     }
-    // SAFETY: the lookup runs only in a transaction. The buffer has the room that is passed, and the conversion is
-    // told to stop at a bad character, not to raise an error.
+    // SAFETY: the lookup runs only in a transaction. The buffer has the room that is passed, and
+    // the conversion is told to stop at a bad character, not to raise an error.
     unsafe {
         let function = match transaction::is_active() {
             true => pg_sys::FindDefaultConversionProc(from, to),
@@ -77,7 +103,11 @@ pub fn convert_lossily(bytes: &[u8], to_server: bool) -> Vec<u8> {
         let (mut converted, mut rest) = (Vec::new(), &bytes[..bytes.len().min(1 << 20)]);
         let mut buffer = vec![0; rest.len() * 4 + 1];
         while let Some(&first) = rest.first() {
-            let (source, length, room) = (rest.as_ptr().cast_mut(), rest.len() as c_int, buffer.len() as c_int);
+            let (source, length, room) = (
+                rest.as_ptr().cast_mut(),
+                rest.len() as c_int,
+                buffer.len() as c_int,
+            );
             let used = match function {
                 pg_sys::InvalidOid => 0,
                 _ => pg_sys::pg_do_encoding_conversion_buf(
@@ -102,13 +132,16 @@ pub fn convert_lossily(bytes: &[u8], to_server: bool) -> Vec<u8> {
     }
 }
 
-/// Makes the client's encoding the database's until it is dropped. Receive and send functions convert between the two.
+/// Makes the client's encoding the database's until it is dropped. Receive and send functions
+/// convert between the two.
 pub struct Unconverted(Option<c_int>);
 
 impl Unconverted {
     pub fn begin() -> Self {
         let (client, database) = (plain::pg_get_client_encoding(), database_encoding());
-        Unconverted((client != database && plain::SetClientEncoding(database) == 0).then_some(client))
+        Unconverted(
+            (client != database && plain::SetClientEncoding(database) == 0).then_some(client),
+        )
     }
 }
 

@@ -18,23 +18,38 @@ pub fn current_level() -> SubTransactionId {
 }
 
 pub fn require(action: &'static str) -> Result<()> {
-    if is_active() { Ok(()) } else { Err(Error::NoTransaction { action }) }
+    if is_active() {
+        Ok(())
+    } else {
+        Err(Error::NoTransaction { action })
+    }
 }
 
 pub fn require_writable(action: &'static str) -> Result<()> {
     require(action)?;
-    if plain::XactReadOnly() || plain::IsInParallelMode() { Err(Error::ReadOnly { action }) } else { Ok(()) }
+    if plain::XactReadOnly() || plain::IsInParallelMode() {
+        Err(Error::ReadOnly { action })
+    } else {
+        Ok(())
+    }
 }
 
 pub fn require_idle_worker(action: &'static str) -> Result<()> {
     // SAFETY: reads globals.
     let idle = unsafe {
-        !pg_sys::IsTransactionOrTransactionBlock() && !pg_sys::MyBgworkerEntry.is_null() && !pg_sys::MyBEEntry.is_null()
+        !pg_sys::IsTransactionOrTransactionBlock()
+            && !pg_sys::MyBgworkerEntry.is_null()
+            && !pg_sys::MyBEEntry.is_null()
     };
-    if idle { Ok(()) } else { Err(Error::InTransaction { action }) }
+    if idle {
+        Ok(())
+    } else {
+        Err(Error::InTransaction { action })
+    }
 }
 
-/// Runs `work` with a snapshot of the present, which is what most of the server expects to find active.
+/// Runs `work` with a snapshot of the present, which is what most of the server expects to find
+/// active.
 pub fn with_snapshot<T>(work: impl FnOnce() -> T) -> T {
     assert!(is_active(), "a snapshot needs a transaction");
     // SAFETY: there is a transaction. If `work` raises an error, the rollback pops the snapshot.
@@ -46,11 +61,13 @@ pub fn with_snapshot<T>(work: impl FnOnce() -> T) -> T {
     }
 }
 
-/// Runs `work` in a transaction of its own, from a background worker that is connected to a database.
+/// Runs `work` in a transaction of its own, from a background worker that is connected to a
+/// database.
 ///
-/// The transaction commits if `work` returns `Ok`. If it returns `Err`, or anything in it or in the commit raises an
-/// error, it rolls back and the error is returned; the worker can go on. With an [`OriginSession`](crate::OriginSession),
-/// the origin's position commits with the rows, and a rollback never moves it.
+/// The transaction commits if `work` returns `Ok`. If it returns `Err`, or anything in it or in the
+/// commit raises an error, it rolls back and the error is returned; the worker can go on. With an
+/// [`OriginSession`](crate::OriginSession), the origin's position commits with the rows, and a
+/// rollback never moves it.
 ///
 /// ```no_run
 /// # use pg_inflow::*;
@@ -77,8 +94,8 @@ pub fn prepared_transaction<T>(gid: &str, work: impl FnOnce() -> Result<T>) -> R
 /// A transaction with no snapshot of its own, for work that lasts and takes snapshots as it goes.
 pub fn run<T>(work: impl FnOnce() -> Result<T>, prepare_as: Option<CString>) -> Result<T> {
     require_idle_worker("starting a transaction")?;
-    // SAFETY: no transaction is open, so the calls follow the order that the server demands, and the current context
-    // is none that a transaction's end frees.
+    // SAFETY: no transaction is open, so the calls follow the order that the server demands, and
+    // the current context is none that a transaction's end frees.
     unsafe {
         let _restore = Switched::to(pg_sys::CurrentMemoryContext);
         let outcome = catch(|| {
@@ -120,8 +137,9 @@ pub fn finish_prepared(gid: &str, commit: bool) -> Result<()> {
     run(finish, None)
 }
 
-/// Runs `work` under a savepoint. If it returns `Err` or raises an error, all that it did is rolled back, the error
-/// is returned, and the transaction goes on. A writer that was opened before stays usable.
+/// Runs `work` under a savepoint. If it returns `Err` or raises an error, all that it did is rolled
+/// back, the error is returned, and the transaction goes on. A writer that was opened before stays
+/// usable.
 ///
 /// A cancel (57014) is returned like any other error; pass on what you do not handle.
 ///
@@ -146,10 +164,13 @@ pub fn dry_run<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 
 fn under_savepoint<T>(work: impl FnOnce() -> Result<T>, keep: bool) -> Result<T> {
     require("a subtransaction")?;
-    // SAFETY: the subtransaction is ended on every path, and then the caller's context and resource owner, which
-    // belong to an outer level, are put back.
+    // SAFETY: the subtransaction is ended on every path, and then the caller's context and resource
+    // owner, which belong to an outer level, are put back.
     unsafe {
-        let (owner, depth) = (pg_sys::CurrentResourceOwner, pg_sys::GetCurrentTransactionNestLevel());
+        let (owner, depth) = (
+            pg_sys::CurrentResourceOwner,
+            pg_sys::GetCurrentTransactionNestLevel(),
+        );
         let context = pg_sys::CurrentMemoryContext;
         pg_sys::BeginInternalSubTransaction(std::ptr::null());
         pg_sys::CurrentMemoryContext = context;
@@ -181,5 +202,9 @@ pub fn abandon() {
 
 /// Runs `work` in the open transaction, or else in one of its own.
 pub fn ensure<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    if is_active() { work() } else { transaction(work) }
+    if is_active() {
+        work()
+    } else {
+        transaction(work)
+    }
 }

@@ -15,19 +15,26 @@ pub fn current() -> Oid {
 pub fn name(role: Oid) -> String {
     assert!(transaction::is_active());
     // SAFETY: there is a transaction, and the result is null or a string.
-    unsafe { text::from_server_c(pg_sys::GetUserNameFromId(role, true)) }.unwrap_or_else(|| role.to_u32().to_string())
+    unsafe { text::from_server_c(pg_sys::GetUserNameFromId(role, true)) }
+        .unwrap_or_else(|| role.to_u32().to_string())
 }
 
-/// Puts the previous role back when it is dropped, so that an error that is caught cannot keep the other's rights.
+/// Puts the previous role back when it is dropped, so that an error that is caught cannot keep the
+/// other's rights.
 pub struct Impersonation {
     previous: (Oid, c_int),
     _settings: Option<LocalSettings>,
 }
 
 impl Impersonation {
-    /// Becomes `role`, with no check. Its code cannot change the role, or leave settings or deferred work behind.
+    /// Becomes `role`, with no check. Its code cannot change the role, or leave settings or
+    /// deferred work behind.
     pub fn restricted(role: Oid) -> Self {
-        Self::begin(role, pg_sys::SECURITY_RESTRICTED_OPERATION | pg_sys::SECURITY_LOCAL_USERID_CHANGE, true)
+        Self::begin(
+            role,
+            pg_sys::SECURITY_RESTRICTED_OPERATION | pg_sys::SECURITY_LOCAL_USERID_CHANGE,
+            true,
+        )
     }
 
     /// Becomes `role`, with no check, as a SECURITY DEFINER function does.
@@ -36,18 +43,29 @@ impl Impersonation {
         Self::begin(role, pg_sys::SECURITY_LOCAL_USERID_CHANGE, false)
     }
 
-    /// Becomes a table's owner, as PostgreSQL 16's subscriber does: restricted, unless the owner could become us anyway.
+    /// Becomes a table's owner, as PostgreSQL 16's subscriber does: restricted, unless the owner
+    /// could become us anyway.
     pub fn table_owner(owner: Oid) -> Result<Option<Self>> {
         let user = current();
         if owner == user {
             return Ok(None);
         }
         if !compat::can_set_role(user, owner) {
-            let message = format!("role \"{}\" cannot SET ROLE to \"{}\"", name(user), name(owner));
+            let message = format!(
+                "role \"{}\" cannot SET ROLE to \"{}\"",
+                name(user),
+                name(owner)
+            );
             let hint = "Make the first a member of the second, which owns the table.";
-            return Err(Report::new(ERRCODE_INSUFFICIENT_PRIVILEGE, message).hint(hint).into());
+            return Err(Report::new(ERRCODE_INSUFFICIENT_PRIVILEGE, message)
+                .hint(hint)
+                .into());
         }
-        Ok(Some(if compat::can_set_role(owner, user) { Self::begin(owner, 0, false) } else { Self::restricted(owner) }))
+        Ok(Some(if compat::can_set_role(owner, user) {
+            Self::begin(owner, 0, false)
+        } else {
+            Self::restricted(owner)
+        }))
     }
 
     fn begin(role: Oid, restrictions: u32, own_settings: bool) -> Self {
@@ -57,7 +75,10 @@ impl Impersonation {
             pg_sys::GetUserIdAndSecContext(&mut previous.0, &mut previous.1);
             pg_sys::SetUserIdAndSecContext(role, previous.1 | restrictions as c_int);
         }
-        Impersonation { previous, _settings: own_settings.then(LocalSettings::begin) }
+        Impersonation {
+            previous,
+            _settings: own_settings.then(LocalSettings::begin),
+        }
     }
 }
 
@@ -67,8 +88,8 @@ impl Drop for Impersonation {
     }
 }
 
-/// Under these, a value is read from text as it was written, by this server or by a provider. Under others, `{NULL}` may
-/// be an array of a word, and a time's zone another of the same abbreviation.
+/// Under these, a value is read from text as it was written, by this server or by a provider. Under
+/// others, `{NULL}` may be an array of a word, and a time's zone another of the same abbreviation.
 #[cfg(feature = "extension")]
 pub const EXACT_TEXT: [(&CStr, &CStr); 5] = [
     (c"DateStyle", c"ISO"),
@@ -90,15 +111,32 @@ impl LocalSettings {
     #[cfg(feature = "extension")]
     pub fn exact_text() -> Self {
         let settings = Self::begin();
-        EXACT_TEXT.iter().for_each(|(name, value)| settings.set(name, value));
+        EXACT_TEXT
+            .iter()
+            .for_each(|(name, value)| settings.set(name, value));
         settings
     }
 
     #[cfg_attr(not(feature = "extension"), allow(dead_code))]
     pub fn set(&self, name: &CStr, value: &CStr) {
-        let (context, source, action) = (GucContext::PGC_SUSET, GucSource::PGC_S_SESSION, GucAction::GUC_ACTION_SAVE);
+        let (context, source, action) = (
+            GucContext::PGC_SUSET,
+            GucSource::PGC_S_SESSION,
+            GucAction::GUC_ACTION_SAVE,
+        );
         // SAFETY: the server copies both strings.
-        unsafe { pg_sys::set_config_option(name.as_ptr(), value.as_ptr(), context, source, action, true, 0, false) };
+        unsafe {
+            pg_sys::set_config_option(
+                name.as_ptr(),
+                value.as_ptr(),
+                context,
+                source,
+                action,
+                true,
+                0,
+                false,
+            )
+        };
     }
 }
 
@@ -106,7 +144,8 @@ impl Drop for LocalSettings {
     fn drop(&mut self) {
         // After an error, the rollback undoes them.
         if !std::thread::panicking() {
-            // SAFETY: the level is one that NewGUCNestLevel returned, and scopes end in reverse order.
+            // SAFETY: the level is one that NewGUCNestLevel returned, and scopes end in reverse
+            // order.
             unsafe { pg_sys::AtEOXact_GUC(false, self.0) }
         }
     }

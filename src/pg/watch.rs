@@ -13,7 +13,8 @@ thread_local! {
     static WATCHES: RefCell<FxHashMap<Oid, Vec<Weak<Cell<bool>>>>> = RefCell::default();
 }
 
-/// Quiet until one of its tables changes, or any role, function, constraint or schema. Add a table before reading it.
+/// Quiet until one of its tables changes, or any role, function, constraint or schema. Add a table
+/// before reading it.
 pub struct Watch(Rc<Cell<bool>>);
 
 impl Watch {
@@ -23,7 +24,11 @@ impl Watch {
             unsafe {
                 pg_sys::CacheRegisterRelcacheCallback(Some(on_table_change), Datum::null());
                 for catalog in [AUTHMEMROLEMEM, AUTHOID, CONSTROID, NAMESPACEOID, PROCOID] {
-                    pg_sys::CacheRegisterSyscacheCallback(catalog as c_int, Some(on_other_change), Datum::null());
+                    pg_sys::CacheRegisterSyscacheCallback(
+                        catalog as c_int,
+                        Some(on_other_change),
+                        Datum::null(),
+                    );
                 }
             }
         }
@@ -62,6 +67,9 @@ fn alarm(table: Option<Oid>) {
             Some(table) => watches.remove(&table).unwrap_or_default(),
             None => watches.drain().flat_map(|(_, watches)| watches).collect(),
         };
-        affected.iter().filter_map(Weak::upgrade).for_each(|quiet| quiet.set(false));
+        affected
+            .iter()
+            .filter_map(Weak::upgrade)
+            .for_each(|quiet| quiet.set(false));
     });
 }

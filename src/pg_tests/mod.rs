@@ -1,9 +1,14 @@
 //! Tests of the Rust API that run inside a server, each in a transaction that is rolled back.
 //!
-//! What needs a commit, a crash or a second session is in `tests/test_rust_api.py`, which calls the functions of
-//! [`probes`].
+//! What needs a commit, a crash or a second session is in `tests/test_rust_api.py`, which calls the
+//! functions of [`probes`].
 
-#![allow(unsafe_code, missing_docs, clippy::undocumented_unsafe_blocks, reason = "what pgrx's macros make")]
+#![allow(
+    unsafe_code,
+    missing_docs,
+    clippy::undocumented_unsafe_blocks,
+    reason = "what pgrx's macros make"
+)]
 
 mod origins;
 mod probes;
@@ -20,7 +25,9 @@ fn run(sql: &str) {
 
 /// The query's rows, each as `(1,a)`, sorted and joined by spaces.
 fn show(query: &str) -> String {
-    let sql = format!("SELECT coalesce(string_agg(q::text, ' ' ORDER BY q::text), '') FROM ({query}) AS q");
+    let sql = format!(
+        "SELECT coalesce(string_agg(q::text, ' ' ORDER BY q::text), '') FROM ({query}) AS q"
+    );
     Spi::get_one(&sql).unwrap().unwrap()
 }
 
@@ -41,5 +48,8 @@ fn user(writer: &RelationWriter, id: i32, name: &str) -> Row {
 
 /// The SQLSTATE with which `work` fails, whether it returns or raises the error.
 fn failure<T>(work: impl FnOnce() -> Result<T>) -> String {
-    subtransaction(|| work().map(drop)).expect_err("it succeeded").sqlstate().to_string()
+    subtransaction(|| work().map(drop))
+        .expect_err("it succeeded")
+        .sqlstate()
+        .to_string()
 }

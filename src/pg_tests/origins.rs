@@ -9,16 +9,31 @@ mod tests {
     fn origin_names_are_checked_as_the_server_does() {
         assert_eq!(failure(|| ReplicationOrigin::create("pg_mine")), "42939");
         for name in ["any", "NONE"] {
-            assert_eq!(ReplicationOrigin::create(name).is_err(), crate::pg::compat::MAJOR >= 16);
+            assert_eq!(
+                ReplicationOrigin::create(name).is_err(),
+                crate::pg::compat::MAJOR >= 16
+            );
         }
         for name in [String::new(), "a\0b".into(), "x".repeat(513)] {
-            assert!(matches!(ReplicationOrigin::create(&name), Err(Error::InvalidOriginName)));
+            assert!(matches!(
+                ReplicationOrigin::create(&name),
+                Err(Error::InvalidOriginName)
+            ));
         }
         let origin = ReplicationOrigin::find_or_create("it's é").unwrap();
-        assert_eq!(ReplicationOrigin::find_by_id(origin.id()).unwrap().as_ref(), Some(&origin));
-        assert!(matches!(ReplicationOrigin::create("it's é"), Err(Error::DuplicateOrigin { .. })));
+        assert_eq!(
+            ReplicationOrigin::find_by_id(origin.id()).unwrap().as_ref(),
+            Some(&origin)
+        );
+        assert!(matches!(
+            ReplicationOrigin::create("it's é"),
+            Err(Error::DuplicateOrigin { .. })
+        ));
         origin.clone().drop().unwrap();
-        assert!(matches!(origin.advance(1.into()), Err(Error::UndefinedOrigin { .. })));
+        assert!(matches!(
+            origin.advance(1.into()),
+            Err(Error::UndefinedOrigin { .. })
+        ));
     }
 
     #[pg_test]
@@ -34,6 +49,9 @@ mod tests {
 
     #[pg_test]
     fn a_transaction_of_our_own_needs_an_idle_worker() {
-        assert!(matches!(transaction(|| Ok(())), Err(Error::InTransaction { .. })));
+        assert!(matches!(
+            transaction(|| Ok(())),
+            Err(Error::InTransaction { .. })
+        ));
     }
 }

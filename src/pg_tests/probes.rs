@@ -1,6 +1,9 @@
 //! SQL functions over the Rust API, for tests that need more than one transaction.
 
-#![allow(clippy::result_large_err, reason = "pgrx keeps a SQLSTATE only for its own report")]
+#![allow(
+    clippy::result_large_err,
+    reason = "pgrx keeps a SQLSTATE only for its own report"
+)]
 
 #[pgrx::pg_schema]
 mod tests {
@@ -30,8 +33,15 @@ mod tests {
         let mut writer = RelationWriter::open_by_name("public", "users")?;
         let first = user(&writer, 1, "é");
         writer.insert(&first)?;
-        writer.insert(writer.new_replicated_row().set_str("id", "2")?.set("name", Cell::Text(bytes))?)?;
-        Ok(writer.find(&first)?.is_some_and(|found| found.get::<&str>("name").ok() == Some("é")))
+        writer.insert(
+            writer
+                .new_replicated_row()
+                .set_str("id", "2")?
+                .set("name", Cell::Text(bytes))?,
+        )?;
+        Ok(writer
+            .find(&first)?
+            .is_some_and(|found| found.get::<&str>("name").ok() == Some("é")))
     }
 
     #[pg_extern]
@@ -55,7 +65,9 @@ mod tests {
     #[pg_extern]
     fn find_user(id: i32) -> Result<Option<JsonB>, ErrorReport> {
         let mut writer = RelationWriter::open_by_name("public", "users")?;
-        let Some(found) = writer.find(&user(&writer, id, ""))? else { return Ok(None) };
+        let Some(found) = writer.find(&user(&writer, id, ""))? else {
+            return Ok(None);
+        };
         Ok(Some(JsonB(serde_json::json!({
             "name": found.get::<&str>("name")?,
             "xmin": found.xmin().into_inner(),
@@ -75,8 +87,12 @@ mod tests {
                 origin.advance(1.into()),
                 origin.drop(),
             ];
-            OUTSIDE
-                .set(outcomes.into_iter().filter_map(|outcome| Some(outcome.err()?.sqlstate().to_string())).collect());
+            OUTSIDE.set(
+                outcomes
+                    .into_iter()
+                    .filter_map(|outcome| Some(outcome.err()?.sqlstate().to_string()))
+                    .collect(),
+            );
         });
         Ok(())
     }

@@ -14,28 +14,53 @@ mod tests {
         run("CREATE TABLE t (id int PRIMARY KEY, name text, size int GENERATED ALWAYS AS (length(name)) STORED);
              CREATE INDEX ON t (size); SET enable_seqscan = off");
         for shortcuts in [true, false] {
-            let mut writer = WriterOptions::default().shortcuts(shortcuts).open(open("t").descriptor().oid()).unwrap();
+            let mut writer = WriterOptions::default()
+                .shortcuts(shortcuts)
+                .open(open("t").descriptor().oid())
+                .unwrap();
             let id = i32::from(shortcuts);
             writer.insert(&user(&writer, id, "a")).unwrap();
-            assert!(writer.update(&user(&writer, id, ""), &user(&writer, id, "abc")).unwrap());
+            assert!(
+                writer
+                    .update(&user(&writer, id, ""), &user(&writer, id, "abc"))
+                    .unwrap()
+            );
         }
-        assert_eq!(show("SELECT * FROM t WHERE size = 3"), "(0,abc,3) (1,abc,3)");
+        assert_eq!(
+            show("SELECT * FROM t WHERE size = 3"),
+            "(0,abc,3) (1,abc,3)"
+        );
     }
 
     #[pg_test]
     fn batched_index_entries_are_written_by_a_flush_in_parts() {
-        run("CREATE TABLE t (id int PRIMARY KEY, name text); CREATE INDEX ON t (name); SET enable_seqscan = off");
+        run(
+            "CREATE TABLE t (id int PRIMARY KEY, name text); CREATE INDEX ON t (name); SET enable_seqscan = off",
+        );
         let indexed = || show("SELECT count(*) = 1000 FROM t WHERE name >= ''");
         let mut writer = open("t");
         writer.batch_index_entries();
-        (0..1000).for_each(|id| writer.queue_insert(&user(&writer, id, &(id % 7).to_string())).unwrap());
+        (0..1000).for_each(|id| {
+            writer
+                .queue_insert(&user(&writer, id, &(id % 7).to_string()))
+                .unwrap()
+        });
         assert!(writer.flush_some().unwrap());
-        assert_eq!((show("SELECT count(*) FROM t WHERE id >= 0"), indexed()), ("(1000)".into(), "(f)".into()));
+        assert_eq!(
+            (show("SELECT count(*) FROM t WHERE id >= 0"), indexed()),
+            ("(1000)".into(), "(f)".into())
+        );
         let row = user(&writer, 1, "one");
-        assert!(matches!(subtransaction(|| writer.update(&row, &row)), Err(Error::RowsQueued { .. })));
+        assert!(matches!(
+            subtransaction(|| writer.update(&row, &row)),
+            Err(Error::RowsQueued { .. })
+        ));
         assert!(writer.update(&row, &row).unwrap());
         while writer.flush_some().unwrap() {}
-        assert_eq!((indexed(), show("SELECT id FROM t WHERE name = 'one'")), ("(t)".into(), "(1)".into()));
+        assert_eq!(
+            (indexed(), show("SELECT id FROM t WHERE name = 'one'")),
+            ("(t)".into(), "(1)".into())
+        );
     }
 
     #[pg_test]
@@ -43,7 +68,10 @@ mod tests {
         let mut writer = users();
         (0..1000).for_each(|id| writer.insert(&user(&writer, id, "")).unwrap());
         assert!((0..1000).all(|id| writer.delete(&user(&writer, id, "")).unwrap()));
-        assert_eq!(show("SELECT pg_stat_get_xact_numscans('users_pkey'::regclass) < 20"), "(t)");
+        assert_eq!(
+            show("SELECT pg_stat_get_xact_numscans('users_pkey'::regclass) < 20"),
+            "(t)"
+        );
     }
 
     #[pg_test]
@@ -64,15 +92,30 @@ mod tests {
         assert_eq!(show("TABLE users"), "(1,first)");
         assert!(writer.delete(&first).unwrap());
         writer.insert(&second).unwrap();
-        assert_eq!(writer.find(&first).unwrap().unwrap().get::<&str>("name").unwrap(), "second");
+        assert_eq!(
+            writer
+                .find(&first)
+                .unwrap()
+                .unwrap()
+                .get::<&str>("name")
+                .unwrap(),
+            "second"
+        );
     }
 
     #[pg_test]
     fn rows_are_found_by_the_identity_index_else_the_primary_key() {
-        run("CREATE TABLE t (id int PRIMARY KEY, name text NOT NULL UNIQUE); INSERT INTO t VALUES (1, 'a'), (2, 'b')");
+        run(
+            "CREATE TABLE t (id int PRIMARY KEY, name text NOT NULL UNIQUE); INSERT INTO t VALUES (1, 'a'), (2, 'b')",
+        );
         let found = || {
             let mut writer = open("t");
-            writer.find(&user(&writer, 1, "b")).unwrap().unwrap().get::<i32>("id").unwrap()
+            writer
+                .find(&user(&writer, 1, "b"))
+                .unwrap()
+                .unwrap()
+                .get::<i32>("id")
+                .unwrap()
         };
         assert_eq!(found(), 1);
         run("ALTER TABLE t REPLICA IDENTITY USING INDEX t_name_key");
@@ -81,14 +124,18 @@ mod tests {
 
     #[pg_test]
     fn with_no_key_every_column_must_match() {
-        run("CREATE TABLE t (id int, name text); INSERT INTO t VALUES (1, 'a'), (1, 'a'), (1, 'b')");
+        run(
+            "CREATE TABLE t (id int, name text); INSERT INTO t VALUES (1, 'a'), (1, 'a'), (1, 'b')",
+        );
         let mut writer = open("t");
         assert!(!writer.delete(&user(&writer, 1, "c")).unwrap());
         assert!(writer.delete(&user(&writer, 1, "a")).unwrap());
         assert_eq!(show("TABLE t"), "(1,a) (1,b)");
         let mut partial = writer.new_row();
         partial.set("id", 1).unwrap();
-        assert!(matches!(writer.delete(&partial), Err(Error::MissingKey { column, .. }) if column == "name"));
+        assert!(
+            matches!(writer.delete(&partial), Err(Error::MissingKey { column, .. }) if column == "name")
+        );
     }
 
     #[pg_test]
@@ -96,10 +143,17 @@ mod tests {
         run("CREATE TABLE t AS SELECT i AS id, 'a' AS name FROM generate_series(1, 5000) AS i");
         let rename = |ids: std::ops::Range<i32>, from, to| {
             let mut writer = open("t");
-            ids.filter(|&id| writer.update(&user(&writer, id, from), &user(&writer, id, to)).unwrap()).count()
+            ids.filter(|&id| {
+                writer
+                    .update(&user(&writer, id, from), &user(&writer, id, to))
+                    .unwrap()
+            })
+            .count()
         };
         assert_eq!(rename(1..101, "a", "b"), 100);
-        run("UPDATE t SET name = name WHERE id % 2 = 0; DELETE FROM t WHERE id <= 10; INSERT INTO t VALUES (1, 'b')");
+        run(
+            "UPDATE t SET name = name WHERE id % 2 = 0; DELETE FROM t WHERE id <= 10; INSERT INTO t VALUES (1, 'b')",
+        );
         assert_eq!(rename(1..201, "b", "c"), 91);
         run("TRUNCATE t");
         assert_eq!(rename(1..201, "a", "d"), 0);
@@ -112,18 +166,35 @@ mod tests {
         assert!(!writer.update(&row, &row).unwrap() && !writer.delete(&row).unwrap());
         assert_eq!(writer.delete_if(&row, |_| true).unwrap(), Outcome::Missing);
         writer.insert(&row).unwrap();
-        assert_eq!(writer.delete_if(&row, |_| false).unwrap(), Outcome::Declined);
+        assert_eq!(
+            writer.delete_if(&row, |_| false).unwrap(),
+            Outcome::Declined
+        );
         assert_eq!(show("TABLE users"), "(1,a)");
     }
 
     #[pg_test]
     fn violations_raise_the_usual_errors_and_the_writer_goes_on() {
-        run("CREATE TABLE t (id int PRIMARY KEY CHECK (id > 0), name text NOT NULL); INSERT INTO t VALUES (1, 'a')");
+        run(
+            "CREATE TABLE t (id int PRIMARY KEY CHECK (id > 0), name text NOT NULL); INSERT INTO t VALUES (1, 'a')",
+        );
         let mut writer = open("t");
-        assert_eq!(failure(|| writer.insert(&user(&writer, 1, "again"))), "23505");
-        assert_eq!(failure(|| writer.queue_insert(&user(&writer, 1, "again"))), "23505");
-        assert_eq!(failure(|| writer.update(&user(&writer, 1, ""), &user(&writer, 0, "a"))), "23514");
-        assert_eq!(failure(|| writer.insert(user(&writer, 2, "").set_null("name")?)), "23502");
+        assert_eq!(
+            failure(|| writer.insert(&user(&writer, 1, "again"))),
+            "23505"
+        );
+        assert_eq!(
+            failure(|| writer.queue_insert(&user(&writer, 1, "again"))),
+            "23505"
+        );
+        assert_eq!(
+            failure(|| writer.update(&user(&writer, 1, ""), &user(&writer, 0, "a"))),
+            "23514"
+        );
+        assert_eq!(
+            failure(|| writer.insert(user(&writer, 2, "").set_null("name")?)),
+            "23502"
+        );
         subtransaction(|| writer.insert(&user(&writer, 2, "b"))).unwrap();
         writer.insert(&user(&writer, 3, "c")).unwrap();
         assert_eq!(show("TABLE t"), "(1,a) (2,b) (3,c)");
@@ -144,7 +215,10 @@ mod tests {
         run("SET LOCAL session_replication_role = replica");
         writer.update(&row, &row).unwrap();
         writer.delete(&row).unwrap();
-        assert_eq!(show("TABLE notes"), "(1,oINSERT) (2,oUPDATE) (3,rUPDATE) (4,rDELETE)");
+        assert_eq!(
+            show("TABLE notes"),
+            "(1,oINSERT) (2,oUPDATE) (3,rUPDATE) (4,rDELETE)"
+        );
     }
 
     #[pg_test]
@@ -178,7 +252,10 @@ mod tests {
                 writer.delete(&row).map(drop),
                 writer.find(&row).map(drop),
             ];
-            for (needed, outcome) in ["INSERT", "UPDATE", "DELETE", "SELECT"].into_iter().zip(tried) {
+            for (needed, outcome) in ["INSERT", "UPDATE", "DELETE", "SELECT"]
+                .into_iter()
+                .zip(tried)
+            {
                 assert_eq!(
                     outcome.err().map(|error| error.sqlstate().to_string()),
                     (needed != granted).then(|| "42501".into())
@@ -190,10 +267,15 @@ mod tests {
     #[pg_test]
     fn a_table_whose_policies_apply_is_refused() {
         drop(users());
-        run("CREATE ROLE clerk; GRANT ALL ON users TO clerk; ALTER TABLE users ENABLE ROW LEVEL SECURITY");
+        run(
+            "CREATE ROLE clerk; GRANT ALL ON users TO clerk; ALTER TABLE users ENABLE ROW LEVEL SECURITY",
+        );
         drop(open("users"));
         run("SET ROLE clerk");
-        assert_eq!(failure(|| RelationWriter::open_by_name("public", "users")), "0A000");
+        assert_eq!(
+            failure(|| RelationWriter::open_by_name("public", "users")),
+            "0A000"
+        );
     }
 
     #[pg_test]
@@ -207,7 +289,10 @@ mod tests {
         });
         let mut writer = escaped.unwrap();
         assert_eq!(rolled_back, "55000");
-        assert!(matches!(writer.insert(&user(&writer, 2, "b")), Err(Error::WriterExpired { .. })));
+        assert!(matches!(
+            writer.insert(&user(&writer, 2, "b")),
+            Err(Error::WriterExpired { .. })
+        ));
     }
 
     #[pg_test]
@@ -225,7 +310,10 @@ mod tests {
     fn rows_that_were_queued_outside_a_savepoint_are_not_lost_in_it() {
         let mut writer = users();
         writer.queue_insert(&user(&writer, 1, "a")).unwrap();
-        assert!(matches!(subtransaction(|| writer.flush()), Err(Error::RowsQueued { .. })));
+        assert!(matches!(
+            subtransaction(|| writer.flush()),
+            Err(Error::RowsQueued { .. })
+        ));
         drop(writer);
         assert_eq!(show("TABLE users"), "(1,a)");
     }
@@ -236,11 +324,20 @@ mod tests {
         let row = user(&writer, 1, "a");
         writer.insert(&row).unwrap();
         let released = failure(|| {
-            assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| writer.insert(&row))).is_err());
-            assert!(matches!(writer.delete(&row), Err(Error::WriterFailed { .. })));
+            assert!(
+                std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| writer.insert(&row)))
+                    .is_err()
+            );
+            assert!(matches!(
+                writer.delete(&row),
+                Err(Error::WriterFailed { .. })
+            ));
             Ok(())
         });
-        assert_eq!((released.as_str(), show("TABLE users").as_str()), ("25000", "(1,a)"));
+        assert_eq!(
+            (released.as_str(), show("TABLE users").as_str()),
+            ("25000", "(1,a)")
+        );
     }
 
     #[pg_test]
@@ -258,36 +355,70 @@ mod tests {
 
     #[pg_test]
     fn a_partitioned_table_routes_and_moves_rows() {
-        run("CREATE TABLE t (id int PRIMARY KEY, name text) PARTITION BY RANGE (id);
+        run(
+            "CREATE TABLE t (id int PRIMARY KEY, name text) PARTITION BY RANGE (id);
              CREATE TABLE low (gone int, name text, id int NOT NULL); ALTER TABLE low DROP gone;
              ALTER TABLE t ATTACH PARTITION low FOR VALUES FROM (0) TO (10);
-             CREATE TABLE high PARTITION OF t FOR VALUES FROM (10) TO (20)");
+             CREATE TABLE high PARTITION OF t FOR VALUES FROM (10) TO (20)",
+        );
         let mut writer = open("t");
         writer.insert(&user(&writer, 1, "moves")).unwrap();
         writer.queue_insert(&user(&writer, 2, "stays")).unwrap();
         let mut moved = writer.new_row();
-        assert!(writer.update(&user(&writer, 1, ""), moved.set("id", 11).unwrap()).unwrap());
-        assert_eq!(show("SELECT tableoid::regclass, * FROM t"), "(high,11,moves) (low,2,stays)");
-        assert_eq!(failure(|| writer.insert(&user(&writer, 20, "nowhere"))), "23514");
+        assert!(
+            writer
+                .update(&user(&writer, 1, ""), moved.set("id", 11).unwrap())
+                .unwrap()
+        );
+        assert_eq!(
+            show("SELECT tableoid::regclass, * FROM t"),
+            "(high,11,moves) (low,2,stays)"
+        );
+        assert_eq!(
+            failure(|| writer.insert(&user(&writer, 20, "nowhere"))),
+            "23514"
+        );
         let mut low = open("low");
-        assert_eq!(failure(|| low.insert(&user(&low, 15, "elsewhere"))), "23514");
+        assert_eq!(
+            failure(|| low.insert(&user(&low, 15, "elsewhere"))),
+            "23514"
+        );
     }
 
     #[pg_test]
     fn what_cannot_be_written_is_refused() {
-        run("CREATE VIEW v AS SELECT 1 AS id; CREATE SEQUENCE s; CREATE FOREIGN DATA WRAPPER w;
-             CREATE SERVER far FOREIGN DATA WRAPPER w; CREATE FOREIGN TABLE f (id int) SERVER far");
-        for (schema, name) in [("public", "v"), ("public", "s"), ("public", "f"), ("pg_catalog", "pg_class")] {
+        run(
+            "CREATE VIEW v AS SELECT 1 AS id; CREATE SEQUENCE s; CREATE FOREIGN DATA WRAPPER w;
+             CREATE SERVER far FOREIGN DATA WRAPPER w; CREATE FOREIGN TABLE f (id int) SERVER far",
+        );
+        for (schema, name) in [
+            ("public", "v"),
+            ("public", "s"),
+            ("public", "f"),
+            ("pg_catalog", "pg_class"),
+        ] {
             assert!(
-                matches!(RelationWriter::open_by_name(schema, name), Err(Error::UnsupportedRelation { .. })),
+                matches!(
+                    RelationWriter::open_by_name(schema, name),
+                    Err(Error::UnsupportedRelation { .. })
+                ),
                 "{name}"
             );
         }
-        assert_eq!(failure(|| RelationWriter::open_by_name("public", &"x".repeat(100))), "42P01");
-        assert_eq!(failure(|| RelationWriter::open(pg_sys::InvalidOid)), "42P01");
+        assert_eq!(
+            failure(|| RelationWriter::open_by_name("public", &"x".repeat(100))),
+            "42P01"
+        );
+        assert_eq!(
+            failure(|| RelationWriter::open(pg_sys::InvalidOid)),
+            "42P01"
+        );
         let mut writer = users();
         run("SET TRANSACTION READ ONLY");
-        assert_eq!(failure(|| RelationWriter::open_by_name("public", "users")), "25006");
+        assert_eq!(
+            failure(|| RelationWriter::open_by_name("public", "users")),
+            "25006"
+        );
         assert_eq!(failure(|| writer.insert(&user(&writer, 1, "a"))), "25006");
     }
 
@@ -297,11 +428,21 @@ mod tests {
              INSERT INTO t VALUES ('a', 1), ('b', 2)");
         let mut writer = open("t");
         let row = user(&writer, 2, "A");
-        let ids = |rows: &[crate::FoundRow]| rows.iter().map(|row| row.get::<i32>("id").unwrap()).collect::<Vec<_>>();
+        let ids = |rows: &[crate::FoundRow]| {
+            rows.iter()
+                .map(|row| row.get::<i32>("id").unwrap())
+                .collect::<Vec<_>>()
+        };
         let rivals = writer.find_conflicts(&row, None).unwrap();
         assert_eq!(ids(&rivals), [2, 1]);
-        assert_eq!(ids(&writer.find_conflicts(&row, Some(&rivals[0])).unwrap()), [1]);
-        assert!(writer.delete_found(&rivals[1]).unwrap() && writer.update_found(&rivals[0], &row).unwrap());
+        assert_eq!(
+            ids(&writer.find_conflicts(&row, Some(&rivals[0])).unwrap()),
+            [1]
+        );
+        assert!(
+            writer.delete_found(&rivals[1]).unwrap()
+                && writer.update_found(&rivals[0], &row).unwrap()
+        );
         assert!(!writer.delete_found(&rivals[0]).unwrap());
         assert_eq!(show("TABLE t"), "(A,2)");
     }
@@ -318,7 +459,9 @@ mod tests {
         let duplicates = || {
             let mut writer = open("users");
             assert!(writer.defer_indexes()?);
-            [1, 1].into_iter().try_for_each(|id| writer.queue_insert(&user(&writer, id, "a")))
+            [1, 1]
+                .into_iter()
+                .try_for_each(|id| writer.queue_insert(&user(&writer, id, "a")))
         };
         assert_eq!(failure(duplicates), "23505");
     }

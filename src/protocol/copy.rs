@@ -15,21 +15,39 @@ pub struct RowParser {
 
 impl RowParser {
     pub fn new(binary: bool, width: usize) -> Self {
-        RowParser { binary, width, unescaped: Vec::new() }
+        RowParser {
+            binary,
+            width,
+            unescaped: Vec::new(),
+        }
     }
 
     /// Hands each value to `each` with its position. Returns false for a message that holds no row.
-    pub fn parse(&mut self, message: &[u8], each: impl FnMut(usize, Cell)) -> Result<bool, Malformed> {
-        if self.binary { self.binary_row(message, each) } else { self.text_row(message, each).map(|()| true) }
+    pub fn parse(
+        &mut self,
+        message: &[u8],
+        each: impl FnMut(usize, Cell),
+    ) -> Result<bool, Malformed> {
+        if self.binary {
+            self.binary_row(message, each)
+        } else {
+            self.text_row(message, each).map(|()| true)
+        }
     }
 
-    fn binary_row(&self, message: &[u8], mut each: impl FnMut(usize, Cell)) -> Result<bool, Malformed> {
+    fn binary_row(
+        &self,
+        message: &[u8],
+        mut each: impl FnMut(usize, Cell),
+    ) -> Result<bool, Malformed> {
         let mut reader = Reader(message);
         // No row starts like the header: it would have more columns than a table can.
         if let Some(rest) = message.strip_prefix(SIGNATURE) {
             reader = Reader(rest);
             if reader.u32()? != 0 {
-                return Err(Malformed::Invalid("the copy's header has flags that we do not know"));
+                return Err(Malformed::Invalid(
+                    "the copy's header has flags that we do not know",
+                ));
             }
             reader.counted()?;
             if reader.0.is_empty() {
@@ -50,8 +68,13 @@ impl RowParser {
         reader.finish().map(|()| true)
     }
 
-    /// Splitting bytes is safe in every server encoding, since none uses ASCII bytes inside other characters.
-    fn text_row(&mut self, message: &[u8], mut each: impl FnMut(usize, Cell)) -> Result<(), Malformed> {
+    /// Splitting bytes is safe in every server encoding, since none uses ASCII bytes inside other
+    /// characters.
+    fn text_row(
+        &mut self,
+        message: &[u8],
+        mut each: impl FnMut(usize, Cell),
+    ) -> Result<(), Malformed> {
         let line = message.strip_suffix(b"\n").ok_or(Malformed::Truncated)?;
         if self.width == 0 && line.is_empty() {
             return Ok(());
@@ -60,7 +83,9 @@ impl RowParser {
         for position in 0..self.width {
             match fields.next().ok_or(WRONG_WIDTH)? {
                 b"\\N" => each(position, Cell::Null),
-                field if field.contains(&b'\\') => each(position, Cell::Text(self.unescape(field)?)),
+                field if field.contains(&b'\\') => {
+                    each(position, Cell::Text(self.unescape(field)?))
+                }
                 field => each(position, Cell::Text(field)),
             }
         }
@@ -81,7 +106,12 @@ impl RowParser {
                     b'f' => 0x0C,
                     b'r' => b'\r',
                     b'\\' => b'\\',
-                    tag => return Err(Malformed::UnknownTag { what: "escape", tag }),
+                    tag => {
+                        return Err(Malformed::UnknownTag {
+                            what: "escape",
+                            tag,
+                        });
+                    }
                 },
                 plain => plain,
             });

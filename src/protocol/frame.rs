@@ -18,12 +18,19 @@ impl<'a> Frame<'a> {
         match reader.u8()? {
             b'w' => {
                 reader.bytes(16)?;
-                Ok(Frame::Data { sent_at: reader.i64()?, message: reader.0 })
+                Ok(Frame::Data {
+                    sent_at: reader.i64()?,
+                    message: reader.0,
+                })
             }
             b'k' => {
-                let (position, _sent_at, wants_reply) = (reader.lsn()?, reader.i64()?, reader.u8()? != 0);
+                let (position, _sent_at, wants_reply) =
+                    (reader.lsn()?, reader.i64()?, reader.u8()? != 0);
                 reader.finish()?;
-                Ok(Frame::Keepalive { position, wants_reply })
+                Ok(Frame::Keepalive {
+                    position,
+                    wants_reply,
+                })
             }
             tag => Err(Malformed::UnknownTag { what: "frame", tag }),
         }
@@ -41,7 +48,12 @@ pub struct Status {
 impl Status {
     pub fn encode(self, now: Micros, wants_reply: bool) -> [u8; 34] {
         let mut frame = [b'r'; 34];
-        let fields = [self.received.into(), self.flushed.into(), self.applied.into(), now as u64];
+        let fields = [
+            self.received.into(),
+            self.flushed.into(),
+            self.applied.into(),
+            now as u64,
+        ];
         for (place, field) in frame[1..].chunks_exact_mut(8).zip(fields) {
             place.copy_from_slice(&field.to_be_bytes());
         }

@@ -1,5 +1,5 @@
-//! A run of pgoutput messages, each after its 32-bit big-endian length. This is how we keep messages for later, in
-//! memory and in tables, so it is part of the stored format.
+//! A run of pgoutput messages, each after its 32-bit big-endian length. This is how we keep
+//! messages for later, in memory and in tables, so it is part of the stored format.
 
 use super::Malformed;
 use super::reader::Reader;
@@ -11,5 +11,7 @@ pub fn append(tape: &mut Vec<u8>, message: &[u8]) {
 
 pub fn messages(tape: &[u8]) -> impl Iterator<Item = Result<&[u8], Malformed>> {
     let mut reader = Reader(tape);
-    std::iter::from_fn(move || (!reader.0.is_empty()).then(|| reader.counted().inspect_err(|_| reader.0 = &[])))
+    std::iter::from_fn(move || {
+        (!reader.0.is_empty()).then(|| reader.counted().inspect_err(|_| reader.0 = &[]))
+    })
 }

@@ -39,7 +39,10 @@ pub enum Message<'a> {
 pub enum Change<'a> {
     Relation(Relation<'a>),
     Row(RelationId, RowChange<'a>),
-    Truncate { relations: RelationIds<'a>, restart_identity: bool },
+    Truncate {
+        relations: RelationIds<'a>,
+        restart_identity: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +50,8 @@ pub enum RowChange<'a> {
     Insert {
         new: Tuple<'a>,
     },
-    /// `old` is there if the key changed or is stored out of line, and always with `REPLICA IDENTITY FULL`.
+    /// `old` is there if the key changed or is stored out of line, and always with `REPLICA
+    /// IDENTITY FULL`.
     Update {
         old: Option<Tuple<'a>>,
         new: Tuple<'a>,
@@ -57,7 +61,8 @@ pub enum RowChange<'a> {
     },
 }
 
-/// The position and time of a transaction's commit or prepare record. The position names the transaction.
+/// The position and time of a transaction's commit or prepare record. The position names the
+/// transaction.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SourceXact {
     pub lsn: Lsn,
@@ -100,21 +105,51 @@ impl<'a> Message<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Malformed> {
         let reader = &mut Reader(bytes);
         let message = match reader.u8()? {
-            b'B' => Message::Begin((SourceXact { lsn: reader.lsn()?, time: reader.i64()? }, reader.u32()?).0),
+            b'B' => Message::Begin(
+                (
+                    SourceXact {
+                        lsn: reader.lsn()?,
+                        time: reader.i64()?,
+                    },
+                    reader.u32()?,
+                )
+                    .0,
+            ),
             b'b' => Message::BeginPrepare(two_phase_end(reader)?.1.source),
             b'C' => Message::Commit(end(flagless(reader)?)?),
             b'c' => Message::StreamCommit(reader.u32()?, end(flagless(reader)?)?),
-            b'P' => two_phase_end(flagless(reader)?).map(|(xid, end)| Message::Prepare(xid, end))?,
-            b'p' => two_phase_end(flagless(reader)?).map(|(xid, end)| Message::StreamPrepare(xid, end))?,
-            b'K' => two_phase_end(flagless(reader)?).map(|(xid, end)| Message::CommitPrepared(xid, end))?,
+            b'P' => {
+                two_phase_end(flagless(reader)?).map(|(xid, end)| Message::Prepare(xid, end))?
+            }
+            b'p' => two_phase_end(flagless(reader)?)
+                .map(|(xid, end)| Message::StreamPrepare(xid, end))?,
+            b'K' => two_phase_end(flagless(reader)?)
+                .map(|(xid, end)| Message::CommitPrepared(xid, end))?,
             b'r' => {
                 let (lsn, next) = (flagless(reader)?.lsn()?, reader.lsn()?);
-                let (_prepared_at, time, xid, _gid) = (reader.i64()?, reader.i64()?, reader.u32()?, reader.string()?);
-                Message::RollbackPrepared(xid, End { source: SourceXact { lsn, time }, next })
+                let (_prepared_at, time, xid, _gid) = (
+                    reader.i64()?,
+                    reader.i64()?,
+                    reader.u32()?,
+                    reader.string()?,
+                );
+                Message::RollbackPrepared(
+                    xid,
+                    End {
+                        source: SourceXact { lsn, time },
+                        next,
+                    },
+                )
             }
-            b'S' => Message::StreamStart { xid: reader.u32()?, first: reader.u8()? == 1 },
+            b'S' => Message::StreamStart {
+                xid: reader.u32()?,
+                first: reader.u8()? == 1,
+            },
             b'E' => Message::StreamStop,
-            b'A' => Message::StreamAbort { xid: reader.u32()?, subxid: reader.u32()? },
+            b'A' => Message::StreamAbort {
+                xid: reader.u32()?,
+                subxid: reader.u32()?,
+            },
             b'O' | b'Y' | b'M' => return Ok(Message::Remark),
             tag => Message::Change(change(tag, reader)?),
         };
@@ -123,8 +158,9 @@ impl<'a> Message<'a> {
     }
 }
 
-/// Inside a stream block, a change carries its subtransaction's id after its tag. This takes the id out, leaving in
-/// `plain` the message as it would be sent outside a block. Other messages give `None`.
+/// Inside a stream block, a change carries its subtransaction's id after its tag. This takes the id
+/// out, leaving in `plain` the message as it would be sent outside a block. Other messages give
+/// `None`.
 pub fn unstream(bytes: &[u8], plain: &mut Vec<u8>) -> Result<Option<Xid>, Malformed> {
     let mut reader = Reader(bytes);
     let tag = reader.u8()?;
@@ -141,7 +177,13 @@ pub fn unstream(bytes: &[u8], plain: &mut Vec<u8>) -> Result<Option<Xid>, Malfor
 impl SourceXact {
     /// The `Begin` message of this transaction.
     pub fn encode(self) -> Vec<u8> {
-        [b"B", &u64::from(self.lsn).to_be_bytes()[..], &self.time.to_be_bytes(), &[0; 4]].concat()
+        [
+            b"B",
+            &u64::from(self.lsn).to_be_bytes()[..],
+            &self.time.to_be_bytes(),
+            &[0; 4],
+        ]
+        .concat()
     }
 }
 
@@ -155,9 +197,14 @@ fn flagless<'r, 'a>(reader: &'r mut Reader<'a>) -> Result<&'r mut Reader<'a>, Ma
 fn end(reader: &mut Reader) -> Result<End, Malformed> {
     let (lsn, next, time) = (reader.lsn()?, reader.lsn()?, reader.i64()?);
     if next <= lsn {
-        return Err(Malformed::Invalid("a transaction's last record ends before it starts"));
+        return Err(Malformed::Invalid(
+            "a transaction's last record ends before it starts",
+        ));
     }
-    Ok(End { source: SourceXact { lsn, time }, next })
+    Ok(End {
+        source: SourceXact { lsn, time },
+        next,
+    })
 }
 
 fn two_phase_end(reader: &mut Reader) -> Result<(Xid, End), Malformed> {
@@ -168,25 +215,67 @@ fn two_phase_end(reader: &mut Reader) -> Result<(Xid, End), Malformed> {
 fn change<'a>(tag: u8, reader: &mut Reader<'a>) -> Result<Change<'a>, Malformed> {
     Ok(match tag {
         b'R' => {
-            let (id, schema, name, _identity) = (reader.u32()?, reader.string()?, reader.string()?, reader.u8()?);
+            let (id, schema, name, _identity) = (
+                reader.u32()?,
+                reader.string()?,
+                reader.string()?,
+                reader.u8()?,
+            );
             let count = reader.u16()?;
             let columns = checked(reader, count, column)?;
-            let schema = if schema.is_empty() { b"pg_catalog" } else { schema };
-            Change::Relation(Relation { id, schema, name, columns })
+            let schema = if schema.is_empty() {
+                b"pg_catalog"
+            } else {
+                schema
+            };
+            Change::Relation(Relation {
+                id,
+                schema,
+                name,
+                columns,
+            })
         }
-        b'I' => Change::Row(reader.u32()?, RowChange::Insert { new: tuple(reader, b"N")? }),
+        b'I' => Change::Row(
+            reader.u32()?,
+            RowChange::Insert {
+                new: tuple(reader, b"N")?,
+            },
+        ),
         b'U' => {
             let id = reader.u32()?;
-            let old = if reader.0.first() == Some(&b'N') { None } else { Some(tuple(reader, b"KO")?) };
-            Change::Row(id, RowChange::Update { old, new: tuple(reader, b"N")? })
+            let old = if reader.0.first() == Some(&b'N') {
+                None
+            } else {
+                Some(tuple(reader, b"KO")?)
+            };
+            Change::Row(
+                id,
+                RowChange::Update {
+                    old,
+                    new: tuple(reader, b"N")?,
+                },
+            )
         }
-        b'D' => Change::Row(reader.u32()?, RowChange::Delete { old: tuple(reader, b"KO")? }),
+        b'D' => Change::Row(
+            reader.u32()?,
+            RowChange::Delete {
+                old: tuple(reader, b"KO")?,
+            },
+        ),
         b'T' => {
             let (count, options) = (reader.u32()?, reader.u8()?);
             let ids = reader.bytes((count as usize).saturating_mul(4))?;
-            Change::Truncate { relations: RelationIds(Reader(ids)), restart_identity: options & 2 != 0 }
+            Change::Truncate {
+                relations: RelationIds(Reader(ids)),
+                restart_identity: options & 2 != 0,
+            }
         }
-        tag => return Err(Malformed::UnknownTag { what: "message", tag }),
+        tag => {
+            return Err(Malformed::UnknownTag {
+                what: "message",
+                tag,
+            });
+        }
     })
 }
 
@@ -205,7 +294,12 @@ fn checked<'a, T>(
 
 fn column<'a>(reader: &mut Reader<'a>) -> Result<Column<'a>, Malformed> {
     let (flags, name) = (reader.u8()?, reader.string()?);
-    Ok(Column { name, in_key: flags & 1 != 0, type_oid: reader.u32()?, typmod: reader.u32()? as i32 })
+    Ok(Column {
+        name,
+        in_key: flags & 1 != 0,
+        type_oid: reader.u32()?,
+        typmod: reader.u32()? as i32,
+    })
 }
 
 fn tuple<'a>(reader: &mut Reader<'a>, tags: &[u8]) -> Result<Tuple<'a>, Malformed> {
@@ -214,7 +308,10 @@ fn tuple<'a>(reader: &mut Reader<'a>, tags: &[u8]) -> Result<Tuple<'a>, Malforme
         return Err(Malformed::UnknownTag { what: "tuple", tag });
     }
     let count = reader.u16()?;
-    Ok(Tuple { count, cells: checked(reader, count, cell)? })
+    Ok(Tuple {
+        count,
+        cells: checked(reader, count, cell)?,
+    })
 }
 
 #[inline(always)]
@@ -224,7 +321,10 @@ fn cell<'a>(reader: &mut Reader<'a>) -> Result<Cell<'a>, Malformed> {
         b'u' => Ok(Cell::Unsent),
         b't' => reader.counted().map(Cell::Text),
         b'b' => reader.counted().map(Cell::Binary),
-        tag => Err(Malformed::UnknownTag { what: "kind of value", tag }),
+        tag => Err(Malformed::UnknownTag {
+            what: "kind of value",
+            tag,
+        }),
     }
 }
 

@@ -45,11 +45,19 @@ impl<'a> Reader<'a> {
 
     /// Bytes up to a zero, which is consumed.
     pub fn string(&mut self) -> Result<&'a [u8], Malformed> {
-        let length = self.0.iter().position(|&byte| byte == 0).ok_or(Malformed::Truncated)?;
+        let length = self
+            .0
+            .iter()
+            .position(|&byte| byte == 0)
+            .ok_or(Malformed::Truncated)?;
         Ok(&self.bytes(length + 1)?[..length])
     }
 
     pub fn finish(self) -> Result<(), Malformed> {
-        if self.0.is_empty() { Ok(()) } else { Err(Malformed::TrailingBytes) }
+        if self.0.is_empty() {
+            Ok(())
+        } else {
+            Err(Malformed::TrailingBytes)
+        }
     }
 }

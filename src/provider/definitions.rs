@@ -1,4 +1,5 @@
-//! What it takes to make a provider's table here: its types, keys and partitions, as data and never as SQL.
+//! What it takes to make a provider's table here: its types, keys and partitions, as data and never
+//! as SQL.
 
 use serde::Deserialize;
 
@@ -45,7 +46,10 @@ pub struct TableDefinition {
 
 impl Provider {
     /// These types, and those that they are made of.
-    pub fn type_definitions(&mut self, types: impl IntoIterator<Item = u32>) -> Result<Vec<TypeDefinition>> {
+    pub fn type_definitions(
+        &mut self,
+        types: impl IntoIterator<Item = u32>,
+    ) -> Result<Vec<TypeDefinition>> {
         let types = quote::list(types, |oid| oid.to_string());
         self.query(&format!(
             "WITH RECURSIVE needed (oid) AS (
@@ -64,7 +68,8 @@ impl Provider {
         ))
     }
 
-    /// The table with the partitioned tables above it and the partitions below it, each after its parent.
+    /// The table with the partitioned tables above it and the partitions below it, each after its
+    /// parent.
     pub fn table_definitions(&mut self, table: u32) -> Result<Vec<TableDefinition>> {
         let index_columns = |condition: &str| {
             format!(
@@ -73,7 +78,10 @@ impl Provider {
                      WHERE i.indrelid = c.oid AND k.place <= i.indnkeyatts AND {condition} ORDER BY k.place)"
             )
         };
-        let (primary_key, identity_index) = (index_columns("i.indisprimary"), index_columns("i.indisreplident"));
+        let (primary_key, identity_index) = (
+            index_columns("i.indisprimary"),
+            index_columns("i.indisreplident"),
+        );
         self.query(&format!(
             "SELECT c.oid::int8, n.nspname AS schema, c.relname AS name, c.relreplident AS identity,
                  (SELECT inhparent::int8 FROM pg_inherits WHERE inhrelid = c.oid AND c.relispartition) AS parent,

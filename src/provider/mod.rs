@@ -1,4 +1,5 @@
-//! Asking the provider. Nothing is installed there, so all of this is stock SQL and replication commands.
+//! Asking the provider. Nothing is installed there, so all of this is stock SQL and replication
+//! commands.
 
 pub mod definitions;
 pub mod publications;
@@ -21,12 +22,17 @@ use crate::quote;
 impl From<Malformed> for Error {
     fn from(problem: Malformed) -> Self {
         let hint = "The connection may be damaged. The subscription connects again by itself.";
-        failure!(ERRCODE_PROTOCOL_VIOLATION, hint, "invalid data from the provider: {problem}")
+        failure!(
+            ERRCODE_PROTOCOL_VIOLATION,
+            hint,
+            "invalid data from the provider: {problem}"
+        )
     }
 }
 
-/// The provider's own settings must change neither the values nor whether a long command ends. With row security off,
-/// a policy that would hide rows is an error. Settings that a version lacks are passed over.
+/// The provider's own settings must change neither the values nor whether a long command ends. With
+/// row security off, a policy that would hide rows is an error. Settings that a version lacks are
+/// passed over.
 const SESSION_SETTINGS: &str = "
     SELECT count(set_config(name, wanted, false)) AS applied, current_setting('server_version_num')::int / 10000 AS major,
         current_setting('server_encoding') AS encoding
@@ -66,25 +72,43 @@ pub fn usual_patience() -> Option<Duration> {
 }
 
 impl Provider {
-    /// Only the stream goes by the subscription's bare name, by which the provider knows a synchronous standby.
-    pub fn connect(subscription: &Subscription, purpose: Option<&str>, patience: Option<Duration>) -> Result<Self> {
+    /// Only the stream goes by the subscription's bare name, by which the provider knows a
+    /// synchronous standby.
+    pub fn connect(
+        subscription: &Subscription,
+        purpose: Option<&str>,
+        patience: Option<Duration>,
+    ) -> Result<Self> {
         #[derive(Deserialize)]
         struct Greeting {
             major: u32,
             encoding: String,
         }
-        let name =
-            purpose.map_or(subscription.name.clone(), |purpose| format!("pg_inflow {purpose} {}", subscription.name));
+        let name = purpose.map_or(subscription.name.clone(), |purpose| {
+            format!("pg_inflow {purpose} {}", subscription.name)
+        });
         let connection = transaction::ensure(|| {
             let needs_password = !server::is_superuser(subscription.owner());
             Connection::open(&subscription.connection, &name, needs_password, patience)
         })?;
-        let mut provider = Provider { connection, major: 0, encoding: String::new(), patience };
-        // The first statement runs under whatever timeout the provider has, so it is the shortest possible.
+        let mut provider = Provider {
+            connection,
+            major: 0,
+            encoding: String::new(),
+            patience,
+        };
+        // The first statement runs under whatever timeout the provider has, so it is the shortest
+        // possible.
         provider.run("SET statement_timeout = 0")?;
-        Greeting { major: provider.major, encoding: provider.encoding } = provider.value(SESSION_SETTINGS)?;
+        Greeting {
+            major: provider.major,
+            encoding: provider.encoding,
+        } = provider.value(SESSION_SETTINGS)?;
         if provider.major < 14 {
-            let (hint, major) = ("Use the built-in subscriber for older versions.", provider.major);
+            let (hint, major) = (
+                "Use the built-in subscriber for older versions.",
+                provider.major,
+            );
             return Err(failure!(
                 ERRCODE_FEATURE_NOT_SUPPORTED,
                 hint,
@@ -100,7 +124,11 @@ impl Provider {
 
     /// The text of each column of a replication command's one row.
     fn command_row<const N: usize>(&mut self, command: &str) -> Result<[String; N]> {
-        let row = self.connection.run(command, N, self.patience)?.pop().ok_or(Malformed::Truncated)?;
+        let row = self
+            .connection
+            .run(command, N, self.patience)?
+            .pop()
+            .ok_or(Malformed::Truncated)?;
         Ok(std::array::from_fn(|column| {
             String::from_utf8_lossy(row[column].as_deref().unwrap_or_default()).into_owned()
         }))
@@ -109,7 +137,9 @@ impl Provider {
     /// See [`spi::decode`] for how a row becomes a `T`.
     pub fn query<T: DeserializeOwned>(&mut self, sql: &str) -> Result<Vec<T>> {
         let rows = self.connection.run(&spi::as_json(sql), 1, self.patience)?;
-        rows.iter().map(|row| spi::decode(row[0].as_deref().unwrap_or_default())).collect()
+        rows.iter()
+            .map(|row| spi::decode(row[0].as_deref().unwrap_or_default()))
+            .collect()
     }
 
     /// For a query that always gives a row.
@@ -129,13 +159,15 @@ impl Provider {
 
     pub fn system_identifier(&mut self) -> Result<u64> {
         let [system, ..] = self.command_row::<4>("IDENTIFY_SYSTEM")?;
-        Ok(system.parse().map_err(|_| Malformed::Invalid("the system identifier is no number"))?)
+        Ok(system
+            .parse()
+            .map_err(|_| Malformed::Invalid("the system identifier is no number"))?)
     }
 
     /// A position that lies after every commit so far, and that the stream will soon reach.
     pub fn position_after_commits(&mut self) -> Result<Lsn> {
-        // WAL that is not flushed may hold asynchronous commits, but it may also lie there for long. Taking a
-        // transaction id puts a commit of our own after it, which has it flushed.
+        // WAL that is not flushed may hold asynchronous commits, but it may also lie there for
+        // long. Taking a transaction id puts a commit of our own after it, which has it flushed.
         self.value(
             "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
                  WHEN pg_current_wal_insert_lsn() = pg_current_wal_flush_lsn() THEN pg_current_wal_flush_lsn()

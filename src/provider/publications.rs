@@ -47,33 +47,53 @@ impl PublishedTable {
         format!("{}.{}", self.schema, self.name)
     }
 
-    /// What follows FROM to read the published rows, ending in a WHERE clause. Children by inheritance are published
-    /// under their own names.
+    /// What follows FROM to read the published rows, ending in a WHERE clause. Children by
+    /// inheritance are published under their own names.
     pub fn source(&self) -> String {
         let only = if self.partitioned { "" } else { "ONLY " };
         let filter = self.row_filter.as_deref().unwrap_or("true");
-        format!("{only}{} WHERE ({filter})", quote::qualified(&self.schema, &self.name))
+        format!(
+            "{only}{} WHERE ({filter})",
+            quote::qualified(&self.schema, &self.name)
+        )
     }
 }
 
 impl Provider {
-    /// PostgreSQL 18 streams on without a publication that is missing, and only warns in its own log.
+    /// PostgreSQL 18 streams on without a publication that is missing, and only warns in its own
+    /// log.
     pub fn require_publications(&mut self, names: &[String]) -> Result<()> {
         let present: Vec<String> = self.query("SELECT pubname FROM pg_publication")?;
-        let missing = quote::list(names.iter().filter(|name| !present.contains(name)), |name| format!("\"{name}\""));
+        let missing = quote::list(
+            names.iter().filter(|name| !present.contains(name)),
+            |name| format!("\"{name}\""),
+        );
         if missing.is_empty() {
             return Ok(());
         }
-        let hint = "Create it there with CREATE PUBLICATION, in the database that the connection names.";
-        Err(failure!(ERRCODE_UNDEFINED_OBJECT, hint, "publication {missing} does not exist on the provider"))
+        let hint =
+            "Create it there with CREATE PUBLICATION, in the database that the connection names.";
+        Err(failure!(
+            ERRCODE_UNDEFINED_OBJECT,
+            hint,
+            "publication {missing} does not exist on the provider"
+        ))
     }
 
-    /// A provider that runs pg_inflow too has its own tables in `FOR ALL TABLES`. Those are left out.
+    /// A provider that runs pg_inflow too has its own tables in `FOR ALL TABLES`. Those are left
+    /// out.
     pub fn published_tables(&mut self, publications: &[String]) -> Result<Vec<PublishedTable>> {
         let names = quote::list(publications, |name| literal(name));
-        let (columns, filter) =
-            if self.major >= 15 { ("t.attnames", "t.rowfilter") } else { ("NULL::name[]", "NULL::text") };
-        let sent = if self.major >= 18 { "true" } else { "a.attgenerated = ''" };
+        let (columns, filter) = if self.major >= 15 {
+            ("t.attnames", "t.rowfilter")
+        } else {
+            ("NULL::name[]", "NULL::text")
+        };
+        let sent = if self.major >= 18 {
+            "true"
+        } else {
+            "a.attgenerated = ''"
+        };
         self.query(&format!(
             "WITH listed AS (
                  SELECT c.oid, {columns} AS attnames, {filter} AS rowfilter

@@ -20,8 +20,8 @@ pub struct Slot {
     pub failover: bool,
 }
 
-/// A view of the provider that holds exactly the transactions that committed before `lsn`. Other connections can use
-/// it for as long as the one that made it keeps its transaction open.
+/// A view of the provider that holds exactly the transactions that committed before `lsn`. Other
+/// connections can use it for as long as the one that made it keeps its transaction open.
 #[derive(Clone)]
 pub struct Snapshot {
     pub name: String,
@@ -45,13 +45,23 @@ impl Provider {
     /// Waits for the provider's running transactions, and leaves a transaction open.
     pub fn create_slot(&mut self, name: &str, temporary: bool) -> Result<Snapshot> {
         self.run("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ")?;
-        let kind = if temporary { "TEMPORARY LOGICAL" } else { "LOGICAL" };
-        let [_, lsn, ..] = self
-            .command_row::<4>(&format!("CREATE_REPLICATION_SLOT {} {kind} pgoutput USE_SNAPSHOT", identifier(name)))?;
-        Ok(Snapshot { name: self.value("SELECT pg_export_snapshot()")?, lsn: lsn.parse()? })
+        let kind = if temporary {
+            "TEMPORARY LOGICAL"
+        } else {
+            "LOGICAL"
+        };
+        let [_, lsn, ..] = self.command_row::<4>(&format!(
+            "CREATE_REPLICATION_SLOT {} {kind} pgoutput USE_SNAPSHOT",
+            identifier(name)
+        ))?;
+        Ok(Snapshot {
+            name: self.value("SELECT pg_export_snapshot()")?,
+            lsn: lsn.parse()?,
+        })
     }
 
-    /// Only a slot gives a snapshot at an exact position. It is dropped at once, so that it holds no WAL.
+    /// Only a slot gives a snapshot at an exact position. It is dropped at once, so that it holds
+    /// no WAL.
     pub fn take_snapshot(&mut self) -> Result<Snapshot> {
         let name = format!("inflow_copy_{}", crate::catalog::new_id());
         let snapshot = self.create_slot(&name, true)?;
@@ -67,21 +77,39 @@ impl Provider {
     }
 
     pub fn alter_slot(&mut self, name: &str, option: &str, on: bool) -> Result<()> {
-        self.run(&format!("ALTER_REPLICATION_SLOT {} ({option} {on})", identifier(name)))
+        self.run(&format!(
+            "ALTER_REPLICATION_SLOT {} ({option} {on})",
+            identifier(name)
+        ))
     }
 
     /// Asks for the transactions that commit at or after `start`.
-    pub fn start_streaming(&mut self, subscription: &Subscription, start: Lsn, binary: bool) -> Result<()> {
+    pub fn start_streaming(
+        &mut self,
+        subscription: &Subscription,
+        start: Lsn,
+        binary: bool,
+    ) -> Result<()> {
         let options = &subscription.options;
-        let version = if options.two_phase { 3 } else { 1 + u8::from(options.streaming) };
-        let names = replication_literal(&quote::list(&subscription.publications, |name| identifier(name)));
+        let version = if options.two_phase {
+            3
+        } else {
+            1 + u8::from(options.streaming)
+        };
+        let names = replication_literal(&quote::list(&subscription.publications, |name| {
+            identifier(name)
+        }));
         let wanted = [
             (binary, ", binary 'true'"),
             (options.streaming, ", streaming 'on'"),
             (options.two_phase, ", two_phase 'on'"),
             (options.origin == OriginFilter::None, ", origin 'none'"),
         ];
-        let more: String = wanted.iter().filter(|(on, _)| *on).map(|(_, option)| *option).collect();
+        let more: String = wanted
+            .iter()
+            .filter(|(on, _)| *on)
+            .map(|(_, option)| *option)
+            .collect();
         let slot = identifier(&subscription.slot_name);
         self.run(&format!(
             "START_REPLICATION SLOT {slot} LOGICAL {start} (proto_version '{version}', publication_names {names}{more})"

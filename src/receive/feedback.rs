@@ -1,7 +1,8 @@
 //! What the provider may be told. Plain Rust.
 //!
-//! It hears of a position as flushed only when a local commit that holds that position is flushed. Stretches with no
-//! change for us are recorded by a commit too. So the slot is never ahead of the origin, and one that is proves a gap.
+//! It hears of a position as flushed only when a local commit that holds that position is flushed.
+//! Stretches with no change for us are recorded by a commit too. So the slot is never ahead of the
+//! origin, and one that is proves a gap.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -19,8 +20,16 @@ pub struct Feedback {
 
 impl Feedback {
     pub fn starting_at(position: Lsn) -> Self {
-        let status = Status { received: position, flushed: position, applied: position };
-        Feedback { status, recorded: position, unflushed: VecDeque::new() }
+        let status = Status {
+            received: position,
+            flushed: position,
+            applied: position,
+        };
+        Feedback {
+            status,
+            recorded: position,
+            unflushed: VecDeque::new(),
+        }
     }
 
     pub fn applied(&self) -> Lsn {
@@ -54,14 +63,17 @@ impl Feedback {
     }
 
     pub fn status(&mut self, flushed_here: Lsn) -> Status {
-        while let Some((position, _)) = self.unflushed.pop_front_if(|(_, local_end)| *local_end <= flushed_here) {
+        while let Some((position, _)) = self
+            .unflushed
+            .pop_front_if(|(_, local_end)| *local_end <= flushed_here)
+        {
             self.status.flushed = position;
         }
         self.status
     }
 
-    /// Whether to spend a commit on a stretch with no change. Where our own WAL reaches the provider, each such commit
-    /// makes another stretch, so small ones wait.
+    /// Whether to spend a commit on a stretch with no change. Where our own WAL reaches the
+    /// provider, each such commit makes another stretch, so small ones wait.
     pub fn should_record(&self, since_last_commit: Duration, urgent: bool) -> bool {
         let gap = u64::from(self.status.applied) - u64::from(self.recorded);
         let wait = if urgent {

@@ -1,15 +1,17 @@
 //! How often to read the provider's socket, and how much. Plain Rust.
 //!
-//! The provider sends each message by itself, and waking for each costs both sides more than applying it. So while we
-//! are behind, an empty socket is left to fill. What helps beyond that depends on the kind of socket:
+//! The provider sends each message by itself, and waking for each costs both sides more than
+//! applying it. So while we are behind, an empty socket is left to fill. What helps beyond that
+//! depends on the kind of socket:
 //!
-//! - A Unix socket holds only a few hundred messages, and a full one stalls the provider. It is emptied often, far
-//!   ahead of what is being applied, because the provider decodes a transaction in silence and then sends it in a burst.
-//! - TCP holds far more, and while our side of it is full, the sender's kernel joins messages into large packets.
-//!   Reading ahead would prevent that.
-//! - Over loopback the sender also does the receiver's work for each packet, so keeping up with it can halve its speed.
-//!   Its kernel holds megabytes there. So when we are far behind and yet often idle, we rest until our side has long
-//!   been full. On a network that could stall the sender.
+//! - A Unix socket holds only a few hundred messages, and a full one stalls the provider. It is
+//!   emptied often, far ahead of what is being applied, because the provider decodes a transaction
+//!   in silence and then sends it in a burst.
+//! - TCP holds far more, and while our side of it is full, the sender's kernel joins messages into
+//!   large packets. Reading ahead would prevent that.
+//! - Over loopback the sender also does the receiver's work for each packet, so keeping up with it
+//!   can halve its speed. Its kernel holds megabytes there. So when we are far behind and yet often
+//!   idle, we rest until our side has long been full. On a network that could stall the sender.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -24,7 +26,8 @@ const MESSAGES_PER_READ: u32 = 100;
 const PAUSES: Range<Duration> = Duration::from_micros(50)..Duration::from_micros(1000);
 
 const REST: Duration = Duration::from_millis(100);
-/// Each pause should be followed by this much. We rest when the provider has fallen short by that much in all.
+/// Each pause should be followed by this much. We rest when the provider has fallen short by that
+/// much in all.
 const BYTES_PER_PAUSE: usize = 64 << 10;
 const TOLERATED_SHORTFALL: usize = 512 << 10;
 
@@ -37,13 +40,25 @@ pub struct Pace {
 
 impl Pace {
     pub fn new(transport: Transport) -> Self {
-        Pace { transport, pause: if transport == Transport::Unix { PAUSES.start } else { PAUSES.end }, shortfall: 0 }
+        Pace {
+            transport,
+            pause: if transport == Transport::Unix {
+                PAUSES.start
+            } else {
+                PAUSES.end
+            },
+            shortfall: 0,
+        }
     }
 
     /// In bytes.
     #[inline]
     pub fn read_ahead(&self) -> usize {
-        if self.transport == Transport::Unix { FARTHEST_READ_AHEAD } else { TCP_READ_AHEAD }
+        if self.transport == Transport::Unix {
+            FARTHEST_READ_AHEAD
+        } else {
+            TCP_READ_AHEAD
+        }
     }
 
     /// The pause grows slowly and shrinks fast, since one that is too long does the greater harm.
@@ -64,7 +79,11 @@ impl Pace {
     /// How long to leave an empty socket alone, from the last read.
     pub fn when_idle(&mut self, far_behind: bool) -> Duration {
         let may_rest = far_behind && self.transport == Transport::Loopback;
-        self.shortfall = if may_rest { self.shortfall + BYTES_PER_PAUSE } else { 0 };
+        self.shortfall = if may_rest {
+            self.shortfall + BYTES_PER_PAUSE
+        } else {
+            0
+        };
         if self.shortfall < TOLERATED_SHORTFALL {
             return self.pause;
         }
@@ -83,7 +102,11 @@ mod tests {
         for per_second in [200_000, 1_000_000, 400_000] {
             let messages = |pace: &Pace| (pace.pause * per_second).as_secs() as u32;
             (0..200).for_each(|_| pace.note_read(messages(&pace), 0));
-            assert!((90..=110).contains(&messages(&pace)), "{} at {per_second}", messages(&pace));
+            assert!(
+                (90..=110).contains(&messages(&pace)),
+                "{} at {per_second}",
+                messages(&pace)
+            );
         }
     }
 
@@ -97,7 +120,10 @@ mod tests {
             })
         };
         assert!(rests(Transport::Loopback, true, 1000));
-        assert!(!rests(Transport::Loopback, false, 1000) && !rests(Transport::Loopback, true, BYTES_PER_PAUSE));
+        assert!(
+            !rests(Transport::Loopback, false, 1000)
+                && !rests(Transport::Loopback, true, BYTES_PER_PAUSE)
+        );
         assert!(!rests(Transport::Network, true, 1000) && !rests(Transport::Unix, true, 1000));
     }
 }

@@ -1,7 +1,8 @@
 //! The replication connection: messages in, status out.
 //!
-//! Messages are copied to a tape as they arrive. The tape goes back to the start of the open group, so after an error
-//! the group can be applied again without asking the provider, unless it has grown too long to keep.
+//! Messages are copied to a tape as they arrive. The tape goes back to the start of the open group,
+//! so after an error the group can be applied again without asking the provider, unless it has
+//! grown too long to keep.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -49,8 +50,11 @@ pub struct WalSenderSource {
 impl WalSenderSource {
     /// `provider` must be streaming from `start`.
     pub fn new(provider: Provider, start: Lsn, sender_timeout: Option<Duration>) -> Self {
-        // The provider's own pings queue behind data, so we must speak unasked, well within its timeout.
-        let asked = Duration::from_secs(server::number_setting(c"wal_receiver_status_interval").clamp(1, 10));
+        // The provider's own pings queue behind data, so we must speak unasked, well within its
+        // timeout.
+        let asked = Duration::from_secs(
+            server::number_setting(c"wal_receiver_status_interval").clamp(1, 10),
+        );
         WalSenderSource {
             pace: Pace::new(provider.connection.prepare_for_stream()),
             provider,
@@ -77,11 +81,15 @@ impl WalSenderSource {
     #[inline]
     pub fn advance(&mut self) -> Result<bool> {
         self.taken = self.taken.wrapping_add(1);
-        let is_due = self.is_drained() || (self.taken.is_multiple_of(16) && self.read_at.elapsed() >= self.pace.pause);
+        let is_due = self.is_drained()
+            || (self.taken.is_multiple_of(16) && self.read_at.elapsed() >= self.pace.pause);
         if is_due && !self.receive()? {
             return Ok(false);
         }
-        let length = framing::messages(&self.tape[self.cursor..]).next().expect("the tape is not at its end")?.len();
+        let length = framing::messages(&self.tape[self.cursor..])
+            .next()
+            .expect("the tape is not at its end")?
+            .len();
         self.current = self.cursor + 4..self.cursor + 4 + length;
         self.cursor = self.current.end;
         Ok(true)
@@ -91,14 +99,23 @@ impl WalSenderSource {
     #[inline]
     pub fn advance_unhurried(&mut self, far_behind: bool) -> Result<bool> {
         if self.is_drained() && self.emptied {
-            std::thread::sleep(self.pace.when_idle(far_behind).saturating_sub(self.read_at.elapsed()));
+            std::thread::sleep(
+                self.pace
+                    .when_idle(far_behind)
+                    .saturating_sub(self.read_at.elapsed()),
+            );
         }
         self.advance()
     }
 
-    /// For long work between two messages: reads the socket if that is due, so that the provider need not wait.
+    /// For long work between two messages: reads the socket if that is due, so that the provider
+    /// need not wait.
     pub fn read_ahead(&mut self) -> Result<()> {
-        if self.read_at.elapsed() >= self.pace.pause { self.receive().map(drop) } else { Ok(()) }
+        if self.read_at.elapsed() >= self.pace.pause {
+            self.receive().map(drop)
+        } else {
+            Ok(())
+        }
     }
 
     #[inline]
@@ -131,7 +148,10 @@ impl WalSenderSource {
 
     /// False if the tape no longer reaches back to the mark.
     pub fn rewind(&mut self) -> bool {
-        self.mark.take().inspect(|&mark| self.cursor = mark).is_some()
+        self.mark
+            .take()
+            .inspect(|&mark| self.cursor = mark)
+            .is_some()
     }
 
     fn receive(&mut self) -> Result<bool> {
@@ -139,8 +159,10 @@ impl WalSenderSource {
         let spent = self.mark.unwrap_or(self.cursor);
         if spent > self.tape.len() / 2 {
             self.tape.drain(..spent);
-            self.tape.shrink_to(2 * (LONGEST_REWIND + FARTHEST_READ_AHEAD));
-            (self.cursor, self.mark, self.current) = (self.cursor - spent, self.mark.map(|_| 0), 0..0);
+            self.tape
+                .shrink_to(2 * (LONGEST_REWIND + FARTHEST_READ_AHEAD));
+            (self.cursor, self.mark, self.current) =
+                (self.cursor - spent, self.mark.map(|_| 0), 0..0);
         }
         let (mut count, began, before) = (0, Instant::now(), self.tape.len());
         while self.tape.len() - self.cursor < self.pace.read_ahead() {
@@ -150,15 +172,23 @@ impl WalSenderSource {
                         framing::append(&mut self.tape, message);
                         self.sent_at = sent_at;
                     }
-                    Frame::Keepalive { position, wants_reply } => {
+                    Frame::Keepalive {
+                        position,
+                        wants_reply,
+                    } => {
                         self.keepalive = self.keepalive.max(position);
                         self.reply_wanted |= wants_reply;
                     }
                 },
                 Received::NothingYet => break,
                 Received::End => {
-                    let hint = "It may be shutting down. The subscription connects again by itself.";
-                    return Err(failure!(ERRCODE_CONNECTION_FAILURE, hint, "the provider ended the stream"));
+                    let hint =
+                        "It may be shutting down. The subscription connects again by itself.";
+                    return Err(failure!(
+                        ERRCODE_CONNECTION_FAILURE,
+                        hint,
+                        "the provider ended the stream"
+                    ));
                 }
             }
             count += 1;
@@ -167,7 +197,10 @@ impl WalSenderSource {
             (self.heard_at, self.pinged_at) = (began, None);
             self.pace.note_read(count, self.tape.len() - before);
         }
-        (self.read_at, self.emptied) = (began, self.tape.len() - self.cursor < self.pace.read_ahead());
+        (self.read_at, self.emptied) = (
+            began,
+            self.tape.len() - self.cursor < self.pace.read_ahead(),
+        );
         self.keep_alive();
         Ok(self.cursor < self.tape.len())
     }
@@ -186,8 +219,8 @@ impl WalSenderSource {
         }
     }
 
-    /// Like `report`, for when nobody waits to hear. Waking the provider after every commit would delay the next one.
-    /// Returns false if it is too soon to tell.
+    /// Like `report`, for when nobody waits to hear. Waking the provider after every commit would
+    /// delay the next one. Returns false if it is too soon to tell.
     pub fn report_at_leisure(&mut self) -> bool {
         let is_due = self.told_at.elapsed() >= LEISURE;
         if is_due {
@@ -201,7 +234,9 @@ impl WalSenderSource {
         if status.flushed > self.told.flushed && self.told.flushed != Lsn::ZERO {
             crash_point::reached("before_feedback");
         }
-        self.provider.connection.send(&status.encode(server::now(), ping));
+        self.provider
+            .connection
+            .send(&status.encode(server::now(), ping));
         (self.told, self.told_at, self.reply_wanted) = (status, Instant::now(), false);
     }
 
@@ -213,7 +248,9 @@ impl WalSenderSource {
         }
         if let Some(patience) = self.provider.patience {
             match self.pinged_at {
-                Some(pinged_at) if pinged_at.elapsed() >= patience / 2 => return Err(connection::silent(patience)),
+                Some(pinged_at) if pinged_at.elapsed() >= patience / 2 => {
+                    return Err(connection::silent(patience));
+                }
                 None if self.heard_at.elapsed() >= patience / 2 => {
                     self.send_status(true);
                     self.pinged_at = Some(Instant::now());

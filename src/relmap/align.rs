@@ -1,32 +1,57 @@
 //! Which of the provider's columns a column of the stream is. Plain Rust.
 //!
-//! The stream gives names as they were when a change was made, and the local table has those of today. Column numbers
-//! join the two: they never change, and the stream lists columns in their order.
+//! The stream gives names as they were when a change was made, and the local table has those of
+//! today. Column numbers join the two: they never change, and the stream lists columns in their
+//! order.
 
 use crate::catalog::tables::{KnownColumn, KnownLayout, Table};
 use crate::provider::publications::{PublishedColumn, PublishedTable};
 use crate::relmap::remote::RemoteRelation;
 
 pub fn known_column(column: &PublishedColumn) -> KnownColumn {
-    let PublishedColumn { number, type_oid, typmod, not_null, .. } = *column;
-    KnownColumn { number, name: column.name.clone(), type_oid, typmod, not_null, ..KnownColumn::default() }
+    let PublishedColumn {
+        number,
+        type_oid,
+        typmod,
+        not_null,
+        ..
+    } = *column;
+    KnownColumn {
+        number,
+        name: column.name.clone(),
+        type_oid,
+        typmod,
+        not_null,
+        ..KnownColumn::default()
+    }
 }
 
 pub fn first_sight(table: &PublishedTable) -> KnownLayout {
     let columns = table.columns.iter().map(known_column).collect();
-    KnownLayout { columns, last_number: table.last_number, storage: table.storage.clone() }
+    KnownLayout {
+        columns,
+        last_number: table.last_number,
+        storage: table.storage.clone(),
+    }
 }
 
 /// Whether the stream describes the table just as we last saw it.
 pub fn is_current(table: &Table, layout: &RemoteRelation) -> bool {
-    let known =
-        table.remote_layout.columns.iter().filter(|column| !column.vanished).map(|c| (&c.name, c.type_oid, c.typmod));
+    let known = table
+        .remote_layout
+        .columns
+        .iter()
+        .filter(|column| !column.vanished)
+        .map(|c| (&c.name, c.type_oid, c.typmod));
     (&table.remote_schema, &table.remote_name) == (&layout.schema, &layout.name)
-        && known.eq(layout.columns.iter().map(|column| (&column.name, column.type_oid, column.typmod)))
+        && known.eq(layout
+            .columns
+            .iter()
+            .map(|column| (&column.name, column.type_oid, column.typmod)))
 }
 
-/// The known column for each name: the assignment in order that explains the names best, and the earliest among equals.
-/// `None` if there are more names than columns.
+/// The known column for each name: the assignment in order that explains the names best, and the
+/// earliest among equals. `None` if there are more names than columns.
 fn assign<'a>(known: &'a [KnownColumn], names: &[&str]) -> Option<Vec<&'a KnownColumn>> {
     let spare = known.len().checked_sub(names.len())?;
     let merit = |name: &str, column: &KnownColumn| match () {
@@ -38,8 +63,8 @@ fn assign<'a>(known: &'a [KnownColumn], names: &[&str]) -> Option<Vec<&'a KnownC
     let mut best = vec![vec![0; spare + 1]; names.len() + 1];
     for i in (0..names.len()).rev() {
         for s in (0..=spare).rev() {
-            best[i][s] =
-                (merit(names[i], &known[i + s]) + best[i + 1][s]).max(best[i].get(s + 1).copied().unwrap_or(0));
+            best[i][s] = (merit(names[i], &known[i + s]) + best[i + 1][s])
+                .max(best[i].get(s + 1).copied().unwrap_or(0));
         }
     }
     let mut s = 0;
@@ -52,17 +77,33 @@ fn assign<'a>(known: &'a [KnownColumn], names: &[&str]) -> Option<Vec<&'a KnownC
     Some((0..names.len()).map(choose).collect())
 }
 
-fn assign_layout<'a>(known: &'a KnownLayout, layout: &RemoteRelation) -> Option<Vec<&'a KnownColumn>> {
-    assign(&known.columns, &layout.columns.iter().map(|column| column.name.as_str()).collect::<Vec<_>>())
+fn assign_layout<'a>(
+    known: &'a KnownLayout,
+    layout: &RemoteRelation,
+) -> Option<Vec<&'a KnownColumn>> {
+    assign(
+        &known.columns,
+        &layout
+            .columns
+            .iter()
+            .map(|column| column.name.as_str())
+            .collect::<Vec<_>>(),
+    )
 }
 
-/// The local name for each of the stream's columns. `None` for one that was dropped before we ever saw it.
+/// The local name for each of the stream's columns. `None` for one that was dropped before we ever
+/// saw it.
 pub fn local_names<'a>(known: &'a KnownLayout, layout: &'a RemoteRelation) -> Vec<Option<&'a str>> {
     match assign_layout(known, layout) {
-        Some(columns) => {
-            columns.iter().map(|column| Some(column.name.as_str()).filter(|name| !name.is_empty())).collect()
-        }
-        None => layout.columns.iter().map(|column| Some(column.name.as_str())).collect(),
+        Some(columns) => columns
+            .iter()
+            .map(|column| Some(column.name.as_str()).filter(|name| !name.is_empty()))
+            .collect(),
+        None => layout
+            .columns
+            .iter()
+            .map(|column| Some(column.name.as_str()))
+            .collect(),
     }
 }
 
@@ -70,7 +111,8 @@ pub fn local_names<'a>(known: &'a KnownLayout, layout: &'a RemoteRelation) -> Ve
 mod tests {
     use super::*;
 
-    /// Each column is `name`, `name<former`, `-name` if it has vanished, or `-` if it was never seen.
+    /// Each column is `name`, `name<former`, `-name` if it has vanished, or `-` if it was never
+    /// seen.
     fn numbers(known: &[&str], names: &[&str]) -> Option<Vec<i16>> {
         let column = |(text, number): (&&str, i16)| {
             let mut names = text.trim_start_matches('-').split('<').map(String::from);
@@ -89,16 +131,31 @@ mod tests {
 
     #[test]
     fn older_layouts_find_their_columns() {
-        assert_eq!(numbers(&["id", "remark<note", "added"], &["id", "note"]).unwrap(), [1, 2]);
-        assert_eq!(numbers(&["id", "-old", "new"], &["id", "old"]).unwrap(), [1, 2]);
-        assert_eq!(numbers(&["id", "-old", "new"], &["id", "new"]).unwrap(), [1, 3]);
+        assert_eq!(
+            numbers(&["id", "remark<note", "added"], &["id", "note"]).unwrap(),
+            [1, 2]
+        );
+        assert_eq!(
+            numbers(&["id", "-old", "new"], &["id", "old"]).unwrap(),
+            [1, 2]
+        );
+        assert_eq!(
+            numbers(&["id", "-old", "new"], &["id", "new"]).unwrap(),
+            [1, 3]
+        );
         assert_eq!(numbers(&["b<a", "a<b"], &["a", "b"]).unwrap(), [1, 2]);
     }
 
     #[test]
     fn a_name_that_we_never_saw_goes_by_its_place() {
-        assert_eq!(numbers(&["id", "-old", "final"], &["id", "interim"]).unwrap(), [1, 3]);
-        assert_eq!(numbers(&["id", "-", "kept"], &["id", "fleeting"]).unwrap(), [1, 2]);
+        assert_eq!(
+            numbers(&["id", "-old", "final"], &["id", "interim"]).unwrap(),
+            [1, 3]
+        );
+        assert_eq!(
+            numbers(&["id", "-", "kept"], &["id", "fleeting"]).unwrap(),
+            [1, 2]
+        );
         assert_eq!(numbers(&["id"], &["id", "more"]), None);
     }
 }

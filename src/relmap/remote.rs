@@ -38,7 +38,8 @@ impl RemoteRelation {
     }
 }
 
-/// The layouts that are in force. They roll back with the local transaction, so that messages can be applied again.
+/// The layouts that are in force. They roll back with the local transaction, so that messages can
+/// be applied again.
 #[derive(Default)]
 pub struct RemoteRelations {
     current: FxHashMap<RelationId, Rc<RemoteRelation>>,
@@ -48,7 +49,11 @@ pub struct RemoteRelations {
 impl RemoteRelations {
     /// Returns whether it is news.
     pub fn define(&mut self, message: &[u8], relation: Relation) -> bool {
-        if self.current.get(&relation.id).is_some_and(|known| known.message == message) {
+        if self
+            .current
+            .get(&relation.id)
+            .is_some_and(|known| known.message == message)
+        {
             return false;
         }
         let name = |bytes| text::from_server(bytes).into_owned();
@@ -59,14 +64,24 @@ impl RemoteRelations {
             typmod: column.typmod,
         });
         let (schema, name) = (name(relation.schema), name(relation.name));
-        let layout =
-            RemoteRelation { message: message.to_vec(), id: relation.id, columns: columns.collect(), schema, name };
-        self.undo.push((relation.id, self.current.insert(relation.id, Rc::new(layout))));
+        let layout = RemoteRelation {
+            message: message.to_vec(),
+            id: relation.id,
+            columns: columns.collect(),
+            schema,
+            name,
+        };
+        self.undo.push((
+            relation.id,
+            self.current.insert(relation.id, Rc::new(layout)),
+        ));
         true
     }
 
     pub fn get(&self, id: RelationId) -> Result<&Rc<RemoteRelation>> {
-        Ok(self.current.get(&id).ok_or(Malformed::Invalid("a change names a table that was not described"))?)
+        Ok(self.current.get(&id).ok_or(Malformed::Invalid(
+            "a change names a table that was not described",
+        ))?)
     }
 
     pub fn commit(&mut self) {
@@ -92,7 +107,8 @@ pub enum Disposal {
     Ignore,
 }
 
-/// Where a table's copy and its stream meet: a transaction is in the copy exactly if it committed before its snapshot.
+/// Where a table's copy and its stream meet: a transaction is in the copy exactly if it committed
+/// before its snapshot.
 #[inline]
 pub fn disposal(state: TableState, copied_at: Lsn, commit: Lsn) -> Disposal {
     match state {
@@ -113,14 +129,29 @@ pub struct Subscribed {
 impl Subscribed {
     pub fn new(tables: Vec<Table>) -> Self {
         let all: Vec<Rc<Table>> = tables.into_iter().map(Rc::new).collect();
-        let name = |table: &Rc<Table>| ((table.remote_schema.clone(), table.remote_name.clone()), table.clone());
-        let by_oid = all.iter().map(|table| (table.remote_oid, table.clone())).collect();
-        Subscribed { by_oid, by_name: all.iter().map(name).collect(), all }
+        let name = |table: &Rc<Table>| {
+            (
+                (table.remote_schema.clone(), table.remote_name.clone()),
+                table.clone(),
+            )
+        };
+        let by_oid = all
+            .iter()
+            .map(|table| (table.remote_oid, table.clone()))
+            .collect();
+        Subscribed {
+            by_oid,
+            by_name: all.iter().map(name).collect(),
+            all,
+        }
     }
 
-    /// The OID follows a table that was renamed on the provider, and the name one that was made again.
+    /// The OID follows a table that was renamed on the provider, and the name one that was made
+    /// again.
     pub fn find(&self, oid: RelationId, schema: &str, name: &str) -> Option<&Rc<Table>> {
-        self.by_oid.get(&oid).or_else(|| self.by_name.get(&(schema.to_owned(), name.to_owned())))
+        self.by_oid
+            .get(&oid)
+            .or_else(|| self.by_name.get(&(schema.to_owned(), name.to_owned())))
     }
 
     pub fn of(&self, layout: &RemoteRelation) -> Option<&Rc<Table>> {
@@ -135,9 +166,18 @@ mod tests {
     #[test]
     fn the_copy_and_the_stream_meet_with_no_gap_and_no_overlap() {
         let at = |state, commit: u64| disposal(state, 100.into(), commit.into());
-        assert_eq!([99, 100].map(|commit| at(TableState::Ready, commit)), [Disposal::Ignore, Disposal::Apply]);
-        assert_eq!([99, 100].map(|commit| at(TableState::Copied, commit)), [Disposal::Ignore, Disposal::Backlog]);
-        assert_eq!(disposal(TableState::Copying, Lsn::ZERO, 1.into()), Disposal::Backlog);
+        assert_eq!(
+            [99, 100].map(|commit| at(TableState::Ready, commit)),
+            [Disposal::Ignore, Disposal::Apply]
+        );
+        assert_eq!(
+            [99, 100].map(|commit| at(TableState::Copied, commit)),
+            [Disposal::Ignore, Disposal::Backlog]
+        );
+        assert_eq!(
+            disposal(TableState::Copying, Lsn::ZERO, 1.into()),
+            Disposal::Backlog
+        );
         assert_eq!(at(TableState::Pending, 500), Disposal::Ignore);
     }
 }

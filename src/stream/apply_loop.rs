@@ -1,8 +1,9 @@
 //! Turning the stream into local transactions.
 //!
-//! While all is well, source transactions are applied as they arrive, in groups. After an error the group is rolled back
-//! and its transactions are spooled and applied alone, with no shortcut, so that the right one is blamed. Those that
-//! must be seen whole before they are applied take that second way from the start.
+//! While all is well, source transactions are applied as they arrive, in groups. After an error the
+//! group is rolled back and its transactions are spooled and applied alone, with no shortcut, so
+//! that the right one is blamed. Those that must be seen whole before they are applied take that
+//! second way from the start.
 
 use std::time::{Duration, Instant};
 
@@ -30,11 +31,13 @@ use crate::shmem::{Field, SharedState};
 use crate::stream::spooled::Ending;
 use crate::{crash_point, settings};
 
-/// A group ends at the first of these. They bound how long its locks are held, and how much an error undoes.
+/// A group ends at the first of these. They bound how long its locks are held, and how much an
+/// error undoes.
 const GROUP_TIME: Duration = Duration::from_millis(100);
 const GROUP_BYTES: usize = 4 << 20;
 
-/// We are behind if a transaction is sent this long after its commit, by the provider's clock alone.
+/// We are behind if a transaction is sent this long after its commit, by the provider's clock
+/// alone.
 const BEHIND: i64 = 20_000;
 const FAR_BEHIND: i64 = 1_000_000;
 /// While behind, an empty socket is tried this many times before the group is committed.
@@ -95,16 +98,26 @@ impl<'a> ApplyLoop<'a> {
     ) -> Result<Self> {
         let (id, start) = (subscription.id, session.progress());
         let (mut applier, quarantine) = transaction(|| {
-            Ok((Applier::new(subscription, session.origin().id(), tables::load(id)?)?, Quarantine::load(id)?))
+            Ok((
+                Applier::new(subscription, session.origin().id(), tables::load(id)?)?,
+                Quarantine::load(id)?,
+            ))
         })?;
-        // What may be stored for later is asked for as text, which fits whatever the columns are by then.
+        // What may be stored for later is asked for as text, which fits whatever the columns are by
+        // then.
         let options = &subscription.options;
-        let may_store = options.on_error == OnError::Quarantine || options.two_phase || !quarantine.is_empty();
-        applier.binary_by_choice = options.format == Format::Auto && !lessons.needs_text && !may_store;
+        let may_store =
+            options.on_error == OnError::Quarantine || options.two_phase || !quarantine.is_empty();
+        applier.binary_by_choice =
+            options.format == Format::Auto && !lessons.needs_text && !may_store;
         applier.schema_known_to = lessons.schema_known_to;
-        let sender_timeout: u64 =
-            provider.value("SELECT setting::int8 FROM pg_settings WHERE name = 'wal_sender_timeout'")?;
-        provider.start_streaming(subscription, start, applier.binary_by_choice || options.format == Format::Binary)?;
+        let sender_timeout: u64 = provider
+            .value("SELECT setting::int8 FROM pg_settings WHERE name = 'wal_sender_timeout'")?;
+        provider.start_streaming(
+            subscription,
+            start,
+            applier.binary_by_choice || options.format == Format::Binary,
+        )?;
         Ok(ApplyLoop {
             feed: WalSenderSource::new(
                 provider,
@@ -123,18 +136,25 @@ impl<'a> ApplyLoop<'a> {
         })
     }
 
-    /// Deals with what comes next, up to the end of a local transaction. False if nothing has arrived.
+    /// Deals with what comes next, up to the end of a local transaction. False if nothing has
+    /// arrived.
     pub fn step(&mut self) -> Result<bool, Halt> {
         if !self.feed.advance()? {
             return Ok(false);
         }
         match Message::parse(self.feed.message())? {
             Message::Begin(source) if self.goes_straight(source) => self.apply_group(source)?,
-            Message::Begin(source) | Message::BeginPrepare(source) => self.spool_and_apply(source)?,
+            Message::Begin(source) | Message::BeginPrepare(source) => {
+                self.spool_and_apply(source)?
+            }
             Message::StreamStart { xid, first } => self.spool_block(xid, first)?,
-            Message::StreamAbort { xid, subxid } if xid == subxid => drop(self.streamed.remove(&xid)),
+            Message::StreamAbort { xid, subxid } if xid == subxid => {
+                drop(self.streamed.remove(&xid))
+            }
             Message::StreamAbort { xid, subxid } => {
-                self.streamed.entry(xid).and_modify(|spool| spool.abort_subtransaction(subxid));
+                self.streamed
+                    .entry(xid)
+                    .and_modify(|spool| spool.abort_subtransaction(subxid));
             }
             Message::StreamCommit(xid, end) => {
                 let mut spool = self.streamed.remove(&xid).ok_or(OUT_OF_PLACE)?;
@@ -168,12 +188,17 @@ impl<'a> ApplyLoop<'a> {
     }
 
     pub(super) fn expects_conflicts(&self) -> bool {
-        self.lessons.last_conflict.is_some_and(|at| at.elapsed() < WARY_FOR)
+        self.lessons
+            .last_conflict
+            .is_some_and(|at| at.elapsed() < WARY_FOR)
     }
 
     pub(super) fn note_pending(&mut self, source: SourceXact) {
         self.entry.set(Field::BehindSince, source.time as u64);
-        self.entry.set(Field::Received, self.entry.get(Field::Received).max(source.lsn.into()));
+        self.entry.set(
+            Field::Received,
+            self.entry.get(Field::Received).max(source.lsn.into()),
+        );
     }
 
     /// Moves to the next message of a transaction that has begun, however long it takes.
@@ -202,9 +227,11 @@ impl<'a> ApplyLoop<'a> {
         self.feed.advance()?;
         let was_wary = self.expects_conflicts();
         self.applier.set_pace(false, was_wary);
-        // With commit times tracked, each source transaction needs a commit of its own to carry its time.
-        let groups =
-            self.subscription.options.group_transactions && settings::fast_paths() && !server::tracks_commit_times();
+        // With commit times tracked, each source transaction needs a commit of its own to carry its
+        // time.
+        let groups = self.subscription.options.group_transactions
+            && settings::fast_paths()
+            && !server::tracks_commit_times();
         let (began, changes) = (Instant::now(), self.entry.get(Field::Changes));
         let outcome = transaction(|| {
             let mut source = first;
@@ -217,11 +244,19 @@ impl<'a> ApplyLoop<'a> {
                     && self.feed.bytes_since_mark() < GROUP_BYTES
                     && self.entry.get(Field::Changes) == changes
                     && began.elapsed() < GROUP_TIME;
-                match if may_grow { self.next_in_group(source)? } else { None } {
+                match if may_grow {
+                    self.next_in_group(source)?
+                } else {
+                    None
+                } {
                     Some(next) => source = next,
                     None => {
                         self.applier.flush(|| self.feed.read_ahead())?;
-                        return self.applier.finish().and_then(|()| self.stamp_end(end)).map(|()| end);
+                        return self
+                            .applier
+                            .finish()
+                            .and_then(|()| self.stamp_end(end))
+                            .map(|()| end);
                     }
                 }
             }
@@ -234,21 +269,31 @@ impl<'a> ApplyLoop<'a> {
             Err(error) => error,
         };
         let trouble = self.applier.rolled_back(error);
-        let is_first_conflict = trouble.report.sqlstate == "23505" && self.has_policy() && !was_wary;
+        let is_first_conflict =
+            trouble.report.sqlstate == "23505" && self.has_policy() && !was_wary;
         if error_class::kind(trouble.report.sqlstate) == Kind::Connection {
-            return Err(Halt::Failed(Box::new(ErrorReport { relation: None, lsn: None, ..*trouble })));
+            return Err(Halt::Failed(Box::new(ErrorReport {
+                relation: None,
+                lsn: None,
+                ..*trouble
+            })));
         } else if is_first_conflict {
             self.lessons.last_conflict = Some(Instant::now());
         } else if !self.serve_request()? {
             self.lessons.careful_until = self.applier.source().lsn;
         }
-        if self.feed.rewind() { Ok(()) } else { Err(Halt::Reconnect) }
+        if self.feed.rewind() {
+            Ok(())
+        } else {
+            Err(Halt::Reconnect)
+        }
     }
 
     #[inline]
     fn apply_as_it_comes(&mut self, source: SourceXact) -> Result<End> {
         self.applier.begin(source);
-        self.session.set_for_later(source.lsn, timestamp(source.time)?)?;
+        self.session
+            .set_for_later(source.lsn, timestamp(source.time)?)?;
         loop {
             self.await_message(source)?;
             let message = self.feed.message();
@@ -261,14 +306,18 @@ impl<'a> ApplyLoop<'a> {
         }
     }
 
-    /// The next transaction, if it is here already or is plainly on its way. When we are current, none is waited for.
+    /// The next transaction, if it is here already or is plainly on its way. When we are current,
+    /// none is waited for.
     #[inline]
     fn next_in_group(&mut self, last: SourceXact) -> Result<Option<SourceXact>> {
         let mut tries = 0;
         while !self.advance(last)? {
             tries += 1;
             // A keepalive past the last commit says that the provider has nothing more.
-            if tries == TRIES_BEFORE_COMMIT || !self.is_behind(last) || self.feed.keepalive > last.lsn {
+            if tries == TRIES_BEFORE_COMMIT
+                || !self.is_behind(last)
+                || self.feed.keepalive > last.lsn
+            {
                 return Ok(None);
             }
         }
@@ -282,7 +331,10 @@ impl<'a> ApplyLoop<'a> {
     }
 
     pub(super) fn stamp_end(&self, end: End) -> Result<()> {
-        self.session.set_transaction_origin(end.next.max(self.feed.progress.recorded()), timestamp(end.source.time)?)
+        self.session.set_transaction_origin(
+            end.next.max(self.feed.progress.recorded()),
+            timestamp(end.source.time)?,
+        )
     }
 
     pub(super) fn has_policy(&self) -> bool {
@@ -304,9 +356,11 @@ impl<'a> ApplyLoop<'a> {
     /// Brings the local tables up to the provider's present ones.
     pub fn follow_schema(&mut self) -> Result<(), Halt> {
         let known_to = ddl::follow::catch_up(self.subscription)?;
-        self.lessons.schema_known_to = known_to.max((u64::from(self.applier.source().lsn) + 1).into());
+        self.lessons.schema_known_to =
+            known_to.max((u64::from(self.applier.source().lsn) + 1).into());
         self.applier.schema_known_to = self.lessons.schema_known_to;
-        self.applier.set_tables(transaction(|| tables::load(self.subscription.id))?);
+        self.applier
+            .set_tables(transaction(|| tables::load(self.subscription.id))?);
         // New tables need a copy.
         self.entry.add(Field::Changes, 1);
         Ok(())
@@ -317,14 +371,17 @@ impl<'a> ApplyLoop<'a> {
         if self.applier.committed(Some(self.entry)) > 0 {
             self.lessons.last_conflict = Some(Instant::now());
         }
-        self.feed.progress.committed(position, server::last_commit());
+        self.feed
+            .progress
+            .committed(position, server::last_commit());
         self.last_commit = Instant::now();
         self.publish()?;
         process::report_statistics(false);
         Ok(())
     }
 
-    /// Shows how far we have come. An error that we are past is cleared first, for whoever waits for this position.
+    /// Shows how far we have come. An error that we are past is cleared first, for whoever waits
+    /// for this position.
     pub fn publish(&mut self) -> Result<()> {
         let applied = self.feed.progress.applied();
         if self.lessons.standing_error.is_some_and(|lsn| applied > lsn) {
@@ -334,7 +391,10 @@ impl<'a> ApplyLoop<'a> {
         if self.lessons.standing_error.is_none() {
             self.entry.set(Field::Launches, 0);
         }
-        self.entry.set(Field::Received, self.entry.get(Field::Received).max(applied.into()));
+        self.entry.set(
+            Field::Received,
+            self.entry.get(Field::Received).max(applied.into()),
+        );
         self.entry.set(Field::Applied, applied.into());
         Ok(())
     }
@@ -342,7 +402,10 @@ impl<'a> ApplyLoop<'a> {
     /// Commits the position alone, for a stretch of the provider's WAL that held nothing for us.
     pub fn record_position(&mut self) -> Result<()> {
         let position = self.feed.progress.applied();
-        transaction(|| self.session.set_transaction_origin(position, timestamp(server::now())?))?;
+        transaction(|| {
+            self.session
+                .set_transaction_origin(position, timestamp(server::now())?)
+        })?;
         self.after_commit(position)
     }
 }

@@ -1,5 +1,6 @@
-//! SourceXact transactions that are seen whole before they are applied, each in a local transaction of its own: those that
-//! are streamed, prepared, skipped or suspected, and those that waited in a backlog.
+//! SourceXact transactions that are seen whole before they are applied, each in a local transaction
+//! of its own: those that are streamed, prepared, skipped or suspected, and those that waited in a
+//! backlog.
 
 use pgrx::PgLogLevel;
 
@@ -25,7 +26,10 @@ use crate::stream::apply_loop::{ApplyLoop, Halt, OUT_OF_PLACE};
 impl ApplyLoop<'_> {
     pub(super) fn spool_and_apply(&mut self, source: SourceXact) -> Result<(), Halt> {
         self.note_pending(source);
-        let (mut spool, skipped) = (Spool::default(), Some(source.lsn) == self.subscription.skip_lsn);
+        let (mut spool, skipped) = (
+            Spool::default(),
+            Some(source.lsn) == self.subscription.skip_lsn,
+        );
         loop {
             self.await_message(source)?;
             match Message::parse(self.feed.message())? {
@@ -44,7 +48,11 @@ impl ApplyLoop<'_> {
     }
 
     pub(super) fn spool_block(&mut self, xid: Xid, first: bool) -> Result<()> {
-        let mut spool = if first { Spool::default() } else { self.streamed.remove(&xid).ok_or(OUT_OF_PLACE)? };
+        let mut spool = if first {
+            Spool::default()
+        } else {
+            self.streamed.remove(&xid).ok_or(OUT_OF_PLACE)?
+        };
         let mut plain = Vec::new();
         loop {
             self.await_message(SourceXact::default())?;
@@ -61,24 +69,37 @@ impl ApplyLoop<'_> {
         Ok(())
     }
 
-    /// Applies a spooled transaction, or skips it, or sets it aside, in a local transaction of its own.
-    pub(super) fn apply_alone(&mut self, spool: &mut Spool, end: End, ending: Ending) -> Result<(), Halt> {
+    /// Applies a spooled transaction, or skips it, or sets it aside, in a local transaction of its
+    /// own.
+    pub(super) fn apply_alone(
+        &mut self,
+        spool: &mut Spool,
+        end: End,
+        ending: Ending,
+    ) -> Result<(), Halt> {
         let source = end.source;
         self.note_pending(source);
         let (mut careful, mut duplicates) = (source.lsn <= self.lessons.careful_until, 0);
         let trouble = loop {
             self.applier.set_pace(careful, self.expects_conflicts());
-            let gid = if let Ending::Prepare(xid) = ending { Some(self.subscription.gid(xid)) } else { None };
+            let gid = if let Ending::Prepare(xid) = ending {
+                Some(self.subscription.gid(xid))
+            } else {
+                None
+            };
             let work = || self.apply_spool(spool, end, ending);
-            let Err(error) = (if let Some(gid) = &gid { prepared_transaction(gid, work) } else { transaction(work) })
-            else {
+            let Err(error) = (if let Some(gid) = &gid {
+                prepared_transaction(gid, work)
+            } else {
+                transaction(work)
+            }) else {
                 return Ok(self.after_commit(end.next)?);
             };
             let trouble = self.applier.rolled_back(error);
             // A local writer may have added the rival just after we looked for one.
             duplicates += u32::from(trouble.report.sqlstate == "23505" && self.has_policy());
-            let schema_may_explain =
-                self.subscription.options.follow_schema && source.lsn >= self.lessons.schema_known_to;
+            let schema_may_explain = self.subscription.options.follow_schema
+                && source.lsn >= self.lessons.schema_known_to;
             match error_class::kind(trouble.report.sqlstate) {
                 _ if self.serve_request()? => {}
                 Kind::Connection => break trouble,
@@ -93,7 +114,11 @@ impl ApplyLoop<'_> {
         {
             return Err(Halt::Failed(trouble));
         }
-        let reason = if let Ending::Prepare(xid) = ending { Reason::Prepared(xid) } else { Reason::Failed(&trouble) };
+        let reason = if let Ending::Prepare(xid) = ending {
+            Reason::Prepared(xid)
+        } else {
+            Reason::Failed(&trouble)
+        };
         self.hold(spool, end, ending, reason)?;
         let message = format!(
             "subscription \"{}\" set aside the transaction at {}: {}",
@@ -101,7 +126,12 @@ impl ApplyLoop<'_> {
         );
         report::ereport(
             PgLogLevel::WARNING,
-            Report { message, ..trouble.report }.hint("See inflow.quarantine.").into(),
+            Report {
+                message,
+                ..trouble.report
+            }
+            .hint("See inflow.quarantine.")
+            .into(),
         );
         self.entry.add(Field::Errors, 1);
         Ok(())
@@ -110,10 +140,18 @@ impl ApplyLoop<'_> {
     fn apply_spool(&mut self, spool: &mut Spool, end: End, ending: Ending) -> Result<()> {
         let source = end.source;
         self.applier.begin(source);
-        self.session.set_for_later(source.lsn, timestamp(source.time)?)?;
+        self.session
+            .set_for_later(source.lsn, timestamp(source.time)?)?;
         let skipped = Some(source.lsn) == self.subscription.skip_lsn;
-        match if skipped { None } else { self.quarantine.blocker(&mut self.applier, spool)? } {
-            Some(earlier) => self.quarantine.hold(&mut self.applier, spool, source, Reason::Behind(earlier))?,
+        match if skipped {
+            None
+        } else {
+            self.quarantine.blocker(&mut self.applier, spool)?
+        } {
+            Some(earlier) => {
+                self.quarantine
+                    .hold(&mut self.applier, spool, source, Reason::Behind(earlier))?
+            }
             None => spool.read(|message, change| {
                 self.feed.keep_alive();
                 if skipped && !matches!(change, Change::Relation(_)) {
@@ -135,7 +173,13 @@ impl ApplyLoop<'_> {
         self.stamp_end(end)
     }
 
-    fn hold(&mut self, spool: &mut Spool, end: End, ending: Ending, reason: Reason) -> Result<(), Halt> {
+    fn hold(
+        &mut self,
+        spool: &mut Spool,
+        end: End,
+        ending: Ending,
+        reason: Reason,
+    ) -> Result<(), Halt> {
         self.applier.begin(end.source);
         let stored = transaction(|| {
             self.quarantine
@@ -146,17 +190,20 @@ impl ApplyLoop<'_> {
         Ok(self.after_commit(end.next)?)
     }
 
-    /// While a table is copied, or something is in quarantine, what becomes of a transaction depends on where it commits.
-    /// Then it is stored, and applied at its commit.
+    /// While a table is copied, or something is in quarantine, what becomes of a transaction
+    /// depends on where it commits. Then it is stored, and applied at its commit.
     pub(super) fn prepare(&mut self, spool: &mut Spool, xid: Xid, end: End) -> Result<(), Halt> {
         let (is_prepared, stored) = self.find_prepared(xid)?;
         if is_prepared || stored.is_some() {
-            // One that was prepared before `two_phase` was on is sent with its commit, and so again after a crash.
-            spool.read(
-                |message, change| {
-                    if let Change::Relation(_) = change { self.applier.apply(message, change) } else { Ok(()) }
-                },
-            )?;
+            // One that was prepared before `two_phase` was on is sent with its commit, and so again
+            // after a crash.
+            spool.read(|message, change| {
+                if let Change::Relation(_) = change {
+                    self.applier.apply(message, change)
+                } else {
+                    Ok(())
+                }
+            })?;
             self.applier.layouts.commit();
             return Ok(());
         }
@@ -172,7 +219,10 @@ impl ApplyLoop<'_> {
     fn find_prepared(&self, xid: Xid) -> Result<(bool, Option<i64>)> {
         let subscription = &*self.subscription;
         transaction(|| {
-            Ok((subscription.prepared()?.contains(&subscription.gid(xid)), held::find_prepared(subscription.id, xid)?))
+            Ok((
+                subscription.prepared()?.contains(&subscription.gid(xid)),
+                held::find_prepared(subscription.id, xid)?,
+            ))
         })
     }
 
@@ -197,7 +247,8 @@ impl ApplyLoop<'_> {
                         Ok(())
                     })
                 })?;
-                // It describes its tables as they were at its prepare, which must not displace what the stream has said since.
+                // It describes its tables as they were at its prepare, which must not displace what
+                // the stream has said since.
                 let layouts = std::mem::take(&mut self.applier.layouts);
                 self.applier.forget_targets();
                 let applied = self.apply_alone(&mut spool, end, Ending::Commit(Some(stored)));
@@ -207,10 +258,15 @@ impl ApplyLoop<'_> {
             }
             (false, None) if commit => {
                 let hint = "Its changes are missing here. Call inflow.resync_table for the tables that it touched.";
-                let message = format!("prepared transaction \"{}\" was finished by hand", self.subscription.gid(xid));
+                let message = format!(
+                    "prepared transaction \"{}\" was finished by hand",
+                    self.subscription.gid(xid)
+                );
                 report::ereport(
                     PgLogLevel::WARNING,
-                    Report::new(pgrx::PgSqlErrorCode::ERRCODE_UNDEFINED_OBJECT, message).hint(hint).into(),
+                    Report::new(pgrx::PgSqlErrorCode::ERRCODE_UNDEFINED_OBJECT, message)
+                        .hint(hint)
+                        .into(),
                 );
                 transaction(|| self.stamp_end(end))?;
             }
@@ -222,7 +278,10 @@ impl ApplyLoop<'_> {
     /// Applies what arrived for a table while it was copied, and makes it ready, in one commit.
     pub fn drain_backlog(&mut self, table: &Table) -> Result<(), Box<ErrorReport>> {
         let (subscription, session) = (&*self.subscription, self.session);
-        let ready = vec![Table { state: TableState::Ready, ..table.clone() }];
+        let ready = vec![Table {
+            state: TableState::Ready,
+            ..table.clone()
+        }];
         let mut applier = transaction(|| Applier::new(subscription, session.origin().id(), ready))?;
         let mut attempt = |careful| {
             applier.set_pace(careful, false);
@@ -231,17 +290,21 @@ impl ApplyLoop<'_> {
                     return Ok(());
                 }
                 let mut skipped = false;
-                quarantine::read_stored(MessageStore::Backlog, table.id, |bytes, message| match message {
-                    Message::Begin(source) => {
-                        self.feed.keep_alive();
-                        skipped = Some(source.lsn) == subscription.skip_lsn;
-                        applier.begin(source);
-                        session.set_for_later(source.lsn, timestamp(source.time)?)
+                quarantine::read_stored(MessageStore::Backlog, table.id, |bytes, message| {
+                    match message {
+                        Message::Begin(source) => {
+                            self.feed.keep_alive();
+                            skipped = Some(source.lsn) == subscription.skip_lsn;
+                            applier.begin(source);
+                            session.set_for_later(source.lsn, timestamp(source.time)?)
+                        }
+                        Message::Change(change)
+                            if !skipped || matches!(change, Change::Relation(_)) =>
+                        {
+                            applier.apply(bytes, change)
+                        }
+                        _ => Ok(()),
                     }
-                    Message::Change(change) if !skipped || matches!(change, Change::Relation(_)) => {
-                        applier.apply(bytes, change)
-                    }
-                    _ => Ok(()),
                 })?;
                 applier.finish()?;
                 crash_point::reached("in_hand_over");

@@ -1,4 +1,5 @@
-//! Copying one table. Its rows and its new state commit together, so a crash never leaves it half filled.
+//! Copying one table. Its rows and its new state commit together, so a crash never leaves it half
+//! filled.
 
 use std::time::{Duration, Instant};
 
@@ -48,31 +49,56 @@ impl<'a> TableSync<'a> {
         copier: SyncSlot,
         patience: Option<Duration>,
     ) -> Result<Self> {
-        let mut copy = TableSync { subscription, snapshot, copier, patience, spare: Vec::new(), published: Vec::new() };
+        let mut copy = TableSync {
+            subscription,
+            snapshot,
+            copier,
+            patience,
+            spare: Vec::new(),
+            published: Vec::new(),
+        };
         let mut reader = copy.reader()?;
         copy.published = reader.published_tables(&subscription.publications)?;
         copy.release(reader)?;
         Ok(copy)
     }
 
-    /// `tables` with what the provider has for each, the largest first, so that copiers finish at about the same time.
+    /// `tables` with what the provider has for each, the largest first, so that copiers finish at
+    /// about the same time.
     pub fn plan(&self, tables: Vec<Table>) -> Vec<(Table, Option<PublishedTable>)> {
         let subscribed = Subscribed::new(tables);
-        let pairs = self
-            .published
-            .iter()
-            .filter_map(|remote| Some((subscribed.find(remote.oid, &remote.schema, &remote.name)?.id, remote)));
+        let pairs = self.published.iter().filter_map(|remote| {
+            Some((
+                subscribed
+                    .find(remote.oid, &remote.schema, &remote.name)?
+                    .id,
+                remote,
+            ))
+        });
         let remotes: rustc_hash::FxHashMap<i64, &PublishedTable> = pairs.collect();
-        let due = subscribed.all.iter().filter(|table| table.state == TableState::Copying);
-        let mut plan: Vec<_> =
-            due.map(|table| ((**table).clone(), remotes.get(&table.id).map(|&remote| remote.clone()))).collect();
-        plan.sort_by_key(|(_, remote)| std::cmp::Reverse(remote.as_ref().map(|remote| remote.pages)));
+        let due = subscribed
+            .all
+            .iter()
+            .filter(|table| table.state == TableState::Copying);
+        let mut plan: Vec<_> = due
+            .map(|table| {
+                (
+                    (**table).clone(),
+                    remotes.get(&table.id).map(|&remote| remote.clone()),
+                )
+            })
+            .collect();
+        plan.sort_by_key(|(_, remote)| {
+            std::cmp::Reverse(remote.as_ref().map(|remote| remote.pages))
+        });
         plan
     }
 
     fn reader(&mut self) -> Result<Provider> {
-        let mut reader =
-            self.spare.pop().map_or_else(|| Provider::connect(self.subscription, Some("copy"), self.patience), Ok)?;
+        let mut reader = self.spare.pop().map_or_else(
+            || Provider::connect(self.subscription, Some("copy"), self.patience),
+            Ok,
+        )?;
         reader.begin_at(&self.snapshot.name).map_err(|error| {
             failure!(
                 ERRCODE_CONNECTION_FAILURE,
@@ -127,17 +153,30 @@ impl<'a> TableSync<'a> {
         })
     }
 
-    fn load(&mut self, table: &Table, remote: &PublishedTable, resolver: &mut Resolver) -> Result<u64> {
+    fn load(
+        &mut self,
+        table: &Table,
+        remote: &PublishedTable,
+        resolver: &mut Resolver,
+    ) -> Result<u64> {
         let options = &self.subscription.options;
         let mut writer = target::open_table(options, table)?;
-        let names = remote.columns.iter().map(|column| Some(column.name.as_str()));
-        let positions: Vec<usize> = target::positions(writer.descriptor(), names)?.into_iter().flatten().collect();
+        let names = remote
+            .columns
+            .iter()
+            .map(|column| Some(column.name.as_str()));
+        let positions: Vec<usize> = target::positions(writer.descriptor(), names)?
+            .into_iter()
+            .flatten()
+            .collect();
         if table.replace_rows {
             writer.delete_all()?;
         }
         let merges = resolver.policy != OnConflict::Error && !writer.is_empty()?;
-        // Only the server's own COPY fires statement triggers, as the built-in subscriber's copy does.
-        let by_server = !merges && !writer.traits().trigger_functions.is_empty() && !positions.is_empty();
+        // Only the server's own COPY fires statement triggers, as the built-in subscriber's copy
+        // does.
+        let by_server =
+            !merges && !writer.traits().trigger_functions.is_empty() && !positions.is_empty();
         let local = |position: &usize| &writer.descriptor().columns()[*position];
         let fits = remote
             .columns
@@ -146,8 +185,13 @@ impl<'a> TableSync<'a> {
             .all(|(column, position)| target::binary_is_safe(column.type_oid, local(position)));
         let binary = fits && !by_server && options.format != Format::Text;
 
-        let mut source =
-            RangeReaders { readers: Vec::new(), finished: Vec::new(), turn: 0, rows: 0, patience: self.patience };
+        let mut source = RangeReaders {
+            readers: Vec::new(),
+            finished: Vec::new(),
+            turn: 0,
+            rows: 0,
+            patience: self.patience,
+        };
         let size = self.start(remote, binary, &mut source.readers)?;
         let (copier, expected) = (self.copier, remote.estimated_rows);
         let mut next = |each: &mut dyn FnMut(&[u8]) -> Result<()>| {
@@ -164,24 +208,39 @@ impl<'a> TableSync<'a> {
                 })
             })?
         } else {
-            // Readers of a table that is copied again must see its old rows throughout, so its indexes stay in use.
+            // Readers of a table that is copied again must see its old rows throughout, so its
+            // indexes stay in use.
             if size >= LARGE_BYTES && !table.replace_rows && !merges {
                 writer.defer_indexes()?;
             }
-            insert_rows(&mut writer, &positions, binary, merges.then_some(resolver), next)?
+            insert_rows(
+                &mut writer,
+                &positions,
+                binary,
+                merges.then_some(resolver),
+                next,
+            )?
         };
         crash_point::reached("before_index_build");
         drop(writer);
-        source.finished.into_iter().try_for_each(|reader| self.release(reader))?;
+        source
+            .finished
+            .into_iter()
+            .try_for_each(|reader| self.release(reader))?;
         Ok(rows)
     }
 
     /// Starts a `COPY` for each range of the table, on a connection each. Returns the table's size.
-    fn start(&mut self, remote: &PublishedTable, binary: bool, readers: &mut Vec<Provider>) -> Result<u64> {
+    fn start(
+        &mut self,
+        remote: &PublishedTable,
+        binary: bool,
+        readers: &mut Vec<Provider>,
+    ) -> Result<u64> {
         let mut first = self.reader()?;
         let source = remote.source();
-        // With the table locked, its files as they are now can be compared with those that the snapshot knows. A table
-        // that was rewritten since would read as empty.
+        // With the table locked, its files as they are now can be compared with those that the
+        // snapshot knows. A table that was rewritten since would read as empty.
         let (size, rewritten): (u64, bool) = first.value(&format!(
             "SELECT json_build_array(coalesce(sum(pg_relation_size(c.oid)), 0), coalesce(bool_or(relfilenode <> pg_relation_filenode(c.oid)), false))
              FROM pg_class AS c WHERE relkind = 'r' AND NOT EXISTS (SELECT FROM {source} AND false)
@@ -212,9 +271,14 @@ impl<'a> TableSync<'a> {
                 0 => String::new(),
                 _ => format!(" AND ctid {operator} '({},0)'", pages * edge / count),
             };
-            let (from, to, format) =
-                (bound(range, ">="), bound(range + 1, "<"), if binary { "binary" } else { "text" });
-            reader.run(&format!("COPY (SELECT {columns} FROM {source}{from}{to}) TO STDOUT (FORMAT {format})"))?;
+            let (from, to, format) = (
+                bound(range, ">="),
+                bound(range + 1, "<"),
+                if binary { "binary" } else { "text" },
+            );
+            reader.run(&format!(
+                "COPY (SELECT {columns} FROM {source}{from}{to}) TO STDOUT (FORMAT {format})"
+            ))?;
             readers.push(reader);
         }
         Ok(size)
@@ -228,7 +292,11 @@ fn insert_rows(
     mut resolver: Option<&mut Resolver>,
     mut next: impl FnMut(&mut dyn FnMut(&[u8]) -> Result<()>) -> Result<bool>,
 ) -> Result<u64> {
-    let (mut parser, mut row, mut rows) = (RowParser::new(binary, positions.len()), writer.new_replicated_row(), 0);
+    let (mut parser, mut row, mut rows) = (
+        RowParser::new(binary, positions.len()),
+        writer.new_replicated_row(),
+        0,
+    );
     let mut insert = |message: &[u8]| {
         row.clear();
         if !parser.parse(message, |place, cell| row.cells.set(positions[place], cell))? {
@@ -279,7 +347,11 @@ impl RangeReaders {
                 return Ok(true);
             }
             idle += 1;
-            if let Some(reader) = self.readers.get(self.turn).filter(|_| idle >= self.readers.len()) {
+            if let Some(reader) = self
+                .readers
+                .get(self.turn)
+                .filter(|_| idle >= self.readers.len())
+            {
                 if let Some(limit) = self.patience.filter(|&limit| since.elapsed() > limit) {
                     return Err(connection::silent(limit));
                 }

@@ -1,9 +1,9 @@
 //! Comparing tables with the provider's while both are busy.
 //!
-//! First only a sum for each bucket of keys travels. For buckets that differ, the rows' hashes and versions are read:
-//! here, then there. Then we wait until the stream has passed that moment, and read both again. A row that has changed on
-//! neither side in between must be equal, so if it is not, that is no change in flight. A row that has changed is
-//! looked at again, a few times.
+//! First only a sum for each bucket of keys travels. For buckets that differ, the rows' hashes and
+//! versions are read: here, then there. Then we wait until the stream has passed that moment, and
+//! read both again. A row that has changed on neither side in between must be equal, so if it is
+//! not, that is no change in flight. A row that has changed is looked at again, a few times.
 
 mod repair;
 
@@ -33,13 +33,27 @@ const MOST_SUSPECTS: usize = 1_000_000;
 const ROUNDS: usize = 3;
 
 /// Both sides print values alike under these, with [`EXACT_TEXT`].
-const NEUTRAL: [(&std::ffi::CStr, &std::ffi::CStr); 4] =
-    [(c"TimeZone", c"UTC"), (c"bytea_output", c"hex"), (c"row_security", c"off"), (c"jit", c"off")];
+const NEUTRAL: [(&std::ffi::CStr, &std::ffi::CStr); 4] = [
+    (c"TimeZone", c"UTC"),
+    (c"bytea_output", c"hex"),
+    (c"row_security", c"off"),
+    (c"jit", c"off"),
+];
 
 /// Types whose own hash tells apart all values that differ, on every version.
 const HASHED_AS_THEY_ARE: [Oid; 9] = {
     use pg_sys::*;
-    [BOOLOID, INT2OID, INT4OID, INT8OID, UUIDOID, DATEOID, TIMESTAMPOID, TIMESTAMPTZOID, BYTEAOID]
+    [
+        BOOLOID,
+        INT2OID,
+        INT4OID,
+        INT8OID,
+        UUIDOID,
+        DATEOID,
+        TIMESTAMPOID,
+        TIMESTAMPTZOID,
+        BYTEAOID,
+    ]
 };
 
 #[derive(Default)]
@@ -81,16 +95,27 @@ impl<'a> Comparison<'a> {
         remote: &'a PublishedTable,
     ) -> Result<Self> {
         let open = || {
-            target::open_table(&subscription.options, table).map(|w| (w.descriptor().clone(), w.traits().partitioned))
+            target::open_table(&subscription.options, table)
+                .map(|w| (w.descriptor().clone(), w.traits().partitioned))
         };
-        let (local, partitioned): (Descriptor, bool) = transaction::dry_run(|| as_replica(subscription, open))?;
-        let positions = target::positions(&local, remote.columns.iter().map(|column| Some(column.name.as_str())))?;
-        let same_encoding = server::setting(c"server_encoding").as_ref() == Some(&provider.encoding);
+        let (local, partitioned): (Descriptor, bool) =
+            transaction::dry_run(|| as_replica(subscription, open))?;
+        let positions = target::positions(
+            &local,
+            remote
+                .columns
+                .iter()
+                .map(|column| Some(column.name.as_str())),
+        )?;
+        let same_encoding =
+            server::setting(c"server_encoding").as_ref() == Some(&provider.encoding);
         let mut expressions = Vec::new();
         for (column, position) in remote.columns.iter().zip(positions.into_iter().flatten()) {
             let (local, name) = (&local.columns()[position], identifier(&column.name));
-            let (data_type, same_type) =
-                (local.type_oid(), (local.type_oid().to_u32(), local.typmod()) == (column.type_oid, column.typmod));
+            let (data_type, same_type) = (
+                local.type_oid(),
+                (local.type_oid().to_u32(), local.typmod()) == (column.type_oid, column.typmod),
+            );
             let as_text = |value: &str| match same_encoding {
                 true => format!("{value}::text COLLATE \"C\""),
                 false => format!("convert_to({value}::text, 'UTF8')"),
@@ -98,7 +123,9 @@ impl<'a> Comparison<'a> {
             expressions.push((
                 &column.name,
                 match () {
-                    () if same_type && HASHED_AS_THEY_ARE.contains(&data_type) => [name.clone(), name],
+                    () if same_type && HASHED_AS_THEY_ARE.contains(&data_type) => {
+                        [name.clone(), name]
+                    }
                     // The provider reads its value as our type would, where it has that type.
                     () if !same_type && data_type.to_u32() < pg_sys::FirstGenbkiObjectId => {
                         let cast: String = catalog::value(
@@ -111,26 +138,43 @@ impl<'a> Comparison<'a> {
                 },
             ));
         }
-        let has_key =
-            !remote.key.is_empty() && remote.key.iter().all(|name| expressions.iter().any(|column| column.0 == name));
+        let has_key = !remote.key.is_empty()
+            && remote
+                .key
+                .iter()
+                .all(|name| expressions.iter().any(|column| column.0 == name));
         let side = |which: usize, source: String| {
             let hash = |key_only: bool| {
-                let chosen = expressions.iter().filter(|(name, _)| !key_only || remote.key.contains(name));
-                format!("hash_record_extended(ROW({}), 0)", quote::list(chosen, |(_, sides)| sides[which].clone()))
+                let chosen = expressions
+                    .iter()
+                    .filter(|(name, _)| !key_only || remote.key.contains(name));
+                format!(
+                    "hash_record_extended(ROW({}), 0)",
+                    quote::list(chosen, |(_, sides)| sides[which].clone())
+                )
             };
-            // A record's hash is linear in its fields, so without the second one, rows could swap values unnoticed.
-            Side { source, key: hash(has_key), row: format!("hashint8({})", hash(false)) }
+            // A record's hash is linear in its fields, so without the second one, rows could swap
+            // values unnoticed.
+            Side {
+                source,
+                key: hash(has_key),
+                row: format!("hashint8({})", hash(false)),
+            }
         };
         let only = if partitioned { "" } else { "ONLY " };
         Ok(Comparison {
-            here: side(0, format!("{only}{} WHERE true", catalog::table_name(table.local())?)),
+            here: side(
+                0,
+                format!("{only}{} WHERE true", catalog::table_name(table.local())?),
+            ),
             there: side(1, remote.source()),
             local_owner: match subscription.options.run_as_owner {
                 true => subscription.owner(),
-                false => {
-                    catalog::value::<u32>("SELECT relowner::int8 FROM pg_class WHERE oid = $1", &[&table.local()])?
-                        .into()
-                }
+                false => catalog::value::<u32>(
+                    "SELECT relowner::int8 FROM pg_class WHERE oid = $1",
+                    &[&table.local()],
+                )?
+                .into(),
             },
             suspects: FxHashMap::default(),
             findings: Findings::default(),
@@ -145,8 +189,15 @@ impl<'a> Comparison<'a> {
     }
 
     /// Runs a query here, and then there.
-    fn ask<T: DeserializeOwned>(&self, provider: &mut Provider, sql: impl Fn(&Side) -> String) -> Result<[Vec<T>; 2]> {
-        Ok([self.query_here(&sql(&self.here))?, provider.query(&sql(&self.there))?])
+    fn ask<T: DeserializeOwned>(
+        &self,
+        provider: &mut Provider,
+        sql: impl Fn(&Side) -> String,
+    ) -> Result<[Vec<T>; 2]> {
+        Ok([
+            self.query_here(&sql(&self.here))?,
+            provider.query(&sql(&self.there))?,
+        ])
     }
 
     /// The groups whose key hash, cut down by `mask`, is among `wanted`.
@@ -183,11 +234,17 @@ impl<'a> Comparison<'a> {
         }
         for (buckets, _) in batches {
             let [here, there] = self.groups(provider, BUCKETS - 1, &buckets)?;
-            let seen =
-                here.keys().chain(there.keys()).map(|key| (*key, [here.get(key).copied(), there.get(key).copied()]));
-            self.suspects.extend(seen.filter(|(_, sides)| differ(sides)));
+            let seen = here
+                .keys()
+                .chain(there.keys())
+                .map(|key| (*key, [here.get(key).copied(), there.get(key).copied()]));
+            self.suspects
+                .extend(seen.filter(|(_, sides)| differ(sides)));
             if self.suspects.len() > MOST_SUSPECTS {
-                let (hint, name) = ("Copy it again with inflow.resync_table.", self.table.label());
+                let (hint, name) = (
+                    "Copy it again with inflow.resync_table.",
+                    self.table.label(),
+                );
                 return Err(failure!(
                     ERRCODE_PROGRAM_LIMIT_EXCEEDED,
                     hint,
@@ -198,10 +255,15 @@ impl<'a> Comparison<'a> {
         Ok(())
     }
 
-    /// Counts the suspects that have not changed, and returns their keys. Those that have stay suspects if they differ.
+    /// Counts the suspects that have not changed, and returns their keys. Those that have stay
+    /// suspects if they differ.
     fn look_again(&mut self, provider: &mut Provider) -> Result<Vec<i64>> {
         let keys: Vec<i64> = self.suspects.keys().copied().collect();
-        let [here, there] = if keys.is_empty() { Default::default() } else { self.groups(provider, -1, &keys)? };
+        let [here, there] = if keys.is_empty() {
+            Default::default()
+        } else {
+            self.groups(provider, -1, &keys)?
+        };
         let mut confirmed = Vec::new();
         for (key, before) in std::mem::take(&mut self.suspects) {
             let now = [here.get(&key).copied(), there.get(&key).copied()];
@@ -234,19 +296,37 @@ pub fn run(
     let settings = LocalSettings::begin();
     for (name, value) in NEUTRAL.into_iter().chain(EXACT_TEXT) {
         settings.set(name, value);
-        provider.run(&format!("SET {} = {}", name.to_string_lossy(), quote::literal(&value.to_string_lossy())))?;
+        provider.run(&format!(
+            "SET {} = {}",
+            name.to_string_lossy(),
+            quote::literal(&value.to_string_lossy())
+        ))?;
     }
     provider.patience = None;
-    comparisons.iter_mut().try_for_each(|comparison| comparison.first_look(provider))?;
-    // A repair keeps the worker out of its tables until the commit, so it cannot wait for the stream a second time.
+    comparisons
+        .iter_mut()
+        .try_for_each(|comparison| comparison.first_look(provider))?;
+    // A repair keeps the worker out of its tables until the commit, so it cannot wait for the
+    // stream a second time.
     for _ in 0..if repair { 1 } else { ROUNDS } {
-        if comparisons.iter().all(|comparison| comparison.suspects.is_empty()) {
+        if comparisons
+            .iter()
+            .all(|comparison| comparison.suspects.is_empty())
+        {
             break;
         }
         catch_up(provider)?;
-        let suspect = || comparisons.iter().filter(|comparison| !comparison.suspects.is_empty());
+        let suspect = || {
+            comparisons
+                .iter()
+                .filter(|comparison| !comparison.suspects.is_empty())
+        };
         for comparison in suspect().filter(|_| repair) {
-            let only = if comparison.here.source.starts_with("ONLY ") { "ONLY " } else { "" };
+            let only = if comparison.here.source.starts_with("ONLY ") {
+                "ONLY "
+            } else {
+                ""
+            };
             let _owner = Impersonation::restricted(comparison.local_owner);
             catalog::run_as_user(&format!(
                 "LOCK TABLE {only}{} IN SHARE ROW EXCLUSIVE MODE",
@@ -254,8 +334,13 @@ pub fn run(
             ))?;
         }
         for comparison in comparisons.iter_mut() {
-            // A repair reads the provider twice, and both reads must see the same. Ours are locked, so order is moot.
-            provider.run(if repair { "BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ" } else { "BEGIN READ ONLY" })?;
+            // A repair reads the provider twice, and both reads must see the same. Ours are locked,
+            // so order is moot.
+            provider.run(if repair {
+                "BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ"
+            } else {
+                "BEGIN READ ONLY"
+            })?;
             let confirmed = comparison.look_again(provider)?;
             if repair && !confirmed.is_empty() {
                 comparison.repair(subscription, provider, &confirmed)?;

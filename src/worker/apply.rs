@@ -1,6 +1,7 @@
 //! A subscription's worker: it makes the slot, and keeps a stream going.
 //!
-//! After an error that it cannot get past, it records the error and exits. The launcher starts it again, with backoff.
+//! After an error that it cannot get past, it records the error and exits. The launcher starts it
+//! again, with backoff.
 
 use std::time::{Duration, Instant};
 
@@ -17,12 +18,15 @@ use crate::provider::{Provider, usual_patience};
 use crate::shmem::{Field, SharedState};
 use crate::stream::apply_loop::{ApplyLoop, Halt, RetryState};
 
-/// How long an earlier connection of ours may take to let go of the slot before that counts as an error.
+/// How long an earlier connection of ours may take to let go of the slot before that counts as an
+/// error.
 const SLOT_RELEASE: Duration = Duration::from_secs(2);
 
 pub fn main(argument: &str) -> Result<()> {
     let assignment = Assignment::read(argument);
-    let Some(entry) = assignment.entry().filter(|entry| entry.become_worker()) else { return Ok(()) };
+    let Some(entry) = assignment.entry().filter(|entry| entry.become_worker()) else {
+        return Ok(());
+    };
     let changes = entry.get(Field::Changes);
     let Some(mut subscription) = enter(entry, assignment.1)? else {
         entry.remove(assignment.1);
@@ -49,11 +53,20 @@ pub fn main(argument: &str) -> Result<()> {
 
 /// Returns when the subscription is disabled or its settings have changed.
 fn run(subscription: &mut Subscription, entry: SharedState) -> Result<(), Box<ErrorReport>> {
-    let (origin, standing_error) = transaction(|| Ok((subscription.origin()?, errors::standing(subscription.id)?)))?;
-    let needs_slot = matches!(subscription.slot_state, SlotState::Wanted | SlotState::Creating);
+    let (origin, standing_error) =
+        transaction(|| Ok((subscription.origin()?, errors::standing(subscription.id)?)))?;
+    let needs_slot = matches!(
+        subscription.slot_state,
+        SlotState::Wanted | SlotState::Creating
+    );
     subscription.enabled &= origin.is_some();
     let Some(origin) = origin else { return Ok(()) };
-    entry.set(Field::Applied, entry.get(Field::Applied).max(origin.progress(false)?.into()));
+    entry.set(
+        Field::Applied,
+        entry
+            .get(Field::Applied)
+            .max(origin.progress(false)?.into()),
+    );
     if !subscription.enabled && !needs_slot {
         return Ok(());
     }
@@ -71,12 +84,18 @@ fn run(subscription: &mut Subscription, entry: SharedState) -> Result<(), Box<Er
     if !subscription.enabled {
         return Ok(transaction(|| errors::clear(subscription.id, STREAM))?);
     }
-    let mut lessons =
-        RetryState { standing_error, careful_until: standing_error.unwrap_or_default(), ..RetryState::default() };
+    let mut lessons = RetryState {
+        standing_error,
+        careful_until: standing_error.unwrap_or_default(),
+        ..RetryState::default()
+    };
     loop {
         let mut provider = provider.take().map_or_else(|| connect(subscription), Ok)?;
         let since = Instant::now();
-        while provider.slot(&subscription.slot_name)?.is_some_and(|slot| slot.active) && since.elapsed() < SLOT_RELEASE
+        while provider
+            .slot(&subscription.slot_name)?
+            .is_some_and(|slot| slot.active)
+            && since.elapsed() < SLOT_RELEASE
         {
             process::wait(Duration::from_millis(10), None);
         }

@@ -18,7 +18,12 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 const NO_WORKER_RETRY: Duration = Duration::from_secs(1);
 
 pub fn register() {
-    Launch { kind: "pg_inflow launcher", function: "inflow_launcher_main", argument: "" }.keep_running();
+    Launch {
+        kind: "pg_inflow launcher",
+        function: "inflow_launcher_main",
+        argument: "",
+    }
+    .keep_running();
 }
 
 pub fn main(_argument: &str) -> Result<()> {
@@ -33,7 +38,12 @@ pub fn main(_argument: &str) -> Result<()> {
         scout = scout.filter(|scout| !scout.has_exited());
         if let (None, Some(database)) = (&scout, unscanned.last()) {
             let argument = &database.to_u32().to_string();
-            scout = Launch { kind: "pg_inflow scout", function: "inflow_scout_main", argument }.start();
+            scout = Launch {
+                kind: "pg_inflow scout",
+                function: "inflow_scout_main",
+                argument,
+            }
+            .start();
             unscanned.pop_if(|_| scout.is_some());
             sleep = NO_WORKER_RETRY;
         }
@@ -62,19 +72,35 @@ fn launch(entry: SharedState) -> Result<Option<Child>> {
         return Ok(None);
     }
     // The delay is set before the worker runs, so that it holds however the worker ends.
-    entry.set(Field::NextLaunch, (server::now() + settings::retry_delay(launches).as_micros() as i64) as u64);
-    let child = Assignment(database.into(), id, None).start("pg_inflow worker", "inflow_worker_main");
+    entry.set(
+        Field::NextLaunch,
+        (server::now() + settings::retry_delay(launches).as_micros() as i64) as u64,
+    );
+    let child =
+        Assignment(database.into(), id, None).start("pg_inflow worker", "inflow_worker_main");
     entry.set(Field::LacksWorker, child.is_none().into());
     entry.add(Field::Launches, child.is_some().into());
     Ok(child)
 }
 
-/// Subscriptions are in each database's own tables, which only a process of that database can read. So after a start, a
-/// scout visits each one. From then on, SQL functions say what changes.
+/// Subscriptions are in each database's own tables, which only a process of that database can read.
+/// So after a start, a scout visits each one. From then on, SQL functions say what changes.
 pub fn scout(database: &str) -> Result<()> {
-    process::connect(Some(database.parse::<u32>().expect("the launcher wrote it").into()), None);
+    process::connect(
+        Some(
+            database
+                .parse::<u32>()
+                .expect("the launcher wrote it")
+                .into(),
+        ),
+        None,
+    );
     transaction(|| {
-        for (id, owner) in if catalog::owner().is_some() { Subscription::at_home()? } else { Vec::new() } {
+        for (id, owner) in if catalog::owner().is_some() {
+            Subscription::at_home()?
+        } else {
+            Vec::new()
+        } {
             SharedState::find_or_add(server::database(), id, owner.into())?.announce_change();
         }
         Ok(())

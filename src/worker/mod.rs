@@ -1,4 +1,5 @@
-//! The background processes: one launcher for the server, and for each subscription a worker and its copiers.
+//! The background processes: one launcher for the server, and for each subscription a worker and
+//! its copiers.
 
 pub mod apply;
 pub mod launcher;
@@ -27,13 +28,19 @@ use crate::pg::user::EXACT_TEXT;
 use crate::shmem::{Field, SharedState};
 use crate::{catalog, provider};
 
-/// What a worker or a copier is started with: the database, the subscription's id, and a snapshot to copy under.
+/// What a worker or a copier is started with: the database, the subscription's id, and a snapshot
+/// to copy under.
 #[derive(Serialize, Deserialize)]
 struct Assignment(u32, i64, Option<(String, Lsn)>);
 
 impl Assignment {
     fn start(&self, kind: &str, function: &str) -> Option<Child> {
-        Launch { kind, function, argument: &catalog::to_json(self) }.start()
+        Launch {
+            kind,
+            function,
+            argument: &catalog::to_json(self),
+        }
+        .start()
     }
 
     fn read(argument: &str) -> Self {
@@ -45,7 +52,8 @@ impl Assignment {
     }
 }
 
-/// A worker inherits these from the server, the database and the role. None of them may reach what it applies.
+/// A worker inherits these from the server, the database and the role. None of them may reach what
+/// it applies.
 const PINNED: [(&CStr, &CStr); 7] = [
     (c"session_replication_role", c"replica"),
     (c"search_path", c""),
@@ -56,15 +64,22 @@ const PINNED: [(&CStr, &CStr); 7] = [
     (c"transaction_timeout", c"0"),
 ];
 
-/// Connects as the subscription's owner, and reads it. `None` if it is gone. Until the process exits, whoever wants the
-/// subscription stopped must wait for it.
+/// Connects as the subscription's owner, and reads it. `None` if it is gone. Until the process
+/// exits, whoever wants the subscription stopped must wait for it.
 fn enter(entry: SharedState, id: i64) -> Result<Option<Subscription>> {
     process::connect(Some(entry.database()), Some(entry.owner()));
-    for (name, value) in PINNED.into_iter().chain(EXACT_TEXT).filter(|(name, _)| server::setting(name).is_some()) {
+    for (name, value) in PINNED
+        .into_iter()
+        .chain(EXACT_TEXT)
+        .filter(|(name, _)| server::setting(name).is_some())
+    {
         process::pin_setting(name, &value.to_string_lossy())?;
     }
     transaction(|| {
-        process::pin_setting(c"client_encoding", &server::setting(c"server_encoding").unwrap_or_default())?;
+        process::pin_setting(
+            c"client_encoding",
+            &server::setting(c"server_encoding").unwrap_or_default(),
+        )?;
         Lock::Run(id).share_for_session();
         if catalog::owner().is_none() {
             return Ok(None);
@@ -72,35 +87,60 @@ fn enter(entry: SharedState, id: i64) -> Result<Option<Subscription>> {
         catalog::require_matching_version()?;
         let subscription = Subscription::by_id(id)?;
         if let Some(subscription) = &subscription {
-            process::pin_setting(c"synchronous_commit", &word(subscription.options.synchronous_commit))?;
+            process::pin_setting(
+                c"synchronous_commit",
+                &word(subscription.options.synchronous_commit),
+            )?;
             process::pin_setting(c"application_name", &subscription.name)?;
         }
         Ok(subscription)
     })
 }
 
-/// For what may rightly take long, such as making a slot. It grows with each failure, so that all work ends at last.
+/// For what may rightly take long, such as making a slot. It grows with each failure, so that all
+/// work ends at last.
 fn long_patience(entry: SharedState) -> Option<Duration> {
     provider::usual_patience().map(|usual| usual * (5 << entry.get(Field::Launches).min(10)))
 }
 
-/// Puts an error in the log and in the catalog. If the catalog cannot be written, the log says that too.
+/// Puts an error in the log and in the catalog. If the catalog cannot be written, the log says that
+/// too.
 fn record(entry: SharedState, name: &str, table_id: i64, trouble: &ErrorReport) {
     entry.add(Field::Errors, 1);
     let stored = transaction(|| {
-        let table =
-            trouble.relation.and_then(|table| catalog::table_name(table).ok()).map(|table| format!(", table {table}"));
-        let place =
-            [table, trouble.lsn.map(|lsn| format!(", transaction at {lsn}"))].map(Option::unwrap_or_default).concat();
+        let table = trouble
+            .relation
+            .and_then(|table| catalog::table_name(table).ok())
+            .map(|table| format!(", table {table}"));
+        let place = [
+            table,
+            trouble.lsn.map(|lsn| format!(", transaction at {lsn}")),
+        ]
+        .map(Option::unwrap_or_default)
+        .concat();
         let message = format!("subscription \"{name}\"{place}: {}", trouble.report.message);
-        report::ereport(PgLogLevel::WARNING, Report { message, ..trouble.report.clone() }.into());
+        report::ereport(
+            PgLogLevel::WARNING,
+            Report {
+                message,
+                ..trouble.report.clone()
+            }
+            .into(),
+        );
         errors::record(entry.id(), table_id, trouble)
     });
     stored.unwrap_or_else(|error| report::ereport(PgLogLevel::WARNING, error));
 }
 
-fn disable_if_asked(subscription: &Subscription, entry: SharedState, trouble: &ErrorReport) -> Result<()> {
-    let lasting = matches!(error_class::kind(trouble.report.sqlstate), Kind::Setup | Kind::Data);
+fn disable_if_asked(
+    subscription: &Subscription,
+    entry: SharedState,
+    trouble: &ErrorReport,
+) -> Result<()> {
+    let lasting = matches!(
+        error_class::kind(trouble.report.sqlstate),
+        Kind::Setup | Kind::Data
+    );
     if lasting && subscription.enabled && subscription.options.on_error == OnError::Disable {
         transaction(|| Subscription::disable_after_error(subscription.id))?;
         entry.announce_change();

@@ -10,17 +10,24 @@ use crate::pg::transaction::transaction;
 use crate::provider::slot::{Slot, Snapshot};
 use crate::provider::{Provider, ProviderStatus};
 
-const WAY_OUT: &str =
-    "Start over with inflow.restart_subscription, which makes a new slot and copies the tables again.";
+const WAY_OUT: &str = "Start over with inflow.restart_subscription, which makes a new slot and copies the tables again.";
 
 fn unusable(subscription: &Subscription, problem: &str) -> Error {
     let slot = &subscription.slot_name;
-    failure!(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, WAY_OUT, "replication slot \"{slot}\" on the provider {problem}")
+    failure!(
+        ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+        WAY_OUT,
+        "replication slot \"{slot}\" on the provider {problem}"
+    )
 }
 
 pub fn name_is_taken(slot: &str) -> Error {
     let hint = "Choose another slot_name, or drop that slot if nothing uses it.";
-    failure!(ERRCODE_DUPLICATE_OBJECT, hint, "replication slot \"{slot}\" already exists on the provider")
+    failure!(
+        ERRCODE_DUPLICATE_OBJECT,
+        hint,
+        "replication slot \"{slot}\" already exists on the provider"
+    )
 }
 
 /// Makes the slot, and leaves `provider` in the transaction that holds its snapshot.
@@ -38,7 +45,11 @@ pub fn create(
     // The slot will survive a crash here, so the record that it is ours must be durable first.
     transaction(|| {
         subscription.set_slot_state(SlotState::Creating)?;
-        if subscription.enabled { tables::begin_copying(subscription.id) } else { Ok(()) }
+        if subscription.enabled {
+            tables::begin_copying(subscription.id)
+        } else {
+            Ok(())
+        }
     })?;
     server::flush_last_commit();
     crash_point::reached("before_slot");
@@ -49,29 +60,48 @@ pub fn create(
     Ok(snapshot)
 }
 
-fn start_at(subscription: &mut Subscription, set_origin: impl FnOnce() -> Result<()>) -> Result<()> {
+fn start_at(
+    subscription: &mut Subscription,
+    set_origin: impl FnOnce() -> Result<()>,
+) -> Result<()> {
     transaction(|| set_origin().and_then(|()| subscription.set_slot_state(SlotState::Ready)))?;
     server::flush_last_commit();
     Ok(())
 }
 
-/// The provider would skip silently to wherever the slot stands, so a slot that is not the one we left is an error.
+/// The provider would skip silently to wherever the slot stands, so a slot that is not the one we
+/// left is an error.
 pub fn check(
     subscription: &mut Subscription,
     origin: &ReplicationOrigin,
     provider: &mut Provider,
 ) -> Result<(Slot, ProviderStatus)> {
     let name = subscription.slot_name.clone();
-    let slot = provider.slot(&name)?.ok_or_else(|| unusable(subscription, "does not exist"))?;
+    let slot = provider
+        .slot(&name)?
+        .ok_or_else(|| unusable(subscription, "does not exist"))?;
     let confirmed = match slot.confirmed {
-        _ if slot.invalidated => return Err(unusable(subscription, "has been invalidated, and changes are lost")),
+        _ if slot.invalidated => {
+            return Err(unusable(
+                subscription,
+                "has been invalidated, and changes are lost",
+            ));
+        }
         Some(confirmed) if slot.fits => confirmed,
-        _ => return Err(unusable(subscription, "is no pgoutput slot of this database")),
+        _ => {
+            return Err(unusable(
+                subscription,
+                "is no pgoutput slot of this database",
+            ));
+        }
     };
     if slot.active {
-        let hint =
-            "An earlier connection of ours ends by itself. If it is another subscriber, one of the two must stop.";
-        return Err(failure!(ERRCODE_OBJECT_IN_USE, hint, "replication slot \"{name}\" on the provider is in use"));
+        let hint = "An earlier connection of ours ends by itself. If it is another subscriber, one of the two must stop.";
+        return Err(failure!(
+            ERRCODE_OBJECT_IN_USE,
+            hint,
+            "replication slot \"{name}\" on the provider is in use"
+        ));
     }
     if subscription.slot_state == SlotState::Given {
         start_at(subscription, || origin.advance(confirmed))?;
@@ -79,11 +109,16 @@ pub fn check(
     let (position, status) = (origin.progress(true)?, provider.status()?);
     let end = status.position;
     if confirmed > position {
-        let problem = format!("has moved on to {confirmed}, while this database has its changes only up to {position}");
+        let problem = format!(
+            "has moved on to {confirmed}, while this database has its changes only up to {position}"
+        );
         return Err(unusable(subscription, &problem));
     }
     if position > end {
-        return Err(unusable(subscription, &format!("has WAL only up to {end}, while this database is at {position}")));
+        return Err(unusable(
+            subscription,
+            &format!("has WAL only up to {end}, while this database is at {position}"),
+        ));
     }
     if slot.two_phase && !subscription.options.two_phase {
         if provider.major < 18 {

@@ -1,4 +1,5 @@
-//! What a worker sees to between the stream's transactions: changes to the catalog, copies, and feedback.
+//! What a worker sees to between the stream's transactions: changes to the catalog, copies, and
+//! feedback.
 
 use std::ffi::CStr;
 use std::time::{Duration, Instant};
@@ -21,7 +22,8 @@ use crate::settings;
 use crate::shmem::{Field, SharedState};
 use crate::stream::apply_loop::{ApplyLoop, Halt};
 
-/// How often a second connection asks the provider about the slot, and how long it may keep the stream waiting.
+/// How often a second connection asks the provider about the slot, and how long it may keep the
+/// stream waiting.
 const PROBE_INTERVAL: Duration = Duration::from_secs(15);
 const PROBE_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -29,8 +31,9 @@ const WAITING: &CStr = c"waiting for changes";
 
 pub fn show_provider(entry: SharedState, status: &ProviderStatus, slot: Option<&Slot>) {
     entry.set(Field::ProviderLsn, status.position.into());
-    let retained =
-        slot.and_then(|slot| slot.restart).map(|restart| u64::from(status.position).saturating_sub(restart.into()));
+    let retained = slot
+        .and_then(|slot| slot.restart)
+        .map(|restart| u64::from(status.position).saturating_sub(restart.into()));
     entry.set(Field::Retained, retained.map_or(0, |bytes| bytes + 1));
 }
 
@@ -76,7 +79,9 @@ impl<'a> Supervisor<'a> {
             process::check_interrupts();
             process::reload_settings();
             let asked = entry.get(Field::SchemaAsked);
-            if asked != entry.get(Field::SchemaDone) && self.stream.subscription.options.follow_schema {
+            if asked != entry.get(Field::SchemaDone)
+                && self.stream.subscription.options.follow_schema
+            {
                 self.stream.follow_schema()?;
             }
             let changes = entry.get(Field::Changes);
@@ -104,16 +109,27 @@ impl<'a> Supervisor<'a> {
 
     /// False if the subscription has changed in a way that needs a new worker.
     fn reload(&mut self) -> Result<bool> {
-        let ApplyLoop { subscription, applier, quarantine, .. } = &mut self.stream;
+        let ApplyLoop {
+            subscription,
+            applier,
+            quarantine,
+            ..
+        } = &mut self.stream;
         transaction(|| {
-            let Some(stored) = Subscription::by_id(subscription.id)? else { return Ok(false) };
+            let Some(stored) = Subscription::by_id(subscription.id)? else {
+                return Ok(false);
+            };
             subscription.skip_lsn = stored.skip_lsn;
             if stored != **subscription {
                 return Ok(false);
             }
             applier.set_tables(tables::load(subscription.id)?);
             *quarantine = Quarantine::load(subscription.id)?;
-            self.unsettled = applier.tables.all.iter().any(|table| table.state != TableState::Ready);
+            self.unsettled = applier
+                .tables
+                .all
+                .iter()
+                .any(|table| table.state != TableState::Ready);
             if !self.unsettled {
                 (self.attempts, self.next_attempt) = (0, Instant::now());
             }
@@ -123,9 +139,20 @@ impl<'a> Supervisor<'a> {
 
     /// Hands copied tables over to the stream, and has the others copied.
     fn see_to_tables(&mut self) -> Result<()> {
-        let (entry, id, now) = (self.stream.entry, self.stream.subscription.id, Instant::now());
+        let (entry, id, now) = (
+            self.stream.entry,
+            self.stream.subscription.id,
+            Instant::now(),
+        );
         let in_state = |stream: &ApplyLoop, state| {
-            stream.applier.tables.all.iter().filter(|t| t.state == state).cloned().collect::<Vec<_>>()
+            stream
+                .applier
+                .tables
+                .all
+                .iter()
+                .filter(|t| t.state == state)
+                .cloned()
+                .collect::<Vec<_>>()
         };
         self.round = self.round.take().filter(|round| !round.has_exited());
         let is_copying = self.round.is_some() || entry.copiers().next().is_some();
@@ -144,19 +171,25 @@ impl<'a> Supervisor<'a> {
                 }
             }
         }
-        // A round's snapshot must be younger than the start of each backlog, so tables join only between rounds. And a
-        // transaction that is prepared here could commit rows that the snapshot holds too.
+        // A round's snapshot must be younger than the start of each backlog, so tables join only
+        // between rounds. And a transaction that is prepared here could commit rows that the
+        // snapshot holds too.
         if pending && transaction(|| Ok(self.stream.subscription.prepared()?.is_empty()))? {
             transaction(|| tables::begin_copying(id))?;
             (changed, self.attempts) = (true, 0);
         }
         if changed {
-            self.stream.applier.set_tables(transaction(|| tables::load(id))?);
+            self.stream
+                .applier
+                .set_tables(transaction(|| tables::load(id))?);
             entry.add(Field::Changes, 1);
         }
         let due = in_state(&self.stream, TableState::Copying);
         if let Some(first) = due.first().filter(|_| {
-            !is_copying && self.changes_seen.is_some_and(|seen| changed || seen == entry.get(Field::Changes))
+            !is_copying
+                && self
+                    .changes_seen
+                    .is_some_and(|seen| changed || seen == entry.get(Field::Changes))
         }) {
             self.round = tablesync::start(entry, None);
             if self.round.is_none() {
@@ -166,7 +199,12 @@ impl<'a> Supervisor<'a> {
                     hint,
                     "no background worker is free to copy a table"
                 );
-                record(entry, &self.stream.subscription.name, first.id, &Box::<ErrorReport>::from(error));
+                record(
+                    entry,
+                    &self.stream.subscription.name,
+                    first.id,
+                    &Box::<ErrorReport>::from(error),
+                );
             }
             failed |= self.attempts > 0 || self.round.is_none();
             self.attempts += 1;
@@ -190,13 +228,20 @@ impl<'a> Supervisor<'a> {
             return Ok(());
         }
         let subscription = &*self.stream.subscription;
-        // The stream does not depend on this, so a provider with no connection to spare is no error.
-        let asked = Provider::connect(subscription, Some("probe"), Some(PROBE_PATIENCE)).and_then(|mut provider| {
-            let status = provider.status()?;
-            show_provider(entry, &status, provider.slot(&subscription.slot_name)?.as_ref());
-            self.is_awaited = status.has_synchronous_standbys;
-            Ok(provider.require_publications(&subscription.publications))
-        });
+        // The stream does not depend on this, so a provider with no connection to spare is no
+        // error.
+        let asked = Provider::connect(subscription, Some("probe"), Some(PROBE_PATIENCE)).and_then(
+            |mut provider| {
+                let status = provider.status()?;
+                show_provider(
+                    entry,
+                    &status,
+                    provider.slot(&subscription.slot_name)?.as_ref(),
+                );
+                self.is_awaited = status.has_synchronous_standbys;
+                Ok(provider.require_publications(&subscription.publications))
+            },
+        );
         match asked {
             Ok(Err(missing)) if missing.sqlstate() == "42704" => Err(missing.into()),
             Ok(Ok(())) if subscription.options.follow_schema => self.stream.follow_schema(),
@@ -212,7 +257,11 @@ impl<'a> Supervisor<'a> {
         stream.publish()?;
         // A provider that shuts down asks again and again, until it hears that all is flushed.
         let urgent = self.is_awaited || stream.feed.reply_wanted;
-        if stream.feed.progress.should_record(stream.last_commit.elapsed(), urgent) {
+        if stream
+            .feed
+            .progress
+            .should_record(stream.last_commit.elapsed(), urgent)
+        {
             stream.record_position()?;
         }
         if urgent {
@@ -237,6 +286,10 @@ impl<'a> Supervisor<'a> {
         // A wait on the provider may have swallowed the signal that came with a request.
         let entry = stream.entry;
         let is_asked = entry.get(Field::SchemaAsked) != entry.get(Field::SchemaDone);
-        if is_asked || self.changes_seen != Some(entry.get(Field::Changes)) { Ok(()) } else { stream.feed.wait(limit) }
+        if is_asked || self.changes_seen != Some(entry.get(Field::Changes)) {
+            Ok(())
+        } else {
+            stream.feed.wait(limit)
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! A round of copies: every table that is due, under one snapshot, by several processes.
 //!
-//! The process that holds the snapshot copies too. For a new slot that is the subscription's worker. For tables that come
-//! later it is a copier, so that the worker can go on streaming.
+//! The process that holds the snapshot copies too. For a new slot that is the subscription's
+//! worker. For tables that come later it is a copier, so that the worker can go on streaming.
 
 use std::time::Duration;
 
@@ -23,12 +23,16 @@ use crate::{crash_point, settings};
 /// Without a snapshot, the copier takes one and leads a round.
 pub fn start(entry: SharedState, snapshot: Option<&Snapshot>) -> Option<Child> {
     let snapshot = snapshot.map(|snapshot| (snapshot.name.clone(), snapshot.lsn));
-    Assignment(entry.database().into(), entry.id(), snapshot).start("pg_inflow copier", "inflow_copier_main")
+    Assignment(entry.database().into(), entry.id(), snapshot)
+        .start("pg_inflow copier", "inflow_copier_main")
 }
 
 pub fn main(argument: &str) -> Result<()> {
     let assignment = Assignment::read(argument);
-    let Some((entry, copier)) = assignment.entry().and_then(|entry| Some((entry, entry.become_copier()?))) else {
+    let Some((entry, copier)) = assignment
+        .entry()
+        .and_then(|entry| Some((entry, entry.become_copier()?)))
+    else {
         return Ok(());
     };
     let Some(subscription) =
@@ -39,12 +43,15 @@ pub fn main(argument: &str) -> Result<()> {
     match assignment.2 {
         Some((name, lsn)) => copy_tables(&subscription, entry, copier, &Snapshot { name, lsn }),
         None => {
-            let taken = Provider::connect(&subscription, Some("snapshot"), crate::provider::usual_patience()).and_then(
-                |mut holder| {
-                    holder.patience = long_patience(entry);
-                    Ok((holder.take_snapshot()?, holder))
-                },
-            );
+            let taken = Provider::connect(
+                &subscription,
+                Some("snapshot"),
+                crate::provider::usual_patience(),
+            )
+            .and_then(|mut holder| {
+                holder.patience = long_patience(entry);
+                Ok((holder.take_snapshot()?, holder))
+            });
             match taken {
                 Ok((snapshot, _holder)) => lead(&subscription, entry, copier, &snapshot),
                 Err(error) => blame_round(&subscription, entry, error),
@@ -63,15 +70,27 @@ fn due(subscription: &Subscription) -> Result<Vec<Table>> {
 /// An error that strikes before any one table is shown on the first.
 fn blame_round(subscription: &Subscription, entry: SharedState, error: Error) -> Result<()> {
     if let Some(table) = due(subscription)?.iter().min_by_key(|table| table.id) {
-        record(entry, &subscription.name, table.id, &Box::<ErrorReport>::from(error));
+        record(
+            entry,
+            &subscription.name,
+            table.id,
+            &Box::<ErrorReport>::from(error),
+        );
     }
     Ok(())
 }
 
 /// Returns when the snapshot is no longer needed. With no worker to spare, it copies alone.
-pub fn lead(subscription: &Subscription, entry: SharedState, copier: SyncSlot, snapshot: &Snapshot) -> Result<()> {
+pub fn lead(
+    subscription: &Subscription,
+    entry: SharedState,
+    copier: SyncSlot,
+    snapshot: &Snapshot,
+) -> Result<()> {
     let wanted = due(subscription)?.len().min(settings::max_copy_workers());
-    let helpers: Vec<Child> = (1..wanted).map_while(|_| start(entry, Some(snapshot))).collect();
+    let helpers: Vec<Child> = (1..wanted)
+        .map_while(|_| start(entry, Some(snapshot)))
+        .collect();
     if wanted > 0 {
         copy_tables(subscription, entry, copier, snapshot)?;
     }
@@ -81,13 +100,21 @@ pub fn lead(subscription: &Subscription, entry: SharedState, copier: SyncSlot, s
     Ok(())
 }
 
-fn copy_tables(subscription: &Subscription, entry: SharedState, copier: SyncSlot, snapshot: &Snapshot) -> Result<()> {
+fn copy_tables(
+    subscription: &Subscription,
+    entry: SharedState,
+    copier: SyncSlot,
+    snapshot: &Snapshot,
+) -> Result<()> {
     let mut copy = match TableSync::new(subscription, snapshot, copier, long_patience(entry)) {
         Ok(copy) => copy,
         Err(error) => return blame_round(subscription, entry, error),
     };
     for (table, remote) in copy.plan(transaction(|| tables::load(subscription.id))?) {
-        process::report_activity(true, &crate::pg::text::to_server_c(&format!("copying {}", table.label()))?);
+        process::report_activity(
+            true,
+            &crate::pg::text::to_server_c(&format!("copying {}", table.label()))?,
+        );
         match copy.table(&table, remote.as_ref()) {
             Ok(conflicts) => {
                 // Whatever synchronous_commit says, a crash must not undo a finished copy.
@@ -97,7 +124,10 @@ fn copy_tables(subscription: &Subscription, entry: SharedState, copier: SyncSlot
                 entry.announce_change();
             }
             Err(error) => {
-                let trouble = ErrorReport { relation: Some(table.local()), ..*Box::<ErrorReport>::from(error) };
+                let trouble = ErrorReport {
+                    relation: Some(table.local()),
+                    ..*Box::<ErrorReport>::from(error)
+                };
                 if transaction(|| table.is_in_state(TableState::Copying))? {
                     record(entry, &subscription.name, table.id, &trouble);
                     super::disable_if_asked(subscription, entry, &trouble)?;

@@ -38,7 +38,10 @@ pub struct FoundRow {
 
 impl FoundRow {
     pub(super) fn new(stored: StoredRow) -> Self {
-        FoundRow { converted: stored.converted_texts(), stored }
+        FoundRow {
+            converted: stored.converted_texts(),
+            stored,
+        }
     }
 
     /// The descriptor of its table, when it was found.
@@ -50,21 +53,33 @@ impl FoundRow {
     pub fn get<'row, T: FromColumn<'row>>(&'row self, column: impl ColumnRef) -> Result<T> {
         let position = column.position(self.descriptor())?;
         let column = &self.descriptor().columns()[position];
-        let converted = self.converted[position].as_ref().map(|text| Cell::Text(text.as_bytes()));
+        let converted = self.converted[position]
+            .as_ref()
+            .map(|text| Cell::Text(text.as_bytes()));
         let cell = converted.unwrap_or(self.stored.cells.get(position));
         let fits = T::fits(column.base_type_oid());
         fits.then(|| T::from_cell(cell)).flatten().ok_or_else(|| {
-            let (table, column) = (self.descriptor().name().to_owned(), column.name().to_owned());
+            let (table, column) = (
+                self.descriptor().name().to_owned(),
+                column.name().to_owned(),
+            );
             match cell {
                 Cell::Null if fits => Error::UnexpectedNull { table, column },
-                _ => Error::WrongType { table, column, rust_type: std::any::type_name::<T>() },
+                _ => Error::WrongType {
+                    table,
+                    column,
+                    rust_type: std::any::type_name::<T>(),
+                },
             }
         })
     }
 
     /// All its values, whatever their types, as a row that a writer takes.
     pub fn to_row(&self) -> ReplicatedRow {
-        ReplicatedRow { descriptor: self.descriptor().clone(), cells: self.stored.cells.clone() }
+        ReplicatedRow {
+            descriptor: self.descriptor().clone(),
+            cells: self.stored.cells.clone(),
+        }
     }
 
     /// Whether both are the same version of the same row.

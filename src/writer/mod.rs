@@ -10,7 +10,9 @@ pub use row::{AsRow, ColumnRef, ReplicatedRow, Row};
 pub use value::{FromColumn, ToColumn};
 
 use crate::error::Result;
-use crate::pg::modify::{self, Authorship, Descriptor, Locator, Modification, Options, Outcome, Session, Traits};
+use crate::pg::modify::{
+    self, Authorship, Descriptor, Locator, Modification, Options, Outcome, Session, Traits,
+};
 
 /// How a [`RelationWriter`] is opened.
 #[derive(Clone, Copy, Debug)]
@@ -21,19 +23,26 @@ pub struct WriterOptions {
 
 impl Default for WriterOptions {
     fn default() -> Self {
-        WriterOptions { as_table_owner: false, shortcuts: true }
+        WriterOptions {
+            as_table_owner: false,
+            shortcuts: true,
+        }
     }
 }
 
 impl WriterOptions {
-    /// Checks privileges, and runs the table's triggers, defaults and index expressions, as the table's owner, like the
-    /// subscriber of PostgreSQL 16. The current user must be able to `SET ROLE` to that owner. Off by default.
+    /// Checks privileges, and runs the table's triggers, defaults and index expressions, as the
+    /// table's owner, like the subscriber of PostgreSQL 16. The current user must be able to `SET
+    /// ROLE` to that owner. Off by default.
     pub fn as_table_owner(self, as_table_owner: bool) -> Self {
-        WriterOptions { as_table_owner, ..self }
+        WriterOptions {
+            as_table_owner,
+            ..self
+        }
     }
 
-    /// Turned off, nothing is queued or cached, and each row is locked and written by the server's own helper. The
-    /// results are the same; this is for diagnosis.
+    /// Turned off, nothing is queued or cached, and each row is locked and written by the server's
+    /// own helper. The results are the same; this is for diagnosis.
     pub fn shortcuts(self, shortcuts: bool) -> Self {
         WriterOptions { shortcuts, ..self }
     }
@@ -49,7 +58,8 @@ impl WriterOptions {
         Session::open(table, options).map(RelationWriter)
     }
 
-    /// Truncates `tables` and their partitions together, and no others. No writer may be open on them.
+    /// Truncates `tables` and their partitions together, and no others. No writer may be open on
+    /// them.
     pub fn truncate(self, tables: &[Oid], restart_identity: bool) -> Result<()> {
         modify::truncate(tables, restart_identity, self.as_table_owner)
     }
@@ -57,13 +67,14 @@ impl WriterOptions {
 
 /// Inserts, updates and deletes rows of one table, as a replication subscriber does.
 ///
-/// Constraints, indexes and row triggers act as under the built-in subscriber. `session_replication_role` selects the
-/// triggers; a change's AFTER triggers fire when that change completes; statement triggers and rules do not apply.
-/// A partitioned table routes each row. Each change is visible to the next, and to SQL that may write.
+/// Constraints, indexes and row triggers act as under the built-in subscriber.
+/// `session_replication_role` selects the triggers; a change's AFTER triggers fire when that change
+/// completes; statement triggers and rules do not apply. A partitioned table routes each row. Each
+/// change is visible to the next, and to SQL that may write.
 ///
-/// A writer must be dropped before its transaction commits, or the commit fails with 25000. It can be used inside later
-/// savepoints. Once the transaction or savepoint in which it was opened has rolled back, every call returns
-/// [`Error::WriterExpired`](crate::Error::WriterExpired).
+/// A writer must be dropped before its transaction commits, or the commit fails with 25000. It can
+/// be used inside later savepoints. Once the transaction or savepoint in which it was opened has
+/// rolled back, every call returns [`Error::WriterExpired`](crate::Error::WriterExpired).
 ///
 /// ```no_run
 /// # fn example() -> pg_inflow::Result<()> {
@@ -88,8 +99,9 @@ pub struct RelationWriter(Session);
 impl RelationWriter {
     /// Opens a table, and locks it in ROW EXCLUSIVE mode until the transaction ends.
     ///
-    /// Views, foreign tables, system catalogs, tables whose row-level security applies to the user, and read-only
-    /// transactions are refused. Privileges are checked by each operation, as its SQL statement would.
+    /// Views, foreign tables, system catalogs, tables whose row-level security applies to the user,
+    /// and read-only transactions are refused. Privileges are checked by each operation, as its SQL
+    /// statement would.
     pub fn open(table: Oid) -> Result<Self> {
         WriterOptions::default().open(table)
     }
@@ -119,12 +131,15 @@ impl RelationWriter {
         ReplicatedRow::new(self.descriptor())
     }
 
-    /// Finds rows by the columns at these positions from now on, for a source whose key is not the table's.
+    /// Finds rows by the columns at these positions from now on, for a source whose key is not the
+    /// table's.
     ///
-    /// By default rows are found by the replica identity index, else the primary key, else by every column. That index
-    /// is still used if `positions` covers it.
+    /// By default rows are found by the replica identity index, else the primary key, else by every
+    /// column. That index is still used if `positions` covers it.
     pub fn set_key_columns(&mut self, positions: &[usize]) -> Result<()> {
-        positions.iter().try_for_each(|&position| self.descriptor().column(position).map(drop))?;
+        positions
+            .iter()
+            .try_for_each(|&position| self.descriptor().column(position).map(drop))?;
         self.0.set_key(positions)
     }
 
@@ -134,35 +149,42 @@ impl RelationWriter {
         self.0.insert(&row.descriptor, &row.cells, false)
     }
 
-    /// Like [`insert`](Self::insert), but where no trigger could tell, the row is written later, with others.
+    /// Like [`insert`](Self::insert), but where no trigger could tell, the row is written later,
+    /// with others.
     ///
-    /// This writer's own calls see queued rows. SQL and other writers see them after [`flush`](Self::flush), or once
-    /// the writer is dropped, and a duplicate key may be raised as late as that. Flush before a savepoint.
+    /// This writer's own calls see queued rows. SQL and other writers see them after
+    /// [`flush`](Self::flush), or once the writer is dropped, and a duplicate key may be raised as
+    /// late as that. Flush before a savepoint.
     pub fn queue_insert(&mut self, row: &impl AsRow) -> Result<()> {
         let row = row.as_row();
         self.0.insert(&row.descriptor, &row.cells, true)
     }
 
-    /// From now on, queued inserts and updates may leave their entries in indexes that are not unique to be written
-    /// later, in each index's order. That is faster where values come in no order.
+    /// From now on, queued inserts and updates may leave their entries in indexes that are not
+    /// unique to be written later, in each index's order. That is faster where values come in no
+    /// order.
     ///
-    /// This writer's own calls are not affected. Until [`flush`](Self::flush), or the writer is dropped, SQL that reads
-    /// through such an index may miss rows, and that includes the SQL of triggers. Flush before a savepoint.
+    /// This writer's own calls are not affected. Until [`flush`](Self::flush), or the writer is
+    /// dropped, SQL that reads through such an index may miss rows, and that includes the SQL of
+    /// triggers. Flush before a savepoint.
     pub fn batch_index_entries(&mut self) {
         self.0.batch_index_entries();
     }
 
-    /// Writes the queued rows and index entries, and builds indexes that were [put off](Self::defer_indexes).
+    /// Writes the queued rows and index entries, and builds indexes that were [put
+    /// off](Self::defer_indexes).
     pub fn flush(&mut self) -> Result<()> {
         self.0.flush(usize::MAX).map(drop)
     }
 
-    /// A short part of [`flush`](Self::flush), for a caller that must keep reading a socket. Returns whether more is left.
+    /// A short part of [`flush`](Self::flush), for a caller that must keep reading a socket.
+    /// Returns whether more is left.
     pub fn flush_some(&mut self) -> Result<bool> {
         self.0.flush(200)
     }
 
-    /// Updates the row that `key` finds. Columns that are not set in `row` keep their values. False if there is none.
+    /// Updates the row that `key` finds. Columns that are not set in `row` keep their values. False
+    /// if there is none.
     pub fn update(&mut self, key: &impl AsRow, row: &impl AsRow) -> Result<bool> {
         Ok(self.modify(key.as_row(), Some(row.as_row()), None)? == Outcome::Written)
     }
@@ -172,7 +194,8 @@ impl RelationWriter {
         Ok(self.modify(key.as_row(), None, None)? == Outcome::Written)
     }
 
-    /// Like [`update`](Self::update), if `condition` accepts who wrote the row. This costs far less than a `find`.
+    /// Like [`update`](Self::update), if `condition` accepts who wrote the row. This costs far less
+    /// than a `find`.
     pub fn update_if(
         &mut self,
         key: &impl AsRow,
@@ -183,7 +206,11 @@ impl RelationWriter {
     }
 
     /// Like [`delete`](Self::delete), if `condition` accepts who wrote the row.
-    pub fn delete_if(&mut self, key: &impl AsRow, mut condition: impl FnMut(&Authorship) -> bool) -> Result<Outcome> {
+    pub fn delete_if(
+        &mut self,
+        key: &impl AsRow,
+        mut condition: impl FnMut(&Authorship) -> bool,
+    ) -> Result<Outcome> {
         self.modify(key.as_row(), None, Some(&mut condition))
     }
 
@@ -196,22 +223,37 @@ impl RelationWriter {
     ) -> Result<Outcome> {
         let modification = row.map_or(Modification::Delete, |row| Modification::Update(&row.cells));
         let descriptors = [&key.descriptor, &row.unwrap_or(key).descriptor];
-        self.0.modify(&descriptors, Locator::Key(&key.cells), modification, condition)
+        self.0.modify(
+            &descriptors,
+            Locator::Key(&key.cells),
+            modification,
+            condition,
+        )
     }
 
-    /// Locks the row that `key` finds, and returns a copy of it. It waits for a transaction that is changing the row.
+    /// Locks the row that `key` finds, and returns a copy of it. It waits for a transaction that is
+    /// changing the row.
     pub fn find(&mut self, key: &impl AsRow) -> Result<Option<FoundRow>> {
         let key = key.as_row();
         Ok(self.0.find(&key.descriptor, &key.cells)?.map(FoundRow::new))
     }
 
-    /// Locks and returns the rows that unique indexes would not let stand beside `row`, the one with its key first.
+    /// Locks and returns the rows that unique indexes would not let stand beside `row`, the one
+    /// with its key first.
     ///
-    /// `replacing` is the row that `row` would update, or `None` for an insert. Deferrable and exclusion constraints
-    /// are not searched.
-    pub fn find_conflicts(&mut self, row: &impl AsRow, replacing: Option<&FoundRow>) -> Result<Vec<FoundRow>> {
+    /// `replacing` is the row that `row` would update, or `None` for an insert. Deferrable and
+    /// exclusion constraints are not searched.
+    pub fn find_conflicts(
+        &mut self,
+        row: &impl AsRow,
+        replacing: Option<&FoundRow>,
+    ) -> Result<Vec<FoundRow>> {
         let row = row.as_row();
-        let rows = self.0.conflicts(&row.descriptor, &row.cells, replacing.map(|found| &found.stored))?;
+        let rows = self.0.conflicts(
+            &row.descriptor,
+            &row.cells,
+            replacing.map(|found| &found.stored),
+        )?;
         Ok(rows.into_iter().map(FoundRow::new).collect())
     }
 
@@ -219,16 +261,25 @@ impl RelationWriter {
     pub fn update_found(&mut self, found: &FoundRow, row: &impl AsRow) -> Result<bool> {
         let (row, locator) = (row.as_row(), Locator::Found(&found.stored));
         let descriptors = [found.descriptor(), &row.descriptor];
-        Ok(self.0.modify(&descriptors, locator, Modification::Update(&row.cells), None)? == Outcome::Written)
+        Ok(self.0.modify(
+            &descriptors,
+            locator,
+            Modification::Update(&row.cells),
+            None,
+        )? == Outcome::Written)
     }
 
     /// Deletes the very row that was found. False if it has changed since.
     pub fn delete_found(&mut self, found: &FoundRow) -> Result<bool> {
         let locator = Locator::Found(&found.stored);
-        Ok(self.0.modify(&[found.descriptor()], locator, Modification::Delete, None)? == Outcome::Written)
+        Ok(self
+            .0
+            .modify(&[found.descriptor()], locator, Modification::Delete, None)?
+            == Outcome::Written)
     }
 
-    /// Deletes every row, and returns how many. Unlike a truncation, it lets readers go on seeing them until the commit.
+    /// Deletes every row, and returns how many. Unlike a truncation, it lets readers go on seeing
+    /// them until the commit.
     pub fn delete_all(&mut self) -> Result<u64> {
         self.0.delete_all()
     }
@@ -238,25 +289,28 @@ impl RelationWriter {
         self.0.is_empty()
     }
 
-    /// The columns that are set in `row`, as the text of the object that `to_jsonb` would make of them.
+    /// The columns that are set in `row`, as the text of the object that `to_jsonb` would make of
+    /// them.
     pub fn to_json(&mut self, row: &impl AsRow) -> Result<String> {
         let row = row.as_row();
         self.0.json(&row.descriptor, &row.cells)
     }
 
-    /// Leaves the indexes out of the inserts that follow, and builds them afterwards, which is much faster for a load.
+    /// Leaves the indexes out of the inserts that follow, and builds them afterwards, which is much
+    /// faster for a load.
     ///
-    /// They are built at the first call that is no insert, or when the writer is dropped. From then until the commit,
-    /// other sessions wait to use the table. Returns false, and changes nothing, unless the table is empty,
-    /// [plain](Traits::is_plain) and the user's own.
+    /// They are built at the first call that is no insert, or when the writer is dropped. From then
+    /// until the commit, other sessions wait to use the table. Returns false, and changes nothing,
+    /// unless the table is empty, [plain](Traits::is_plain) and the user's own.
     pub fn defer_indexes(&mut self) -> Result<bool> {
         self.0.defer_indexes()
     }
 
     /// Loads rows as `COPY … FROM` does, statement triggers included, and returns how many.
     ///
-    /// `source` appends the next piece of data to its buffer, in `COPY`'s text format and the database's encoding, for
-    /// the columns at `positions`. It returns false at the end. An error that it returns is raised.
+    /// `source` appends the next piece of data to its buffer, in `COPY`'s text format and the
+    /// database's encoding, for the columns at `positions`. It returns false at the end. An error
+    /// that it returns is raised.
     pub fn copy_from(
         &mut self,
         positions: &[usize],
@@ -268,6 +322,8 @@ impl RelationWriter {
 
 impl std::fmt::Debug for RelationWriter {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("RelationWriter").field(&self.descriptor().name()).finish()
+        f.debug_tuple("RelationWriter")
+            .field(&self.descriptor().name())
+            .finish()
     }
 }

@@ -14,7 +14,9 @@ pub trait ColumnRef {
 
 impl ColumnRef for &str {
     fn position(self, descriptor: &Descriptor) -> Result<usize> {
-        descriptor.position(self).ok_or_else(|| descriptor.no_such_column(self))
+        descriptor
+            .position(self)
+            .ok_or_else(|| descriptor.no_such_column(self))
     }
 }
 
@@ -33,7 +35,8 @@ pub trait AsRow {
 
 /// A row that holds each column as replication sends it. Every column starts as [`Cell::Unsent`].
 ///
-/// The writer converts values with the column type's own input or receive function, so every type works.
+/// The writer converts values with the column type's own input or receive function, so every type
+/// works.
 ///
 /// ```no_run
 /// # use pg_inflow::*;
@@ -50,9 +53,13 @@ pub struct ReplicatedRow {
 }
 
 impl ReplicatedRow {
-    /// An empty row. It can be kept across transactions, for as long as the descriptor is the table's.
+    /// An empty row. It can be kept across transactions, for as long as the descriptor is the
+    /// table's.
     pub fn new(descriptor: &Descriptor) -> Self {
-        ReplicatedRow { descriptor: descriptor.clone(), cells: Cells::new(descriptor.columns().len()) }
+        ReplicatedRow {
+            descriptor: descriptor.clone(),
+            cells: Cells::new(descriptor.columns().len()),
+        }
     }
 
     /// The descriptor that it was made from.
@@ -67,7 +74,8 @@ impl ReplicatedRow {
         Ok(self)
     }
 
-    /// Sets a column to the text form in a Rust string, which is converted to the database's encoding.
+    /// Sets a column to the text form in a Rust string, which is converted to the database's
+    /// encoding.
     pub fn set_str(&mut self, column: impl ColumnRef, text: &str) -> Result<&mut Self> {
         self.set(column, Cell::Text(&text::to_server(text)))
     }
@@ -84,13 +92,14 @@ impl ReplicatedRow {
     }
 }
 
-/// A row that takes typed Rust values. It starts empty: an insert gives a column that is not set its default, and an
-/// update keeps its value.
+/// A row that takes typed Rust values. It starts empty: an insert gives a column that is not set
+/// its default, and an update keeps its value.
 #[derive(Clone, Debug)]
 pub struct Row(ReplicatedRow);
 
 impl Row {
-    /// An empty row. It can be kept across transactions, for as long as the descriptor is the table's.
+    /// An empty row. It can be kept across transactions, for as long as the descriptor is the
+    /// table's.
     pub fn new(descriptor: &Descriptor) -> Self {
         Row(ReplicatedRow::new(descriptor))
     }
@@ -108,7 +117,11 @@ impl Row {
         let column = &descriptor.columns()[position];
         if !T::fits(column.base_type_oid()) {
             let (table, column) = (descriptor.name().to_owned(), column.name().to_owned());
-            return Err(Error::WrongType { table, column, rust_type: std::any::type_name::<T>() });
+            return Err(Error::WrongType {
+                table,
+                column,
+                rust_type: std::any::type_name::<T>(),
+            });
         }
         value.with_cell(|cell| self.0.cells.set(position, cell));
         Ok(self)

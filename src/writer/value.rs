@@ -27,7 +27,8 @@ pub trait ToColumn {
     fn with_cell(&self, take: impl FnOnce(Cell));
 }
 
-/// A Rust value that a [`FoundRow`](crate::FoundRow) gives, for the same pairs of types as [`ToColumn`].
+/// A Rust value that a [`FoundRow`](crate::FoundRow) gives, for the same pairs of types as
+/// [`ToColumn`].
 pub trait FromColumn<'row>: Sized {
     /// Whether a column of this type holds such a value.
     fn fits(type_oid: Oid) -> bool;
@@ -86,26 +87,48 @@ numeric_value! {
     Lsn, PG_LSNOID, u64;
 }
 
-column_value!(bool, BOOLOID, |value| Binary([u8::from(*value)]), |bytes| Some(bytes != [0]));
-column_value!(&'row [u8], BYTEAOID, |value| Binary(value), |bytes| Some(bytes));
-column_value!(Vec<u8>, BYTEAOID, |value| Binary(value), |bytes| Some(bytes.to_vec()));
-column_value!(Uuid, UUIDOID, |value| Binary(value.as_bytes()), |bytes| Uuid::from_slice(bytes).ok());
-column_value!(&'row str, TEXTOID | VARCHAROID | BPCHAROID | NAMEOID, |value| Text(text::to_server(value)), |bytes| {
-    str::from_utf8(bytes).ok()
+column_value!(bool, BOOLOID, |value| Binary([u8::from(*value)]), |bytes| {
+    Some(bytes != [0])
 });
-column_value!(String, TEXTOID | VARCHAROID | BPCHAROID | NAMEOID, |value| Text(text::to_server(value)), |bytes| {
-    String::from_utf8(bytes.to_vec()).ok()
+column_value!(&'row [u8], BYTEAOID, |value| Binary(value), |bytes| Some(
+    bytes
+));
+column_value!(Vec<u8>, BYTEAOID, |value| Binary(value), |bytes| Some(
+    bytes.to_vec()
+));
+column_value!(Uuid, UUIDOID, |value| Binary(value.as_bytes()), |bytes| {
+    Uuid::from_slice(bytes).ok()
 });
-column_value!(AnyNumeric, NUMERICOID, |value| Text(value.to_string()), |bytes| str::from_utf8(bytes)
-    .ok()?
-    .parse()
-    .ok());
-column_value!(serde_json::Value, JSONBOID | JSONOID, |value| Text(text::to_server(&value.to_string())), |bytes| {
-    serde_json::from_slice(bytes).ok()
-});
-column_value!(JsonB, JSONBOID | JSONOID, |value| Text(text::to_server(&value.0.to_string())), |bytes| {
-    serde_json::from_slice(bytes).ok().map(JsonB)
-});
+column_value!(
+    &'row str,
+    TEXTOID | VARCHAROID | BPCHAROID | NAMEOID,
+    |value| Text(text::to_server(value)),
+    |bytes| { str::from_utf8(bytes).ok() }
+);
+column_value!(
+    String,
+    TEXTOID | VARCHAROID | BPCHAROID | NAMEOID,
+    |value| Text(text::to_server(value)),
+    |bytes| { String::from_utf8(bytes.to_vec()).ok() }
+);
+column_value!(
+    AnyNumeric,
+    NUMERICOID,
+    |value| Text(value.to_string()),
+    |bytes| str::from_utf8(bytes).ok()?.parse().ok()
+);
+column_value!(
+    serde_json::Value,
+    JSONBOID | JSONOID,
+    |value| Text(text::to_server(&value.to_string())),
+    |bytes| { serde_json::from_slice(bytes).ok() }
+);
+column_value!(
+    JsonB,
+    JSONBOID | JSONOID,
+    |value| Text(text::to_server(&value.0.to_string())),
+    |bytes| { serde_json::from_slice(bytes).ok().map(JsonB) }
+);
 
 impl ToColumn for &String {
     fn fits(type_oid: Oid) -> bool {
@@ -136,6 +159,10 @@ impl<'row, T: FromColumn<'row>> FromColumn<'row> for Option<T> {
     }
 
     fn from_cell(cell: Cell<'row>) -> Option<Self> {
-        if cell == Cell::Null { Some(None) } else { T::from_cell(cell).map(Some) }
+        if cell == Cell::Null {
+            Some(None)
+        } else {
+            T::from_cell(cell).map(Some)
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! Applies a file of JSON lines. A line's position is the offset of its end, so the origin says where to read on.
+//! Applies a file of JSON lines. A line's position is the offset of its end, so the origin says
+//! where to read on.
 
 #![forbid(unsafe_code)]
 
@@ -22,8 +23,17 @@ struct Change {
 }
 
 /// Applies the whole lines that are new, for as long as `go_on` says.
-pub fn apply_new_lines(session: &OriginSession, path: &str, go_on: impl Fn() -> bool) -> Result<()> {
-    let unreadable = |error| Report::new(ERRCODE_IO_ERROR, format!("could not read \"{path}\": {error}"));
+pub fn apply_new_lines(
+    session: &OriginSession,
+    path: &str,
+    go_on: impl Fn() -> bool,
+) -> Result<()> {
+    let unreadable = |error| {
+        Report::new(
+            ERRCODE_IO_ERROR,
+            format!("could not read \"{path}\": {error}"),
+        )
+    };
     let mut position = u64::from(session.progress());
     let mut file = BufReader::new(File::open(path).map_err(unreadable)?);
     file.seek(SeekFrom::Start(position)).map_err(unreadable)?;
@@ -38,10 +48,16 @@ pub fn apply_new_lines(session: &OriginSession, path: &str, go_on: impl Fn() -> 
 
 fn apply(session: &OriginSession, line: &str, position: Lsn) -> Result<()> {
     let invalid = |problem: String| {
-        Report::new(ERRCODE_INVALID_JSON_TEXT, format!("the line that ends at {position}: {problem}"))
+        Report::new(
+            ERRCODE_INVALID_JSON_TEXT,
+            format!("the line that ends at {position}: {problem}"),
+        )
     };
     let change: Change = serde_json::from_str(line).map_err(|error| invalid(error.to_string()))?;
-    let time: TimestampWithTimeZone = change.at.parse().map_err(|_| invalid("\"at\" is no time".into()))?;
+    let time: TimestampWithTimeZone = change
+        .at
+        .parse()
+        .map_err(|_| invalid("\"at\" is no time".into()))?;
     session.set_transaction_origin(position, time)?;
 
     let mut writer = RelationWriter::open_by_name("public", &change.table)?;
@@ -54,7 +70,11 @@ fn apply(session: &OriginSession, line: &str, position: Lsn) -> Result<()> {
         };
     }
     // A table with no key is a log, which only grows.
-    let local = if writer.descriptor().key().is_empty() { None } else { writer.find(&row)? };
+    let local = if writer.descriptor().key().is_empty() {
+        None
+    } else {
+        writer.find(&row)?
+    };
     match local {
         Some(local) if local.commit_time() > Some(time) => Ok(()),
         Some(local) if change.deleted => writer.delete_found(&local).map(drop),

@@ -1,6 +1,7 @@
 //! A subscriber for a source that is not PostgreSQL, built on pg_inflow's Rust API.
 
-// The server finds a worker by its exported name, and Rust counts exporting as unsafe. Nothing else here is.
+// The server finds a worker by its exported name, and Rust counts exporting as unsafe. Nothing else
+// here is.
 #![deny(unsafe_code)]
 
 mod feed;
@@ -9,27 +10,49 @@ use std::ffi::CString;
 use std::time::Duration;
 
 use pg_inflow::{ReplicationOrigin, Result, transaction};
-use pgrx::bgworkers::{BackgroundWorker, BackgroundWorkerBuilder, BgWorkerStartTime, SignalWakeFlags};
+use pgrx::bgworkers::{
+    BackgroundWorker, BackgroundWorkerBuilder, BgWorkerStartTime, SignalWakeFlags,
+};
 use pgrx::prelude::*;
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting};
 
 pgrx::pg_module_magic!(name = c"json_feed");
 
 const ORIGIN: &str = "json_feed";
-static DATABASE: GucSetting<Option<CString>> = GucSetting::<Option<CString>>::new(Some(c"postgres"));
+static DATABASE: GucSetting<Option<CString>> =
+    GucSetting::<Option<CString>>::new(Some(c"postgres"));
 static PATH: GucSetting<Option<CString>> = GucSetting::<Option<CString>>::new(Some(c"feed.jsonl"));
 
 fn text(setting: &GucSetting<Option<CString>>) -> String {
-    setting.get().unwrap_or_default().to_string_lossy().into_owned()
+    setting
+        .get()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into_owned()
 }
 
 #[pg_guard]
 pub extern "C-unwind" fn _PG_init() {
     for (name, about, setting) in [
-        (c"json_feed.database", c"The database to write to.", &DATABASE),
-        (c"json_feed.path", c"The file to read, from the data directory.", &PATH),
+        (
+            c"json_feed.database",
+            c"The database to write to.",
+            &DATABASE,
+        ),
+        (
+            c"json_feed.path",
+            c"The file to read, from the data directory.",
+            &PATH,
+        ),
     ] {
-        GucRegistry::define_string_guc(name, about, c"", setting, GucContext::Sighup, GucFlags::default());
+        GucRegistry::define_string_guc(
+            name,
+            about,
+            c"",
+            setting,
+            GucContext::Sighup,
+            GucFlags::default(),
+        );
     }
     BackgroundWorkerBuilder::new("json_feed")
         .set_library("json_feed")
@@ -55,7 +78,8 @@ fn follow() -> Result<()> {
     let mut last_error = String::new();
     while BackgroundWorker::wait_latch(Some(Duration::from_millis(100))) {
         // A line that fails has not moved the origin, so it is simply tried again.
-        let error = feed::apply_new_lines(&session, &text(&PATH), BackgroundWorker::worker_continue).err();
+        let error =
+            feed::apply_new_lines(&session, &text(&PATH), BackgroundWorker::worker_continue).err();
         let error = error.map(|error| error.to_string()).unwrap_or_default();
         if !error.is_empty() && error != last_error {
             warning!("json_feed: {error}");

@@ -44,7 +44,9 @@ fn library() -> &'static WalReceiverFunctionsType {
         if pg_sys::WalReceiverFunctions.is_null() {
             pg_sys::load_file(c"libpqwalreceiver".as_ptr(), false);
         }
-        pg_sys::WalReceiverFunctions.as_ref().expect("libpqwalreceiver did not initialize")
+        pg_sys::WalReceiverFunctions
+            .as_ref()
+            .expect("libpqwalreceiver did not initialize")
     }
 }
 
@@ -55,7 +57,12 @@ fn library() -> &'static WalReceiverFunctionsType {
 unsafe fn libpq<F>(name: &CStr) -> F {
     // SAFETY: by the caller's promise; a missing function raises an error.
     unsafe {
-        let function = pg_sys::load_external_function(c"libpqwalreceiver".as_ptr(), name.as_ptr(), true, null_mut());
+        let function = pg_sys::load_external_function(
+            c"libpqwalreceiver".as_ptr(),
+            name.as_ptr(),
+            true,
+            null_mut(),
+        );
         std::mem::transmute_copy(&function)
     }
 }
@@ -75,27 +82,43 @@ pub fn check_connection_string(conninfo: &str, needs_password: bool) -> Result<(
     type Parse = unsafe extern "C" fn(*const c_char, *mut *mut c_char) -> *mut ConnectionOption;
     let conninfo = text::to_server_c(conninfo)?;
     let mut has_password = false;
-    // SAFETY: the types are libpq's. The options end at a null keyword, and are freed after they are read.
+    // SAFETY: the types are libpq's. The options end at a null keyword, and are freed after they
+    // are read.
     unsafe {
         let options = libpq::<Parse>(c"PQconninfoParse")(conninfo.as_ptr(), null_mut());
         if options.is_null() {
             // libpq's own message quotes the string, password and all.
-            let hint = "Use keyword=value pairs, as in host=db1 dbname=shop, or a postgresql:// URI.";
-            return Err(failure!(ERRCODE_SYNTAX_ERROR, hint, "invalid connection string syntax"));
+            let hint =
+                "Use keyword=value pairs, as in host=db1 dbname=shop, or a postgresql:// URI.";
+            return Err(failure!(
+                ERRCODE_SYNTAX_ERROR,
+                hint,
+                "invalid connection string syntax"
+            ));
         }
-        for option in (0..).map(|at| &*options.add(at)).take_while(|option| !option.keyword.is_null()) {
-            has_password |=
-                CStr::from_ptr(option.keyword) == c"password" && option.value.as_ref().is_some_and(|&c| c != 0);
+        for option in (0..)
+            .map(|at| &*options.add(at))
+            .take_while(|option| !option.keyword.is_null())
+        {
+            has_password |= CStr::from_ptr(option.keyword) == c"password"
+                && option.value.as_ref().is_some_and(|&c| c != 0);
         }
         libpq::<unsafe extern "C" fn(*mut ConnectionOption)>(c"PQconninfoFree")(options);
     }
-    if needs_password && !has_password { Err(password_required()) } else { Ok(()) }
+    if needs_password && !has_password {
+        Err(password_required())
+    } else {
+        Ok(())
+    }
 }
 
 fn password_required() -> Error {
-    let hint =
-        "A role that is no superuser must put a password in the connection string, and the provider must ask for it.";
-    failure!(ERRCODE_S_R_E_PROHIBITED_SQL_STATEMENT_ATTEMPTED, hint, "password is required")
+    let hint = "A role that is no superuser must put a password in the connection string, and the provider must ask for it.";
+    failure!(
+        ERRCODE_S_R_E_PROHIBITED_SQL_STATEMENT_ATTEMPTED,
+        hint,
+        "password is required"
+    )
 }
 
 static TIMED_OUT: AtomicBool = AtomicBool::new(false);
@@ -106,19 +129,26 @@ extern "C" fn on_timeout() {
     unsafe { (pg_sys::QueryCancelPending, pg_sys::InterruptPending) = (1, 1) };
 }
 
-/// The library waits for ever, but heeds a cancel. `call` must hold no resource of the server while it waits.
+/// The library waits for ever, but heeds a cancel. `call` must hold no resource of the server while
+/// it waits.
 fn within<T>(limit: Option<Duration>, call: impl FnOnce() -> T) -> Result<T> {
     thread_local! {
         static TIMER: Cell<Option<c_int>> = const { Cell::new(None) };
     }
     /// Any id past the server's own asks for a free one.
     const FREE_ID: c_int = 1000;
-    // SAFETY: the timer is registered once, and stopped before the cancel that it may have left is taken back.
+    // SAFETY: the timer is registered once, and stopped before the cancel that it may have left is
+    // taken back.
     unsafe {
-        let timer = TIMER.get().unwrap_or_else(|| sys::RegisterTimeout(FREE_ID, on_timeout));
+        let timer = TIMER
+            .get()
+            .unwrap_or_else(|| sys::RegisterTimeout(FREE_ID, on_timeout));
         TIMER.set(Some(timer));
         if let Some(limit) = limit {
-            sys::enable_timeout_after(timer, limit.as_millis().clamp(1, c_int::MAX as u128) as c_int);
+            sys::enable_timeout_after(
+                timer,
+                limit.as_millis().clamp(1, c_int::MAX as u128) as c_int,
+            );
         }
         let outcome = catch(call);
         sys::disable_timeout(timer, false);
@@ -126,91 +156,174 @@ fn within<T>(limit: Option<Duration>, call: impl FnOnce() -> T) -> Result<T> {
         if timed_out {
             pg_sys::QueryCancelPending = 0;
         }
-        outcome.map_err(|caught| if timed_out { silent(limit.unwrap_or_default()) } else { caught.into_error() })
+        outcome.map_err(|caught| {
+            if timed_out {
+                silent(limit.unwrap_or_default())
+            } else {
+                caught.into_error()
+            }
+        })
     }
 }
 
 pub fn silent(limit: Duration) -> Error {
     let hint = "Check the network and the provider. The limit follows wal_receiver_timeout.";
-    failure!(ERRCODE_CONNECTION_FAILURE, hint, "the provider has not answered for {limit:?}")
+    failure!(
+        ERRCODE_CONNECTION_FAILURE,
+        hint,
+        "the provider has not answered for {limit:?}"
+    )
 }
 
 /// libpq's messages are in no known encoding.
 unsafe fn libpq_message(message: *const c_char) -> String {
     // SAFETY: the caller passes null or a string.
-    let bytes = unsafe { message.as_ref().map_or(&b"unknown error"[..], |_| CStr::from_ptr(message).to_bytes()) };
+    let bytes = unsafe {
+        message.as_ref().map_or(&b"unknown error"[..], |_| {
+            CStr::from_ptr(message).to_bytes()
+        })
+    };
     String::from_utf8_lossy(&text::convert_lossily(bytes, false)).into_owned()
 }
 
 impl Connection {
-    pub fn open(conninfo: &str, name: &str, needs_password: bool, limit: Option<Duration>) -> Result<Self> {
+    pub fn open(
+        conninfo: &str,
+        name: &str,
+        needs_password: bool,
+        limit: Option<Duration>,
+    ) -> Result<Self> {
         check_connection_string(conninfo, needs_password)?;
-        let (conninfo, name, library) = (text::to_server_c(conninfo)?, text::to_server_c(name)?, library());
+        let (conninfo, name, library) = (
+            text::to_server_c(conninfo)?,
+            text::to_server_c(name)?,
+            library(),
+        );
         let mut error = null_mut();
-        // SAFETY: the strings outlive the call, and the connection's memory must outlive any transaction.
+        // SAFETY: the strings outlive the call, and the connection's memory must outlive any
+        // transaction.
         let raw = within(limit, || unsafe {
             let _lasting = memory::Switched::to(pg_sys::TopMemoryContext);
-            compat::connect(library, conninfo.as_ptr(), needs_password, name.as_ptr(), &mut error)
+            compat::connect(
+                library,
+                conninfo.as_ptr(),
+                needs_password,
+                name.as_ptr(),
+                &mut error,
+            )
         });
-        let raw = raw.map_err(|error| if error.sqlstate() == "2F003" { password_required() } else { error })?;
+        let raw = raw.map_err(|error| {
+            if error.sqlstate() == "2F003" {
+                password_required()
+            } else {
+                error
+            }
+        })?;
         if raw.is_null() {
             let hint = "Check the connection string, that the role has REPLICATION, and pg_hba.conf on the provider.";
             // SAFETY: the library set the message.
             let reason = unsafe { libpq_message(error) };
-            return Err(failure!(ERRCODE_CONNECTION_FAILURE, hint, "could not connect to the provider: {reason}"));
+            return Err(failure!(
+                ERRCODE_CONNECTION_FAILURE,
+                hint,
+                "could not connect to the provider: {reason}"
+            ));
         }
-        let connection = Connection { raw, library, socket: None };
+        let connection = Connection {
+            raw,
+            library,
+            socket: None,
+        };
         // SAFETY: the function is of that type.
-        let unchecked =
-            needs_password && compat::MAJOR < 16 && unsafe { connection.ask(c"PQconnectionUsedPassword") } == 0;
-        if unchecked { Err(password_required()) } else { Ok(connection) }
+        let unchecked = needs_password
+            && compat::MAJOR < 16
+            && unsafe { connection.ask(c"PQconnectionUsedPassword") } == 0;
+        if unchecked {
+            Err(password_required())
+        } else {
+            Ok(connection)
+        }
     }
 
     /// # Safety
     /// `function` must be one of libpq's that takes a connection and gives an `int`.
     unsafe fn ask(&self, function: &CStr) -> c_int {
-        // SAFETY: by the caller's promise. In every supported version, the library's struct starts with libpq's.
+        // SAFETY: by the caller's promise. In every supported version, the library's struct starts
+        // with libpq's.
         unsafe { libpq::<unsafe extern "C" fn(*mut c_void) -> c_int>(function)(*self.raw.cast()) }
     }
 
-    /// Over loopback, this keeps the kernel from growing our side's buffer. No delay there needs a large one.
+    /// Over loopback, this keeps the kernel from growing our side's buffer. No delay there needs a
+    /// large one.
     pub fn prepare_for_stream(&self) -> Transport {
         const BYTES: c_int = 128 << 10;
-        // SAFETY: the function is of that type. The socket is only borrowed, and the option's value is an `int`.
+        // SAFETY: the function is of that type. The socket is only borrowed, and the option's value
+        // is an `int`.
         unsafe {
-            let socket @ 0.. = self.ask(c"PQsocket") else { return Transport::Network };
+            let socket @ 0.. = self.ask(c"PQsocket") else {
+                return Transport::Network;
+            };
             let Ok(peer) = ManuallyDrop::new(TcpStream::from_raw_fd(socket)).peer_addr() else {
                 return Transport::Unix;
             };
-            let (bytes, length) = (std::ptr::from_ref(&BYTES).cast(), size_of::<c_int>() as libc::socklen_t);
+            let (bytes, length) = (
+                std::ptr::from_ref(&BYTES).cast(),
+                size_of::<c_int>() as libc::socklen_t,
+            );
             let is_fixed = peer.ip().is_loopback()
                 && libc::setsockopt(socket, libc::SOL_SOCKET, libc::SO_RCVBUF, bytes, length) == 0;
-            if is_fixed { Transport::Loopback } else { Transport::Network }
+            if is_fixed {
+                Transport::Loopback
+            } else {
+                Transport::Network
+            }
         }
     }
 
-    /// Runs a command that gives `width` columns of text, or none. After `COPY` or `START_REPLICATION`, `receive`.
-    pub fn run(&mut self, command: &str, width: usize, limit: Option<Duration>) -> Result<Vec<Vec<Option<Vec<u8>>>>> {
-        let (exec, types) = (self.library.walrcv_exec.expect(FILLED_IN), vec![pg_sys::TEXTOID; width]);
+    /// Runs a command that gives `width` columns of text, or none. After `COPY` or
+    /// `START_REPLICATION`, `receive`.
+    pub fn run(
+        &mut self,
+        command: &str,
+        width: usize,
+        limit: Option<Duration>,
+    ) -> Result<Vec<Vec<Option<Vec<u8>>>>> {
+        let (exec, types) = (
+            self.library.walrcv_exec.expect(FILLED_IN),
+            vec![pg_sys::TEXTOID; width],
+        );
         transaction::ensure(|| {
-            // SAFETY: there is a transaction, which the library needs for rows. They are copied before their memory goes.
+            // SAFETY: there is a transaction, which the library needs for rows. They are copied
+            // before their memory goes.
             memory::scratch(|| unsafe {
                 let command = text::to_server_c(command)?;
-                let result =
-                    &*within(limit, || guarded(|| exec(self.raw, command.as_ptr(), width as c_int, types.as_ptr())))?;
+                let result = &*within(limit, || {
+                    guarded(|| exec(self.raw, command.as_ptr(), width as c_int, types.as_ptr()))
+                })?;
                 if result.status == WalRcvExecStatus::WALRCV_ERROR {
                     let lost = pgrx::PgSqlErrorCode::ERRCODE_CONNECTION_FAILURE.into();
-                    let sqlstate = if result.sqlstate == 0 { lost } else { SqlState::unpack(result.sqlstate) };
-                    let report = Report::new(sqlstate, format!("the provider said: {}", libpq_message(result.err)));
+                    let sqlstate = if result.sqlstate == 0 {
+                        lost
+                    } else {
+                        SqlState::unpack(result.sqlstate)
+                    };
+                    let report = Report::new(
+                        sqlstate,
+                        format!("the provider said: {}", libpq_message(result.err)),
+                    );
                     return Err(report.hint("The provider's log may say more.").into());
                 }
                 let mut rows = Vec::new();
                 if !result.tuplestore.is_null() {
-                    let slot = pg_sys::MakeSingleTupleTableSlot(result.tupledesc, &pg_sys::TTSOpsMinimalTuple);
+                    let slot = pg_sys::MakeSingleTupleTableSlot(
+                        result.tupledesc,
+                        &pg_sys::TTSOpsMinimalTuple,
+                    );
                     while pg_sys::tuplestore_gettupleslot(result.tuplestore, true, false, slot) {
                         pg_sys::slot_getallattrs(slot);
                         let value = |at| {
-                            crate::pg::modify::value_of(slot, at).map(|datum| memory::varlena_bytes(datum).to_vec())
+                            crate::pg::modify::value_of(slot, at)
+                                .map(|datum| memory::varlena_bytes(datum).to_vec())
                         };
                         rows.push((0..width).map(value).collect());
                     }
@@ -225,7 +338,11 @@ impl Connection {
     /// Never waits for data. It raises an error if the connection is lost.
     #[inline]
     pub fn receive(&mut self) -> Received<'_> {
-        let (receive, mut buffer, mut socket) = (self.library.walrcv_receive.expect(FILLED_IN), null_mut(), -1);
+        let (receive, mut buffer, mut socket) = (
+            self.library.walrcv_receive.expect(FILLED_IN),
+            null_mut(),
+            -1,
+        );
         // SAFETY: the buffer lasts until the next call, which the borrow of `self` rules out.
         unsafe {
             match guarded(|| receive(self.raw, &mut buffer, &mut socket)) {
@@ -255,7 +372,8 @@ impl Connection {
 impl Drop for Connection {
     fn drop(&mut self) {
         let disconnect = self.library.walrcv_disconnect.expect(FILLED_IN);
-        // SAFETY: this only closes the socket and frees memory, and raises no error, so it is fit for unwinding too.
+        // SAFETY: this only closes the socket and frees memory, and raises no error, so it is fit
+        // for unwinding too.
         unsafe { disconnect(self.raw) }
     }
 }

@@ -6,10 +6,12 @@ use crate::error::Result;
 use crate::pg::report::{Caught, catch};
 use crate::pg::transaction;
 
-/// Runs `body`, and raises what it returns or raises, in the database's encoding and with its own SQLSTATE.
+/// Runs `body`, and raises what it returns or raises, in the database's encoding and with its own
+/// SQLSTATE.
 ///
 /// # Safety
-/// The server must be the direct caller of a function that does nothing but call this, since errors leave by `longjmp`.
+/// The server must be the direct caller of a function that does nothing but call this, since errors
+/// leave by `longjmp`.
 pub unsafe fn guard<T>(secret: bool, body: impl FnOnce() -> Result<T>) -> T {
     let caught = match catch(|| body().map_err(|error| Caught::encode(error.into_report()))) {
         Ok(Ok(value)) => return value,
@@ -35,8 +37,8 @@ pub unsafe fn worker(main: fn(&str) -> Result<()>) {
     }
 }
 
-/// Exports `fn(&mut Call) -> Result<Reply>` as a function that SQL can name. The server does not log the statement of
-/// one marked `secret` when it fails.
+/// Exports `fn(&mut Call) -> Result<Reply>` as a function that SQL can name. The server does not
+/// log the statement of one marked `secret` when it fails.
 macro_rules! sql_functions {
     ($($symbol:ident => $body:path $(, $secret:ident)?;)+) => {$(
         const _: () = {
@@ -50,7 +52,8 @@ macro_rules! sql_functions {
             #[unsafe(export_name = stringify!($symbol))]
             unsafe extern "C-unwind" fn call(call: pgrx::pg_sys::FunctionCallInfo) -> pgrx::pg_sys::Datum {
                 let secret = !stringify!($($secret)?).is_empty();
-                // SAFETY: only the server calls this, with a call of the function that SQL declares.
+                // SAFETY: only the server calls this, with a call of the function that SQL
+                // declares.
                 unsafe { $crate::pg::backend::entry::guard(secret, || $crate::pg::backend::function::run(call, $body)) }
             }
         };

@@ -34,9 +34,13 @@ pub struct Call {
 /// # Safety
 /// `info` must be the server's call of a function.
 pub unsafe fn run(info: FunctionCallInfo, body: fn(&mut Call) -> Result<Reply>) -> Result<Datum> {
-    // SAFETY: by the caller's promise. Each value goes through the input function of its declared type.
+    // SAFETY: by the caller's promise. Each value goes through the input function of its declared
+    // type.
     unsafe {
-        let mut call = Call { info, arguments: read_arguments(info) };
+        let mut call = Call {
+            info,
+            arguments: read_arguments(info),
+        };
         match body(&mut call)? {
             Reply::Nothing => {}
             Reply::Value(None) => (*info).isnull = true,
@@ -54,12 +58,23 @@ pub unsafe fn run(info: FunctionCallInfo, body: fn(&mut Call) -> Result<Reply>) 
                 let (store, row_type) = call.begin_rows()?;
                 let inputs = pg_sys::TupleDescGetAttInMetadata(row_type);
                 for row in rows {
-                    assert_eq!(row.len(), (*row_type).natts as usize, "the function's SQL declares other columns");
-                    let row = row.iter().map(|value| value.as_deref().map(text::to_server_c).transpose());
+                    assert_eq!(
+                        row.len(),
+                        (*row_type).natts as usize,
+                        "the function's SQL declares other columns"
+                    );
+                    let row = row
+                        .iter()
+                        .map(|value| value.as_deref().map(text::to_server_c).transpose());
                     let row = row.collect::<Result<Vec<_>>>()?;
-                    let mut values: Vec<_> =
-                        row.iter().map(|v| v.as_ref().map_or(null_mut(), |v| v.as_ptr().cast_mut())).collect();
-                    pg_sys::tuplestore_puttuple(store, pg_sys::BuildTupleFromCStrings(inputs, values.as_mut_ptr()));
+                    let mut values: Vec<_> = row
+                        .iter()
+                        .map(|v| v.as_ref().map_or(null_mut(), |v| v.as_ptr().cast_mut()))
+                        .collect();
+                    pg_sys::tuplestore_puttuple(
+                        store,
+                        pg_sys::BuildTupleFromCStrings(inputs, values.as_mut_ptr()),
+                    );
                 }
             }
         }
@@ -87,7 +102,8 @@ impl Call {
         // SAFETY: a context that is tagged as a trigger's is one, and lasts for the call.
         unsafe {
             let context = (*self.info).context;
-            (context.as_ref()?.type_ == NodeTag::T_TriggerData).then(|| TriggerCall::new(&*context.cast()))
+            (context.as_ref()?.type_ == NodeTag::T_TriggerData)
+                .then(|| TriggerCall::new(&*context.cast()))
         }
     }
 
@@ -97,8 +113,9 @@ impl Call {
         unsafe {
             let (store, declared) = self.begin_rows()?;
             spi::execute(sql, parameters, spi::Plan::Keep, |actual, rows, _| {
-                let types =
-                    |of: pg_sys::TupleDesc| (0..(*of).natts as usize).map(move |at| compat::attribute(of, at).atttypid);
+                let types = |of: pg_sys::TupleDesc| {
+                    (0..(*of).natts as usize).map(move |at| compat::attribute(of, at).atttypid)
+                };
                 if actual.is_null() || !types(actual).eq(types(declared)) {
                     let hint = "Do not change the columns of an inbox.";
                     return Err(failure!(
@@ -107,19 +124,25 @@ impl Call {
                         "the rows do not match the function's result type"
                     ));
                 }
-                rows.iter().for_each(|&row| pg_sys::tuplestore_puttuple(store, row));
+                rows.iter()
+                    .for_each(|&row| pg_sys::tuplestore_puttuple(store, row));
                 Ok(Reply::Nothing)
             })
         }
     }
 
     unsafe fn begin_rows(&mut self) -> Result<(*mut pg_sys::Tuplestorestate, pg_sys::TupleDesc)> {
-        // SAFETY: the result's state is used only if it is tagged as such, and what it gets lasts for the query.
+        // SAFETY: the result's state is used only if it is tagged as such, and what it gets lasts
+        // for the query.
         unsafe {
             let materialize = pg_sys::SetFunctionReturnMode::SFRM_Materialize;
-            let result = (*self.info).resultinfo.cast::<pg_sys::ReturnSetInfo>().as_mut();
-            let result =
-                result.filter(|r| r.type_ == NodeTag::T_ReturnSetInfo && r.allowedModes & materialize as c_int != 0);
+            let result = (*self.info)
+                .resultinfo
+                .cast::<pg_sys::ReturnSetInfo>()
+                .as_mut();
+            let result = result.filter(|r| {
+                r.type_ == NodeTag::T_ReturnSetInfo && r.allowedModes & materialize as c_int != 0
+            });
             let Some(result) = result else {
                 return Err(failure!(
                     ERRCODE_FEATURE_NOT_SUPPORTED,
@@ -129,7 +152,10 @@ impl Call {
             };
             let _query = memory::Switched::to((*result.econtext).ecxt_per_query_memory);
             pg_sys::get_call_result_type(self.info, null_mut(), &mut result.setDesc);
-            assert!(!result.setDesc.is_null(), "the function's SQL declares no row type");
+            assert!(
+                !result.setDesc.is_null(),
+                "the function's SQL declares no row type"
+            );
             result.returnMode = materialize;
             result.setResult = pg_sys::tuplestore_begin_heap(true, false, pg_sys::work_mem);
             Ok((result.setResult, result.setDesc))
@@ -138,24 +164,33 @@ impl Call {
 }
 
 unsafe fn read_arguments(info: FunctionCallInfo) -> Map<String, Value> {
-    // SAFETY: the caller passes a call. Our functions declare their input arguments first, and the catalog's row is
-    // copied before it is released.
+    // SAFETY: the caller passes a call. Our functions declare their input arguments first, and the
+    // catalog's row is copied before it is released.
     unsafe {
         let values = memory::slice((*info).args.as_ptr(), (*info).nargs);
         if values.is_empty() {
             return Map::new();
         }
-        let row =
-            pg_sys::SearchSysCache1(pg_sys::SysCacheIdentifier::PROCOID as c_int, (*(*info).flinfo).fn_oid.into());
+        let row = pg_sys::SearchSysCache1(
+            pg_sys::SysCacheIdentifier::PROCOID as c_int,
+            (*(*info).flinfo).fn_oid.into(),
+        );
         assert!(!row.is_null(), "the function was dropped");
         let (mut types, mut names, mut modes) = (null_mut(), null_mut(), null_mut());
         let count = pg_sys::get_func_arg_info(row, &mut types, &mut names, &mut modes);
         pg_sys::ReleaseSysCache(row);
-        let declared = memory::slice(names, count).iter().zip(memory::slice(types, count));
-        let given = declared.zip(values).filter(|(_, argument)| !argument.isnull);
+        let declared = memory::slice(names, count)
+            .iter()
+            .zip(memory::slice(types, count));
+        let given = declared
+            .zip(values)
+            .filter(|(_, argument)| !argument.isnull);
         given
             .map(|((&name, &data_type), argument)| {
-                (CStr::from_ptr(name).to_string_lossy().into_owned(), to_value(argument.value, data_type))
+                (
+                    CStr::from_ptr(name).to_string_lossy().into_owned(),
+                    to_value(argument.value, data_type),
+                )
             })
             .collect()
     }
@@ -172,11 +207,15 @@ unsafe fn to_value(datum: Datum, data_type: Oid) -> Value {
             pg_sys::INTERVALOID => {
                 let pg_sys::Interval { time, day, month } = *datum.cast_mut_ptr();
                 let days = i64::from(month) * 30 + i64::from(day);
-                days.saturating_mul(86_400_000_000).saturating_add(time).into()
+                days.saturating_mul(86_400_000_000)
+                    .saturating_add(time)
+                    .into()
             }
             pg_sys::TEXTARRAYOID | pg_sys::INT8ARRAYOID => {
-                let array = pg_sys::pg_detoast_datum(datum.cast_mut_ptr()).cast::<pg_sys::ArrayType>();
-                let (element, mut length, mut by_value, mut align) = ((*array).elemtype, 0, false, 0);
+                let array =
+                    pg_sys::pg_detoast_datum(datum.cast_mut_ptr()).cast::<pg_sys::ArrayType>();
+                let (element, mut length, mut by_value, mut align) =
+                    ((*array).elemtype, 0, false, 0);
                 pg_sys::get_typlenbyvalalign(element, &mut length, &mut by_value, &mut align);
                 let (mut values, mut nulls, mut count) = (null_mut(), null_mut(), 0);
                 pg_sys::deconstruct_array(
@@ -189,8 +228,18 @@ unsafe fn to_value(datum: Datum, data_type: Oid) -> Value {
                     &mut nulls,
                     &mut count,
                 );
-                let items = memory::slice(values, count).iter().zip(memory::slice(nulls, count));
-                items.map(|(&value, &null)| if null { Value::Null } else { to_value(value, element) }).collect()
+                let items = memory::slice(values, count)
+                    .iter()
+                    .zip(memory::slice(nulls, count));
+                items
+                    .map(|(&value, &null)| {
+                        if null {
+                            Value::Null
+                        } else {
+                            to_value(value, element)
+                        }
+                    })
+                    .collect()
             }
             _ => text::from_server_c(modify::text_form(data_type, datum)).into(),
         }

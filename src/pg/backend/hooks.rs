@@ -34,8 +34,14 @@ pub fn install(words: usize, before_drop: fn(Dropping) -> Result<()>) {
     assert!(is_being_preloaded());
     // SAFETY: this is the time for hooks, and each of ours calls the one that it replaces.
     unsafe {
-        let (previous_startup, previous_access) = (pg_sys::shmem_startup_hook, pg_sys::object_access_hook);
-        HOOKS.get_or_init(|| Hooks { words, before_drop, previous_startup, previous_access });
+        let (previous_startup, previous_access) =
+            (pg_sys::shmem_startup_hook, pg_sys::object_access_hook);
+        HOOKS.get_or_init(|| Hooks {
+            words,
+            before_drop,
+            previous_startup,
+            previous_access,
+        });
         compat::when_shared_memory_is_requested(|| pg_sys::RequestAddinShmemSpace(shared_size()));
         pg_sys::shmem_startup_hook = Some(on_startup);
         pg_sys::object_access_hook = Some(on_access);
@@ -52,14 +58,21 @@ fn shared_size() -> usize {
 
 /// Empty if the library was not preloaded.
 pub fn shared_memory() -> &'static [AtomicU64] {
-    // SAFETY: the pointer is null, or to that many words, which stay mapped and are only used atomically.
-    unsafe { memory::slice(SHARED.load(Ordering::Relaxed), HOOKS.get().map_or(0, |hooks| hooks.words)) }
+    // SAFETY: the pointer is null, or to that many words, which stay mapped and are only used
+    // atomically.
+    unsafe {
+        memory::slice(
+            SHARED.load(Ordering::Relaxed),
+            HOOKS.get().map_or(0, |hooks| hooks.words),
+        )
+    }
 }
 
 #[pgrx::pg_guard]
 unsafe extern "C-unwind" fn on_startup() {
     let mut existed = false;
-    // SAFETY: the postmaster runs this before it starts any process, so nobody else uses the memory yet.
+    // SAFETY: the postmaster runs this before it starts any process, so nobody else uses the memory
+    // yet.
     unsafe {
         if let Some(previous) = hooks().previous_startup {
             guarded(|| previous());
@@ -80,7 +93,8 @@ unsafe extern "C-unwind" fn on_access(
     part: c_int,
     argument: *mut c_void,
 ) {
-    // SAFETY: the arguments are passed on as they came. An extension that is being dropped still has its name.
+    // SAFETY: the arguments are passed on as they came. An extension that is being dropped still
+    // has its name.
     let dropping = unsafe {
         if let Some(previous) = hooks().previous_access {
             guarded(|| previous(access, class, object, part, argument));
@@ -88,9 +102,9 @@ unsafe extern "C-unwind" fn on_access(
         match class {
             _ if access != ObjectAccessType::OAT_DROP => return,
             pg_sys::DatabaseRelationId => Dropping::Database(object),
-            pg_sys::ExtensionRelationId => {
-                Dropping::Extension(text::from_server_c(pg_sys::get_extension_name(object)).unwrap_or_default())
-            }
+            pg_sys::ExtensionRelationId => Dropping::Extension(
+                text::from_server_c(pg_sys::get_extension_name(object)).unwrap_or_default(),
+            ),
             _ => return,
         }
     };

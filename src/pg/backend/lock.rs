@@ -1,4 +1,5 @@
-//! Locks on the extension's own objects. They show in `pg_locks` as advisory, with an `objsubid` that SQL cannot take.
+//! Locks on the extension's own objects. They show in `pg_locks` as advisory, with an `objsubid`
+//! that SQL cannot take.
 
 use std::ffi::c_int;
 
@@ -6,7 +7,8 @@ use pgrx::pg_sys::{self, LOCKTAG, LockAcquireResult};
 
 #[derive(Clone, Copy)]
 pub enum Lock {
-    /// Each worker of a subscription shares this for life. Whoever holds it alone knows that none runs.
+    /// Each worker of a subscription shares this for life. Whoever holds it alone knows that none
+    /// runs.
     Run(i64),
     /// Held by the worker that copies a table, by its row's id.
     Copy(i64),
@@ -32,7 +34,8 @@ impl Lock {
         assert!(crate::pg::transaction::is_active());
         // SAFETY: there is a transaction, and the tag is that of an advisory lock.
         unsafe {
-            pg_sys::LockAcquire(&tag, mode as c_int, for_session, !wait) != LockAcquireResult::LOCKACQUIRE_NOT_AVAIL
+            pg_sys::LockAcquire(&tag, mode as c_int, for_session, !wait)
+                != LockAcquireResult::LOCKACQUIRE_NOT_AVAIL
         }
     }
 

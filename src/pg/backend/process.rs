@@ -28,11 +28,18 @@ pub struct Launch<'a> {
 impl Launch<'_> {
     fn describe(&self) -> BackgroundWorker {
         fn fill(field: &mut [c_char], text: &str) {
-            assert!(text.len() < field.len(), "\"{text}\" does not fit a worker's description");
-            field.iter_mut().zip(text.bytes()).for_each(|(place, byte)| *place = byte as c_char);
+            assert!(
+                text.len() < field.len(),
+                "\"{text}\" does not fit a worker's description"
+            );
+            field
+                .iter_mut()
+                .zip(text.bytes())
+                .for_each(|(place, byte)| *place = byte as c_char);
         }
         let mut worker = BackgroundWorker {
-            bgw_flags: (pg_sys::BGWORKER_SHMEM_ACCESS | pg_sys::BGWORKER_BACKEND_DATABASE_CONNECTION) as c_int,
+            bgw_flags: (pg_sys::BGWORKER_SHMEM_ACCESS
+                | pg_sys::BGWORKER_BACKEND_DATABASE_CONNECTION) as c_int,
             bgw_start_time: pg_sys::BgWorkerStartTime::BgWorkerStart_RecoveryFinished,
             bgw_restart_time: pg_sys::BGW_NEVER_RESTART,
             ..BackgroundWorker::default()
@@ -47,14 +54,21 @@ impl Launch<'_> {
 
     /// Has the postmaster keep such a worker running. Only while the library is preloaded.
     pub fn keep_running(&self) {
-        let mut worker = BackgroundWorker { bgw_restart_time: 1, ..self.describe() };
+        let mut worker = BackgroundWorker {
+            bgw_restart_time: 1,
+            ..self.describe()
+        };
         // SAFETY: the server copies the description.
         unsafe { pg_sys::RegisterBackgroundWorker(&mut worker) }
     }
 
-    /// `None` if `max_worker_processes` has no room. This process is woken when the worker starts and when it exits.
+    /// `None` if `max_worker_processes` has no room. This process is woken when the worker starts
+    /// and when it exits.
     pub fn start(&self) -> Option<Child> {
-        let mut worker = BackgroundWorker { bgw_notify_pid: own_pid(), ..self.describe() };
+        let mut worker = BackgroundWorker {
+            bgw_notify_pid: own_pid(),
+            ..self.describe()
+        };
         let mut handle = std::ptr::null_mut();
         // SAFETY: the server copies the description, and the handle must outlive any transaction.
         unsafe {
@@ -80,24 +94,31 @@ impl Drop for Child {
     }
 }
 
-/// Sets up a worker's signals, and returns its argument. With the server's own handler for SIGTERM, a worker can be
-/// stopped while it waits for a lock.
+/// Sets up a worker's signals, and returns its argument. With the server's own handler for SIGTERM,
+/// a worker can be stopped while it waits for a lock.
 pub(super) fn begin_worker() -> String {
     // SAFETY: this runs first in a worker, whose description ends its argument with a zero.
     unsafe {
         compat::handle_signal(pg_sys::SIGTERM, raw::die);
         compat::handle_signal(pg_sys::SIGHUP, raw::SignalHandlerForConfigReload);
         pg_sys::BackgroundWorkerUnblockSignals();
-        CStr::from_ptr((*pg_sys::MyBgworkerEntry).bgw_extra.as_ptr()).to_string_lossy().into_owned()
+        CStr::from_ptr((*pg_sys::MyBgworkerEntry).bgw_extra.as_ptr())
+            .to_string_lossy()
+            .into_owned()
     }
 }
 
-/// With no database, only the shared catalogs can be read. With no role, the worker is the bootstrap superuser.
+/// With no database, only the shared catalogs can be read. With no role, the worker is the
+/// bootstrap superuser.
 pub fn connect(database: Option<Oid>, role: Option<Oid>) {
     // SAFETY: the server checks that this is a worker, and that it has not connected before.
     unsafe {
         match database {
-            Some(database) => pg_sys::BackgroundWorkerInitializeConnectionByOid(database, role.unwrap_or_default(), 0),
+            Some(database) => pg_sys::BackgroundWorkerInitializeConnectionByOid(
+                database,
+                role.unwrap_or_default(),
+                0,
+            ),
             None => pg_sys::BackgroundWorkerInitializeConnection(null(), null(), 0),
         }
         pg_sys::CurrentMemoryContext = pg_sys::TopMemoryContext;
@@ -109,7 +130,12 @@ pub fn pin_setting(name: &CStr, value: &str) -> Result<()> {
     let value = text::to_server_c(value)?;
     // SAFETY: the server copies both strings.
     unsafe {
-        pg_sys::SetConfigOption(name.as_ptr(), value.as_ptr(), GucContext::PGC_SUSET, pg_sys::GucSource::PGC_S_OVERRIDE)
+        pg_sys::SetConfigOption(
+            name.as_ptr(),
+            value.as_ptr(),
+            GucContext::PGC_SUSET,
+            pg_sys::GucSource::PGC_S_OVERRIDE,
+        )
     };
     Ok(())
 }
@@ -118,7 +144,8 @@ thread_local! {
     static AT_EXIT: RefCell<Vec<Box<dyn FnOnce()>>> = RefCell::default();
 }
 
-/// Runs `action` when the process exits, for whatever reason short of a crash, while shared memory is still there.
+/// Runs `action` when the process exits, for whatever reason short of a crash, while shared memory
+/// is still there.
 pub fn at_exit(action: impl FnOnce() + 'static) {
     #[pgrx::pg_guard]
     unsafe extern "C-unwind" fn run(_code: c_int, _argument: Datum) {
@@ -131,19 +158,34 @@ pub fn at_exit(action: impl FnOnce() + 'static) {
     AT_EXIT.with_borrow_mut(|actions| actions.push(Box::new(action)));
 }
 
-/// Sleeps until the process is woken, `socket` has data or `limit` has passed. Raises a pending cancel, and exits if
-/// told to.
+/// Sleeps until the process is woken, `socket` has data or `limit` has passed. Raises a pending
+/// cancel, and exits if told to.
 pub fn wait(limit: Duration, socket: Option<c_int>) {
-    let readable = if socket.is_some() { pg_sys::WL_SOCKET_READABLE } else { 0 };
-    let events = (pg_sys::WL_LATCH_SET | pg_sys::WL_TIMEOUT | pg_sys::WL_EXIT_ON_PM_DEATH | readable) as c_int;
+    let readable = if socket.is_some() {
+        pg_sys::WL_SOCKET_READABLE
+    } else {
+        0
+    };
+    let events =
+        (pg_sys::WL_LATCH_SET | pg_sys::WL_TIMEOUT | pg_sys::WL_EXIT_ON_PM_DEATH | readable)
+            as c_int;
     let milliseconds = limit.as_micros().div_ceil(1000).min(c_int::MAX as u128) as _;
     // SAFETY: the latch is this process's own.
     unsafe {
         let happened = match socket {
-            Some(socket) => {
-                pg_sys::WaitLatchOrSocket(pg_sys::MyLatch, events, socket, milliseconds, pg_sys::PG_WAIT_EXTENSION)
-            }
-            None => pg_sys::WaitLatch(pg_sys::MyLatch, events, milliseconds, pg_sys::PG_WAIT_EXTENSION),
+            Some(socket) => pg_sys::WaitLatchOrSocket(
+                pg_sys::MyLatch,
+                events,
+                socket,
+                milliseconds,
+                pg_sys::PG_WAIT_EXTENSION,
+            ),
+            None => pg_sys::WaitLatch(
+                pg_sys::MyLatch,
+                events,
+                milliseconds,
+                pg_sys::PG_WAIT_EXTENSION,
+            ),
         };
         if happened & pg_sys::WL_LATCH_SET as c_int != 0 {
             pg_sys::ResetLatch(pg_sys::MyLatch);
@@ -157,7 +199,8 @@ pub fn check_interrupts() {
     pgrx::check_for_interrupts!();
 }
 
-/// Reads the configuration files again, if the process was told to. For a worker, between transactions.
+/// Reads the configuration files again, if the process was told to. For a worker, between
+/// transactions.
 pub fn reload_settings() {
     // SAFETY: the flag is the one that the signal's handler sets.
     unsafe {
@@ -170,7 +213,8 @@ pub fn reload_settings() {
 
 /// Ends another process's `wait`. This raises no error.
 pub fn wake(pid: Pid) {
-    // SAFETY: a process's slot is in shared memory for good, and setting a latch that has changed hands is harmless.
+    // SAFETY: a process's slot is in shared memory for good, and setting a latch that has changed
+    // hands is harmless.
     unsafe {
         if let Some(process) = pg_sys::BackendPidGetProc(pid).as_mut() {
             pg_sys::SetLatch(&mut process.procLatch);
@@ -190,7 +234,11 @@ pub fn terminate(pid: Pid) {
 
 /// Sets what `pg_stat_activity` shows.
 pub fn report_activity(active: bool, activity: &CStr) {
-    let state = if active { BackendState::STATE_RUNNING } else { BackendState::STATE_IDLE };
+    let state = if active {
+        BackendState::STATE_RUNNING
+    } else {
+        BackendState::STATE_IDLE
+    };
     // SAFETY: the server copies the string.
     unsafe { pg_sys::pgstat_report_activity(state, activity.as_ptr()) }
 }

@@ -1,10 +1,12 @@
-//! Reads an inbox's indexes directly, all under one snapshot. A claim looks at many events for each that it takes,
-//! which is too fine a grain for SQL.
+//! Reads an inbox's indexes directly, all under one snapshot. A claim looks at many events for each
+//! that it takes, which is too fine a grain for SQL.
 
 use std::ffi::{CStr, c_int};
 use std::ptr::null_mut;
 
-use pgrx::pg_sys::{self, IndexScanDesc, Oid, Relation, ScanDirection::ForwardScanDirection, TupleTableSlot};
+use pgrx::pg_sys::{
+    self, IndexScanDesc, Oid, Relation, ScanDirection::ForwardScanDirection, TupleTableSlot,
+};
 
 use crate::error::{Result, failure};
 use crate::pg::modify::value_of;
@@ -58,15 +60,14 @@ pub fn read<T>(inbox: Oid, work: impl FnOnce(&mut Queue) -> T) -> Result<T> {
             "the inbox lacks a column or an index"
         )
     };
-    // SAFETY: there is a transaction. The columns' types are checked before any is read. What is opened is closed on
-    // each path that returns, and by the rollback otherwise.
+    // SAFETY: there is a transaction. The columns' types are checked before any is read. What is
+    // opened is closed on each path that returns, and by the rollback otherwise.
     memory::scratch(|| unsafe {
         let table = pg_sys::table_open(inbox, LOCK);
         let numbers = COLUMNS.map(|(name, _)| pg_sys::get_attnum(inbox, name.as_ptr()));
-        let typed = numbers
-            .iter()
-            .zip(COLUMNS)
-            .all(|(&number, (_, wanted))| number > 0 && pg_sys::get_atttype(inbox, number) == wanted);
+        let typed = numbers.iter().zip(COLUMNS).all(|(&number, (_, wanted))| {
+            number > 0 && pg_sys::get_atttype(inbox, number) == wanted
+        });
         let indexes: Vec<Relation> = memory::oids(pg_sys::RelationGetIndexList(table))
             .into_iter()
             .map(|index| pg_sys::index_open(index, pg_sys::AccessShareLock as c_int))
@@ -86,33 +87,52 @@ pub fn read<T>(inbox: Oid, work: impl FnOnce(&mut Queue) -> T) -> Result<T> {
             [Some(ready), Some(by_row), Some(by_old_row)] if typed && plain => {
                 pg_sys::CommandCounterIncrement();
                 let snapshot = pg_sys::RegisterSnapshot(pg_sys::GetLatestSnapshot());
-                let scans =
-                    [ready, by_row, by_old_row].map(|index| compat::begin_index_scan(table, index, snapshot, 2));
+                let scans = [ready, by_row, by_old_row]
+                    .map(|index| compat::begin_index_scan(table, index, snapshot, 2));
                 let slot = pg_sys::table_slot_create(table, null_mut());
-                let mut queue = Queue { table, snapshot, slot, attributes: numbers.map(|n| n as usize - 1), scans };
+                let mut queue = Queue {
+                    table,
+                    snapshot,
+                    slot,
+                    attributes: numbers.map(|n| n as usize - 1),
+                    scans,
+                };
                 for index in [Index::Ready, Index::HeldByRow, Index::HeldByOldRow] {
                     queue.seek(index, i64::MIN..=i64::MAX);
                 }
                 let result = work(&mut queue);
                 pg_sys::ExecDropSingleTupleTableSlot(slot);
-                scans.into_iter().for_each(|scan| pg_sys::index_endscan(scan));
+                scans
+                    .into_iter()
+                    .for_each(|scan| pg_sys::index_endscan(scan));
                 pg_sys::UnregisterSnapshot(snapshot);
                 Ok(result)
             }
             _ => Err(damaged()),
         };
-        indexes.into_iter().for_each(|index| pg_sys::index_close(index, pg_sys::AccessShareLock as c_int));
+        indexes
+            .into_iter()
+            .for_each(|index| pg_sys::index_close(index, pg_sys::AccessShareLock as c_int));
         pg_sys::table_close(table, pg_sys::NoLock as c_int);
         result
     })
 }
 
 impl Queue {
-    /// Starts reading an index again, where its first column is in `range`. At first, each is read whole.
+    /// Starts reading an index again, where its first column is in `range`. At first, each is read
+    /// whole.
     pub fn seek(&mut self, index: Index, range: std::ops::RangeInclusive<i64>) {
         let bounds = [
-            (pg_sys::BTGreaterEqualStrategyNumber, pg_sys::F_INT8GE, *range.start()),
-            (pg_sys::BTLessEqualStrategyNumber, pg_sys::F_INT8LE, *range.end()),
+            (
+                pg_sys::BTGreaterEqualStrategyNumber,
+                pg_sys::F_INT8GE,
+                *range.start(),
+            ),
+            (
+                pg_sys::BTLessEqualStrategyNumber,
+                pg_sys::F_INT8LE,
+                *range.end(),
+            ),
         ];
         // SAFETY: the scan was begun for two keys, on an index whose first column is a bigint.
         unsafe {
@@ -121,19 +141,30 @@ impl Queue {
                 pg_sys::ScanKeyInit(&mut key, 1, strategy as u16, function.into(), bound.into());
                 key
             });
-            pg_sys::index_rescan(self.scans[index as usize], keys.as_mut_ptr(), 2, null_mut(), 0);
+            pg_sys::index_rescan(
+                self.scans[index as usize],
+                keys.as_mut_ptr(),
+                2,
+                null_mut(),
+                0,
+            );
         }
     }
 
     pub fn next(&mut self, index: Index) -> Option<QueuedEvent> {
         // SAFETY: the scan is open, and `read` checked the columns' types.
         unsafe {
-            if !pg_sys::index_getnext_slot(self.scans[index as usize], ForwardScanDirection, self.slot) {
+            if !pg_sys::index_getnext_slot(
+                self.scans[index as usize],
+                ForwardScanDirection,
+                self.slot,
+            ) {
                 return None;
             }
             pg_sys::slot_getallattrs(self.slot);
-            let [id, row_hash, old_row_hash, available_at, hold] =
-                self.attributes.map(|at| value_of(self.slot, at).map(|datum| datum.value() as i64));
+            let [id, row_hash, old_row_hash, available_at, hold] = self
+                .attributes
+                .map(|at| value_of(self.slot, at).map(|datum| datum.value() as i64));
             let (id, available_at) = (id.unwrap_or_default(), available_at.unwrap_or(i64::MIN));
             Some(QueuedEvent {
                 id,
@@ -146,9 +177,13 @@ impl Queue {
         }
     }
 
-    /// Locks an event as `FOR UPDATE SKIP LOCKED` would. False if it is locked, or has changed since the snapshot.
+    /// Locks an event as `FOR UPDATE SKIP LOCKED` would. False if it is locked, or has changed
+    /// since the snapshot.
     pub fn try_lock(&mut self, entry: &QueuedEvent) -> bool {
-        let (mode, skip) = (pg_sys::LockTupleMode::LockTupleExclusive, pg_sys::LockWaitPolicy::LockWaitSkip);
+        let (mode, skip) = (
+            pg_sys::LockTupleMode::LockTupleExclusive,
+            pg_sys::LockWaitPolicy::LockWaitSkip,
+        );
         let (mut place, mut failure) = (entry.place, pg_sys::TM_FailureData::default());
         // SAFETY: the snapshot sees the row at this place, so it is still there.
         unsafe {

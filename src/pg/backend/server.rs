@@ -26,14 +26,23 @@ pub fn now() -> i64 {
 pub fn random() -> u64 {
     let mut bits = 0u64;
     // SAFETY: the buffer has the size that is passed.
-    assert!(unsafe { pg_sys::pg_strong_random((&raw mut bits).cast(), size_of::<u64>()) }, "no source of randomness");
+    assert!(
+        unsafe { pg_sys::pg_strong_random((&raw mut bits).cast(), size_of::<u64>()) },
+        "no source of randomness"
+    );
     bits
 }
 
 /// A hash that is the same in every version, and so may be stored.
 pub fn stable_hash(bytes: &[u8], seed: u64) -> u64 {
     // SAFETY: the bytes are only read, and no more of them than there are.
-    unsafe { sys::hash_bytes_extended(bytes.as_ptr(), bytes.len().min(c_int::MAX as usize) as c_int, seed) }
+    unsafe {
+        sys::hash_bytes_extended(
+            bytes.as_ptr(),
+            bytes.len().min(c_int::MAX as usize) as c_int,
+            seed,
+        )
+    }
 }
 
 /// A setting as `SHOW` gives it, but without a unit; `None` if this version lacks it.
@@ -43,7 +52,9 @@ pub fn setting(name: &CStr) -> Option<String> {
 }
 
 pub fn number_setting(name: &CStr) -> u64 {
-    setting(name).and_then(|value| value.parse().ok()).unwrap_or(0)
+    setting(name)
+        .and_then(|value| value.parse().ok())
+        .unwrap_or(0)
 }
 
 /// A setting in milliseconds, where 0 means never.
@@ -77,8 +88,8 @@ pub fn flush_last_commit() {
     unsafe { pg_sys::XLogFlush(pg_sys::XactLastCommitEnd) }
 }
 
-/// Whether a logical slot could decode the open transaction. A slot that is made later waits for its end, because this
-/// gives the transaction an id first.
+/// Whether a logical slot could decode the open transaction. A slot that is made later waits for
+/// its end, because this gives the transaction an id first.
 pub fn may_be_decoded() -> bool {
     assert!(transaction::is_active());
     let (mut slots, mut active) = (0, 0);
@@ -119,8 +130,12 @@ pub fn owner_of_own_table(name: &CStr) -> Option<Oid> {
     assert!(transaction::is_active());
     // SAFETY: there is a transaction, and the catalog's row is read before it is released.
     unsafe {
-        let table = pg_sys::get_relname_relid(name.as_ptr(), pg_sys::get_namespace_oid(c"inflow".as_ptr(), true));
-        let row = pg_sys::SearchSysCache1(pg_sys::SysCacheIdentifier::RELOID as c_int, table.into());
+        let table = pg_sys::get_relname_relid(
+            name.as_ptr(),
+            pg_sys::get_namespace_oid(c"inflow".as_ptr(), true),
+        );
+        let row =
+            pg_sys::SearchSysCache1(pg_sys::SysCacheIdentifier::RELOID as c_int, table.into());
         row.as_ref()?;
         let owner = (*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_class>(row)).relowner;
         pg_sys::ReleaseSysCache(row);
@@ -136,9 +151,12 @@ pub fn databases() -> Vec<Oid> {
     let mut databases = Vec::new();
     // SAFETY: there is a transaction, and this catalog can be read without a database.
     unsafe {
-        let catalog = pg_sys::table_open(pg_sys::DatabaseRelationId, pg_sys::AccessShareLock as c_int);
+        let catalog =
+            pg_sys::table_open(pg_sys::DatabaseRelationId, pg_sys::AccessShareLock as c_int);
         let scan = pg_sys::table_beginscan_catalog(catalog, 0, null_mut());
-        while let Some(row) = pg_sys::heap_getnext(scan, pg_sys::ScanDirection::ForwardScanDirection).as_mut() {
+        while let Some(row) =
+            pg_sys::heap_getnext(scan, pg_sys::ScanDirection::ForwardScanDirection).as_mut()
+        {
             let database = &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_database>(row);
             if database.datallowconn && database.datconnlimit != INVALID {
                 databases.push(database.oid);
@@ -150,17 +168,22 @@ pub fn databases() -> Vec<Oid> {
     databases
 }
 
-/// Whether this process is a built-in subscription's worker that is copying a table, and not yet streaming to it.
+/// Whether this process is a built-in subscription's worker that is copying a table, and not yet
+/// streaming to it.
 pub fn is_built_in_copy() -> bool {
-    // SAFETY: a logical worker is a background worker, whose name ends with a zero. Triggers run in a transaction.
+    // SAFETY: a logical worker is a background worker, whose name ends with a zero. Triggers run in
+    // a transaction.
     unsafe {
         if !sys::IsLogicalWorker() || !transaction::is_active() {
             return false;
         }
         // Its name ends in "for subscription 16394 sync 16385".
         let name = CStr::from_ptr((*pg_sys::MyBgworkerEntry).bgw_name.as_ptr()).to_string_lossy();
-        let mut words = name.rsplit(' ').map(|word| word.parse::<u32>().map(Oid::from).map_err(|_| word));
-        let (Some(Ok(table)), Some(Err("sync")), Some(Ok(subscription))) = (words.next(), words.next(), words.next())
+        let mut words = name
+            .rsplit(' ')
+            .map(|word| word.parse::<u32>().map(Oid::from).map_err(|_| word));
+        let (Some(Ok(table)), Some(Err("sync")), Some(Ok(subscription))) =
+            (words.next(), words.next(), words.next())
         else {
             return false;
         };

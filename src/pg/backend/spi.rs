@@ -1,6 +1,7 @@
 //! Running SQL in this backend. Unlike pgrx's own, this works in every database encoding.
 //!
-//! Each statement sees all that is committed when it starts, whatever the transaction's isolation level.
+//! Each statement sees all that is committed when it starts, whatever the transaction's isolation
+//! level.
 
 use std::cell::RefCell;
 use std::ffi::{c_char, c_int};
@@ -15,7 +16,8 @@ use crate::error::{Result, failure};
 use crate::lsn::Lsn;
 use crate::pg::{memory, text, transaction};
 
-/// A value for `$1` and so on. Only this module makes [`Bound`]s, so a datum always has the type that it claims.
+/// A value for `$1` and so on. Only this module makes [`Bound`]s, so a datum always has the type
+/// that it claims.
 pub trait Parameter {
     fn bind(&self) -> Result<Bound>;
 }
@@ -61,7 +63,17 @@ fn text_array(items: &[String]) -> Result<Datum> {
     let mut datums = items.iter().map(datum).collect::<Result<Vec<_>>>()?;
     let (count, align) = (datums.len() as c_int, pg_sys::TYPALIGN_INT as c_char);
     // SAFETY: the datums are text, and that type is described rightly.
-    Ok(unsafe { pg_sys::construct_array(datums.as_mut_ptr(), count, pg_sys::TEXTOID, -1, false, align) }.into())
+    Ok(unsafe {
+        pg_sys::construct_array(
+            datums.as_mut_ptr(),
+            count,
+            pg_sys::TEXTOID,
+            -1,
+            false,
+            align,
+        )
+    }
+    .into())
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -85,30 +97,69 @@ pub(super) fn execute<T>(
     read: impl FnOnce(TupleDesc, &[HeapTuple], u64) -> Result<T>,
 ) -> Result<T> {
     transaction::require("running SQL")?;
-    // SAFETY: there is a transaction. A kept plan is used only with the types that it was made for, and the rows are
-    // read before the connection is finished. After an error, the rollback finishes it.
+    // SAFETY: there is a transaction. A kept plan is used only with the types that it was made for,
+    // and the rows are read before the connection is finished. After an error, the rollback
+    // finishes it.
     unsafe {
         pg_sys::SPI_connect();
         pg_sys::PushActiveSnapshot(pg_sys::GetLatestSnapshot());
         let result = (|| {
-            let bound = parameters.iter().map(|parameter| parameter.bind()).collect::<Result<Vec<_>>>()?;
+            let bound = parameters
+                .iter()
+                .map(|parameter| parameter.bind())
+                .collect::<Result<Vec<_>>>()?;
             let mut types: Vec<Oid> = bound.iter().map(|bound| bound.0).collect();
-            let kept = PLANS.with_borrow(|plans| plans.get(sql).filter(|kept| kept.1 == types).map(|kept| kept.0));
+            let kept = PLANS.with_borrow(|plans| {
+                plans
+                    .get(sql)
+                    .filter(|kept| kept.1 == types)
+                    .map(|kept| kept.0)
+            });
             let prepared = match kept {
                 Some(kept) => kept,
-                None => pg_sys::SPI_prepare(text::to_server_c(sql)?.as_ptr(), types.len() as c_int, types.as_mut_ptr()),
+                None => pg_sys::SPI_prepare(
+                    text::to_server_c(sql)?.as_ptr(),
+                    types.len() as c_int,
+                    types.as_mut_ptr(),
+                ),
             };
-            if kept.is_none() && plan == Plan::Keep && PLANS.with_borrow(|plans| plans.len() < KEPT_PLANS) {
+            if kept.is_none()
+                && plan == Plan::Keep
+                && PLANS.with_borrow(|plans| plans.len() < KEPT_PLANS)
+            {
                 pg_sys::SPI_keepplan(prepared);
                 PLANS.with_borrow_mut(|plans| plans.insert(sql.to_owned(), (prepared, types)));
             }
-            let mut values: Vec<Datum> = bound.iter().map(|bound| bound.1.unwrap_or(Datum::null())).collect();
-            let nulls: Vec<u8> = bound.iter().map(|bound| if bound.1.is_some() { b' ' } else { b'n' }).collect();
-            let (values, nulls, snapshot) = (values.as_mut_ptr(), nulls.as_ptr().cast(), pg_sys::GetActiveSnapshot());
-            let status = pg_sys::SPI_execute_snapshot(prepared, values, nulls, snapshot, null_mut(), false, true, 0);
+            let mut values: Vec<Datum> = bound
+                .iter()
+                .map(|bound| bound.1.unwrap_or(Datum::null()))
+                .collect();
+            let nulls: Vec<u8> = bound
+                .iter()
+                .map(|bound| if bound.1.is_some() { b' ' } else { b'n' })
+                .collect();
+            let (values, nulls, snapshot) = (
+                values.as_mut_ptr(),
+                nulls.as_ptr().cast(),
+                pg_sys::GetActiveSnapshot(),
+            );
+            let status = pg_sys::SPI_execute_snapshot(
+                prepared,
+                values,
+                nulls,
+                snapshot,
+                null_mut(),
+                false,
+                true,
+                0,
+            );
             assert!(status >= 0, "SPI failed with status {status}");
             match pg_sys::SPI_tuptable.as_ref() {
-                Some(table) => read(table.tupdesc, memory::slice(table.vals, table.numvals), pg_sys::SPI_processed),
+                Some(table) => read(
+                    table.tupdesc,
+                    memory::slice(table.vals, table.numvals),
+                    pg_sys::SPI_processed,
+                ),
                 None => read(null_mut(), &[], pg_sys::SPI_processed),
             }
         })();
@@ -123,7 +174,8 @@ pub fn run(sql: &str, parameters: &[&dyn Parameter], plan: Plan) -> Result<u64> 
     execute(sql, parameters, plan, |_, _, processed| Ok(processed))
 }
 
-/// The bytes of the first column of each row, which must be of a variable-length type. NULLs are left out.
+/// The bytes of the first column of each row, which must be of a variable-length type. NULLs are
+/// left out.
 pub fn first_column(sql: &str, parameters: &[&dyn Parameter], plan: Plan) -> Result<Vec<Vec<u8>>> {
     execute(sql, parameters, plan, |row_type, rows, _| {
         // SAFETY: the column's kind is checked before its values are read.
@@ -137,8 +189,8 @@ pub fn first_column(sql: &str, parameters: &[&dyn Parameter], plan: Plan) -> Res
     })
 }
 
-/// Makes a query, or a statement with RETURNING, give each row as one JSON value: a lone column as itself, and several
-/// as an object, which is what [`decode`] reads.
+/// Makes a query, or a statement with RETURNING, give each row as one JSON value: a lone column as
+/// itself, and several as an object, which is what [`decode`] reads.
 pub fn as_json(sql: &str) -> String {
     format!("WITH result AS ({sql}) SELECT pg_catalog.to_json(result)::pg_catalog.text FROM result")
 }
@@ -147,21 +199,32 @@ pub fn as_json(sql: &str) -> String {
 pub fn decode<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
     let json = text::from_server(json);
     let lone_column = |error| match serde_json::from_str::<serde_json::Map<_, _>>(&json) {
-        Ok(row) if row.len() == 1 => serde_json::from_value(row.into_iter().next().expect("there is one").1),
+        Ok(row) if row.len() == 1 => {
+            serde_json::from_value(row.into_iter().next().expect("there is one").1)
+        }
         _ => Err(error),
     };
-    serde_json::from_str(&json).or_else(lone_column).map_err(|error: serde_json::Error| {
-        let hint = "If this persists, the extension's tables or the connection are damaged.";
-        // The error's own text could quote a password.
-        failure!(
-            ERRCODE_PROTOCOL_VIOLATION,
-            hint,
-            "a query's result has an unexpected form at column {}",
-            error.column()
-        )
-    })
+    serde_json::from_str(&json)
+        .or_else(lone_column)
+        .map_err(|error: serde_json::Error| {
+            let hint = "If this persists, the extension's tables or the connection are damaged.";
+            // The error's own text could quote a password.
+            failure!(
+                ERRCODE_PROTOCOL_VIOLATION,
+                hint,
+                "a query's result has an unexpected form at column {}",
+                error.column()
+            )
+        })
 }
 
-pub fn query<T: DeserializeOwned>(sql: &str, parameters: &[&dyn Parameter], plan: Plan) -> Result<Vec<T>> {
-    first_column(&as_json(sql), parameters, plan)?.iter().map(|row| decode(row)).collect()
+pub fn query<T: DeserializeOwned>(
+    sql: &str,
+    parameters: &[&dyn Parameter],
+    plan: Plan,
+) -> Result<Vec<T>> {
+    first_column(&as_json(sql), parameters, plan)?
+        .iter()
+        .map(|row| decode(row))
+        .collect()
 }

@@ -16,7 +16,10 @@ use crate::pg::user::{self, Impersonation};
 use crate::pg::{compat, memory, sys, text, transaction};
 
 /// Calls `visit` with the place of each row that a new snapshot sees, until it returns false.
-unsafe fn each_row(leaf: &mut ResultRel, mut visit: impl FnMut(&mut ResultRel, (u32, u16)) -> bool) {
+unsafe fn each_row(
+    leaf: &mut ResultRel,
+    mut visit: impl FnMut(&mut ResultRel, (u32, u16)) -> bool,
+) {
     // SAFETY: see the module. The scan has a slot of its own.
     unsafe {
         leaf.flush_rows();
@@ -49,7 +52,8 @@ thread_local! {
 
 #[pgrx::pg_guard]
 unsafe extern "C-unwind" fn read_copy_input(into: *mut c_void, least: c_int, most: c_int) -> c_int {
-    // SAFETY: `copy_from` keeps the feed alive and untouched while the server reads, and `into` has room for `most`.
+    // SAFETY: `copy_from` keeps the feed alive and untouched while the server reads, and `into` has
+    // room for `most`.
     unsafe {
         let feed = &mut *COPY_INPUT.get().cast::<CopyInput>();
         let mut filled = 0;
@@ -62,7 +66,9 @@ unsafe extern "C-unwind" fn read_copy_input(into: *mut c_void, least: c_int, mos
                 }
             }
             let count = (feed.buffer.len() - feed.used).min(most as usize - filled);
-            into.cast::<u8>().add(filled).copy_from_nonoverlapping(feed.buffer[feed.used..].as_ptr(), count);
+            into.cast::<u8>()
+                .add(filled)
+                .copy_from_nonoverlapping(feed.buffer[feed.used..].as_ptr(), count);
             feed.used += count;
             filled += count;
         }
@@ -78,11 +84,13 @@ impl Step<'_> {
             // SAFETY: see the module. Each place comes from a scan of the same locked table.
             unsafe {
                 let index = this.leaf(oid)?;
-                // A row that another transaction changes under us has a new version, which the next round sees.
+                // A row that another transaction changes under us has a new version, which the next
+                // round sees.
                 let mut again = true;
                 while std::mem::take(&mut again) {
                     each_row(&mut this.leaves[index], |leaf, place| {
-                        let present = tuple_search::fetch(leaf, place, &raw mut pg_sys::SnapshotSelfData);
+                        let present =
+                            tuple_search::fetch(leaf, place, &raw mut pg_sys::SnapshotSelfData);
                         let gone = present && memory::scratch(|| leaf.delete(direct));
                         leaf.reset_row_memory();
                         deleted += u64::from(gone);
@@ -116,9 +124,13 @@ impl Step<'_> {
             return Ok(true);
         }
         let (is_empty, this) = (self.is_empty()?, self.executor());
-        // SAFETY: see the module. A partitioned root holds no rows, and must stay as the routing state knows it.
+        // SAFETY: see the module. A partitioned root holds no rows, and must stay as the routing
+        // state knows it.
         unsafe {
-            let owns = pg_sys::has_privs_of_role(user::current(), (*(*this.leaves[ROOT].table).rd_rel).relowner);
+            let owns = pg_sys::has_privs_of_role(
+                user::current(),
+                (*(*this.leaves[ROOT].table).rd_rel).relowner,
+            );
             if !(owns && this.options.shortcuts && this.facts.traits.is_plain() && is_empty) {
                 return Ok(false);
             }
@@ -138,12 +150,19 @@ impl Step<'_> {
                 COPY_INPUT.set(self.0);
             }
         }
-        let names = columns.iter().map(|&position| text::to_server_c(&this.facts.descriptor.column(position)?.name));
+        let names = columns
+            .iter()
+            .map(|&position| text::to_server_c(&this.facts.descriptor.column(position)?.name));
         let names = names.collect::<Result<Vec<_>>>()?;
-        let mut feed = CopyInput { source, buffer: Vec::new(), used: 0 };
+        let mut feed = CopyInput {
+            source,
+            buffer: Vec::new(),
+            used: 0,
+        };
         let _restore = Restore(COPY_INPUT.replace((&raw mut feed).cast()));
         let _unconverted = text::Unconverted::begin();
-        // SAFETY: see the module. The names outlive the copy, and the range table holds the one table, as COPY needs.
+        // SAFETY: see the module. The names outlive the copy, and the range table holds the one
+        // table, as COPY needs.
         unsafe {
             for leaf in &mut this.leaves {
                 leaf.flush(ALL);
@@ -151,7 +170,11 @@ impl Step<'_> {
             let (table, parse) = (this.leaves[ROOT].table, pg_sys::make_parsestate(null_mut()));
             let lock = pg_sys::RowExclusiveLock as c_int;
             pg_sys::addRangeTableEntryForRelation(parse, table, lock, null_mut(), false, false);
-            let names = memory::pointer_list(names.iter().map(|name| pg_sys::makeString(name.as_ptr().cast_mut())));
+            let names = memory::pointer_list(
+                names
+                    .iter()
+                    .map(|name| pg_sys::makeString(name.as_ptr().cast_mut())),
+            );
             let copy = pg_sys::BeginCopyFrom(
                 parse,
                 table,
@@ -173,26 +196,37 @@ impl Step<'_> {
 pub fn truncate(tables: &[Oid], restart_identity: bool, as_table_owner: bool) -> Result<()> {
     const LOCK: c_int = pg_sys::AccessExclusiveLock as c_int;
     transaction::require_writable("truncate a table")?;
-    // SAFETY: there is a transaction that may write. Each table is open and locked while it is used, and is closed on
-    // every path that returns.
+    // SAFETY: there is a transaction that may write. Each table is open and locked while it is
+    // used, and is closed on every path that returns.
     memory::scratch(|| unsafe {
         let mut opened = Vec::<pg_sys::Relation>::new();
         let outcome = tables.iter().try_for_each(|&oid| {
-            // Privileges are checked under a weak lock, so that nobody can lock a table that they may not truncate.
+            // Privileges are checked under a weak lock, so that nobody can lock a table that they
+            // may not truncate.
             let table = pg_sys::try_relation_open(oid, pg_sys::AccessShareLock as c_int);
             if table.is_null() {
-                return Err(Error::UndefinedTable { table: oid.to_u32().to_string() });
+                return Err(Error::UndefinedTable {
+                    table: oid.to_u32().to_string(),
+                });
             }
-            let (owner, partitioned) = ((*(*table).rd_rel).relowner, rel_info::is_partitioned(table));
+            let (owner, partitioned) =
+                ((*(*table).rd_rel).relowner, rel_info::is_partitioned(table));
             let allowed = rel_info::check_writable(table).and_then(|()| {
-                let _user = if as_table_owner { Impersonation::table_owner(owner)? } else { None };
+                let _user = if as_table_owner {
+                    Impersonation::table_owner(owner)?
+                } else {
+                    None
+                };
                 executor::check_access(table, (pg_sys::ACL_TRUNCATE, "TRUNCATE"))
             });
             pg_sys::relation_close(table, pg_sys::NoLock as c_int);
             allowed?;
             pg_sys::LockRelationOid(oid, LOCK);
-            let members =
-                if partitioned { memory::oids(sys::find_all_inheritors(oid, LOCK, null_mut())) } else { vec![oid] };
+            let members = if partitioned {
+                memory::oids(sys::find_all_inheritors(oid, LOCK, null_mut()))
+            } else {
+                vec![oid]
+            };
             members.into_iter().try_for_each(|member| {
                 if opened.iter().all(|&table| (*table).rd_id != member) {
                     opened.push(pg_sys::relation_open(member, LOCK));
@@ -204,39 +238,65 @@ pub fn truncate(tables: &[Oid], restart_identity: bool, as_table_owner: bool) ->
         });
         let outcome = outcome.and_then(|()| {
             let oids = |wanted: &dyn Fn(pg_sys::Relation) -> bool| {
-                memory::oid_list(opened.iter().filter(|&&table| wanted(table)).map(|&table| (*table).rd_id))
+                memory::oid_list(
+                    opened
+                        .iter()
+                        .filter(|&&table| wanted(table))
+                        .map(|&table| (*table).rd_id),
+                )
             };
             let decoded = pg_sys::wal_level >= pg_sys::WalLevel::WAL_LEVEL_LOGICAL as c_int;
-            let logged =
-                oids(&|table| decoded && (*(*table).rd_rel).relpersistence as u8 == pg_sys::RELPERSISTENCE_PERMANENT);
+            let logged = oids(&|table| {
+                decoded
+                    && (*(*table).rd_rel).relpersistence as u8 == pg_sys::RELPERSISTENCE_PERMANENT
+            });
             let all = oids(&|_| true);
-            let _user = if as_table_owner && compat::MAJOR < 16 { owner_for_triggers(&opened)? } else { None };
+            let _user = if as_table_owner && compat::MAJOR < 16 {
+                owner_for_triggers(&opened)?
+            } else {
+                None
+            };
             if !opened.is_empty() {
                 let list = memory::pointer_list(opened.iter().copied());
-                transaction::with_snapshot(|| compat::truncate(list, all, logged, restart_identity, as_table_owner));
+                transaction::with_snapshot(|| {
+                    compat::truncate(list, all, logged, restart_identity, as_table_owner)
+                });
                 pg_sys::CommandCounterIncrement();
             }
             Ok(())
         });
-        opened.into_iter().for_each(|table| pg_sys::relation_close(table, pg_sys::NoLock as c_int));
+        opened
+            .into_iter()
+            .for_each(|table| pg_sys::relation_close(table, pg_sys::NoLock as c_int));
         outcome
     })
 }
 
-/// Before 16 the server runs all TRUNCATE triggers as one user. That can be their tables' owner only if they share one.
+/// Before 16 the server runs all TRUNCATE triggers as one user. That can be their tables' owner
+/// only if they share one.
 unsafe fn owner_for_triggers(tables: &[pg_sys::Relation]) -> Result<Option<Impersonation>> {
     // SAFETY: the caller has the tables open.
     unsafe {
-        let is_truncate =
-            |trigger: &pg_sys::Trigger| u32::from(trigger.tgtype as u16) & pg_sys::TRIGGER_TYPE_TRUNCATE != 0;
-        let mut triggered = tables.iter().filter(|&&table| rel_info::firing_triggers(table).any(is_truncate));
-        let Some(&first) = triggered.next() else { return Ok(None) };
+        let is_truncate = |trigger: &pg_sys::Trigger| {
+            u32::from(trigger.tgtype as u16) & pg_sys::TRIGGER_TYPE_TRUNCATE != 0
+        };
+        let mut triggered = tables
+            .iter()
+            .filter(|&&table| rel_info::firing_triggers(table).any(is_truncate));
+        let Some(&first) = triggered.next() else {
+            return Ok(None);
+        };
         let owner = (*(*first).rd_rel).relowner;
         if let Some(&other) = triggered.find(|&&table| (*(*table).rd_rel).relowner != owner) {
             let (first, other) = (rel_info::name_of(first), rel_info::name_of(other));
-            let message = format!("tables \"{first}\" and \"{other}\" have TRUNCATE triggers and different owners");
-            let report = crate::Report::new(pgrx::PgSqlErrorCode::ERRCODE_FEATURE_NOT_SUPPORTED, message);
-            return Err(report.hint("Before PostgreSQL 16, tables that are truncated together need one owner.").into());
+            let message = format!(
+                "tables \"{first}\" and \"{other}\" have TRUNCATE triggers and different owners"
+            );
+            let report =
+                crate::Report::new(pgrx::PgSqlErrorCode::ERRCODE_FEATURE_NOT_SUPPORTED, message);
+            return Err(report
+                .hint("Before PostgreSQL 16, tables that are truncated together need one owner.")
+                .into());
         }
         Impersonation::table_owner(owner)
     }

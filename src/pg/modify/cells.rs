@@ -11,7 +11,8 @@ pub(super) enum Form {
     Null,
     Text,
     Binary,
-    /// A `jsonb` as the server stores it. Only [`Jsonb`](crate::pg::json::Jsonb) makes one, so it is sound.
+    /// A `jsonb` as the server stores it. Only [`Jsonb`](crate::pg::json::Jsonb) makes one, so it
+    /// is sound.
     #[cfg_attr(not(feature = "extension"), allow(dead_code))]
     Jsonb,
 }
@@ -23,7 +24,11 @@ struct Span {
     end: usize,
 }
 
-const UNSENT: Span = Span { form: Form::Unsent, start: 0, end: 0 };
+const UNSENT: Span = Span {
+    form: Form::Unsent,
+    start: 0,
+    end: 0,
+};
 
 #[derive(Clone, Debug)]
 pub struct Cells {
@@ -34,7 +39,10 @@ pub struct Cells {
 
 impl Cells {
     pub fn new(width: usize) -> Self {
-        Cells { bytes: Vec::new(), spans: vec![UNSENT; width] }
+        Cells {
+            bytes: Vec::new(),
+            spans: vec![UNSENT; width],
+        }
     }
 
     pub fn clear(&mut self) {
@@ -56,7 +64,12 @@ impl Cells {
     pub fn set(&mut self, position: usize, cell: Cell) {
         match cell {
             Cell::Unsent => self.spans[position] = UNSENT,
-            Cell::Null => self.spans[position] = Span { form: Form::Null, ..UNSENT },
+            Cell::Null => {
+                self.spans[position] = Span {
+                    form: Form::Null,
+                    ..UNSENT
+                }
+            }
             Cell::Text(bytes) => self.store(position, Form::Text, bytes),
             Cell::Binary(bytes) => self.store(position, Form::Binary, bytes),
         }
@@ -83,13 +96,21 @@ impl Cells {
             self.bytes.push(0);
             self.bytes.len() - bytes.len() - 1
         };
-        self.spans[position] = Span { form, start, end: start + bytes.len() };
+        self.spans[position] = Span {
+            form,
+            start,
+            end: start + bytes.len(),
+        };
     }
 
     #[cold]
     fn compact(&mut self) {
         let old = std::mem::take(&mut self.bytes);
-        for span in self.spans.iter_mut().filter(|span| !matches!(span.form, Form::Unsent | Form::Null)) {
+        for span in self
+            .spans
+            .iter_mut()
+            .filter(|span| !matches!(span.form, Form::Unsent | Form::Null))
+        {
             let start = self.bytes.len();
             self.bytes.extend_from_slice(&old[span.start..=span.end]);
             (span.start, span.end) = (start, self.bytes.len() - 1);
@@ -105,11 +126,16 @@ impl Cells {
         }
     }
 
-    /// A value's form and bytes, and for one that has bytes, a pointer to them that also covers the zero after them.
+    /// A value's form and bytes, and for one that has bytes, a pointer to them that also covers the
+    /// zero after them.
     #[inline]
     pub(super) fn terminated(&self, position: usize) -> (Form, &[u8], *const u8) {
         let (form, bytes) = self.raw(position);
-        (form, bytes, self.bytes[self.spans[position].start..].as_ptr())
+        (
+            form,
+            bytes,
+            self.bytes[self.spans[position].start..].as_ptr(),
+        )
     }
 
     #[inline]

@@ -8,9 +8,9 @@ use crate::error::{Error, Result};
 
 /// A table's name, columns and key.
 ///
-/// Writers for a table share one descriptor until the table's definition changes. Cloning and comparing are cheap, so
-/// a loop can keep rows and column positions across transactions, and rebuild them when
-/// `*writer.descriptor() != kept`.
+/// Writers for a table share one descriptor until the table's definition changes. Cloning and
+/// comparing are cheap, so a loop can keep rows and column positions across transactions, and
+/// rebuild them when `*writer.descriptor() != kept`.
 #[derive(Clone, Debug)]
 pub struct Descriptor(pub(super) Rc<Definition>);
 
@@ -69,17 +69,24 @@ impl Descriptor {
         self.0.columns.iter().position(|column| column.name == name)
     }
 
-    /// The positions of the columns of the replica identity index, else of the primary key. Empty with neither.
+    /// The positions of the columns of the replica identity index, else of the primary key. Empty
+    /// with neither.
     pub fn key(&self) -> &[usize] {
         &self.0.key
     }
 
     pub(crate) fn column(&self, position: usize) -> Result<&Column> {
-        self.0.columns.get(position).ok_or_else(|| self.no_such_column(position))
+        self.0
+            .columns
+            .get(position)
+            .ok_or_else(|| self.no_such_column(position))
     }
 
     pub(crate) fn no_such_column(&self, column: impl ToString) -> Error {
-        Error::UndefinedColumn { table: self.name().to_owned(), column: column.to_string() }
+        Error::UndefinedColumn {
+            table: self.name().to_owned(),
+            column: column.to_string(),
+        }
     }
 }
 

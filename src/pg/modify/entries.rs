@@ -1,18 +1,22 @@
 //! Writing a row's index entries. `unsafe fn`s need what those of `leaf` need.
 //!
-//! Entries that arrive in no order each touch another page of their index, and waiting for memory is most of their cost.
-//! So those that nothing checks can be collected, and written in the index's order. That is sound for as long as the
-//! transaction is open, because until then nobody else sees the rows, or may remove them.
+//! Entries that arrive in no order each touch another page of their index, and waiting for memory
+//! is most of their cost. So those that nothing checks can be collected, and written in the index's
+//! order. That is sound for as long as the transaction is open, because until then nobody else sees
+//! the rows, or may remove them.
 
 use std::cell::Cell;
 use std::ffi::c_int;
 
-use pgrx::pg_sys::{self, Datum, EState, IndexInfo, List, Relation, ResultRelInfo, TupleTableSlot, Tuplesortstate};
+use pgrx::pg_sys::{
+    self, Datum, EState, IndexInfo, List, Relation, ResultRelInfo, TupleTableSlot, Tuplesortstate,
+};
 
 use crate::pg::compat::{self, Reindex};
 use crate::pg::{memory, sys};
 
-/// A table's entries are collected once it has had this many rows, and written when there are that many.
+/// A table's entries are collected once it has had this many rows, and written when there are that
+/// many.
 const LEAST_ROWS: usize = 100;
 const MOST_ROWS: usize = 32 << 10;
 const SORT_KILOBYTES: usize = 4 << 10;
@@ -57,10 +61,18 @@ pub struct Entries {
 
 impl Entries {
     pub fn new(target: *mut ResultRelInfo, estate: *mut EState) -> Self {
-        Entries { shares: None, target, estate, sorts: Vec::new(), rows: 0, sealed: false }
+        Entries {
+            shares: None,
+            target,
+            estate,
+            sorts: Vec::new(),
+            rows: 0,
+            sealed: false,
+        }
     }
 
-    /// Lets entries wait from now on. `leaves` is how many physical tables the writer's rows are spread over.
+    /// Lets entries wait from now on. `leaves` is how many physical tables the writer's rows are
+    /// spread over.
     pub fn batch(&mut self, leaves: usize) {
         self.shares = Some(leaves.clamp(1, MOST_SHARES));
     }
@@ -69,11 +81,12 @@ impl Entries {
         !self.sorts.is_empty()
     }
 
-    /// For the row that was just written from `slot`. Returns the deferred unique indexes that must be checked again.
+    /// For the row that was just written from `slot`. Returns the deferred unique indexes that must
+    /// be checked again.
     #[inline]
     pub unsafe fn add(&mut self, slot: *mut TupleTableSlot, update: Option<Reindex>) -> *mut List {
-        // SAFETY: see the module. A sort copies its values. If an error leaves an index marked as not ready, the executor
-        // is never used again.
+        // SAFETY: see the module. A sort copies its values. If an error leaves an index marked as
+        // not ready, the executor is never used again.
         unsafe {
             let Some(shares) = self.shares.filter(|_| update != Some(Reindex::Summarizing)) else {
                 return compat::insert_index_entries(self.target, slot, self.estate, update);
@@ -86,14 +99,23 @@ impl Entries {
                 self.begin_sorts(SORT_KILOBYTES / shares);
             }
             for sort in &self.sorts {
-                let (mut values, mut nulls) = ([Datum::null(); MOST_COLUMNS], [false; MOST_COLUMNS]);
+                let (mut values, mut nulls) =
+                    ([Datum::null(); MOST_COLUMNS], [false; MOST_COLUMNS]);
                 let (values, nulls) = (values.as_mut_ptr(), nulls.as_mut_ptr());
                 pg_sys::FormIndexDatum(sort.info, slot, self.estate, values, nulls);
-                pg_sys::tuplesort_putindextuplevalues(sort.state, sort.index, &raw mut (*slot).tts_tid, values, nulls);
+                pg_sys::tuplesort_putindextuplevalues(
+                    sort.state,
+                    sort.index,
+                    &raw mut (*slot).tts_tid,
+                    values,
+                    nulls,
+                );
                 (*sort.info).ii_ReadyForInserts = false;
             }
             let deferred = compat::insert_index_entries(self.target, slot, self.estate, update);
-            self.sorts.iter().for_each(|sort| (*sort.info).ii_ReadyForInserts = true);
+            self.sorts
+                .iter()
+                .for_each(|sort| (*sort.info).ii_ReadyForInserts = true);
             deferred
         }
     }
@@ -106,11 +128,23 @@ impl Entries {
             for (index, info) in open_indexes(self.target) {
                 let checks = (*info).ii_Unique || !(*info).ii_ExclusionOps.is_null();
                 let computes = !(*info).ii_Expressions.is_null() || !(*info).ii_Predicate.is_null();
-                let fits = (*info).ii_Am == pg_sys::BTREE_AM_OID && (*info).ii_ReadyForInserts && !checks && !computes;
+                let fits = (*info).ii_Am == pg_sys::BTREE_AM_OID
+                    && (*info).ii_ReadyForInserts
+                    && !checks
+                    && !computes;
                 if fits && KILOBYTES_GRANTED.get() + kilobytes <= ALL_SORTS_KILOBYTES {
-                    let state = compat::begin_index_sort((*self.target).ri_RelationDesc, index, kilobytes as c_int);
+                    let state = compat::begin_index_sort(
+                        (*self.target).ri_RelationDesc,
+                        index,
+                        kilobytes as c_int,
+                    );
                     KILOBYTES_GRANTED.set(KILOBYTES_GRANTED.get() + kilobytes);
-                    self.sorts.push(Sort { state, index, info, kilobytes });
+                    self.sorts.push(Sort {
+                        state,
+                        index,
+                        info,
+                        kilobytes,
+                    });
                 }
             }
         }
@@ -121,11 +155,14 @@ impl Entries {
         if limit == 0 {
             return 0;
         }
-        // SAFETY: see the module. An entry lasts until its sort is next read. It is formed just as the B-tree's own
-        // `aminsert` would form it again, which does nothing else before it makes this call.
+        // SAFETY: see the module. An entry lasts until its sort is next read. It is formed just as
+        // the B-tree's own `aminsert` would form it again, which does nothing else before it makes
+        // this call.
         unsafe {
             if !std::mem::replace(&mut self.sealed, true) {
-                self.sorts.iter().for_each(|sort| pg_sys::tuplesort_performsort(sort.state));
+                self.sorts
+                    .iter()
+                    .for_each(|sort| pg_sys::tuplesort_performsort(sort.state));
             }
             let table = (*self.target).ri_RelationDesc;
             while let Some(&Sort { state, index, .. }) = self.sorts.last().filter(|_| limit > 0) {
@@ -135,7 +172,13 @@ impl Entries {
                     pg_sys::tuplesort_end(state);
                     self.sorts.pop();
                 } else {
-                    sys::_bt_doinsert(index, entry, pg_sys::IndexUniqueCheck::UNIQUE_CHECK_NO, false, table);
+                    sys::_bt_doinsert(
+                        index,
+                        entry,
+                        pg_sys::IndexUniqueCheck::UNIQUE_CHECK_NO,
+                        false,
+                        table,
+                    );
                 }
             }
         }
@@ -146,11 +189,20 @@ impl Entries {
 
 /// # Safety
 /// `target` must stay open while the result is used.
-pub unsafe fn open_indexes(target: *mut ResultRelInfo) -> impl Iterator<Item = (Relation, *mut IndexInfo)> {
+pub unsafe fn open_indexes(
+    target: *mut ResultRelInfo,
+) -> impl Iterator<Item = (Relation, *mut IndexInfo)> {
     // SAFETY: by the caller's promise. A target has an IndexInfo for each of its open indexes.
     unsafe {
-        let ResultRelInfo { ri_IndexRelationDescs: indexes, ri_IndexRelationInfo: infos, ri_NumIndices: count, .. } =
-            *target;
-        memory::slice(indexes, count).iter().copied().zip(memory::slice(infos, count).iter().copied())
+        let ResultRelInfo {
+            ri_IndexRelationDescs: indexes,
+            ri_IndexRelationInfo: infos,
+            ri_NumIndices: count,
+            ..
+        } = *target;
+        memory::slice(indexes, count)
+            .iter()
+            .copied()
+            .zip(memory::slice(infos, count).iter().copied())
     }
 }

@@ -1,7 +1,9 @@
-//! Guesses where the next row is, while rows are being found in the order in which they are stored. Plain Rust.
+//! Guesses where the next row is, while rows are being found in the order in which they are stored.
+//! Plain Rust.
 //!
-//! A statement that changes many rows mostly meets them in that order on the provider, and they were stored here as they
-//! were there. A guess is checked against the row, so a wrong one costs only a look at a page that is at hand.
+//! A statement that changes many rows mostly meets them in that order on the provider, and they
+//! were stored here as they were there. A guess is checked against the row, so a wrong one costs
+//! only a look at a page that is at hand.
 
 use super::tid_cache::Tid;
 
@@ -15,12 +17,16 @@ impl NextTidGuess {
     /// Always in the block of the last row, which is known to exist.
     #[inline]
     pub fn guess(self) -> Option<Tid> {
-        self.last.filter(|_| self.in_order).map(|(block, offset)| (block, offset + 1))
+        self.last
+            .filter(|_| self.in_order)
+            .map(|(block, offset)| (block, offset + 1))
     }
 
     #[inline]
     pub fn note_found(&mut self, place: Tid) {
-        self.in_order = self.last.is_some_and(|last| place == (last.0, last.1 + 1) || place.0 == last.0 + 1);
+        self.in_order = self
+            .last
+            .is_some_and(|last| place == (last.0, last.1 + 1) || place.0 == last.0 + 1);
         self.last = Some(place);
     }
 }

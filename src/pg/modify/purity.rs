@@ -1,7 +1,7 @@
 //! Whether a table's expressions call code that might read or write tables.
 //!
-//! A function's own label is no guide, since many that read tables are declared immutable. The server's functions and
-//! those written in C count as harmless, and all others as not.
+//! A function's own label is no guide, since many that read tables are declared immutable. The
+//! server's functions and those written in C count as harmless, and all others as not.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
@@ -20,9 +20,17 @@ pub unsafe fn table_calls_user_code(table: Relation) -> bool {
         let row_type = (*table).rd_att;
         let mut trees = Vec::new();
         if let Some(constraints) = (*row_type).constr.as_ref() {
-            let defaults = memory::slice(constraints.defval, constraints.num_defval).iter().map(|item| item.adbin);
-            let checks = memory::slice(constraints.check, constraints.num_check).iter().map(|item| item.ccbin);
-            trees.extend(defaults.chain(checks).map(|tree| pg_sys::stringToNode(tree).cast::<Node>()));
+            let defaults = memory::slice(constraints.defval, constraints.num_defval)
+                .iter()
+                .map(|item| item.adbin);
+            let checks = memory::slice(constraints.check, constraints.num_check)
+                .iter()
+                .map(|item| item.ccbin);
+            trees.extend(
+                defaults
+                    .chain(checks)
+                    .map(|tree| pg_sys::stringToNode(tree).cast::<Node>()),
+            );
         }
         if (*(*table).rd_rel).relispartition {
             trees.push(crate::pg::sys::RelationGetPartitionQual(table).cast());
@@ -36,15 +44,18 @@ pub unsafe fn table_calls_user_code(table: Relation) -> bool {
 pub unsafe fn index_calls_user_code(index: Relation) -> bool {
     // SAFETY: by the caller's promise.
     unsafe {
-        expression(pg_sys::RelationGetIndexExpressions(index).cast(), null_mut())
-            || expression(pg_sys::RelationGetIndexPredicate(index).cast(), null_mut())
+        expression(
+            pg_sys::RelationGetIndexExpressions(index).cast(),
+            null_mut(),
+        ) || expression(pg_sys::RelationGetIndexPredicate(index).cast(), null_mut())
     }
 }
 
 unsafe fn row(row_type: pg_sys::TupleDesc) -> bool {
     // SAFETY: the caller holds `row_type`.
     unsafe {
-        let mut attributes = (0..(*row_type).natts as usize).map(|index| compat::attribute(row_type, index));
+        let mut attributes =
+            (0..(*row_type).natts as usize).map(|index| compat::attribute(row_type, index));
         attributes.any(|attribute| !attribute.attisdropped && data_type(attribute.atttypid))
     }
 }
@@ -54,16 +65,20 @@ unsafe fn data_type(oid: Oid) -> bool {
     if oid.to_u32() < pg_sys::FirstNormalObjectId {
         return false;
     }
-    // SAFETY: the type is one of a locked table. The domain's reference lives in the context that it registers with.
+    // SAFETY: the type is one of a locked table. The domain's reference lives in the context that
+    // it registers with.
     unsafe {
         pg_sys::check_stack_depth();
         match pg_sys::get_typtype(oid) as u8 {
             pg_sys::TYPTYPE_DOMAIN => {
                 let domain = memory::zeroed::<pg_sys::DomainConstraintRef>();
                 pg_sys::InitDomainConstraintRef(oid, domain, pg_sys::CurrentMemoryContext, false);
-                let check =
-                    |cell: &pg_sys::ListCell| (*cell.ptr_value.cast::<pg_sys::DomainConstraintState>()).check_expr;
-                memory::cells((*domain).constraints).iter().any(|cell| expression(check(cell).cast(), null_mut()))
+                let check = |cell: &pg_sys::ListCell| {
+                    (*cell.ptr_value.cast::<pg_sys::DomainConstraintState>()).check_expr
+                };
+                memory::cells((*domain).constraints)
+                    .iter()
+                    .any(|cell| expression(check(cell).cast(), null_mut()))
                     || expression(pg_sys::get_typdefault(oid), null_mut())
                     || data_type(pg_sys::getBaseType(oid))
             }
@@ -81,7 +96,8 @@ unsafe extern "C-unwind" fn expression(node: *mut Node, context: *mut c_void) ->
     unsafe {
         !node.is_null()
             && (pg_sys::check_functions_in_node(node, Some(function), context)
-                || ((*node).type_ == pg_sys::NodeTag::T_CoerceToDomain && data_type(pg_sys::exprType(node)))
+                || ((*node).type_ == pg_sys::NodeTag::T_CoerceToDomain
+                    && data_type(pg_sys::exprType(node)))
                 || pg_sys::expression_tree_walker(node, Some(expression), context))
     }
 }

@@ -1,4 +1,5 @@
-//! What we know about a table and its partitions. It is kept across transactions, until the server invalidates it.
+//! What we know about a table and its partitions. It is kept across transactions, until the server
+//! invalidates it.
 
 use std::cell::RefCell;
 use std::ffi::c_int;
@@ -14,13 +15,15 @@ use crate::error::{Error, Result};
 use crate::pg::watch::Watch;
 use crate::pg::{compat, memory, plain, sys, text, transaction};
 
-/// What writing to a table sets off, across all its partitions. It tells a caller which shortcuts are safe.
+/// What writing to a table sets off, across all its partitions. It tells a caller which shortcuts
+/// are safe.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Traits {
     /// The functions of the triggers that fire under the present `session_replication_role`.
     pub trigger_functions: Vec<Oid>,
-    /// A default, check, domain, index or partition key calls a function that might read or write tables.
+    /// A default, check, domain, index or partition key calls a function that might read or write
+    /// tables.
     pub calls_user_code: bool,
     /// There is a CHECK constraint, or a generated column, which might reject a value.
     pub has_checks: bool,
@@ -72,7 +75,9 @@ impl RelInfo {
                 return Ok(facts.clone());
             }
             let mut facts = memory::scratch(|| read(table))?;
-            if let Some(earlier) = earlier.filter(|earlier| earlier.descriptor.0 == facts.descriptor.0) {
+            if let Some(earlier) =
+                earlier.filter(|earlier| earlier.descriptor.0 == facts.descriptor.0)
+            {
                 facts.descriptor = earlier.descriptor.clone();
             }
             let facts = Rc::new(facts);
@@ -86,13 +91,20 @@ impl RelInfo {
 pub fn find_by_name(schema: &str, name: &str) -> Result<Oid> {
     transaction::require("opening a writer")?;
     let (c_schema, c_name) = (text::to_server_c(schema)?, text::to_server_c(name)?);
-    let fits = [&c_schema, &c_name].iter().all(|name| name.count_bytes() < pg_sys::NAMEDATALEN as usize);
+    let fits = [&c_schema, &c_name]
+        .iter()
+        .all(|name| name.count_bytes() < pg_sys::NAMEDATALEN as usize);
     // SAFETY: there is a transaction, and both names are short enough for the catalog's caches.
     let oid = fits.then(|| unsafe {
-        pg_sys::get_relname_relid(c_name.as_ptr(), pg_sys::LookupExplicitNamespace(c_schema.as_ptr(), true))
+        pg_sys::get_relname_relid(
+            c_name.as_ptr(),
+            pg_sys::LookupExplicitNamespace(c_schema.as_ptr(), true),
+        )
     });
     oid.filter(|&oid| oid != pg_sys::InvalidOid)
-        .ok_or_else(|| Error::UndefinedTable { table: format!("{schema}.{name}") })
+        .ok_or_else(|| Error::UndefinedTable {
+            table: format!("{schema}.{name}"),
+        })
 }
 
 /// # Safety
@@ -117,7 +129,9 @@ pub(super) unsafe fn check_writable(table: Relation) -> Result<()> {
         let class = &*(*table).rd_rel;
         let kind = match class.relkind as u8 {
             _ if pg_sys::IsSystemRelation(table) => "a system catalog",
-            _ if class.relpersistence as u8 == pg_sys::RELPERSISTENCE_TEMP && !(*table).rd_islocaltemp => {
+            _ if class.relpersistence as u8 == pg_sys::RELPERSISTENCE_TEMP
+                && !(*table).rd_islocaltemp =>
+            {
                 "a temporary table of another session"
             }
             pg_sys::RELKIND_RELATION | pg_sys::RELKIND_PARTITIONED_TABLE => return Ok(()),
@@ -126,13 +140,17 @@ pub(super) unsafe fn check_writable(table: Relation) -> Result<()> {
             pg_sys::RELKIND_FOREIGN_TABLE => "a foreign table",
             _ => "not a table",
         };
-        Err(Error::UnsupportedRelation { table: name_of(table), kind })
+        Err(Error::UnsupportedRelation {
+            table: name_of(table),
+            kind,
+        })
     }
 }
 
 /// Under the present `session_replication_role`.
 pub(super) fn fires(trigger: &pg_sys::Trigger) -> bool {
-    let as_replica = plain::SessionReplicationRole() == pg_sys::SESSION_REPLICATION_ROLE_REPLICA as c_int;
+    let as_replica =
+        plain::SessionReplicationRole() == pg_sys::SESSION_REPLICATION_ROLE_REPLICA as c_int;
     match trigger.tgenabled as u8 {
         pg_sys::TRIGGER_FIRES_ALWAYS => true,
         pg_sys::TRIGGER_FIRES_ON_REPLICA => as_replica,
@@ -143,10 +161,16 @@ pub(super) fn fires(trigger: &pg_sys::Trigger) -> bool {
 
 /// # Safety
 /// `table` must be open, and the result must not outlive the next invalidation.
-pub(super) unsafe fn firing_triggers<'a>(table: Relation) -> impl Iterator<Item = &'a pg_sys::Trigger> {
+pub(super) unsafe fn firing_triggers<'a>(
+    table: Relation,
+) -> impl Iterator<Item = &'a pg_sys::Trigger> {
     // SAFETY: by the caller's promise.
-    let triggers =
-        unsafe { (*table).trigdesc.as_ref().map_or(&[][..], |all| memory::slice(all.triggers, all.numtriggers)) };
+    let triggers = unsafe {
+        (*table)
+            .trigdesc
+            .as_ref()
+            .map_or(&[][..], |all| memory::slice(all.triggers, all.numtriggers))
+    };
     triggers.iter().filter(|trigger| fires(trigger))
 }
 
@@ -157,8 +181,13 @@ pub(super) unsafe fn firing_triggers<'a>(table: Relation) -> impl Iterator<Item 
 pub unsafe fn key_index(table: Relation) -> Option<(Oid, Vec<usize>)> {
     // SAFETY: by the caller's promise; the table's lock keeps the index from being dropped.
     unsafe {
-        let candidates = [pg_sys::RelationGetReplicaIndex(table), compat::primary_key(table)];
-        let oid = candidates.into_iter().find(|&oid| oid != pg_sys::InvalidOid)?;
+        let candidates = [
+            pg_sys::RelationGetReplicaIndex(table),
+            compat::primary_key(table),
+        ];
+        let oid = candidates
+            .into_iter()
+            .find(|&oid| oid != pg_sys::InvalidOid)?;
         let index = pg_sys::index_open(oid, pg_sys::AccessShareLock as c_int);
         let attributes = key_attributes(index).flatten().collect();
         pg_sys::index_close(index, pg_sys::AccessShareLock as c_int);
@@ -172,9 +201,15 @@ pub unsafe fn key_index(table: Relation) -> Option<(Oid, Vec<usize>)> {
 /// `index` must stay open while the result is used.
 pub(super) unsafe fn key_attributes(index: Relation) -> impl Iterator<Item = Option<usize>> {
     // SAFETY: by the caller's promise.
-    let numbers =
-        unsafe { memory::slice((*(*index).rd_index).indkey.values.as_ptr(), (*(*index).rd_index).indnkeyatts) };
-    numbers.iter().map(|&number| usize::try_from(number - 1).ok())
+    let numbers = unsafe {
+        memory::slice(
+            (*(*index).rd_index).indkey.values.as_ptr(),
+            (*(*index).rd_index).indnkeyatts,
+        )
+    };
+    numbers
+        .iter()
+        .map(|&number| usize::try_from(number - 1).ok())
 }
 
 unsafe fn read(root: Relation) -> Result<RelInfo> {
@@ -185,10 +220,17 @@ unsafe fn read(root: Relation) -> Result<RelInfo> {
         watch.add((*root).rd_id);
         check_writable(root)?;
         let descriptor = Descriptor(Rc::new(define(root)));
-        let mut traits = Traits { partitioned: is_partitioned(root), ..Traits::default() };
+        let mut traits = Traits {
+            partitioned: is_partitioned(root),
+            ..Traits::default()
+        };
         let (mut leaves, mut partition_columns) = (Vec::new(), Vec::new());
         let members = match traits.partitioned {
-            true => memory::oids(sys::find_all_inheritors((*root).rd_id, 0, std::ptr::null_mut())),
+            true => memory::oids(sys::find_all_inheritors(
+                (*root).rd_id,
+                0,
+                std::ptr::null_mut(),
+            )),
             false => vec![(*root).rd_id],
         };
         for oid in members {
@@ -200,13 +242,20 @@ unsafe fn read(root: Relation) -> Result<RelInfo> {
             add_traits(member, &mut traits);
             if is_partitioned(member) {
                 let routes_by = |column: &Column| {
-                    let name = text::to_server_c(&column.name).expect("a column's name has no zero byte");
+                    let name =
+                        text::to_server_c(&column.name).expect("a column's name has no zero byte");
                     let number = c_int::from(pg_sys::get_attnum(oid, name.as_ptr()));
-                    let set = pg_sys::bms_make_singleton(number - pg_sys::FirstLowInvalidHeapAttributeNumber);
+                    let set = pg_sys::bms_make_singleton(
+                        number - pg_sys::FirstLowInvalidHeapAttributeNumber,
+                    );
                     sys::has_partition_attrs(member, set, std::ptr::null_mut())
                 };
                 let columns = descriptor.columns().iter().enumerate();
-                partition_columns.extend(columns.filter(|(_, column)| routes_by(column)).map(|(position, _)| position));
+                partition_columns.extend(
+                    columns
+                        .filter(|(_, column)| routes_by(column))
+                        .map(|(position, _)| position),
+                );
             } else {
                 leaves.push(oid);
             }
@@ -231,7 +280,8 @@ unsafe fn define(table: Relation) -> Definition {
     // SAFETY: the caller has `table` open and locked.
     unsafe {
         let row_type = (*table).rd_att;
-        let attributes = (0..(*row_type).natts as usize).map(|index| (index, compat::attribute(row_type, index)));
+        let attributes = (0..(*row_type).natts as usize)
+            .map(|index| (index, compat::attribute(row_type, index)));
         let columns: Vec<Column> = attributes
             .filter(|(_, attribute)| !attribute.attisdropped)
             .map(|(index, attribute)| Column {
@@ -244,9 +294,19 @@ unsafe fn define(table: Relation) -> Definition {
             })
             .collect();
         let key = key_index(table).map_or(Vec::new(), |(_, attributes)| attributes);
-        let key = key.iter().filter_map(|&index| columns.iter().position(|column| column.index == index)).collect();
-        let schema = text::from_server_c(pg_sys::get_namespace_name((*(*table).rd_rel).relnamespace));
-        Definition { oid: (*table).rd_id, schema: schema.unwrap_or_default(), name: name_of(table), columns, key }
+        let key = key
+            .iter()
+            .filter_map(|&index| columns.iter().position(|column| column.index == index))
+            .collect();
+        let schema =
+            text::from_server_c(pg_sys::get_namespace_name((*(*table).rd_rel).relnamespace));
+        Definition {
+            oid: (*table).rd_id,
+            schema: schema.unwrap_or_default(),
+            name: name_of(table),
+            columns,
+            key,
+        }
     }
 }
 
@@ -258,15 +318,19 @@ unsafe fn add_traits(table: Relation, traits: &mut Traits) {
                 traits.trigger_functions.push(trigger.tgfoid);
             }
         }
-        traits.unlogged |= (*(*table).rd_rel).relpersistence as u8 != pg_sys::RELPERSISTENCE_PERMANENT;
-        traits.has_checks |=
-            (*(*table).rd_att).constr.as_ref().is_some_and(|c| c.num_check > 0 || c.has_generated_stored);
+        traits.unlogged |=
+            (*(*table).rd_rel).relpersistence as u8 != pg_sys::RELPERSISTENCE_PERMANENT;
+        traits.has_checks |= (*(*table).rd_att)
+            .constr
+            .as_ref()
+            .is_some_and(|c| c.num_check > 0 || c.has_generated_stored);
         traits.calls_user_code |= purity::table_calls_user_code(table);
         let key = key_index(table).map(|(oid, _)| oid);
         for oid in memory::oids(pg_sys::RelationGetIndexList(table)) {
             let index = pg_sys::index_open(oid, pg_sys::AccessShareLock as c_int);
             let form = &*(*index).rd_index;
-            traits.has_other_unique_index |= Some(oid) != key && (form.indisunique || form.indisexclusion);
+            traits.has_other_unique_index |=
+                Some(oid) != key && (form.indisunique || form.indisexclusion);
             traits.calls_user_code |= purity::index_calls_user_code(index);
             pg_sys::index_close(index, pg_sys::AccessShareLock as c_int);
         }

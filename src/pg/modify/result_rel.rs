@@ -1,12 +1,16 @@
 //! One physical table, open for writing.
 //!
-//! A `ResultRel` points into its executor's memory and holds resources of its subtransaction. Every `unsafe fn` here needs
-//! both to be alive and that subtransaction's resource owner to be current, which `Executor::step` sees to.
+//! A `ResultRel` points into its executor's memory and holds resources of its subtransaction. Every
+//! `unsafe fn` here needs both to be alive and that subtransaction's resource owner to be current,
+//! which `Executor::step` sees to.
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
 
-use pgrx::pg_sys::{self, CmdType, EState, MemoryContext, NodeTag, Relation, ResultRelInfo, TM_Result, TupleTableSlot};
+use pgrx::pg_sys::{
+    self, CmdType, EState, MemoryContext, NodeTag, Relation, ResultRelInfo, TM_Result,
+    TupleTableSlot,
+};
 
 use super::convert::Value;
 use super::descriptor::Descriptor;
@@ -16,12 +20,13 @@ use super::tuple_search::TupleSearch;
 use crate::pg::compat::{self, Reindex};
 use crate::pg::{memory, sys, text};
 
-/// Queued rows are written at these sizes. Larger batches gain little, and leave the provider's socket unread longer.
+/// Queued rows are written at these sizes. Larger batches gain little, and leave the provider's
+/// socket unread longer.
 const QUEUE_ROWS: usize = 128;
 const QUEUE_BYTES: usize = 64 << 10;
 
-/// The executor caches what it derives from a command's kind and columns. Where that matters, a leaf serves one
-/// purpose, and is opened again for another.
+/// The executor caches what it derives from a command's kind and columns. Where that matters, a
+/// leaf serves one purpose, and is opened again for another.
 #[derive(Clone, PartialEq, Eq)]
 pub enum Purpose {
     Insert,
@@ -54,7 +59,8 @@ pub struct ResultRel {
 }
 
 impl ResultRel {
-    /// Takes over the reference to `table`, which is the descriptor's table or one of its partitions.
+    /// Takes over the reference to `table`, which is the descriptor's table or one of its
+    /// partitions.
     pub unsafe fn open(
         table: Relation,
         descriptor: &Descriptor,
@@ -66,8 +72,16 @@ impl ResultRel {
         unsafe {
             let _lasting = memory::Switched::to(context);
             let attributes: Vec<usize> = match (*table).rd_id == descriptor.oid() {
-                true => descriptor.columns().iter().map(|column| column.index).collect(),
-                false => descriptor.columns().iter().map(|column| attribute_named(table, column)).collect(),
+                true => descriptor
+                    .columns()
+                    .iter()
+                    .map(|column| column.index)
+                    .collect(),
+                false => descriptor
+                    .columns()
+                    .iter()
+                    .map(|column| attribute_named(table, column))
+                    .collect(),
             };
             let mut updated = null_mut();
             for (position, &index) in attributes.iter().enumerate() {
@@ -93,7 +107,10 @@ impl ResultRel {
                 pg_sys::ExecOpenIndices(target, false);
             }
             let cares = rel_info::firing_triggers(table).any(|trigger| trigger.tgnattr > 0)
-                || (*(*table).rd_att).constr.as_ref().is_some_and(|constraints| constraints.has_generated_stored);
+                || (*(*table).rd_att)
+                    .constr
+                    .as_ref()
+                    .is_some_and(|constraints| constraints.has_generated_stored);
             ResultRel {
                 table,
                 estate,
@@ -108,10 +125,15 @@ impl ResultRel {
                 lookup: None,
                 purpose: cares.then_some(purpose),
                 unindexed,
-                is_heap: pg_sys::table_slot_callbacks(table) == &raw const pg_sys::TTSOpsBufferHeapTuple,
+                is_heap: pg_sys::table_slot_callbacks(table)
+                    == &raw const pg_sys::TTSOpsBufferHeapTuple,
                 entries: Entries::new(target, estate),
                 recheck: null_mut(),
-                bulk: if unindexed { pg_sys::GetBulkInsertState() } else { null_mut() },
+                bulk: if unindexed {
+                    pg_sys::GetBulkInsertState()
+                } else {
+                    null_mut()
+                },
                 queue: Vec::new(),
                 queued_rows: 0,
                 queued_bytes: 0,
@@ -165,7 +187,9 @@ impl ResultRel {
             }
             (*slot).tts_flags |= pg_sys::TTS_FLAG_EMPTY as u16;
             (*slot).tts_tid.ip_posid = 0;
-            (*slot).tts_isnull.write_bytes(1, (*(*slot).tts_tupleDescriptor).natts as usize);
+            (*slot)
+                .tts_isnull
+                .write_bytes(1, (*(*slot).tts_tupleDescriptor).natts as usize);
             for (value, &index) in values.iter().zip(&self.attributes) {
                 *(*slot).tts_values.add(index) = value.unwrap_or(pg_sys::Datum::null());
                 *(*slot).tts_isnull.add(index) = value.is_none();
@@ -182,13 +206,18 @@ impl ResultRel {
     pub unsafe fn compute_generated(&self, command: CmdType::Type) {
         // SAFETY: see the module; a row is staged.
         unsafe {
-            if (*(*self.table).rd_att).constr.as_ref().is_some_and(|constraints| constraints.has_generated_stored) {
+            if (*(*self.table).rd_att)
+                .constr
+                .as_ref()
+                .is_some_and(|constraints| constraints.has_generated_stored)
+            {
                 sys::ExecComputeStoredGenerated(self.target, self.estate, self.new, command);
             }
         }
     }
 
-    /// Completes and checks the staged row. `placed` says that it is known to belong in this partition.
+    /// Completes and checks the staged row. `placed` says that it is known to belong in this
+    /// partition.
     #[inline]
     unsafe fn check(&self, command: CmdType::Type, placed: bool) {
         // SAFETY: see the module; a row is staged.
@@ -213,19 +242,26 @@ impl ResultRel {
         }
     }
 
-    /// Checks the staged row now, and writes it later with others. No trigger may fire on this table.
+    /// Checks the staged row now, and writes it later with others. No trigger may fire on this
+    /// table.
     pub unsafe fn enqueue(&mut self, size: usize, placed: bool) {
-        // SAFETY: see the module. The queue's slots live in the executor state, and own copies of their rows.
+        // SAFETY: see the module. The queue's slots live in the executor state, and own copies of
+        // their rows.
         unsafe {
             self.check(CmdType::CMD_INSERT, placed);
             if self.queued_rows == self.queue.len() {
                 let _lasting = memory::Switched::to((*self.estate).es_query_cxt);
-                self.queue.push(pg_sys::table_slot_create(self.table, &raw mut (*self.estate).es_tupleTable));
+                self.queue.push(pg_sys::table_slot_create(
+                    self.table,
+                    &raw mut (*self.estate).es_tupleTable,
+                ));
             }
             pg_sys::ExecCopySlot(self.queue[self.queued_rows], self.new);
             self.queued_rows += 1;
             self.queued_bytes += size;
-            if self.queued_bytes >= QUEUE_BYTES || self.queued_rows >= if self.unindexed { 1000 } else { QUEUE_ROWS } {
+            if self.queued_bytes >= QUEUE_BYTES
+                || self.queued_rows >= if self.unindexed { 1000 } else { QUEUE_ROWS }
+            {
                 self.flush_rows();
             }
         }
@@ -235,7 +271,8 @@ impl ResultRel {
         self.queued_rows > 0 || self.entries.are_waiting()
     }
 
-    /// Writes the queued rows, and at most `entries` of the index entries that wait. Returns what is left of `entries`.
+    /// Writes the queued rows, and at most `entries` of the index entries that wait. Returns what
+    /// is left of `entries`.
     pub unsafe fn flush(&mut self, entries: usize) -> usize {
         // SAFETY: see the module.
         unsafe {
@@ -255,7 +292,14 @@ impl ResultRel {
         // SAFETY: see the module; each of these slots holds a checked row.
         unsafe {
             let command = pg_sys::GetCurrentCommandId(true);
-            pg_sys::table_multi_insert(self.table, self.queue.as_mut_ptr(), count as c_int, command, 0, self.bulk);
+            pg_sys::table_multi_insert(
+                self.table,
+                self.queue.as_mut_ptr(),
+                count as c_int,
+                command,
+                0,
+                self.bulk,
+            );
             for &slot in &self.queue[..count] {
                 if (*self.target).ri_NumIndices > 0 {
                     self.entries.add(slot, None);
@@ -266,14 +310,16 @@ impl ResultRel {
         }
     }
 
-    /// The unique indexes that are checked at once, the key's first, made ready for `compat::index_conflict`.
+    /// The unique indexes that are checked at once, the key's first, made ready for
+    /// `compat::index_conflict`.
     pub unsafe fn unique_indexes(&self) -> Vec<pg_sys::Oid> {
         // SAFETY: see the module.
         unsafe {
             let _lasting = memory::Switched::to((*self.estate).es_query_cxt);
             let mut unique = Vec::new();
             for (index, info) in open_indexes(self.target) {
-                let checked_at_once = (*info).ii_ReadyForInserts && (*(*index).rd_index).indimmediate;
+                let checked_at_once =
+                    (*info).ii_ReadyForInserts && (*(*index).rd_index).indimmediate;
                 if (*info).ii_Unique && (*info).ii_ExclusionOps.is_null() && checked_at_once {
                     if (*info).ii_UniqueOps.is_null() {
                         pg_sys::BuildSpeculativeIndexInfo(index, info);
@@ -281,7 +327,10 @@ impl ResultRel {
                     unique.push((*index).rd_id);
                 }
             }
-            let keys = [pg_sys::RelationGetReplicaIndex(self.table), compat::primary_key(self.table)];
+            let keys = [
+                pg_sys::RelationGetReplicaIndex(self.table),
+                compat::primary_key(self.table),
+            ];
             unique.sort_by_key(|oid| keys.iter().position(|key| key == oid).unwrap_or(keys.len()));
             unique
         }
@@ -291,8 +340,12 @@ impl ResultRel {
     pub unsafe fn lock_found(&self) -> bool {
         // SAFETY: see the module; a row was found.
         unsafe {
-            let (mut place, mut failure) = ((*self.found).tts_tid, pg_sys::TM_FailureData::default());
-            let (mode, wait) = (pg_sys::LockTupleMode::LockTupleExclusive, pg_sys::LockWaitPolicy::LockWaitBlock);
+            let (mut place, mut failure) =
+                ((*self.found).tts_tid, pg_sys::TM_FailureData::default());
+            let (mode, wait) = (
+                pg_sys::LockTupleMode::LockTupleExclusive,
+                pg_sys::LockWaitPolicy::LockWaitBlock,
+            );
             let command = self.command_that_sees_found();
             let snapshot = pg_sys::GetActiveSnapshot();
             let result = pg_sys::table_tuple_lock(
@@ -310,8 +363,9 @@ impl ResultRel {
         }
     }
 
-    /// Starts a new command only if this one wrote the found row. Each pair of commands that insert and change a row
-    /// costs memory until the transaction ends, so a new command for every change would make it grow without bound.
+    /// Starts a new command only if this one wrote the found row. Each pair of commands that insert
+    /// and change a row costs memory until the transaction ends, so a new command for every change
+    /// would make it grow without bound.
     #[inline]
     unsafe fn command_that_sees_found(&self) -> pg_sys::CommandId {
         // SAFETY: see the module. A heap's slot that holds a row holds a heap tuple.
@@ -319,9 +373,12 @@ impl ResultRel {
             let command = pg_sys::GetCurrentCommandId(true);
             if self.is_heap {
                 let header = (*(*self.found.cast::<pg_sys::HeapTupleTableSlot>()).tuple).t_data;
-                let (xmin, committed) = ((*header).t_choice.t_heap.t_xmin, pg_sys::HEAP_XMIN_COMMITTED as u16);
-                let ours =
-                    (*header).t_infomask & committed == 0 && sys::infallible::TransactionIdIsCurrentTransactionId(xmin);
+                let (xmin, committed) = (
+                    (*header).t_choice.t_heap.t_xmin,
+                    pg_sys::HEAP_XMIN_COMMITTED as u16,
+                );
+                let ours = (*header).t_infomask & committed == 0
+                    && sys::infallible::TransactionIdIsCurrentTransactionId(xmin);
                 if !ours || sys::infallible::HeapTupleHeaderGetCmin(header) < command {
                     return command;
                 }
@@ -346,12 +403,16 @@ impl ResultRel {
 
     /// Replaces the found row with the staged one. False if another transaction changed it first.
     ///
-    /// The server's helper needs the row locked beforehand, which costs a WAL record. `direct` takes the helper's steps
-    /// without that lock, which only a BEFORE trigger needs.
+    /// The server's helper needs the row locked beforehand, which costs a WAL record. `direct`
+    /// takes the helper's steps without that lock, which only a BEFORE trigger needs.
     pub unsafe fn update(&mut self, direct: bool, placed: bool) -> bool {
         // SAFETY: see the module; a row was found and another is staged.
         unsafe {
-            if !direct || self.triggers().is_some_and(|triggers| triggers.trig_update_before_row) {
+            if !direct
+                || self
+                    .triggers()
+                    .is_some_and(|triggers| triggers.trig_update_before_row)
+            {
                 // Locking stores the row anew, and the staged one may point into the old copy.
                 pg_sys::ExecMaterializeSlot(self.new);
                 if !self.lock_found() {
@@ -359,14 +420,21 @@ impl ResultRel {
                 }
                 let recheck = self.recheck();
                 (*recheck).origslot = self.new;
-                pg_sys::ExecSimpleRelationUpdate(self.target, self.estate, recheck, self.found, self.new);
+                pg_sys::ExecSimpleRelationUpdate(
+                    self.target,
+                    self.estate,
+                    recheck,
+                    self.found,
+                    self.new,
+                );
                 return true;
             }
             pg_sys::CheckCmdReplicaIdentity(self.table, CmdType::CMD_UPDATE);
             self.check(CmdType::CMD_UPDATE, placed);
             let (mut old, command) = ((*self.found).tts_tid, self.command_that_sees_found());
             let snapshot = (*self.estate).es_snapshot;
-            let (result, reindex) = compat::update_tuple(self.table, &mut old, self.new, command, snapshot);
+            let (result, reindex) =
+                compat::update_tuple(self.table, &mut old, self.new, command, snapshot);
             if !succeeded(result) {
                 return false;
             }
@@ -382,11 +450,16 @@ impl ResultRel {
         }
     }
 
-    /// Deletes the found row. False if another transaction changed it first. `direct` is as for `update`.
+    /// Deletes the found row. False if another transaction changed it first. `direct` is as for
+    /// `update`.
     pub unsafe fn delete(&mut self, direct: bool) -> bool {
         // SAFETY: see the module; a row was found.
         unsafe {
-            if !direct || self.triggers().is_some_and(|triggers| triggers.trig_delete_before_row) {
+            if !direct
+                || self
+                    .triggers()
+                    .is_some_and(|triggers| triggers.trig_delete_before_row)
+            {
                 if !self.lock_found() {
                     return false;
                 }
@@ -397,9 +470,20 @@ impl ResultRel {
             }
             pg_sys::CheckCmdReplicaIdentity(self.table, CmdType::CMD_DELETE);
             let (mut old, command) = ((*self.found).tts_tid, self.command_that_sees_found());
-            let (snapshot, failure) = ((*self.estate).es_snapshot, &mut pg_sys::TM_FailureData::default());
-            let result =
-                pg_sys::table_tuple_delete(self.table, &mut old, command, snapshot, null_mut(), true, failure, false);
+            let (snapshot, failure) = (
+                (*self.estate).es_snapshot,
+                &mut pg_sys::TM_FailureData::default(),
+            );
+            let result = pg_sys::table_tuple_delete(
+                self.table,
+                &mut old,
+                command,
+                snapshot,
+                null_mut(),
+                true,
+                failure,
+                false,
+            );
             if succeeded(result) && self.triggers().is_some() {
                 (*self.estate).es_output_cid = command;
                 compat::after_delete(self.estate, self.target, &mut old);
@@ -417,18 +501,28 @@ pub unsafe fn value_of(slot: *mut TupleTableSlot, index: usize) -> Value {
     unsafe { (!*(*slot).tts_isnull.add(index)).then(|| *(*slot).tts_values.add(index)) }
 }
 
-/// Looks up the functions of the triggers that fire, so that their caches go in the current context. The server would do
-/// it at a trigger's first call, in memory that lasts for only that change.
+/// Looks up the functions of the triggers that fire, so that their caches go in the current
+/// context. The server would do it at a trigger's first call, in memory that lasts for only that
+/// change.
 unsafe fn prepare_triggers(target: *mut ResultRelInfo) {
-    // SAFETY: the caller has just initialized `target`, which has a place for each trigger's function.
+    // SAFETY: the caller has just initialized `target`, which has a place for each trigger's
+    // function.
     unsafe {
-        let Some(all) = (*target).ri_TrigDesc.as_ref() else { return };
-        let triggers = memory::slice(all.triggers, all.numtriggers).iter().enumerate();
-        let mut firing = triggers.filter(|(_, trigger)| rel_info::fires(trigger)).peekable();
+        let Some(all) = (*target).ri_TrigDesc.as_ref() else {
+            return;
+        };
+        let triggers = memory::slice(all.triggers, all.numtriggers)
+            .iter()
+            .enumerate();
+        let mut firing = triggers
+            .filter(|(_, trigger)| rel_info::fires(trigger))
+            .peekable();
         if firing.peek().is_none() {
             (*target).ri_TrigDesc = null_mut();
         }
-        firing.for_each(|(place, trigger)| pg_sys::fmgr_info(trigger.tgfoid, (*target).ri_TrigFunctions.add(place)));
+        firing.for_each(|(place, trigger)| {
+            pg_sys::fmgr_info(trigger.tgfoid, (*target).ri_TrigFunctions.add(place))
+        });
     }
 }
 
@@ -446,11 +540,13 @@ unsafe fn attribute_named(table: Relation, column: &super::Column) -> usize {
     unsafe {
         let row_type = (*table).rd_att;
         let count = (*row_type).natts as usize;
-        // Partitions are mostly laid out like their parent, so the search starts at the parent's attribute.
+        // Partitions are mostly laid out like their parent, so the search starts at the parent's
+        // attribute.
         let mut candidates = (0..count).map(|step| (column.index + step) % count);
         let found = candidates.find(|&index| {
             let attribute = compat::attribute(row_type, index);
-            let same_name = std::ffi::CStr::from_ptr(attribute.attname.data.as_ptr()).to_bytes() == &*name;
+            let same_name =
+                std::ffi::CStr::from_ptr(attribute.attname.data.as_ptr()).to_bytes() == &*name;
             same_name && attribute.atttypid == column.type_oid
         });
         found.expect("a partition has every column of its parent")

@@ -1,8 +1,8 @@
 //! An open writer's life in a transaction. This is what makes the executor safe to use.
 //!
-//! A session builds an executor at each level of the transaction where it is used, and the executor ends with that
-//! level: closed if the level is released, dropped untouched if it aborts. So no executor outlives what it points to,
-//! whatever becomes of the writer.
+//! A session builds an executor at each level of the transaction where it is used, and the executor
+//! ends with that level: closed if the level is released, dropped untouched if it aborts. So no
+//! executor outlives what it points to, whatever becomes of the writer.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -53,7 +53,9 @@ impl Busy {
     fn mark(shared: &Shared) -> Result<Busy> {
         BUSY.with_borrow_mut(|busy| {
             if busy.contains(&shared.table) {
-                return Err(Error::WriterBusy { table: shared.name.clone() });
+                return Err(Error::WriterBusy {
+                    table: shared.name.clone(),
+                });
             }
             busy.push(shared.table);
             Ok(Busy)
@@ -78,7 +80,8 @@ impl Session {
     pub fn open(table: Oid, options: Options) -> Result<Session> {
         transaction::require_writable("open a writer")?;
         events::listen(Listener::Writers, on_event);
-        // SAFETY: there is a transaction, and the executor is registered, or closed, before anything can end it.
+        // SAFETY: there is a transaction, and the executor is registered, or closed, before
+        // anything can end it.
         let executor = unsafe { Executor::open(table, &options)? };
         let facts = executor.facts.clone();
         let shared = Rc::new(Shared {
@@ -90,7 +93,11 @@ impl Session {
             executors: RefCell::new(vec![executor]),
         });
         OPEN.with_borrow_mut(|open| open.push(shared.clone()));
-        let mut session = Session { shared, facts, options };
+        let mut session = Session {
+            shared,
+            facts,
+            options,
+        };
         session.step((0, ""), &[], |_| Ok(()))?;
         Ok(session)
     }
@@ -103,9 +110,14 @@ impl Session {
         &self.facts.traits
     }
 
-    /// Runs `work` on this level's executor. With `loading`, one that has put off its indexes stays as it is.
+    /// Runs `work` on this level's executor. With `loading`, one that has put off its indexes stays
+    /// as it is.
     #[inline]
-    fn with_executor<T>(&mut self, loading: bool, work: impl FnOnce(&mut Executor) -> Result<T>) -> Result<T> {
+    fn with_executor<T>(
+        &mut self,
+        loading: bool,
+        work: impl FnOnce(&mut Executor) -> Result<T>,
+    ) -> Result<T> {
         let shared = &*self.shared;
         let table = || shared.name.clone();
         if shared.status.get() != Status::Open {
@@ -116,8 +128,9 @@ impl Session {
         }
         // SAFETY: these read globals, and a session cannot leave the main thread.
         let (writable, level) = unsafe {
-            let writable =
-                infallible::IsTransactionState() && !pgrx::pg_sys::XactReadOnly && !infallible::IsInParallelMode();
+            let writable = infallible::IsTransactionState()
+                && !pgrx::pg_sys::XactReadOnly
+                && !infallible::IsInParallelMode();
             (writable, infallible::GetCurrentSubTransactionId())
         };
         if !writable {
@@ -125,19 +138,31 @@ impl Session {
         }
         let _busy = Busy::mark(shared)?;
         let mut executors = shared.executors.borrow_mut();
-        if executors.last().is_some_and(|outer| outer.level != level && outer.has_unfinished_work()) {
+        if executors
+            .last()
+            .is_some_and(|outer| outer.level != level && outer.has_unfinished_work())
+        {
             return Err(Error::RowsQueued { table: table() });
         }
         shared.working_at.set(Some(level));
         let is_stale = |executor: &mut Executor| {
-            executor.level == level && if executor.defers_indexes { !loading } else { !executor.facts.is_current() }
+            executor.level == level
+                && if executor.defers_indexes {
+                    !loading
+                } else {
+                    !executor.facts.is_current()
+                }
         };
-        // SAFETY: executors of levels that have ended are gone, so one of the current level is alive.
+        // SAFETY: executors of levels that have ended are gone, so one of the current level is
+        // alive.
         let result = (|| unsafe {
             if let Some(stale) = executors.pop_if(is_stale) {
                 stale.close();
             }
-            if executors.last().is_none_or(|executor| executor.level != level) {
+            if executors
+                .last()
+                .is_none_or(|executor| executor.level != level)
+            {
                 let executor = Executor::open(shared.table, &self.options)?;
                 self.facts = executor.facts.clone();
                 executors.push(executor);
@@ -157,8 +182,13 @@ impl Session {
         work: impl FnOnce(&mut Step) -> Result<T>,
     ) -> Result<T> {
         self.with_executor(needs == executor::INSERT, |executor| {
-            if descriptors.iter().any(|&descriptor| *descriptor != executor.facts.descriptor) {
-                return Err(Error::WrongDescriptor { table: executor.facts.descriptor.name().to_owned() });
+            if descriptors
+                .iter()
+                .any(|&descriptor| *descriptor != executor.facts.descriptor)
+            {
+                return Err(Error::WrongDescriptor {
+                    table: executor.facts.descriptor.name().to_owned(),
+                });
             }
             // SAFETY: `with_executor` passes an executor of the current level.
             unsafe { executor.step(needs, work) }
@@ -169,13 +199,24 @@ impl Session {
         self.options.key = Some(key.to_vec());
         self.with_executor(false, |_| Ok(()))?;
         // SAFETY: an executor's level is alive for as long as it is in the list.
-        self.shared.executors.borrow_mut().iter_mut().for_each(|executor| unsafe { executor.set_key(Some(key)) });
+        self.shared
+            .executors
+            .borrow_mut()
+            .iter_mut()
+            .for_each(|executor| unsafe { executor.set_key(Some(key)) });
         Ok(())
     }
 
     #[inline]
-    pub fn insert(&mut self, descriptor: &Descriptor, cells: &Cells, may_queue: bool) -> Result<()> {
-        self.step(executor::INSERT, &[descriptor], |step| step.insert(cells, may_queue))
+    pub fn insert(
+        &mut self,
+        descriptor: &Descriptor,
+        cells: &Cells,
+        may_queue: bool,
+    ) -> Result<()> {
+        self.step(executor::INSERT, &[descriptor], |step| {
+            step.insert(cells, may_queue)
+        })
     }
 
     #[inline]
@@ -186,8 +227,14 @@ impl Session {
         modification: Modification,
         condition: Option<&mut dyn FnMut(&Authorship) -> bool>,
     ) -> Result<Outcome> {
-        let needs = if matches!(modification, Modification::Delete) { executor::DELETE } else { executor::UPDATE };
-        self.step(needs, descriptors, |step| step.modify(locator, modification, condition))
+        let needs = if matches!(modification, Modification::Delete) {
+            executor::DELETE
+        } else {
+            executor::UPDATE
+        };
+        self.step(needs, descriptors, |step| {
+            step.modify(locator, modification, condition)
+        })
     }
 
     pub fn find(&mut self, descriptor: &Descriptor, key: &Cells) -> Result<Option<StoredRow>> {
@@ -200,7 +247,9 @@ impl Session {
         cells: &Cells,
         old: Option<&StoredRow>,
     ) -> Result<Vec<StoredRow>> {
-        self.step(executor::SELECT, &[descriptor], |step| step.conflicts(cells, old))
+        self.step(executor::SELECT, &[descriptor], |step| {
+            step.conflicts(cells, old)
+        })
     }
 
     pub fn json(&mut self, descriptor: &Descriptor, cells: &Cells) -> Result<String> {
@@ -220,13 +269,19 @@ impl Session {
     }
 
     pub fn copy_from(&mut self, columns: &[usize], source: CopySource) -> Result<u64> {
-        self.step(executor::INSERT, &[], |step| step.copy_from(columns, source))
+        self.step(executor::INSERT, &[], |step| {
+            step.copy_from(columns, source)
+        })
     }
 
     pub fn batch_index_entries(&mut self) {
         if self.options.shortcuts {
             self.options.batches_entries = true;
-            self.shared.executors.borrow_mut().iter_mut().for_each(Executor::batch_index_entries);
+            self.shared
+                .executors
+                .borrow_mut()
+                .iter_mut()
+                .for_each(Executor::batch_index_entries);
         }
     }
 
@@ -250,14 +305,18 @@ impl Drop for Session {
             return;
         }
         shared.status.set(Status::Dropped);
-        // While unwinding, the rollback that follows cleans up. At exit, Rust's thread-locals may be gone.
-        let can_close = !std::thread::panicking() && OPEN.try_with(|_| ()).is_ok() && transaction::is_active();
+        // While unwinding, the rollback that follows cleans up. At exit, Rust's thread-locals may
+        // be gone.
+        let can_close =
+            !std::thread::panicking() && OPEN.try_with(|_| ()).is_ok() && transaction::is_active();
         if can_close && shared.working_at.get().is_none() {
             shared.close_from(transaction::current_level());
             if shared.executors.borrow().is_empty() {
                 // Writers mostly close in the reverse order of their opening.
                 OPEN.with_borrow_mut(|open| {
-                    open.iter().rposition(|other| Rc::ptr_eq(other, shared)).map(|at| open.remove(at))
+                    open.iter()
+                        .rposition(|other| Rc::ptr_eq(other, shared))
+                        .map(|at| open.remove(at))
                 });
             }
         }
@@ -267,25 +326,36 @@ impl Drop for Session {
 impl Shared {
     /// `level` must be the current one.
     fn close_from(&self, level: SubTransactionId) {
-        // A writer that is in the middle of a call belongs to an outer level, and has nothing to close here.
-        let Ok(mut executors) = self.executors.try_borrow_mut() else { return };
+        // A writer that is in the middle of a call belongs to an outer level, and has nothing to
+        // close here.
+        let Ok(mut executors) = self.executors.try_borrow_mut() else {
+            return;
+        };
         if let Some(executor) = executors.pop_if(|executor| executor.level >= level) {
             self.working_at.set(Some(level));
-            // SAFETY: inner levels have closed their own, so this executor belongs to the current level.
+            // SAFETY: inner levels have closed their own, so this executor belongs to the current
+            // level.
             unsafe { executor.close() };
             self.working_at.set(None);
         }
     }
 
     fn refuse_to_commit(&self, problem: &str) -> Result<()> {
-        let message = format!("cannot commit while the writer for table \"{}\" {problem}", self.name);
+        let message = format!(
+            "cannot commit while the writer for table \"{}\" {problem}",
+            self.name
+        );
         let hint = "Drop each writer before its transaction ends, and catch errors only with a subtransaction.";
-        Err(Report::new(ERRCODE_INVALID_TRANSACTION_STATE, message).hint(hint).into())
+        Err(Report::new(ERRCODE_INVALID_TRANSACTION_STATE, message)
+            .hint(hint)
+            .into())
     }
 }
 
 fn on_event(event: Event) -> Result<()> {
-    let Ok(open) = OPEN.try_with(|open| open.borrow().clone()) else { return Ok(()) };
+    let Ok(open) = OPEN.try_with(|open| open.borrow().clone()) else {
+        return Ok(());
+    };
     for shared in &open {
         let failed_from = |level| shared.working_at.get().is_some_and(|at| at >= level);
         match event {
@@ -296,7 +366,9 @@ fn on_event(event: Event) -> Result<()> {
                 return shared.refuse_to_commit("has failed");
             }
             Event::BeforeCommit | Event::BeforePrepare => shared.close_from(0),
-            Event::BeforeRelease(level) if failed_from(level) => return shared.refuse_to_commit("has failed"),
+            Event::BeforeRelease(level) if failed_from(level) => {
+                return shared.refuse_to_commit("has failed");
+            }
             Event::BeforeRelease(level) => shared.close_from(level),
             Event::Committed | Event::Aborted => forget_from(shared, 0),
             Event::RolledBack(level) => forget_from(shared, level),
@@ -305,7 +377,8 @@ fn on_event(event: Event) -> Result<()> {
     let is_over = |shared: &Rc<Shared>| match shared.status.get() {
         Status::Open => false,
         Status::Dropped => {
-            shared.working_at.get().is_none() && shared.executors.try_borrow().is_ok_and(|e| e.is_empty())
+            shared.working_at.get().is_none()
+                && shared.executors.try_borrow().is_ok_and(|e| e.is_empty())
         }
         Status::Expired => true,
     };

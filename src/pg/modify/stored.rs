@@ -35,10 +35,11 @@ const KEPT_IN_BINARY: [Oid; 12] = [
 pub struct Authorship {
     /// The transaction that wrote this version of the row.
     pub xmin: TransactionId,
-    /// The id of the origin under which it committed. `None` for a local write, and whenever `commit_time` is `None`.
+    /// The id of the origin under which it committed. `None` for a local write, and whenever
+    /// `commit_time` is `None`.
     pub commit_origin: Option<RepOriginId>,
-    /// When it committed; for a replicated write, at its source. `None` if `track_commit_timestamp` is off, if the
-    /// transaction is the present one, or if it is too old to be on record.
+    /// When it committed; for a replicated write, at its source. `None` if `track_commit_timestamp`
+    /// is off, if the transaction is the present one, or if it is too old to be on record.
     pub commit_time: Option<TimestampWithTimeZone>,
 }
 
@@ -49,10 +50,11 @@ impl Authorship {
         let (mut time, mut origin) = (0, 0);
         // SAFETY: by the caller's promise. Commit times are asked for only when they are tracked.
         unsafe {
-            let xmin = pg_sys::slot_getsysattr(slot, pg_sys::MinTransactionIdAttributeNumber, &mut false);
+            let xmin =
+                pg_sys::slot_getsysattr(slot, pg_sys::MinTransactionIdAttributeNumber, &mut false);
             let xmin = TransactionId::from(xmin.value() as u32);
-            let known =
-                pg_sys::track_commit_timestamp && pg_sys::TransactionIdGetCommitTsData(xmin, &mut time, &mut origin);
+            let known = pg_sys::track_commit_timestamp
+                && pg_sys::TransactionIdGetCommitTsData(xmin, &mut time, &mut origin);
             Authorship {
                 xmin,
                 commit_origin: (known && origin != 0).then_some(origin),
@@ -84,15 +86,32 @@ impl StoredRow {
                     None => Cell::Null,
                     Some(value) if KEPT_IN_BINARY.contains(&column.base_type_oid) => {
                         let mut send = pg_sys::InvalidOid;
-                        pg_sys::getTypeBinaryOutputInfo(column.base_type_oid, &mut send, &mut false);
-                        Cell::Binary(memory::varlena_bytes(pg_sys::OidSendFunctionCall(send, value).into()))
+                        pg_sys::getTypeBinaryOutputInfo(
+                            column.base_type_oid,
+                            &mut send,
+                            &mut false,
+                        );
+                        Cell::Binary(memory::varlena_bytes(
+                            pg_sys::OidSendFunctionCall(send, value).into(),
+                        ))
                     }
-                    Some(value) => Cell::Text(CStr::from_ptr(text_form(column.type_oid, value)).to_bytes()),
+                    Some(value) => {
+                        Cell::Text(CStr::from_ptr(text_form(column.type_oid, value)).to_bytes())
+                    }
                 };
                 cells.set(position, cell);
             }
-            let (authorship, place) = (Authorship::of(leaf.found), tuple_search::tid_of((*leaf.found).tts_tid));
-            StoredRow { descriptor: descriptor.clone(), cells, authorship, leaf: (*leaf.table).rd_id, place }
+            let (authorship, place) = (
+                Authorship::of(leaf.found),
+                tuple_search::tid_of((*leaf.found).tts_tid),
+            );
+            StoredRow {
+                descriptor: descriptor.clone(),
+                cells,
+                authorship,
+                leaf: (*leaf.table).rd_id,
+                place,
+            }
         }
     }
 

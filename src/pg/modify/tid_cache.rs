@@ -1,7 +1,7 @@
 //! Where the rows of a table with no key were last seen, by the hash of their values.
 //!
-//! These are only hints. Each is checked against the row before it is used, and a miss falls back to a scan, so they
-//! can be kept across transactions while others write to the table.
+//! These are only hints. Each is checked against the row before it is used, and a miss falls back
+//! to a scan, so they can be kept across transactions while others write to the table.
 
 use std::cell::Cell;
 
@@ -19,7 +19,8 @@ pub type Tid = (u32, u16);
 struct CachedTid {
     block: u32,
     offset: u16,
-    /// Bits of the hash that the bucket does not imply, to pass over most other rows without fetching them.
+    /// Bits of the hash that the bucket does not imply, to pass over most other rows without
+    /// fetching them.
     tag: u16,
     next: u32,
 }
@@ -59,12 +60,20 @@ impl TidCache {
     }
 
     fn locate(&self, hash: u64) -> (usize, u16) {
-        ((((hash >> 32) * self.buckets.len() as u64) >> 32) as usize, hash as u16)
+        (
+            (((hash >> 32) * self.buckets.len() as u64) >> 32) as usize,
+            hash as u16,
+        )
     }
 
     pub fn add(&mut self, hash: u64, (block, offset): Tid) {
         let (bucket, tag) = self.locate(hash);
-        let entry = CachedTid { block, offset, tag, next: self.buckets[bucket] };
+        let entry = CachedTid {
+            block,
+            offset,
+            tag,
+            next: self.buckets[bucket],
+        };
         if let Some(index) = self.free.pop() {
             self.entries[index as usize] = entry;
             self.buckets[bucket] = index;
@@ -82,9 +91,16 @@ impl TidCache {
         let (bucket, wanted) = self.locate(hash);
         let (mut previous, mut index) = (None, self.buckets[bucket]);
         while index != END {
-            let CachedTid { block, offset, tag, next } = self.entries[index as usize];
+            let CachedTid {
+                block,
+                offset,
+                tag,
+                next,
+            } = self.entries[index as usize];
             if tag == wanted {
-                *previous.map_or(&mut self.buckets[bucket], |at: u32| &mut self.entries[at as usize].next) = next;
+                *previous.map_or(&mut self.buckets[bucket], |at: u32| {
+                    &mut self.entries[at as usize].next
+                }) = next;
                 self.free.push(index);
                 return Some((block, offset));
             }
@@ -111,9 +127,15 @@ mod tests {
         for (hash, block) in [(7, 1), (8, 2), (7, 3)] {
             hints.add(hash, (block, 1));
         }
-        assert_eq!([hints.take(7), hints.take(7), hints.take(7)], [Some((3, 1)), Some((1, 1)), None]);
+        assert_eq!(
+            [hints.take(7), hints.take(7), hints.take(7)],
+            [Some((3, 1)), Some((1, 1)), None]
+        );
         hints.add(9, (4, 1));
-        assert_eq!((hints.take(8), hints.take(9), ENTRIES.get()), (Some((2, 1)), Some((4, 1)), 3));
+        assert_eq!(
+            (hints.take(8), hints.take(9), ENTRIES.get()),
+            (Some((2, 1)), Some((4, 1)), 3)
+        );
         drop(hints);
         assert_eq!(ENTRIES.get(), 0);
     }

@@ -40,8 +40,13 @@ impl Step<'_> {
             }
             // Each round that fails has seen another transaction commit a change to the row.
             loop {
-                let Some(index) = this.locate(locator, update)? else { return Ok(Outcome::Missing) };
-                if condition.as_mut().is_some_and(|accepts| !accepts(&Authorship::of(this.leaves[index].found))) {
+                let Some(index) = this.locate(locator, update)? else {
+                    return Ok(Outcome::Missing);
+                };
+                if condition
+                    .as_mut()
+                    .is_some_and(|accepts| !accepts(&Authorship::of(this.leaves[index].found)))
+                {
                     return Ok(Outcome::Declined);
                 }
                 let written = match update {
@@ -67,7 +72,9 @@ impl Executor {
             self.repurpose(index, None);
             let leaf = &mut self.leaves[index];
             leaf.stage(&self.row);
-            let unseen = self.options.shortcuts && !self.facts.traits.calls_user_code && leaf.triggers().is_none();
+            let unseen = self.options.shortcuts
+                && !self.facts.traits.calls_user_code
+                && leaf.triggers().is_none();
             // TidCache need each row's place, which a queued row does not have yet.
             let hinted = !self.facts.hints.borrow().is_empty();
             match queue_size.filter(|_| unseen && !hinted) {
@@ -78,7 +85,10 @@ impl Executor {
                 None => {
                     leaf.insert();
                     if hinted {
-                        let lookup = leaf.lookup.take().unwrap_or_else(|| TupleSearch::plan(leaf, &self.key_columns));
+                        let lookup = leaf
+                            .lookup
+                            .take()
+                            .unwrap_or_else(|| TupleSearch::plan(leaf, &self.key_columns));
                         lookup.note_written(leaf, leaf.new, &self.facts);
                         leaf.lookup = Some(lookup);
                     }
@@ -90,14 +100,23 @@ impl Executor {
     }
 
     #[inline]
-    unsafe fn update_found(&mut self, index: usize, cells: &Cells, locator: Locator) -> Result<bool> {
+    unsafe fn update_found(
+        &mut self,
+        index: usize,
+        cells: &Cells,
+        locator: Locator,
+    ) -> Result<bool> {
         // SAFETY: see the module; the caller found a row.
         unsafe {
             self.merge_found(index, cells);
             let leaf = &mut self.leaves[index];
             leaf.stage(&self.row);
-            let routed_alike = matches!(locator, Locator::Key(key) if std::ptr::eq(key, cells)) && self.key_routes;
-            if index == ROOT || routed_alike || pg_sys::ExecPartitionCheck(leaf.target, leaf.new, leaf.estate, false) {
+            let routed_alike =
+                matches!(locator, Locator::Key(key) if std::ptr::eq(key, cells)) && self.key_routes;
+            if index == ROOT
+                || routed_alike
+                || pg_sys::ExecPartitionCheck(leaf.target, leaf.new, leaf.estate, false)
+            {
                 let written = leaf.update(self.options.shortcuts, index != ROOT);
                 if leaf.entries.are_waiting() {
                     self.queued_by = Some(self.granted.0);
@@ -116,7 +135,9 @@ impl Executor {
                 return Ok(false);
             }
             // A BEFORE trigger may have kept the old row, and then there must be no second one.
-            if leaf.triggers().is_none() || !tuple_search::fetch(leaf, place, &raw mut pg_sys::SnapshotSelfData) {
+            if leaf.triggers().is_none()
+                || !tuple_search::fetch(leaf, place, &raw mut pg_sys::SnapshotSelfData)
+            {
                 self.insert_row(None)?;
             }
             Ok(true)

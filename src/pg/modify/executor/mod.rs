@@ -1,7 +1,8 @@
 //! The executor's state for one table at one level of a transaction, kept from change to change.
 //!
-//! Every `unsafe fn` here needs that level to be the current one, which `Session` sees to, and a [`Step`] proves. When
-//! the level aborts, the server frees all of this, and the `Executor` is dropped without being touched.
+//! Every `unsafe fn` here needs that level to be the current one, which `Session` sees to, and a
+//! [`Step`] proves. When the level aborts, the server frees all of this, and the `Executor` is
+//! dropped without being touched.
 
 mod change;
 mod search;
@@ -75,7 +76,10 @@ pub struct Executor {
     /// The table itself, then the partitions met so far.
     pub(super) leaves: Vec<ResultRel>,
     partitions: FxHashMap<Oid, usize>,
-    routing: Option<(*mut pg_sys::ModifyTableState, *mut pg_sys::PartitionTupleRouting)>,
+    routing: Option<(
+        *mut pg_sys::ModifyTableState,
+        *mut pg_sys::PartitionTupleRouting,
+    )>,
     converters: Vec<Converter>,
     /// Each column's default, once it has been needed; null for none.
     defaults: Vec<Option<*mut pg_sys::ExprState>>,
@@ -91,7 +95,8 @@ pub struct Executor {
     pub(super) defers_indexes: bool,
 }
 
-/// An executor in the middle of [`Executor::step`], which is all that its operations need to be safe.
+/// An executor in the middle of [`Executor::step`], which is all that its operations need to be
+/// safe.
 pub struct Step<'a>(&'a mut Executor);
 
 impl Step<'_> {
@@ -102,13 +107,16 @@ impl Step<'_> {
 
 impl Executor {
     pub unsafe fn open(table: Oid, options: &Options) -> Result<Executor> {
-        // SAFETY: see the module. What is opened belongs to this level's resource owner and context.
+        // SAFETY: see the module. What is opened belongs to this level's resource owner and
+        // context.
         unsafe {
             let _owner = Owner::switch(pg_sys::CurTransactionResourceOwner);
             pg_sys::CommandCounterIncrement();
             let relation = pg_sys::try_relation_open(table, pg_sys::RowExclusiveLock as c_int);
             if relation.is_null() {
-                return Err(Error::UndefinedTable { table: table.to_u32().to_string() });
+                return Err(Error::UndefinedTable {
+                    table: table.to_u32().to_string(),
+                });
             }
             let snapshot = pg_sys::RegisterSnapshot(pg_sys::GetTransactionSnapshot());
             pg_sys::PushActiveSnapshot(snapshot);
@@ -118,8 +126,10 @@ impl Executor {
                 pg_sys::UnregisterSnapshot(snapshot);
                 pg_sys::relation_close(relation, pg_sys::NoLock as c_int);
             })?;
-            let (width, context) =
-                (facts.descriptor.columns().len(), memory::new_context(pg_sys::CurTransactionContext));
+            let (width, context) = (
+                facts.descriptor.columns().len(),
+                memory::new_context(pg_sys::CurTransactionContext),
+            );
             let mut executor = Executor {
                 level: transaction::current_level(),
                 options: options.clone(),
@@ -141,34 +151,51 @@ impl Executor {
                 defers_indexes: false,
                 facts,
             };
-            executor.leaves.push(executor.open_leaf(relation, Purpose::Insert));
+            executor
+                .leaves
+                .push(executor.open_leaf(relation, Purpose::Insert));
             executor.set_key(options.key.as_deref());
             Ok(executor)
         }
     }
 
-    /// The table's own key is used wherever `key` covers it. This level must be alive, but need not be the current one.
+    /// The table's own key is used wherever `key` covers it. This level must be alive, but need not
+    /// be the current one.
     pub unsafe fn set_key(&mut self, key: Option<&[usize]>) {
         let (own, columns) = (self.facts.descriptor.key(), self.facts.descriptor.columns());
         self.key_columns = match key {
             Some(key) if own.is_empty() || !own.iter().all(|position| key.contains(position)) => {
-                key.iter().copied().filter(|&position| position < columns.len()).collect()
+                key.iter()
+                    .copied()
+                    .filter(|&position| position < columns.len())
+                    .collect()
             }
             _ if !own.is_empty() => own.to_vec(),
-            _ => (0..columns.len()).filter(|&position| !columns[position].generated).collect(),
+            _ => (0..columns.len())
+                .filter(|&position| !columns[position].generated)
+                .collect(),
         };
-        self.key_routes = self.facts.partition_columns.iter().all(|position| self.key_columns.contains(position));
+        self.key_routes = self
+            .facts
+            .partition_columns
+            .iter()
+            .all(|position| self.key_columns.contains(position));
         self.key.fill(None);
         // SAFETY: the scans are ended under the resource owner that holds them.
         unsafe {
             let _owner = Owner::switch(self.owner);
-            self.leaves.iter_mut().filter_map(|leaf| leaf.lookup.take()).for_each(|lookup| lookup.close());
+            self.leaves
+                .iter_mut()
+                .filter_map(|leaf| leaf.lookup.take())
+                .for_each(|lookup| lookup.close());
         }
     }
 
     pub fn batch_index_entries(&mut self) {
         self.options.batches_entries = true;
-        self.leaves.iter_mut().for_each(|leaf| leaf.entries.batch(self.facts.leaves.len()));
+        self.leaves
+            .iter_mut()
+            .for_each(|leaf| leaf.entries.batch(self.facts.leaves.len()));
     }
 
     /// Writes what is queued, and releases all but the locks.
@@ -177,7 +204,12 @@ impl Executor {
         unsafe {
             self.flush(ALL);
             let _owner = Owner::switch(self.owner);
-            let unindexed: Vec<Oid> = self.leaves.iter().filter(|l| l.unindexed).map(|l| (*l.table).rd_id).collect();
+            let unindexed: Vec<Oid> = self
+                .leaves
+                .iter()
+                .filter(|l| l.unindexed)
+                .map(|l| (*l.table).rd_id)
+                .collect();
             if let Some((state, routing)) = self.routing {
                 sys::ExecCleanupTupleRouting(state, routing);
             }
@@ -196,10 +228,16 @@ impl Executor {
         self.defers_indexes || self.has_waiting()
     }
 
-    /// Does one change: as the right user, with a snapshot and scratch memory, and with its AFTER triggers at the end.
+    /// Does one change: as the right user, with a snapshot and scratch memory, and with its AFTER
+    /// triggers at the end.
     #[inline]
-    pub unsafe fn step<T>(&mut self, needs: Privilege, work: impl FnOnce(&mut Step) -> Result<T>) -> Result<T> {
-        // SAFETY: see the module. If `work` raises an error, the rollback undoes the snapshot and the trigger level.
+    pub unsafe fn step<T>(
+        &mut self,
+        needs: Privilege,
+        work: impl FnOnce(&mut Step) -> Result<T>,
+    ) -> Result<T> {
+        // SAFETY: see the module. If `work` raises an error, the rollback undoes the snapshot and
+        // the trigger level.
         unsafe {
             let _user = match self.options.as_table_owner {
                 true => Impersonation::table_owner((*(*self.leaves[ROOT].table).rd_rel).relowner)?,
@@ -229,14 +267,16 @@ impl Executor {
                 pg_sys::CommandCounterIncrement();
                 pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
             }
-            // A partition can gain a trigger until we have locked it, so any partitioned table may queue events.
+            // A partition can gain a trigger until we have locked it, so any partitioned table may
+            // queue events.
             let may_trigger = !plain || self.facts.traits.partitioned;
             if may_trigger {
                 pg_sys::AfterTriggerBeginQuery();
             }
             let result = work(self);
             if may_trigger {
-                // A trigger's function keeps its cache in the context that is current when it first fires.
+                // A trigger's function keeps its cache in the context that is current when it first
+                // fires.
                 let _lasting = memory::Switched::to(self.context);
                 pg_sys::AfterTriggerEndQuery(self.leaves[ROOT].estate);
             }
@@ -268,8 +308,18 @@ impl Executor {
             // Index expressions run now, and must run as whoever queued the rows.
             let _user = (queuer != user::current()).then(|| Impersonation::restricted(queuer));
             // SAFETY: see the module.
-            unsafe { self.in_scope(|this| this.leaves.iter_mut().fold(entries, |left, leaf| leaf.flush(left))) };
-            self.queued_by = self.leaves.iter().any(ResultRel::has_waiting).then_some(queuer);
+            unsafe {
+                self.in_scope(|this| {
+                    this.leaves
+                        .iter_mut()
+                        .fold(entries, |left, leaf| leaf.flush(left))
+                })
+            };
+            self.queued_by = self
+                .leaves
+                .iter()
+                .any(ResultRel::has_waiting)
+                .then_some(queuer);
         }
     }
 
@@ -288,15 +338,20 @@ impl Executor {
         unsafe {
             let (state, routing) = *self.routing.get_or_insert_with(|| {
                 let _lasting = memory::Switched::to(self.context);
-                let state = memory::node::<pg_sys::ModifyTableState>(pg_sys::NodeTag::T_ModifyTableState);
+                let state =
+                    memory::node::<pg_sys::ModifyTableState>(pg_sys::NodeTag::T_ModifyTableState);
                 (*state).ps.state = root.estate;
                 (*state).operation = CmdType::CMD_INSERT;
                 (*state).resultRelInfo = root.target;
                 (*state).rootResultRelInfo = root.target;
-                (state, sys::ExecSetupPartitionTupleRouting(root.estate, root.table))
+                (
+                    state,
+                    sys::ExecSetupPartitionTupleRouting(root.estate, root.table),
+                )
             });
             root.stage(if by_key { &self.key } else { &self.row });
-            let partition = sys::ExecFindPartition(state, root.target, routing, root.new, root.estate);
+            let partition =
+                sys::ExecFindPartition(state, root.target, routing, root.new, root.estate);
             self.leaf((*(*partition).ri_RelationDesc).rd_id)
         }
     }
@@ -313,19 +368,24 @@ impl Executor {
         // SAFETY: see the module.
         unsafe {
             let table = pg_sys::relation_open(oid, pg_sys::RowExclusiveLock as c_int);
-            rel_info::check_writable(table).inspect_err(|_| pg_sys::relation_close(table, pg_sys::NoLock as c_int))?;
+            rel_info::check_writable(table)
+                .inspect_err(|_| pg_sys::relation_close(table, pg_sys::NoLock as c_int))?;
             self.leaves.push(self.open_leaf(table, Purpose::Insert));
         }
         self.partitions.insert(oid, self.leaves.len() - 1);
         Ok(self.leaves.len() - 1)
     }
 
-    /// Opens a leaf again if it has cached what does not hold for an insert, or for this update. The root of a
-    /// partitioned table is never written, so its routing state is safe from this.
+    /// Opens a leaf again if it has cached what does not hold for an insert, or for this update.
+    /// The root of a partitioned table is never written, so its routing state is safe from this.
     #[inline]
     unsafe fn repurpose(&mut self, leaf: usize, update: Option<&Cells>) {
         if let Some(present) = &self.leaves[leaf].purpose {
-            let sent = |cells: &Cells| (0..self.row.len()).map(|position| cells.is_sent(position)).collect();
+            let sent = |cells: &Cells| {
+                (0..self.row.len())
+                    .map(|position| cells.is_sent(position))
+                    .collect()
+            };
             let wanted = update.map_or(Purpose::Insert, |cells| Purpose::Update(sent(cells)));
             if *present != wanted {
                 // SAFETY: see the module.
@@ -336,7 +396,8 @@ impl Executor {
 
     pub(super) unsafe fn reopen(&mut self, leaf: usize, purpose: Purpose) {
         let old = &mut self.leaves[leaf];
-        // SAFETY: see the module. The new leaf takes its own reference before the old one's is released.
+        // SAFETY: see the module. The new leaf takes its own reference before the old one's is
+        // released.
         unsafe {
             old.flush(ALL);
             let table = pg_sys::relation_open((*old.table).rd_id, pg_sys::NoLock as c_int);
@@ -348,8 +409,15 @@ impl Executor {
     /// Takes over the reference to `table`.
     unsafe fn open_leaf(&self, table: pg_sys::Relation, purpose: Purpose) -> ResultRel {
         // SAFETY: see the module.
-        let mut leaf =
-            unsafe { ResultRel::open(table, &self.facts.descriptor, purpose, self.defers_indexes, self.context) };
+        let mut leaf = unsafe {
+            ResultRel::open(
+                table,
+                &self.facts.descriptor,
+                purpose,
+                self.defers_indexes,
+                self.context,
+            )
+        };
         if self.options.batches_entries {
             leaf.entries.batch(self.facts.leaves.len());
         }
@@ -359,16 +427,29 @@ impl Executor {
 
 /// # Safety
 /// `table` must be open.
-pub(super) unsafe fn check_access(table: pg_sys::Relation, (bits, privilege): Privilege) -> Result<()> {
+pub(super) unsafe fn check_access(
+    table: pg_sys::Relation,
+    (bits, privilege): Privilege,
+) -> Result<()> {
     // SAFETY: by the caller's promise.
     unsafe {
         let (oid, user) = ((*table).rd_id, user::current());
-        if bits != 0 && pg_sys::pg_class_aclcheck(oid, user, bits as AclMode) != pg_sys::AclResult::ACLCHECK_OK {
-            return Err(Error::PermissionDenied { table: rel_info::name_of(table), privilege });
-        }
-        if pg_sys::check_enable_rls(oid, pg_sys::InvalidOid, true) == pg_sys::CheckEnableRlsResult::RLS_ENABLED as c_int
+        if bits != 0
+            && pg_sys::pg_class_aclcheck(oid, user, bits as AclMode)
+                != pg_sys::AclResult::ACLCHECK_OK
         {
-            return Err(Error::RowSecurity { table: rel_info::name_of(table), user: user::name(user) });
+            return Err(Error::PermissionDenied {
+                table: rel_info::name_of(table),
+                privilege,
+            });
+        }
+        if pg_sys::check_enable_rls(oid, pg_sys::InvalidOid, true)
+            == pg_sys::CheckEnableRlsResult::RLS_ENABLED as c_int
+        {
+            return Err(Error::RowSecurity {
+                table: rel_info::name_of(table),
+                user: user::name(user),
+            });
         }
     }
     Ok(())

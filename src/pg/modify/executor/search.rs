@@ -18,15 +18,23 @@ impl Step<'_> {
             this.convert_key(key, false)?;
             while let Some(index) = this.locate(Locator::Key(key), None)? {
                 if this.leaves[index].lock_found() {
-                    return Ok(Some(StoredRow::read(&this.leaves[index], &this.facts.descriptor)));
+                    return Ok(Some(StoredRow::read(
+                        &this.leaves[index],
+                        &this.facts.descriptor,
+                    )));
                 }
             }
             Ok(None)
         }
     }
 
-    /// The rows, locked, that unique indexes would not let stand beside `cells`, the one with the same key first.
-    pub fn conflicts(&mut self, cells: &Cells, replacing: Option<&StoredRow>) -> Result<Vec<StoredRow>> {
+    /// The rows, locked, that unique indexes would not let stand beside `cells`, the one with the
+    /// same key first.
+    pub fn conflicts(
+        &mut self,
+        cells: &Cells,
+        replacing: Option<&StoredRow>,
+    ) -> Result<Vec<StoredRow>> {
         let this = self.executor();
         // SAFETY: see the module. The target keeps its indexes open, with an IndexInfo for each.
         unsafe {
@@ -49,14 +57,24 @@ impl Step<'_> {
             leaf.compute_generated(CmdType::CMD_INSERT);
             let mut rows: Vec<StoredRow> = Vec::new();
             for unique in leaf.unique_indexes() {
-                while let Some(other) =
-                    compat::index_conflict(leaf.target, leaf.new, leaf.estate, memory::oid_list([unique]))
-                {
-                    if tuple_search::fetch(leaf, tuple_search::tid_of(other), &raw mut pg_sys::SnapshotSelfData)
-                        && leaf.lock_found()
+                while let Some(other) = compat::index_conflict(
+                    leaf.target,
+                    leaf.new,
+                    leaf.estate,
+                    memory::oid_list([unique]),
+                ) {
+                    if tuple_search::fetch(
+                        leaf,
+                        tuple_search::tid_of(other),
+                        &raw mut pg_sys::SnapshotSelfData,
+                    ) && leaf.lock_found()
                     {
                         let row = StoredRow::read(leaf, &this.facts.descriptor);
-                        if !rows.iter().chain(replacing).any(|known| known.is_same_row(&row)) {
+                        if !rows
+                            .iter()
+                            .chain(replacing)
+                            .any(|known| known.is_same_row(&row))
+                        {
                             rows.push(row);
                         }
                         break;
@@ -73,7 +91,11 @@ impl Step<'_> {
 impl Executor {
     /// Finds a row, for which `key` must be filled, and returns the leaf that holds it in `found`.
     #[inline]
-    pub(super) unsafe fn locate(&mut self, locator: Locator, update: Option<&Cells>) -> Result<Option<usize>> {
+    pub(super) unsafe fn locate(
+        &mut self,
+        locator: Locator,
+        update: Option<&Cells>,
+    ) -> Result<Option<usize>> {
         // SAFETY: see the module.
         unsafe {
             match locator {
@@ -94,7 +116,10 @@ impl Executor {
                     let index = self.leaf(row.leaf)?;
                     self.repurpose(index, update);
                     let leaf = &self.leaves[index];
-                    let blocks = pg_sys::RelationGetNumberOfBlocksInFork(leaf.table, pg_sys::ForkNumber::MAIN_FORKNUM);
+                    let blocks = pg_sys::RelationGetNumberOfBlocksInFork(
+                        leaf.table,
+                        pg_sys::ForkNumber::MAIN_FORKNUM,
+                    );
                     let unchanged = row.place.0 < blocks
                         && tuple_search::fetch(leaf, row.place, &raw mut pg_sys::SnapshotSelfData)
                         && Authorship::of(leaf.found).xmin == row.authorship.xmin;
@@ -113,13 +138,21 @@ impl Executor {
                 self.repurpose(index, update);
             }
             let leaf = &mut self.leaves[index];
-            let mut lookup = leaf.lookup.take().unwrap_or_else(|| TupleSearch::plan(leaf, &self.key_columns));
+            let mut lookup = leaf
+                .lookup
+                .take()
+                .unwrap_or_else(|| TupleSearch::plan(leaf, &self.key_columns));
             if lookup.reads_other_index() {
                 leaf.flush(ALL);
             } else {
                 leaf.flush_rows();
             }
-            let found = lookup.find(leaf, &self.key, update.is_some(), self.options.shortcuts.then_some(&self.facts));
+            let found = lookup.find(
+                leaf,
+                &self.key,
+                update.is_some(),
+                self.options.shortcuts.then_some(&self.facts),
+            );
             leaf.lookup = Some(lookup);
             found
         }

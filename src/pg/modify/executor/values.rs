@@ -1,4 +1,5 @@
-//! Filling in the values of a row and its key. `unsafe fn`s need what those of the parent module need.
+//! Filling in the values of a row and its key. `unsafe fn`s need what those of the parent module
+//! need.
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
@@ -17,16 +18,22 @@ impl Step<'_> {
     pub fn json(&mut self, cells: &Cells) -> String {
         let this = self.executor();
         let columns = this.facts.descriptor.columns();
-        // SAFETY: see the module; each converter keeps to its column, and the staged row has the table's type.
+        // SAFETY: see the module; each converter keeps to its column, and the staged row has the
+        // table's type.
         unsafe {
             for (position, column) in columns.iter().enumerate() {
-                this.row[position] = this.converters[position].convert(column, cells, position, this.context);
+                this.row[position] =
+                    this.converters[position].convert(column, cells, position, this.context);
             }
-            let sent = columns.iter().enumerate().filter(|(position, _)| cells.is_sent(*position));
+            let sent = columns
+                .iter()
+                .enumerate()
+                .filter(|(position, _)| cells.is_sent(*position));
             let root = &this.leaves[ROOT];
             root.stage(&this.row);
             let mut json = Jsonb::default();
-            RowEncoder::new((*root.table).rd_att, sent.map(|(_, column)| column.index)).encode(root.new, &mut json);
+            RowEncoder::new((*root.table).rd_att, sent.map(|(_, column)| column.index))
+                .encode(root.new, &mut json);
             json.to_text()
         }
     }
@@ -38,7 +45,9 @@ impl Executor {
     pub(super) unsafe fn convert_row(&mut self, cells: &Cells) {
         for (position, column) in self.facts.descriptor.columns().iter().enumerate() {
             // SAFETY: see the module; each converter keeps to its column.
-            let convert = || unsafe { self.converters[position].convert(column, cells, position, self.context) };
+            let convert = || unsafe {
+                self.converters[position].convert(column, cells, position, self.context)
+            };
             self.row[position] = (!column.generated).then(convert).flatten();
         }
     }
@@ -53,7 +62,8 @@ impl Executor {
             unsafe {
                 let state = *self.defaults[position].get_or_insert_with(|| {
                     let _lasting = memory::Switched::to(self.context);
-                    let default = pg_sys::build_column_default(root.table, column.index as c_int + 1);
+                    let default =
+                        pg_sys::build_column_default(root.table, column.index as c_int + 1);
                     pg_sys::ExecInitExpr(pg_sys::expression_planner(default.cast()), null_mut())
                 });
                 if state.is_null() {
@@ -67,7 +77,11 @@ impl Executor {
                     pg_sys::MakePerTupleExprContext(root.estate);
                 }
                 let mut is_null = false;
-                let value = pg_sys::ExecEvalExpr(state, (*root.estate).es_per_tuple_exprcontext, &mut is_null);
+                let value = pg_sys::ExecEvalExpr(
+                    state,
+                    (*root.estate).es_per_tuple_exprcontext,
+                    &mut is_null,
+                );
                 self.row[position] = (!is_null).then_some(value);
             }
         }
@@ -80,12 +94,17 @@ impl Executor {
         for &position in &self.key_columns {
             let column = &descriptor.columns()[position];
             if !cells.is_sent(position) {
-                return Err(Error::MissingKey { table: descriptor.name().to_owned(), column: column.name.clone() });
+                return Err(Error::MissingKey {
+                    table: descriptor.name().to_owned(),
+                    column: column.name.clone(),
+                });
             }
             self.key[position] = match converted && !column.generated {
                 true => self.row[position],
                 // SAFETY: see the module; each converter keeps to its column.
-                false => unsafe { self.converters[position].convert(column, cells, position, self.context) },
+                false => unsafe {
+                    self.converters[position].convert(column, cells, position, self.context)
+                },
             };
         }
         Ok(())

@@ -5,13 +5,26 @@ use pg_inflow_fuzz::protocol::pgoutput::{Change, Message, unstream};
 use pg_inflow_fuzz::protocol::tape;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let _ = (Frame::parse(input), unstream(input, &mut Vec::new()), tape::messages(input).count());
+    let _ = (
+        Frame::parse(input),
+        unstream(input, &mut Vec::new()),
+        tape::messages(input).count(),
+    );
     match Message::parse(input) {
         Ok(Message::Change(Change::Row(_, row))) => {
-            assert!([row.key()].into_iter().chain(row.outcome()).all(|tuple| tuple.cells().count() == tuple.width()));
+            assert!(
+                [row.key()]
+                    .into_iter()
+                    .chain(row.outcome())
+                    .all(|tuple| tuple.cells().count() == tuple.width())
+            );
         }
-        Ok(Message::Change(Change::Relation(table))) => assert!(table.columns().count() < input.len()),
-        Ok(Message::Change(Change::Truncate { relations, .. })) => assert_eq!(relations.count() * 4 + 6, input.len()),
+        Ok(Message::Change(Change::Relation(table))) => {
+            assert!(table.columns().count() < input.len())
+        }
+        Ok(Message::Change(Change::Truncate { relations, .. })) => {
+            assert_eq!(relations.count() * 4 + 6, input.len())
+        }
         _ => {}
     }
 });
