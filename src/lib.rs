@@ -6,7 +6,7 @@
 //!
 //! ```toml
 //! [dependencies]
-//! pg_inflow = { version = "0.1", default-features = false }
+//! pg_inflow = { version = "0.2", default-features = false }
 //!
 //! [features]
 //! pg18 = ["pgrx/pg18", "pg_inflow/pg18"] # and so for each version
