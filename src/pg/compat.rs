@@ -105,6 +105,27 @@ pub unsafe fn begin_index_scan(
     )
 }
 
+/// The strategy by which an operator family tests for equality. Before 18 only B-trees and hash
+/// indexes have a known one.
+pub unsafe fn equality_strategy(method: Oid, family: Oid) -> Option<u16> {
+    since!(
+        18,
+        {
+            let strategy =
+                IndexAmTranslateCompareType(CompareType::COMPARE_EQ, method, family, true);
+            (strategy != 0).then_some(strategy)
+        },
+        {
+            let _ = family;
+            match method {
+                BTREE_AM_OID => Some(BTEqualStrategyNumber as u16),
+                HASH_AM_OID => Some(HTEqualStrategyNumber as u16),
+                _ => None,
+            }
+        }
+    )
+}
+
 /// Which indexes need an entry for a new version of a row.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reindex {

@@ -72,6 +72,7 @@ variables! {
     SessionReplicationRole: c_int;
     XactLastCommitEnd: XLogRecPtr;
     XactReadOnly: bool;
+    maintenance_work_mem: c_int;
     process_shared_preload_libraries_in_progress: bool;
     replorigin_session_origin: RepOriginId;
     track_commit_timestamp: bool;

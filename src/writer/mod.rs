@@ -11,7 +11,8 @@ pub use value::{FromColumn, ToColumn};
 
 use crate::error::Result;
 use crate::pg::modify::{
-    self, Authorship, Descriptor, Locator, Modification, Options, Outcome, Session, Traits,
+    self, Authorship, Descriptor, Key, KeyKind, Locator, Modification, Options, Outcome, Session,
+    Traits,
 };
 
 /// How a [`RelationWriter`] is opened.
@@ -72,9 +73,10 @@ impl WriterOptions {
 /// completes; statement triggers and rules do not apply. A partitioned table routes each row. Each
 /// change is visible to the next, and to SQL that may write.
 ///
-/// A writer must be dropped before its transaction commits, or the commit fails with 25000. It can
-/// be used inside later savepoints. Once the transaction or savepoint in which it was opened has
-/// rolled back, every call returns [`Error::WriterExpired`](crate::Error::WriterExpired).
+/// A writer must be [finished](Self::finish) or dropped before its transaction commits, or the
+/// commit fails with 25000. It can be used inside later savepoints. Once the transaction or
+/// savepoint in which it was opened has rolled back, every call returns
+/// [`Error::WriterExpired`](crate::Error::WriterExpired).
 ///
 /// ```no_run
 /// # fn example() -> pg_inflow::Result<()> {
@@ -135,12 +137,37 @@ impl RelationWriter {
     /// table's.
     ///
     /// By default rows are found by the replica identity index, else the primary key, else by every
-    /// column. That index is still used if `positions` covers it.
+    /// column. That index alone decides if `positions` covers it. Of several rows that match, one
+    /// is taken, as for `REPLICA IDENTITY FULL`. With no positions, each call that finds a row
+    /// fails.
     pub fn set_key_columns(&mut self, positions: &[usize]) -> Result<()> {
-        positions
-            .iter()
-            .try_for_each(|&position| self.descriptor().column(position).map(drop))?;
-        self.0.set_key(positions)
+        self.set_key(positions, KeyKind::FirstMatch)
+    }
+
+    /// Like [`set_key_columns`](Self::set_key_columns), for columns that are unique at the source.
+    ///
+    /// A row must match in all of them, even where the table's own key is narrower. If two rows
+    /// match, the call fails with 21000 and changes neither. Where no index starts with one of
+    /// these columns, proving that takes a scan of the whole table.
+    pub fn set_unique_key_columns(&mut self, positions: &[usize]) -> Result<()> {
+        self.set_key(positions, KeyKind::Unique)
+    }
+
+    fn set_key(&mut self, positions: &[usize], kind: KeyKind) -> Result<()> {
+        for &position in positions {
+            self.descriptor().column(position)?;
+        }
+        let positions = positions.to_vec();
+        self.0.set_key(Key { positions, kind })
+    }
+
+    /// Writes all that waits, and closes the writer.
+    ///
+    /// Dropping a writer does the same, but cannot say that it has expired, has failed, or has rows
+    /// queued outside this savepoint. What PostgreSQL finds wrong with the rows is raised, as by
+    /// [`flush`](Self::flush), and [`transaction`](crate::transaction) returns it.
+    pub fn finish(self) -> Result<()> {
+        self.0.finish()
     }
 
     /// Inserts a row. Columns that are not set get their defaults.

@@ -103,13 +103,13 @@ column_value!(
     &'row str,
     TEXTOID | VARCHAROID | BPCHAROID | NAMEOID,
     |value| Text(text::to_server(value)),
-    |bytes| { str::from_utf8(bytes).ok() }
+    |bytes| str::from_utf8(bytes).ok()
 );
 column_value!(
     String,
     TEXTOID | VARCHAROID | BPCHAROID | NAMEOID,
     |value| Text(text::to_server(value)),
-    |bytes| { String::from_utf8(bytes.to_vec()).ok() }
+    |bytes| String::from_utf8(bytes.to_vec()).ok()
 );
 column_value!(
     AnyNumeric,
@@ -121,13 +121,13 @@ column_value!(
     serde_json::Value,
     JSONBOID | JSONOID,
     |value| Text(text::to_server(&value.to_string())),
-    |bytes| { serde_json::from_slice(bytes).ok() }
+    |bytes| serde_json::from_slice(bytes).ok()
 );
 column_value!(
     JsonB,
     JSONBOID | JSONOID,
     |value| Text(text::to_server(&value.0.to_string())),
-    |bytes| { serde_json::from_slice(bytes).ok().map(JsonB) }
+    |bytes| serde_json::from_slice(bytes).ok().map(JsonB)
 );
 
 impl ToColumn for &String {

@@ -15,20 +15,17 @@ use crate::error::{Error, Result};
 use crate::pg::user::{self, Impersonation};
 use crate::pg::{compat, memory, sys, text, transaction};
 
-/// Calls `visit` with the place of each row that a new snapshot sees, until it returns false.
-unsafe fn each_row(
-    leaf: &mut ResultRel,
-    mut visit: impl FnMut(&mut ResultRel, (u32, u16)) -> bool,
-) {
+/// Calls `visit` with the tid of each row that a new snapshot sees, until it returns false.
+unsafe fn each_row(rel: &mut ResultRel, mut visit: impl FnMut(&mut ResultRel, (u32, u16)) -> bool) {
     // SAFETY: see the module. The scan has a slot of its own.
     unsafe {
-        leaf.flush_rows();
+        rel.flush_rows();
         pg_sys::CommandCounterIncrement();
         let snapshot = pg_sys::RegisterSnapshot(pg_sys::GetLatestSnapshot());
-        let scan = pg_sys::table_beginscan(leaf.table, snapshot, 0, null_mut());
-        let slot = pg_sys::table_slot_create(leaf.table, null_mut());
+        let scan = pg_sys::table_beginscan(rel.table, snapshot, 0, null_mut());
+        let slot = pg_sys::table_slot_create(rel.table, null_mut());
         while pg_sys::table_scan_getnextslot(scan, ForwardScanDirection, slot)
-            && visit(leaf, tuple_search::tid_of((*slot).tts_tid))
+            && visit(rel, tuple_search::tid_of((*slot).tts_tid))
         {}
         pg_sys::ExecDropSingleTupleTableSlot(slot);
         pg_sys::table_endscan(scan);
@@ -80,19 +77,20 @@ impl Step<'_> {
     pub fn delete_all(&mut self) -> Result<u64> {
         let this = self.executor();
         let (mut deleted, direct) = (0, this.options.shortcuts);
-        for &oid in &this.facts.clone().leaves {
-            // SAFETY: see the module. Each place comes from a scan of the same locked table.
+        for &oid in &this.rel_info.clone().leaves {
+            // SAFETY: see the module. Each tid comes from a scan of the same locked table.
             unsafe {
-                let index = this.leaf(oid)?;
+                let index = this.result_rel_for(oid)?;
                 // A row that another transaction changes under us has a new version, which the next
                 // round sees.
                 let mut again = true;
                 while std::mem::take(&mut again) {
-                    each_row(&mut this.leaves[index], |leaf, place| {
+                    each_row(&mut this.result_rels[index], |rel, tid| {
                         let present =
-                            tuple_search::fetch(leaf, place, &raw mut pg_sys::SnapshotSelfData);
-                        let gone = present && memory::scratch(|| leaf.delete(direct));
-                        leaf.reset_row_memory();
+                            tuple_search::fetch(rel, tid, &raw mut pg_sys::SnapshotSelfData);
+                        let gone = present && memory::scratch(|| rel.delete(direct));
+                        rel.release_pins();
+                        rel.reset_row_memory();
                         deleted += u64::from(gone);
                         again |= !gone;
                         true
@@ -106,11 +104,11 @@ impl Step<'_> {
     pub fn is_empty(&mut self) -> Result<bool> {
         let this = self.executor();
         let mut empty = true;
-        for &oid in &this.facts.clone().leaves {
+        for &oid in &this.rel_info.clone().leaves {
             // SAFETY: see the module.
             unsafe {
-                let index = this.leaf(oid)?;
-                each_row(&mut this.leaves[index], |_, _| {
+                let index = this.result_rel_for(oid)?;
+                each_row(&mut this.result_rels[index], |_, _| {
                     empty = false;
                     false
                 });
@@ -129,14 +127,14 @@ impl Step<'_> {
         unsafe {
             let owns = pg_sys::has_privs_of_role(
                 user::current(),
-                (*(*this.leaves[ROOT].table).rd_rel).relowner,
+                (*(*this.result_rels[ROOT].table).rd_rel).relowner,
             );
-            if !(owns && this.options.shortcuts && this.facts.traits.is_plain() && is_empty) {
+            if !(owns && this.options.shortcuts && this.rel_info.traits.is_plain() && is_empty) {
                 return Ok(false);
             }
             this.defers_indexes = true;
-            for leaf in usize::from(this.facts.traits.partitioned)..this.leaves.len() {
-                this.reopen(leaf, Purpose::Insert);
+            for rel in usize::from(this.rel_info.traits.partitioned)..this.result_rels.len() {
+                this.reopen(rel, Purpose::Insert);
             }
         }
         Ok(true)
@@ -152,7 +150,7 @@ impl Step<'_> {
         }
         let names = columns
             .iter()
-            .map(|&position| text::to_server_c(&this.facts.descriptor.column(position)?.name));
+            .map(|&position| text::to_server_c(&this.rel_info.descriptor.column(position)?.name));
         let names = names.collect::<Result<Vec<_>>>()?;
         let mut feed = CopyInput {
             source,
@@ -164,10 +162,13 @@ impl Step<'_> {
         // SAFETY: see the module. The names outlive the copy, and the range table holds the one
         // table, as COPY needs.
         unsafe {
-            for leaf in &mut this.leaves {
-                leaf.flush(ALL);
+            for rel in &mut this.result_rels {
+                rel.flush(ALL);
             }
-            let (table, parse) = (this.leaves[ROOT].table, pg_sys::make_parsestate(null_mut()));
+            let (table, parse) = (
+                this.result_rels[ROOT].table,
+                pg_sys::make_parsestate(null_mut()),
+            );
             let lock = pg_sys::RowExclusiveLock as c_int;
             pg_sys::addRangeTableEntryForRelation(parse, table, lock, null_mut(), false, false);
             let names = memory::pointer_list(

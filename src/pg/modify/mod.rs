@@ -1,9 +1,11 @@
 //! Writing one table through the executor. [`Session`] is the safe front of this folder.
 //!
 //! ```text
-//! session    which executor is valid at this level of the transaction, and who may do what
-//! executor/  one change: convert, route, find, write
-//! leaf       one physical table: its indexes, triggers and queued rows
+//! session       which executor is valid at this level of the transaction, and who may do what
+//! executor/     one change: convert, route, find, write
+//! result_rel    one physical table: its indexes, triggers and queued rows
+//! tuple_search  finding a row in one physical table
+//! rel_info      what is known about a table across transactions
 //! ```
 
 mod bulk;
@@ -12,6 +14,7 @@ mod convert;
 mod descriptor;
 mod entries;
 mod executor;
+mod index_scan;
 mod next_tid;
 mod purity;
 mod rel_info;
@@ -24,9 +27,10 @@ mod tuple_search;
 pub use bulk::truncate;
 pub use cells::Cells;
 pub use descriptor::{Column, Descriptor};
-pub use executor::{Locator, Modification, Options, Outcome};
+pub use executor::{Key, Locator, Modification, Options, Outcome};
 pub use rel_info::{Traits, find_by_name};
 pub use session::Session;
 pub use stored::{Authorship, StoredRow};
+pub use tuple_search::KeyKind;
 #[cfg(feature = "extension")]
 pub(super) use {rel_info::key_index, result_rel::value_of, stored::text_form};

@@ -23,11 +23,11 @@ impl NextTidGuess {
     }
 
     #[inline]
-    pub fn note_found(&mut self, place: Tid) {
+    pub fn note_found(&mut self, tid: Tid) {
         self.in_order = self
             .last
-            .is_some_and(|last| place == (last.0, last.1 + 1) || place.0 == last.0 + 1);
-        self.last = Some(place);
+            .is_some_and(|last| tid == (last.0, last.1 + 1) || tid.0 == last.0 + 1);
+        self.last = Some(tid);
     }
 }
 
@@ -35,10 +35,10 @@ impl NextTidGuess {
 mod tests {
     use super::*;
 
-    fn guess_after(places: &[Tid]) -> Option<Tid> {
-        let mut trail = NextTidGuess::default();
-        places.iter().for_each(|&place| trail.note_found(place));
-        trail.guess()
+    fn guess_after(tids: &[Tid]) -> Option<Tid> {
+        let mut next = NextTidGuess::default();
+        tids.iter().for_each(|&tid| next.note_found(tid));
+        next.guess()
     }
 
     #[test]

@@ -49,7 +49,7 @@ pub(super) struct RelInfo {
     pub partition_columns: Vec<usize>,
     /// The tables that hold rows: the partitions, or the table itself.
     pub leaves: Vec<Oid>,
-    pub hints: RefCell<FxHashMap<Oid, TidCache>>,
+    pub tid_caches: RefCell<FxHashMap<Oid, TidCache>>,
     replication_role: c_int,
     watch: Watch,
 }
@@ -71,18 +71,18 @@ impl RelInfo {
         unsafe {
             let oid = (*table).rd_id;
             let earlier = CACHE.with_borrow(|cache| cache.get(&oid).cloned());
-            if let Some(facts) = earlier.as_ref().filter(|facts| facts.is_current()) {
-                return Ok(facts.clone());
+            if let Some(info) = earlier.as_ref().filter(|info| info.is_current()) {
+                return Ok(info.clone());
             }
-            let mut facts = memory::scratch(|| read(table))?;
+            let mut info = memory::scratch(|| read(table))?;
             if let Some(earlier) =
-                earlier.filter(|earlier| earlier.descriptor.0 == facts.descriptor.0)
+                earlier.filter(|earlier| earlier.descriptor.0 == info.descriptor.0)
             {
-                facts.descriptor = earlier.descriptor.clone();
+                info.descriptor = earlier.descriptor.clone();
             }
-            let facts = Rc::new(facts);
-            CACHE.with_borrow_mut(|cache| cache.insert(oid, facts.clone()));
-            Ok(facts)
+            let info = Rc::new(info);
+            CACHE.with_borrow_mut(|cache| cache.insert(oid, info.clone()));
+            Ok(info)
         }
     }
 }
@@ -189,7 +189,7 @@ pub unsafe fn key_index(table: Relation) -> Option<(Oid, Vec<usize>)> {
             .into_iter()
             .find(|&oid| oid != pg_sys::InvalidOid)?;
         let index = pg_sys::index_open(oid, pg_sys::AccessShareLock as c_int);
-        let attributes = key_attributes(index).flatten().collect();
+        let attributes = key_attributes(&*(*index).rd_index).flatten().collect();
         pg_sys::index_close(index, pg_sys::AccessShareLock as c_int);
         Some((oid, attributes))
     }
@@ -198,15 +198,12 @@ pub unsafe fn key_index(table: Relation) -> Option<(Oid, Vec<usize>)> {
 /// The table's attribute for each key column of an index; `None` for an expression.
 ///
 /// # Safety
-/// `index` must stay open while the result is used.
-pub(super) unsafe fn key_attributes(index: Relation) -> impl Iterator<Item = Option<usize>> {
+/// `index` must be a whole row of `pg_index`, since the attributes lie beyond the struct.
+pub(super) unsafe fn key_attributes(
+    index: &pg_sys::FormData_pg_index,
+) -> impl Iterator<Item = Option<usize>> {
     // SAFETY: by the caller's promise.
-    let numbers = unsafe {
-        memory::slice(
-            (*(*index).rd_index).indkey.values.as_ptr(),
-            (*(*index).rd_index).indnkeyatts,
-        )
-    };
+    let numbers = unsafe { memory::slice(index.indkey.values.as_ptr(), index.indnkeyatts) };
     numbers
         .iter()
         .map(|&number| usize::try_from(number - 1).ok())
@@ -269,7 +266,7 @@ unsafe fn read(root: Relation) -> Result<RelInfo> {
             traits,
             partition_columns,
             leaves,
-            hints: RefCell::default(),
+            tid_caches: RefCell::default(),
             replication_role,
             watch,
         })

@@ -44,7 +44,7 @@ pub struct ResultRel {
     pub new: *mut TupleTableSlot,
     /// The row that was found.
     pub found: *mut TupleTableSlot,
-    pub lookup: Option<TupleSearch>,
+    pub search: Option<TupleSearch>,
     pub purpose: Option<Purpose>,
     /// Its indexes are left out for now, and must be rebuilt.
     pub unindexed: bool,
@@ -122,7 +122,7 @@ impl ResultRel {
                     &pg_sys::TTSOpsVirtual,
                 ),
                 found: pg_sys::table_slot_create(table, &raw mut (*estate).es_tupleTable),
-                lookup: None,
+                search: None,
                 purpose: cares.then_some(purpose),
                 unindexed,
                 is_heap: pg_sys::table_slot_callbacks(table)
@@ -145,8 +145,8 @@ impl ResultRel {
     pub unsafe fn close(&mut self) {
         // SAFETY: see the module; nothing uses the leaf afterwards.
         unsafe {
-            if let Some(lookup) = self.lookup.take() {
-                lookup.close();
+            if let Some(search) = self.search.take() {
+                search.close();
             }
             if !self.bulk.is_null() {
                 pg_sys::FreeBulkInsertState(self.bulk);
@@ -159,6 +159,28 @@ impl ResultRel {
             pg_sys::ExecCloseResultRelations(self.estate);
             pg_sys::FreeExecutorState(self.estate);
             pg_sys::relation_close(self.table, pg_sys::NoLock as c_int);
+        }
+    }
+
+    pub unsafe fn blocks(&self) -> u32 {
+        // SAFETY: the table is open, and is one that has storage.
+        unsafe {
+            pg_sys::RelationGetNumberOfBlocksInFork(self.table, pg_sys::ForkNumber::MAIN_FORKNUM)
+        }
+    }
+
+    /// Lets go of the rows that were read, and so of their pages. VACUUM waits for a pinned page,
+    /// and the deadlock detector does not see that wait.
+    #[inline]
+    pub unsafe fn release_pins(&self) {
+        // SAFETY: the slots belong to the executor state; those of triggers are null until used.
+        unsafe {
+            let target = &*self.target;
+            for slot in [self.found, target.ri_TrigOldSlot, target.ri_TrigNewSlot] {
+                if !slot.is_null() && (*slot).tts_flags & pg_sys::TTS_FLAG_EMPTY as u16 == 0 {
+                    pg_sys::ExecClearTuple(slot);
+                }
+            }
         }
     }
 
@@ -300,6 +322,9 @@ impl ResultRel {
                 0,
                 self.bulk,
             );
+            if !self.bulk.is_null() {
+                pg_sys::ReleaseBulkInsertStatePin(self.bulk);
+            }
             for &slot in &self.queue[..count] {
                 if (*self.target).ri_NumIndices > 0 {
                     self.entries.add(slot, None);
@@ -340,8 +365,7 @@ impl ResultRel {
     pub unsafe fn lock_found(&self) -> bool {
         // SAFETY: see the module; a row was found.
         unsafe {
-            let (mut place, mut failure) =
-                ((*self.found).tts_tid, pg_sys::TM_FailureData::default());
+            let (mut tid, mut failure) = ((*self.found).tts_tid, pg_sys::TM_FailureData::default());
             let (mode, wait) = (
                 pg_sys::LockTupleMode::LockTupleExclusive,
                 pg_sys::LockWaitPolicy::LockWaitBlock,
@@ -350,7 +374,7 @@ impl ResultRel {
             let snapshot = pg_sys::GetActiveSnapshot();
             let result = pg_sys::table_tuple_lock(
                 self.table,
-                &mut place,
+                &mut tid,
                 snapshot,
                 self.found,
                 command,
@@ -438,6 +462,8 @@ impl ResultRel {
             if !succeeded(result) {
                 return false;
             }
+            // The new row has been copied, and a unique index may make us wait.
+            self.release_pins();
             let mut deferred = null_mut();
             if reindex != Reindex::None && (*self.target).ri_NumIndices > 0 {
                 deferred = self.entries.add(self.new, Some(reindex));

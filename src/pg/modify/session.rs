@@ -13,7 +13,9 @@ use pgrx::pg_sys::{Oid, SubTransactionId};
 use super::bulk::CopySource;
 use super::cells::Cells;
 use super::descriptor::Descriptor;
-use super::executor::{self, Executor, Locator, Modification, Options, Outcome, Privilege, Step};
+use super::executor::{
+    self, Executor, Key, Locator, Modification, Options, Outcome, Privilege, Step,
+};
 use super::rel_info::{RelInfo, Traits};
 use super::stored::{Authorship, StoredRow};
 use crate::error::{Error, Report, Result};
@@ -72,7 +74,7 @@ impl Drop for Busy {
 
 pub struct Session {
     shared: Rc<Shared>,
-    facts: Rc<RelInfo>,
+    rel_info: Rc<RelInfo>,
     options: Options,
 }
 
@@ -83,9 +85,9 @@ impl Session {
         // SAFETY: there is a transaction, and the executor is registered, or closed, before
         // anything can end it.
         let executor = unsafe { Executor::open(table, &options)? };
-        let facts = executor.facts.clone();
+        let rel_info = executor.rel_info.clone();
         let shared = Rc::new(Shared {
-            name: facts.descriptor.name().to_owned(),
+            name: rel_info.descriptor.name().to_owned(),
             table,
             opened_at: executor.level,
             status: Cell::new(Status::Open),
@@ -95,7 +97,7 @@ impl Session {
         OPEN.with_borrow_mut(|open| open.push(shared.clone()));
         let mut session = Session {
             shared,
-            facts,
+            rel_info,
             options,
         };
         session.step((0, ""), &[], |_| Ok(()))?;
@@ -103,11 +105,11 @@ impl Session {
     }
 
     pub fn descriptor(&self) -> &Descriptor {
-        &self.facts.descriptor
+        &self.rel_info.descriptor
     }
 
     pub fn traits(&self) -> &Traits {
-        &self.facts.traits
+        &self.rel_info.traits
     }
 
     /// Runs `work` on this level's executor. With `loading`, one that has put off its indexes stays
@@ -120,12 +122,7 @@ impl Session {
     ) -> Result<T> {
         let shared = &*self.shared;
         let table = || shared.name.clone();
-        if shared.status.get() != Status::Open {
-            return Err(Error::WriterExpired { table: table() });
-        }
-        if shared.working_at.get().is_some() {
-            return Err(Error::WriterFailed { table: table() });
-        }
+        shared.check_usable()?;
         // SAFETY: these read globals, and a session cannot leave the main thread.
         let (writable, level) = unsafe {
             let writable = infallible::IsTransactionState()
@@ -150,7 +147,7 @@ impl Session {
                 && if executor.defers_indexes {
                     !loading
                 } else {
-                    !executor.facts.is_current()
+                    !executor.rel_info.is_current()
                 }
         };
         // SAFETY: executors of levels that have ended are gone, so one of the current level is
@@ -164,7 +161,7 @@ impl Session {
                 .is_none_or(|executor| executor.level != level)
             {
                 let executor = Executor::open(shared.table, &self.options)?;
-                self.facts = executor.facts.clone();
+                self.rel_info = executor.rel_info.clone();
                 executors.push(executor);
             }
             work(executors.last_mut().expect("one was just made"))
@@ -184,10 +181,10 @@ impl Session {
         self.with_executor(needs == executor::INSERT, |executor| {
             if descriptors
                 .iter()
-                .any(|&descriptor| *descriptor != executor.facts.descriptor)
+                .any(|&descriptor| *descriptor != executor.rel_info.descriptor)
             {
                 return Err(Error::WrongDescriptor {
-                    table: executor.facts.descriptor.name().to_owned(),
+                    table: executor.rel_info.descriptor.name().to_owned(),
                 });
             }
             // SAFETY: `with_executor` passes an executor of the current level.
@@ -195,15 +192,30 @@ impl Session {
         })
     }
 
-    pub fn set_key(&mut self, key: &[usize]) -> Result<()> {
-        self.options.key = Some(key.to_vec());
+    pub fn set_key(&mut self, key: Key) -> Result<()> {
+        self.options.key = Some(key.clone());
         self.with_executor(false, |_| Ok(()))?;
         // SAFETY: an executor's level is alive for as long as it is in the list.
         self.shared
             .executors
             .borrow_mut()
             .iter_mut()
-            .for_each(|executor| unsafe { executor.set_key(Some(key)) });
+            .for_each(|executor| unsafe { executor.set_key(Some(&key)) });
+        Ok(())
+    }
+
+    /// Does all the work that `drop` would, and says why if it cannot.
+    pub fn finish(self) -> Result<()> {
+        let (shared, level) = (&*self.shared, transaction::current_level());
+        shared.check_usable()?;
+        transaction::require("finishing a writer")?;
+        let is_held_up = |outer: &Executor| outer.level != level && outer.has_unfinished_work();
+        if shared.executors.borrow().iter().any(is_held_up) {
+            return Err(Error::RowsQueued {
+                table: shared.name.clone(),
+            });
+        }
+        shared.close_from(level);
         Ok(())
     }
 
@@ -324,6 +336,18 @@ impl Drop for Session {
 }
 
 impl Shared {
+    #[inline]
+    fn check_usable(&self) -> Result<()> {
+        let table = || self.name.clone();
+        if self.status.get() != Status::Open {
+            return Err(Error::WriterExpired { table: table() });
+        }
+        if self.working_at.get().is_some() {
+            return Err(Error::WriterFailed { table: table() });
+        }
+        Ok(())
+    }
+
     /// `level` must be the current one.
     fn close_from(&self, level: SubTransactionId) {
         // A writer that is in the middle of a call belongs to an outer level, and has nothing to

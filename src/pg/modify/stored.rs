@@ -69,20 +69,22 @@ pub struct StoredRow {
     pub descriptor: Descriptor,
     pub cells: Cells,
     pub authorship: Authorship,
-    pub(super) leaf: Oid,
-    pub(super) place: Tid,
+    pub(super) table: Oid,
+    /// The table's `relfilenode`, without which the TID means nothing.
+    pub(super) file: Oid,
+    pub(super) tid: Tid,
 }
 
 impl StoredRow {
     /// # Safety
     /// As for `ResultRel`'s functions; a row must have been found.
-    pub(super) unsafe fn read(leaf: &ResultRel, descriptor: &Descriptor) -> Self {
+    pub(super) unsafe fn read(rel: &ResultRel, descriptor: &Descriptor) -> Self {
         let mut cells = Cells::new(descriptor.columns().len());
         // SAFETY: by the caller's promise; each value is of its column's type.
         unsafe {
-            pg_sys::slot_getallattrs(leaf.found);
+            pg_sys::slot_getallattrs(rel.found);
             for (position, column) in descriptor.columns().iter().enumerate() {
-                let cell = match value_of(leaf.found, leaf.attributes[position]) {
+                let cell = match value_of(rel.found, rel.attributes[position]) {
                     None => Cell::Null,
                     Some(value) if KEPT_IN_BINARY.contains(&column.base_type_oid) => {
                         let mut send = pg_sys::InvalidOid;
@@ -101,22 +103,23 @@ impl StoredRow {
                 };
                 cells.set(position, cell);
             }
-            let (authorship, place) = (
-                Authorship::of(leaf.found),
-                tuple_search::tid_of((*leaf.found).tts_tid),
+            let (authorship, tid) = (
+                Authorship::of(rel.found),
+                tuple_search::tid_of((*rel.found).tts_tid),
             );
             StoredRow {
                 descriptor: descriptor.clone(),
                 cells,
                 authorship,
-                leaf: (*leaf.table).rd_id,
-                place,
+                table: (*rel.table).rd_id,
+                file: (*(*rel.table).rd_rel).relfilenode,
+                tid,
             }
         }
     }
 
     pub fn is_same_row(&self, other: &StoredRow) -> bool {
-        (self.leaf, self.place) == (other.leaf, other.place)
+        (self.table, self.tid) == (other.table, other.tid)
     }
 
     /// The UTF-8 of each text value, where that differs from the database's bytes.

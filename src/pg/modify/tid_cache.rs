@@ -1,112 +1,86 @@
-//! Where the rows of a table with no key were last seen, by the hash of their values.
+//! Where the rows of a table with no usable index were last seen, by the hash of their values.
 //!
-//! These are only hints. Each is checked against the row before it is used, and a miss falls back
-//! to a scan, so they can be kept across transactions while others write to the table.
+//! A cached TID is checked against the row before it is used, and a miss falls back to a scan. So a
+//! cache can be kept across transactions while others write to the table.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 
-/// Over all tables of a process. An entry takes 16 bytes, so this is 48 MB.
-const MAX_ENTRIES: usize = 3 << 20;
-const END: u32 = u32::MAX;
+/// An entry has 12 bytes, and a B-tree's nodes are at worst half full.
+const ENTRY_BYTES: usize = 24;
+
+/// A build costs a few scans, so it is worth repeating only once that many scans have been needed.
+const MISSES_BEFORE_REBUILD: u32 = 4;
 
 thread_local! {
+    /// Over all tables of the process, which share one limit.
     static ENTRIES: Cell<usize> = const { Cell::new(0) };
 }
 
 /// A row's block and offset.
 pub type Tid = (u32, u16);
 
-struct CachedTid {
-    block: u32,
-    offset: u16,
-    /// Bits of the hash that the bucket does not imply, to pass over most other rows without
-    /// fetching them.
-    tag: u16,
-    next: u32,
-}
-
 #[derive(Default)]
 pub struct TidCache {
     /// The attributes that are hashed.
-    pub attributes: Vec<usize>,
-    /// Rows that only a scan found, since the hints were built.
-    pub misses: u32,
+    attributes: Vec<usize>,
+    /// Ordered by hash, so that rows with equal values lie side by side.
+    entries: BTreeSet<(u32, Tid)>,
+    built: bool,
+    /// Rows that only a scan found, since the last build.
+    misses: u32,
     /// Some rows did not fit, so building again would not help.
-    pub overflowed: bool,
-    buckets: Vec<u32>,
-    entries: Vec<CachedTid>,
-    free: Vec<u32>,
+    overflowed: bool,
 }
 
 impl TidCache {
-    pub fn for_attributes(attributes: &[usize]) -> Self {
-        let mut hints = TidCache::default();
-        hints.attributes = attributes.to_vec();
-        hints
+    /// Forgets everything if it was made for other attributes.
+    pub fn use_attributes(&mut self, attributes: impl Iterator<Item = usize> + Clone) {
+        if !self.attributes.iter().copied().eq(attributes.clone()) {
+            *self = TidCache::default();
+            self.attributes = attributes.collect();
+        }
     }
 
     pub fn is_built(&self) -> bool {
-        !self.buckets.is_empty()
+        self.built
     }
 
-    pub fn reset(&mut self, expected_rows: usize) {
-        *self = TidCache::for_attributes(&self.attributes);
-        self.buckets = vec![END; expected_rows.min(MAX_ENTRIES - ENTRIES.get()).max(64)];
+    /// A table that is searched only once is not worth a build.
+    pub fn needs_build(&self) -> bool {
+        let tolerated = if self.built { MISSES_BEFORE_REBUILD } else { 1 };
+        !self.overflowed && self.misses >= tolerated
     }
 
-    /// The table has outgrown the buckets.
-    pub fn is_crowded(&self) -> bool {
-        !self.overflowed && self.entries.len() > 8 * self.buckets.len()
+    pub fn note_miss(&mut self) {
+        self.misses = self.misses.saturating_add(1);
     }
 
-    fn locate(&self, hash: u64) -> (usize, u16) {
-        (
-            (((hash >> 32) * self.buckets.len() as u64) >> 32) as usize,
-            hash as u16,
-        )
+    pub fn begin_build(&mut self) {
+        ENTRIES.set(ENTRIES.get() - self.entries.len());
+        self.entries.clear();
+        self.built = true;
+        self.misses = 0;
     }
 
-    pub fn add(&mut self, hash: u64, (block, offset): Tid) {
-        let (bucket, tag) = self.locate(hash);
-        let entry = CachedTid {
-            block,
-            offset,
-            tag,
-            next: self.buckets[bucket],
-        };
-        if let Some(index) = self.free.pop() {
-            self.entries[index as usize] = entry;
-            self.buckets[bucket] = index;
-        } else if ENTRIES.get() < MAX_ENTRIES {
-            ENTRIES.set(ENTRIES.get() + 1);
-            self.buckets[bucket] = self.entries.len() as u32;
-            self.entries.push(entry);
-        } else {
+    /// Returns false if the process's caches together have reached `most_bytes`.
+    pub fn add(&mut self, hash: u32, tid: Tid, most_bytes: usize) -> bool {
+        if ENTRIES.get() >= most_bytes / ENTRY_BYTES {
             self.overflowed = true;
+            return false;
         }
+        if self.entries.insert((hash, tid)) {
+            ENTRIES.set(ENTRIES.get() + 1);
+        }
+        true
     }
 
-    /// Removes and returns one place that may hold a row with this hash.
-    pub fn take(&mut self, hash: u64) -> Option<Tid> {
-        let (bucket, wanted) = self.locate(hash);
-        let (mut previous, mut index) = (None, self.buckets[bucket]);
-        while index != END {
-            let CachedTid {
-                block,
-                offset,
-                tag,
-                next,
-            } = self.entries[index as usize];
-            if tag == wanted {
-                *previous.map_or(&mut self.buckets[bucket], |at: u32| {
-                    &mut self.entries[at as usize].next
-                }) = next;
-                self.free.push(index);
-                return Some((block, offset));
-            }
-            (previous, index) = (Some(index), next);
-        }
-        None
+    /// Removes and returns one TID that may hold a row with this hash.
+    pub fn take(&mut self, hash: u32) -> Option<Tid> {
+        let same_hash = (hash, (0, 0))..=(hash, (u32::MAX, u16::MAX));
+        let (_, tid) = self.entries.extract_if(same_hash, |_| true).next()?;
+        ENTRIES.set(ENTRIES.get() - 1);
+        Some(tid)
     }
 }
 
@@ -120,23 +94,28 @@ impl Drop for TidCache {
 mod tests {
     use super::*;
 
+    const ROOM_FOR_THREE: usize = 3 * ENTRY_BYTES;
+
     #[test]
-    fn each_place_is_handed_out_once_and_its_room_is_used_again() {
-        let mut hints = TidCache::default();
-        hints.reset(10);
+    fn each_tid_is_handed_out_once() {
+        let mut cache = TidCache::default();
         for (hash, block) in [(7, 1), (8, 2), (7, 3)] {
-            hints.add(hash, (block, 1));
+            assert!(cache.add(hash, (block, 1), ROOM_FOR_THREE));
         }
         assert_eq!(
-            [hints.take(7), hints.take(7), hints.take(7)],
-            [Some((3, 1)), Some((1, 1)), None]
+            [cache.take(7), cache.take(7), cache.take(7), cache.take(8)],
+            [Some((1, 1)), Some((3, 1)), None, Some((2, 1))]
         );
-        hints.add(9, (4, 1));
-        assert_eq!(
-            (hints.take(8), hints.take(9), ENTRIES.get()),
-            (Some((2, 1)), Some((4, 1)), 3)
-        );
-        drop(hints);
+    }
+
+    #[test]
+    fn caches_share_the_limit_and_give_their_room_back() {
+        let (mut first, mut second) = (TidCache::default(), TidCache::default());
+        assert!((0..3).all(|hash| first.add(hash, (1, 1), ROOM_FOR_THREE)));
+        assert!(!second.add(9, (1, 1), ROOM_FOR_THREE));
+        first.take(0);
+        assert!(second.add(9, (1, 1), ROOM_FOR_THREE));
+        drop((first, second));
         assert_eq!(ENTRIES.get(), 0);
     }
 }

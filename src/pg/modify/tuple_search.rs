@@ -1,44 +1,62 @@
-//! Finding a row of one physical table by some of its columns. `unsafe fn`s need what those of
-//! `leaf` need.
+//! Finding a row of one physical table by some of its columns, as `RelationFindReplTupleByIndex`
+//! and `RelationFindReplTupleSeq` do.
 //!
-//! Searches see rows that are not committed yet, wait for whoever is writing the one they find, and
-//! search again.
+//! A search sees rows that are not committed yet, but never waits. It names the transaction that is
+//! in its way, so that the caller can let go of its pages first. Of several equal rows it takes one
+//! that nobody is writing: the writer may be a prepared transaction, whose commit only we can
+//! apply.
+//!
+//! Every `unsafe fn` here needs its `ResultRel` to be live, as `result_rel` defines that.
 
 use std::ffi::{CStr, c_int};
+use std::hash::Hasher;
 use std::ptr::null_mut;
 
 use pgrx::pg_sys::{
-    self, ItemPointerData, Relation, ScanDirection::ForwardScanDirection, Snapshot, TupleTableSlot,
+    self, ItemPointerData, ScanDirection::ForwardScanDirection, Snapshot, TransactionId,
+    TupleTableSlot,
 };
+use rustc_hash::FxHasher;
 
 use super::convert::Value;
-use super::entries::open_indexes;
+use super::index_scan::IndexScan;
 use super::next_tid::NextTidGuess;
-use super::rel_info::{self, RelInfo};
+use super::rel_info::RelInfo;
 use super::result_rel::{ResultRel, value_of};
 use super::tid_cache::{Tid, TidCache};
-use crate::pg::{compat, memory, sys};
+use crate::pg::{compat, memory, plain, sys};
 
-/// Below this size a scan is as quick as keeping hints.
-const HINTED_BLOCKS: u32 = 4;
+/// A guess: below this size a scan is as quick as keeping a `TidCache`.
+const LEAST_CACHED_BLOCKS: u32 = 4;
 
-/// How a leaf finds rows by the writer's key columns. An index scan stays open from row to row.
-pub struct TupleSearch {
-    /// Each key column's position in the descriptor, and its attribute in this table.
-    columns: Vec<(usize, usize)>,
-    index: Option<IndexScan>,
-    dirty: Snapshot,
-    /// One for updates and one for the rest, since a run of each may be under way at once.
-    trails: [NextTidGuess; 2],
+/// What it means if several rows match a key.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum KeyKind {
+    /// They are alike at the source, and any of them will do.
+    FirstMatch,
+    /// The source has only one, and we cannot tell which of ours it is.
+    Unique,
 }
 
-struct IndexScan {
-    scan: pg_sys::IndexScanDesc,
-    keys: Vec<pg_sys::ScanKeyData>,
-    /// The descriptor's position for each of `keys`.
-    positions: Vec<usize>,
-    /// It is the table's key, so a row that it finds needs no further comparison.
-    decisive: bool,
+#[derive(Clone, Copy)]
+pub struct KeyColumn {
+    /// In the descriptor.
+    pub position: usize,
+    /// In this physical table.
+    pub attribute: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Finding {
+    /// The row is in `ResultRel::found`, with all its attributes extracted.
+    Row,
+    Missing,
+    /// A unique key fits more than one row.
+    Ambiguous,
+    /// The answer depends on how this transaction ends.
+    Blocked(TransactionId),
+    /// A row changed during the search, which must be repeated.
+    Changed,
 }
 
 /// Values that are equal need not be the same, as `1.0` and `1.00` show. The same is preferred.
@@ -48,329 +66,320 @@ enum Match {
     Equal,
 }
 
+/// How one physical table finds rows by the writer's key columns.
+pub struct TupleSearch {
+    columns: Vec<KeyColumn>,
+    kind: KeyKind,
+    index: Option<IndexScan>,
+    /// What must still be compared in a row that the table's own key has found.
+    unchecked: Vec<KeyColumn>,
+    dirty: Snapshot,
+    /// One for updates and one for the rest, since a run of each may be under way at once.
+    next_tids: [NextTidGuess; 2],
+}
+
 impl TupleSearch {
-    pub unsafe fn plan(leaf: &ResultRel, key: &[usize]) -> TupleSearch {
-        let columns: Vec<(usize, usize)> = key
-            .iter()
-            .map(|&position| (position, leaf.attributes[position]))
-            .collect();
-        let position_of = |index: Option<usize>| {
-            columns
-                .iter()
-                .find(|column| Some(column.1) == index)
-                .map(|c| c.0)
+    pub unsafe fn plan(rel: &ResultRel, key: &[usize], kind: KeyKind) -> TupleSearch {
+        let column = |&position: &usize| KeyColumn {
+            position,
+            attribute: rel.attributes[position],
         };
-        // SAFETY: see the module. The target keeps its indexes open until the leaf closes, after
-        // this lookup.
-        unsafe {
-            let _lasting = memory::Switched::to((*leaf.estate).es_query_cxt);
+        let columns: Vec<KeyColumn> = key.iter().map(column).collect();
+        // SAFETY: the snapshot and the scan go in the context that lasts as long as `rel`.
+        let (dirty, index) = unsafe {
+            let _lasting = memory::Switched::to((*rel.estate).es_query_cxt);
             let dirty = memory::zeroed::<pg_sys::SnapshotData>();
             (*dirty).snapshot_type = pg_sys::SnapshotType::SNAPSHOT_DIRTY;
-            let keys = [
-                pg_sys::RelationGetReplicaIndex(leaf.table),
-                compat::primary_key(leaf.table),
-            ];
-            let usable = open_indexes(leaf.target).filter_map(|(index, _)| {
-                let form = &*(*index).rd_index;
-                let positions: Vec<usize> = rel_info::key_attributes(index)
-                    .map_while(position_of)
-                    .collect();
-                let whole = positions.len() == form.indnkeyatts as usize;
-                let rank = keys
-                    .iter()
-                    .rev()
-                    .position(|&key| key == (*index).rd_id)
-                    .filter(|_| whole);
-                let fits = (*(*index).rd_rel).relam == pg_sys::BTREE_AM_OID
-                    && form.indisvalid
-                    && !positions.is_empty()
-                    && pg_sys::RelationGetIndexPredicate(index).is_null();
-                fits.then_some((
-                    (rank, whole && form.indisunique, positions.len()),
-                    index,
-                    positions,
-                ))
-            });
-            let index =
-                usable
-                    .max_by_key(|(merit, ..)| *merit)
-                    .map(|((rank, ..), index, positions)| IndexScan {
-                        scan: compat::begin_index_scan(
-                            leaf.table,
-                            index,
-                            dirty,
-                            positions.len() as c_int,
-                        ),
-                        keys: (0..positions.len())
-                            .map(|column| equality_key(index, column))
-                            .collect(),
-                        positions,
-                        decisive: rank.is_some(),
-                    });
-            TupleSearch {
-                columns,
-                index,
-                dirty,
-                trails: Default::default(),
-            }
+            (dirty, IndexScan::best_for(rel, &columns, dirty))
+        };
+        // Where the source's key is wider than ours, a row that differs in the rest is another row.
+        let is_unchecked = |column: &KeyColumn| match &index {
+            Some(index) if index.covers(column) => !index.is_exact(),
+            _ => kind == KeyKind::Unique,
+        };
+        TupleSearch {
+            unchecked: columns.iter().copied().filter(is_unchecked).collect(),
+            columns,
+            kind,
+            index,
+            dirty,
+            next_tids: Default::default(),
         }
     }
 
     /// Whether it reads an index that is not the key's, and so may lack entries that wait.
     pub fn reads_other_index(&self) -> bool {
-        self.index.as_ref().is_some_and(|index| !index.decisive)
+        self.index.as_ref().is_some_and(|scan| !scan.is_table_key())
     }
 
     pub unsafe fn close(self) {
-        if let Some(IndexScan { scan, .. }) = self.index {
-            // SAFETY: see the module.
-            unsafe { pg_sys::index_endscan(scan) };
+        if let Some(index) = self.index {
+            // SAFETY: the `ResultRel` is still live, so its index is open.
+            unsafe { index.close() };
         }
     }
 
-    /// Puts the row that matches `key` in the leaf's `found`, with all its attributes extracted.
-    /// With `facts`, it may take shortcuts.
+    /// With `shortcuts`, it tries the TIDs where the row is likely to be first.
     #[inline]
     pub unsafe fn find(
         &mut self,
-        leaf: &ResultRel,
+        rel: &ResultRel,
         key: &[Value],
         to_update: bool,
-        facts: Option<&RelInfo>,
-    ) -> bool {
-        // SAFETY: see the module.
+        shortcuts: Option<&RelInfo>,
+    ) -> Finding {
+        let shortcuts = shortcuts.filter(|_| rel.is_heap);
+        // SAFETY: each of these needs only that `rel` is live.
         unsafe {
-            loop {
-                let found = match &self.index {
-                    Some(index) if index.decisive && facts.is_some() && leaf.is_heap => {
-                        self.by_trail(leaf, key, usize::from(to_update))
-                    }
-                    Some(index) if index.decisive => self.by_index(leaf, key, None),
-                    Some(_) => [Match::Same, Match::Equal]
-                        .into_iter()
-                        .any(|how| self.by_index(leaf, key, Some(how))),
-                    None => self.without_index(leaf, key, facts),
+            match (&self.index, self.kind, shortcuts) {
+                (Some(index), _, Some(_)) if index.is_table_key() => {
+                    self.by_next_tid(rel, key, usize::from(to_update))
+                }
+                (Some(index), _, None) if index.is_table_key() => self.by_table_key(rel, key),
+                (_, KeyKind::Unique, _) => self.only_match(rel, key),
+                (None, KeyKind::FirstMatch, Some(info)) => self.by_tid_cache(rel, key, info),
+                (_, KeyKind::FirstMatch, _) => match self.first_match(rel, key, Match::Same) {
+                    Finding::Missing => self.first_match(rel, key, Match::Equal),
+                    finding => finding,
+                },
+            }
+        }
+    }
+
+    /// The key is unique, so a row that has it and that nobody is writing is the one that the index
+    /// would find.
+    #[inline]
+    unsafe fn by_next_tid(&mut self, rel: &ResultRel, key: &[Value], run: usize) -> Finding {
+        // SAFETY: a guess is in a block that held a row, and our lock keeps the table from
+        // shrinking.
+        unsafe {
+            let finding = match self.next_tids[run].guess() {
+                Some(tid) if self.is_at(rel, key, tid) => Finding::Row,
+                _ => self.by_table_key(rel, key),
+            };
+            if finding == Finding::Row {
+                self.next_tids[run].note_found(tid_of((*rel.found).tts_tid));
+            }
+            finding
+        }
+    }
+
+    #[inline]
+    unsafe fn by_table_key(&mut self, rel: &ResultRel, key: &[Value]) -> Finding {
+        let index = self.index.as_mut().expect("the caller saw an index");
+        let mut finding = Finding::Missing;
+        // SAFETY: the scan has just put a row in `rel.found` each time that it asks.
+        unsafe {
+            index.until(rel, key, || {
+                // A row that is being written may yet come to match in the unchecked columns, but
+                // then the scan meets its new version too.
+                if matches(&self.unchecked, rel.found, key, Match::Equal) {
+                    finding = writer(self.dirty).map_or(Finding::Row, Finding::Blocked);
+                }
+                finding != Finding::Missing
+            });
+        }
+        finding
+    }
+
+    unsafe fn first_match(&mut self, rel: &ResultRel, key: &[Value], how: Match) -> Finding {
+        let mut finding = Finding::Missing;
+        // SAFETY: needs only that `rel` is live.
+        unsafe {
+            self.each_match(rel, key, how, |writer| {
+                finding = writer.map_or(Finding::Row, Finding::Blocked);
+                finding == Finding::Row
+            });
+        }
+        finding
+    }
+
+    /// No index of ours vouches for the key, so only seeing every match proves that there is one.
+    unsafe fn only_match(&mut self, rel: &ResultRel, key: &[Value]) -> Finding {
+        let (mut finding, mut first) = (Finding::Missing, None);
+        // SAFETY: a match is in `rel.found` during each call, and its TID is one of this table.
+        unsafe {
+            self.each_match(rel, key, Match::Equal, |writer| {
+                finding = match (writer, first) {
+                    (Some(writer), _) => Finding::Blocked(writer),
+                    (None, Some(_)) => Finding::Ambiguous,
+                    (None, None) => Finding::Row,
                 };
-                if !found || !wait_for_writer(self.dirty, leaf.found) {
-                    return found;
+                first.get_or_insert(tid_of((*rel.found).tts_tid));
+                finding != Finding::Row
+            });
+            // If the first has been updated meanwhile, the second may be its new version.
+            match (finding, first) {
+                (Finding::Row | Finding::Ambiguous, Some(tid)) if !self.is_settled(rel, tid) => {
+                    Finding::Changed
                 }
+                _ => finding,
             }
         }
     }
 
-    /// The key is unique, so a live row that has it is the one that the index would find. That does
-    /// not hold for a row which another transaction is still inserting.
-    #[inline]
-    unsafe fn by_trail(&mut self, leaf: &ResultRel, key: &[Value], trail: usize) -> bool {
-        // SAFETY: see the module. A guess is in a block that held a row, and our lock keeps the
-        // table from shrinking.
+    /// The second search of a table builds the cache, which later ones use.
+    unsafe fn by_tid_cache(&mut self, rel: &ResultRel, key: &[Value], info: &RelInfo) -> Finding {
+        // SAFETY: a cached TID is fetched only if its block still exists.
         unsafe {
-            let holds_it = |place| {
-                fetch(leaf, place, self.dirty)
-                    && (*self.dirty).xmin == pg_sys::InvalidTransactionId
-                    && self.matches(leaf.found, key, Match::Same)
-            };
-            let found =
-                self.trails[trail].guess().is_some_and(holds_it) || self.by_index(leaf, key, None);
-            if found {
-                self.trails[trail].note_found(tid_of((*leaf.found).tts_tid));
-            }
-            found
-        }
-    }
-
-    #[inline]
-    unsafe fn by_index(&mut self, leaf: &ResultRel, key: &[Value], how: Option<Match>) -> bool {
-        let IndexScan {
-            scan,
-            keys,
-            positions,
-            ..
-        } = self.index.as_mut().expect("the caller saw an index");
-        for (scan_key, &position) in keys.iter_mut().zip(&*positions) {
-            scan_key.sk_argument = key[position].unwrap_or(pg_sys::Datum::null());
-            scan_key.sk_flags = if key[position].is_some() {
-                0
-            } else {
-                pg_sys::SK_ISNULL | pg_sys::SK_SEARCHNULL
-            } as c_int;
-        }
-        // SAFETY: see the module. A scan allocates for its own later use, so it runs in the lasting
-        // context.
-        unsafe {
-            let (scan, lasting) = (*scan, (*leaf.estate).es_query_cxt);
-            let switched = memory::Switched::to(lasting);
-            pg_sys::index_rescan(scan, keys.as_mut_ptr(), keys.len() as c_int, null_mut(), 0);
-            drop(switched);
-            loop {
-                let switched = memory::Switched::to(lasting);
-                let more = pg_sys::index_getnext_slot(scan, ForwardScanDirection, leaf.found);
-                drop(switched);
-                if !more || how.is_none_or(|how| self.matches(leaf.found, key, how)) {
-                    return more;
+            let blocks = rel.blocks();
+            let mut caches = info.tid_caches.borrow_mut();
+            let mut cache = (blocks >= LEAST_CACHED_BLOCKS)
+                .then(|| caches.entry((*rel.table).rd_id).or_default());
+            if let Some(cache) = &mut cache {
+                cache.use_attributes(self.columns.iter().map(|column| column.attribute));
+                if cache.needs_build() {
+                    cache.begin_build();
+                    scan_until(rel, self.dirty, || !self.add_to(cache, rel.found));
                 }
-            }
-        }
-    }
-
-    /// With `facts`, the second search of a table builds hints, which later ones use.
-    unsafe fn without_index(
-        &self,
-        leaf: &ResultRel,
-        key: &[Value],
-        facts: Option<&RelInfo>,
-    ) -> bool {
-        // SAFETY: see the module.
-        unsafe {
-            let scan = |how| self.scan(leaf, |slot| self.matches(slot, key, how));
-            let blocks = pg_sys::RelationGetNumberOfBlocksInFork(
-                leaf.table,
-                pg_sys::ForkNumber::MAIN_FORKNUM,
-            );
-            let Some(facts) = facts.filter(|_| leaf.is_heap && blocks >= HINTED_BLOCKS) else {
-                return scan(Match::Same) || scan(Match::Equal);
-            };
-            let mut all = facts.hints.borrow_mut();
-            let hints = all.entry((*leaf.table).rd_id).or_default();
-            if !hints
-                .attributes
-                .iter()
-                .eq(self.columns.iter().map(|column| &column.1))
-            {
-                *hints = TidCache::for_attributes(
-                    &self
-                        .columns
-                        .iter()
-                        .map(|column| column.1)
-                        .collect::<Vec<_>>(),
-                );
-            }
-            if hints.is_crowded()
-                || (!hints.overflowed && hints.misses >= if hints.is_built() { 4 } else { 1 })
-            {
-                hints.reset(blocks as usize * 64);
-                self.scan(leaf, |slot| {
-                    hints.add(
-                        self.hash(slot, |column| value_of(slot, column.1)),
-                        tid_of((*slot).tts_tid),
-                    );
-                    hints.overflowed
-                });
-            }
-            if hints.is_built() {
-                let hash = self.hash(leaf.found, |column| key[column.0]);
-                while let Some(place) = hints.take(hash) {
-                    if place.0 < blocks
-                        && fetch(leaf, place, self.dirty)
-                        && self.matches(leaf.found, key, Match::Same)
-                    {
-                        return true;
+                let hash = self.hash(rel.found, |column| key[column.position]);
+                while let Some(tid) = cache.take(hash) {
+                    if tid.0 < blocks && self.is_at(rel, key, tid) {
+                        return Finding::Row;
                     }
                 }
             }
-            let found = scan(Match::Same);
-            hints.misses += u32::from(found);
-            found || scan(Match::Equal)
+            match (self.first_match(rel, key, Match::Same), cache) {
+                (Finding::Missing, _) => self.first_match(rel, key, Match::Equal),
+                (Finding::Row, Some(cache)) => {
+                    cache.note_miss();
+                    Finding::Row
+                }
+                (finding, _) => finding,
+            }
         }
     }
 
-    /// Notes where the row in `slot` was just written.
+    /// Notes where the row in `rel.new` was just written.
     #[inline]
-    pub unsafe fn note_written(
-        &self,
-        leaf: &ResultRel,
-        slot: *mut TupleTableSlot,
-        facts: &RelInfo,
-    ) {
-        // SAFETY: see the module; `slot` holds a row.
+    pub unsafe fn note_written(&self, rel: &ResultRel, info: &RelInfo) {
+        // SAFETY: the caller has written the row, so the slot holds it. A BEFORE trigger that
+        // skipped it has left the TID invalid.
         unsafe {
             if self.index.is_none()
-                && let Some(hints) = facts
-                    .hints
-                    .borrow_mut()
-                    .get_mut(&(*leaf.table).rd_id)
-                    .filter(|h| h.is_built())
-                && (*slot).tts_tid.ip_posid != 0
+                && self.kind == KeyKind::FirstMatch
+                && let Some(cache) = info.tid_caches.borrow_mut().get_mut(&(*rel.table).rd_id)
+                && cache.is_built()
+                && (*rel.new).tts_tid.ip_posid != 0
             {
-                pg_sys::slot_getallattrs(slot);
-                hints.add(
-                    self.hash(slot, |column| value_of(slot, column.1)),
-                    tid_of((*slot).tts_tid),
-                );
+                pg_sys::slot_getallattrs(rel.new);
+                self.add_to(cache, rel.new);
             }
         }
     }
 
-    /// Stops at the first row that `wanted` accepts, and leaves it in the leaf's `found`.
-    unsafe fn scan(
-        &self,
-        leaf: &ResultRel,
-        mut wanted: impl FnMut(*mut TupleTableSlot) -> bool,
-    ) -> bool {
-        // SAFETY: see the module. The row is copied before the scan, which owns its header, ends.
+    /// Returns false if there is no more room.
+    unsafe fn add_to(&self, cache: &mut TidCache, slot: *mut TupleTableSlot) -> bool {
+        let most_bytes = plain::maintenance_work_mem() as usize * 1024;
+        // SAFETY: the caller passes a row of this table, with its attributes extracted.
         unsafe {
-            let scan = pg_sys::table_beginscan(leaf.table, self.dirty, 0, null_mut());
-            let row_memory = memory::new_context(pg_sys::CurrentMemoryContext);
-            let mut found = false;
-            while !found && pg_sys::table_scan_getnextslot(scan, ForwardScanDirection, leaf.found) {
-                pg_sys::slot_getallattrs(leaf.found);
-                let switched = memory::Switched::to(row_memory);
-                found = wanted(leaf.found);
-                drop(switched);
-                if !(*row_memory).isReset {
-                    pg_sys::MemoryContextReset(row_memory);
-                }
-            }
-            if found {
-                pg_sys::ExecMaterializeSlot(leaf.found);
-            }
-            pg_sys::table_endscan(scan);
-            found
+            let hash = self.hash(slot, |column| value_of(slot, column.attribute));
+            cache.add(hash, tid_of((*slot).tts_tid), most_bytes)
         }
     }
 
-    unsafe fn hash(
-        &self,
-        slot: *mut TupleTableSlot,
-        value: impl Fn(&(usize, usize)) -> Value,
-    ) -> u64 {
-        self.columns.iter().fold(0, |hash: u64, column| {
-            // SAFETY: the value is of the attribute's type.
-            let part = value(column).map_or(0, |datum| unsafe {
-                let attribute = compat::attribute((*slot).tts_tupleDescriptor, column.1);
-                match attribute.attbyval {
-                    true => by_value_bits(datum, attribute.attlen),
-                    false => sys::datum_image_hash(datum, false, attribute.attlen.into()).into(),
+    /// Puts each row that matches in `rel.found`, and tells `stop` who is writing it, until that
+    /// returns true.
+    unsafe fn each_match(
+        &mut self,
+        rel: &ResultRel,
+        key: &[Value],
+        how: Match,
+        mut stop: impl FnMut(Option<TransactionId>) -> bool,
+    ) {
+        // SAFETY: both scans have just put a row in `rel.found` each time that they ask.
+        unsafe {
+            let visit = || matches(&self.columns, rel.found, key, how) && stop(writer(self.dirty));
+            match self.index.as_mut().filter(|index| index.can_find(key)) {
+                Some(index) => index.until(rel, key, visit),
+                None => scan_until(rel, self.dirty, visit),
+            }
+        }
+    }
+
+    /// Fetches the row at `tid`, whose block must exist. True if there is one, and nobody is
+    /// writing it.
+    #[inline]
+    pub unsafe fn is_settled(&self, rel: &ResultRel, tid: Tid) -> bool {
+        // SAFETY: the caller vouches for the block, and the snapshot lasts as long as `rel`.
+        unsafe { fetch(rel, tid, self.dirty) && writer(self.dirty).is_none() }
+    }
+
+    #[inline]
+    unsafe fn is_at(&self, rel: &ResultRel, key: &[Value], tid: Tid) -> bool {
+        // SAFETY: the caller vouches for the block, and the row is compared only once it is
+        // fetched.
+        unsafe { self.is_settled(rel, tid) && matches(&self.columns, rel.found, key, Match::Same) }
+    }
+
+    unsafe fn hash(&self, slot: *mut TupleTableSlot, value: impl Fn(&KeyColumn) -> Value) -> u32 {
+        let mut hasher = FxHasher::default();
+        for column in &self.columns {
+            // SAFETY: the slot is one of this table, and the value is of the attribute's type.
+            hasher.write_u64(value(column).map_or(0, |datum| unsafe {
+                let attribute = compat::attribute((*slot).tts_tupleDescriptor, column.attribute);
+                if attribute.attbyval {
+                    by_value_bits(datum, attribute.attlen)
+                } else {
+                    sys::datum_image_hash(datum, false, attribute.attlen.into()).into()
                 }
-            });
-            let mixed = u128::from(hash ^ part ^ 0x2545_F491_4F6C_DD1D) * 0x9E37_79B9_7F4A_7C15;
-            mixed as u64 ^ (mixed >> 64) as u64
+            }));
+        }
+        let hash = hasher.finish();
+        (hash ^ (hash >> 32)) as u32
+    }
+}
+
+/// Puts each row in `rel.found`, with its attributes extracted, until `stop` returns true.
+unsafe fn scan_until(rel: &ResultRel, snapshot: Snapshot, mut stop: impl FnMut() -> bool) {
+    // SAFETY: the table is open. The last row is copied before the scan, which owns its header,
+    // ends.
+    unsafe {
+        let scan = pg_sys::table_beginscan(rel.table, snapshot, 0, null_mut());
+        let row_memory = memory::new_context(pg_sys::CurrentMemoryContext);
+        let mut stopped = false;
+        while !stopped && pg_sys::table_scan_getnextslot(scan, ForwardScanDirection, rel.found) {
+            pg_sys::slot_getallattrs(rel.found);
+            let switched = memory::Switched::to(row_memory);
+            stopped = stop();
+            drop(switched);
+            if !(*row_memory).isReset {
+                pg_sys::MemoryContextReset(row_memory);
+            }
+        }
+        if stopped {
+            pg_sys::ExecMaterializeSlot(rel.found);
+            pg_sys::slot_getallattrs(rel.found);
+        }
+        pg_sys::table_endscan(scan);
+        pg_sys::MemoryContextDelete(row_memory);
+    }
+}
+
+/// Extracts all of the row's attributes on the way.
+#[inline]
+unsafe fn matches(
+    columns: &[KeyColumn],
+    slot: *mut TupleTableSlot,
+    key: &[Value],
+    how: Match,
+) -> bool {
+    // SAFETY: the caller's slot holds a row, and each pair of values is of its attribute's type.
+    unsafe {
+        pg_sys::slot_getallattrs(slot);
+        columns.iter().all(|column| {
+            let (wanted, stored) = match (key[column.position], value_of(slot, column.attribute)) {
+                (Some(wanted), Some(stored)) => (wanted, stored),
+                (wanted, stored) => return wanted.is_none() && stored.is_none(),
+            };
+            let attribute = compat::attribute((*slot).tts_tupleDescriptor, column.attribute);
+            let same = if attribute.attbyval {
+                by_value_bits(wanted, attribute.attlen) == by_value_bits(stored, attribute.attlen)
+            } else {
+                sys::datum_image_eq(wanted, stored, false, attribute.attlen.into())
+            };
+            same || (how == Match::Equal && are_equal(attribute, wanted, stored))
         })
-    }
-
-    unsafe fn matches(&self, slot: *mut TupleTableSlot, key: &[Value], how: Match) -> bool {
-        // SAFETY: `slot` holds a row, and each pair of values is of its attribute's type.
-        unsafe {
-            pg_sys::slot_getallattrs(slot);
-            self.columns.iter().all(|&(position, index)| {
-                match (key[position], value_of(slot, index)) {
-                    (Some(wanted), Some(stored)) => {
-                        let attribute = compat::attribute((*slot).tts_tupleDescriptor, index);
-                        let same = match attribute.attbyval {
-                            true => {
-                                by_value_bits(wanted, attribute.attlen)
-                                    == by_value_bits(stored, attribute.attlen)
-                            }
-                            false => {
-                                sys::datum_image_eq(wanted, stored, false, attribute.attlen.into())
-                            }
-                        };
-                        same || (how == Match::Equal && are_equal(attribute, wanted, stored))
-                    }
-                    (wanted, stored) => wanted.is_none() && stored.is_none(),
-                }
-            })
-        }
     }
 }
 
@@ -403,66 +412,32 @@ unsafe fn are_equal(
     }
 }
 
-unsafe fn equality_key(index: Relation, column: usize) -> pg_sys::ScanKeyData {
-    let mut key = pg_sys::ScanKeyData::default();
-    let strategy = pg_sys::BTEqualStrategyNumber as u16;
-    // SAFETY: the caller has the B-tree open, and it has this key column.
-    unsafe {
-        let (family, input) = (
-            *(*index).rd_opfamily.add(column),
-            *(*index).rd_opcintype.add(column),
-        );
-        let function = pg_sys::get_opcode(pg_sys::get_opfamily_member(
-            family,
-            input,
-            input,
-            strategy as i16,
-        ));
-        pg_sys::ScanKeyInit(
-            &mut key,
-            column as i16 + 1,
-            strategy,
-            function,
-            pg_sys::Datum::null(),
-        );
-        key.sk_collation = *(*index).rd_indcollation.add(column);
-    }
-    key
-}
-
-/// If the search met the row in the middle of another transaction's write, waits for that and
-/// returns true.
+/// The other transaction that is inserting or changing the row which `dirty` saw last.
 #[inline]
-unsafe fn wait_for_writer(dirty: Snapshot, slot: *mut TupleTableSlot) -> bool {
-    // SAFETY: see the module; `slot` holds a row.
-    unsafe {
-        let Some(writer) = [(*dirty).xmin, (*dirty).xmax]
-            .into_iter()
-            .find(|&xid| xid != pg_sys::InvalidTransactionId)
-        else {
-            pg_sys::slot_getallattrs(slot);
-            return false;
-        };
-        pg_sys::XactLockTableWait(writer, null_mut(), null_mut(), pg_sys::XLTW_Oper::XLTW_None);
-        true
-    }
+unsafe fn writer(dirty: Snapshot) -> Option<TransactionId> {
+    // SAFETY: the caller's snapshot is alive, and the server fills these in at each row it tests.
+    let writers = unsafe { [(*dirty).xmin, (*dirty).xmax] };
+    writers
+        .into_iter()
+        .find(|&xid| xid != pg_sys::InvalidTransactionId)
 }
 
 pub fn tid_of(pointer: ItemPointerData) -> Tid {
     pgrx::itemptr::item_pointer_get_both(pointer)
 }
 
-/// Puts the row at `place`, whose block must exist, in the leaf's `found`, if `snapshot` sees one
+/// Puts the row at this TID, whose block must exist, in `rel.found`, if `snapshot` sees one
 /// there.
-pub unsafe fn fetch(leaf: &ResultRel, (block, offset): Tid, snapshot: Snapshot) -> bool {
+pub unsafe fn fetch(rel: &ResultRel, (block, offset): Tid, snapshot: Snapshot) -> bool {
     let mut pointer = ItemPointerData::default();
     pgrx::itemptr::item_pointer_set_all(&mut pointer, block, offset);
-    // SAFETY: see the module. The access method checks the offset.
+    // SAFETY: the table is open, and the caller vouches for the block. The access method checks the
+    // offset.
     unsafe {
         let found =
-            pg_sys::table_tuple_fetch_row_version(leaf.table, &mut pointer, snapshot, leaf.found);
+            pg_sys::table_tuple_fetch_row_version(rel.table, &mut pointer, snapshot, rel.found);
         if found {
-            pg_sys::slot_getallattrs(leaf.found);
+            pg_sys::slot_getallattrs(rel.found);
         }
         found
     }

@@ -45,15 +45,15 @@ impl Step<'_> {
                 };
                 if condition
                     .as_mut()
-                    .is_some_and(|accepts| !accepts(&Authorship::of(this.leaves[index].found)))
+                    .is_some_and(|accepts| !accepts(&Authorship::of(this.result_rels[index].found)))
                 {
                     return Ok(Outcome::Declined);
                 }
                 let written = match update {
                     Some(cells) => this.update_found(index, cells, locator)?,
-                    None => this.leaves[index].delete(this.options.shortcuts),
+                    None => this.result_rels[index].delete(this.options.shortcuts),
                 };
-                this.leaves[index].reset_row_memory();
+                this.result_rels[index].reset_row_memory();
                 if written {
                     return Ok(Outcome::Written);
                 }
@@ -70,31 +70,30 @@ impl Executor {
         unsafe {
             let index = self.route(false)?;
             self.repurpose(index, None);
-            let leaf = &mut self.leaves[index];
-            leaf.stage(&self.row);
+            let rel = &mut self.result_rels[index];
+            rel.stage(&self.row);
             let unseen = self.options.shortcuts
-                && !self.facts.traits.calls_user_code
-                && leaf.triggers().is_none();
-            // TidCache need each row's place, which a queued row does not have yet.
-            let hinted = !self.facts.hints.borrow().is_empty();
-            match queue_size.filter(|_| unseen && !hinted) {
+                && !self.rel_info.traits.calls_user_code
+                && rel.triggers().is_none();
+            // A `TidCache` needs each row's TID, which a queued row does not have yet.
+            let cached = !self.rel_info.tid_caches.borrow().is_empty();
+            match queue_size.filter(|_| unseen && !cached) {
                 Some(size) => {
                     self.queued_by = Some(self.granted.0);
-                    leaf.enqueue(size, index != ROOT);
+                    rel.enqueue(size, index != ROOT);
                 }
                 None => {
-                    leaf.insert();
-                    if hinted {
-                        let lookup = leaf
-                            .lookup
-                            .take()
-                            .unwrap_or_else(|| TupleSearch::plan(leaf, &self.key_columns));
-                        lookup.note_written(leaf, leaf.new, &self.facts);
-                        leaf.lookup = Some(lookup);
+                    rel.insert();
+                    if cached {
+                        let search = rel.search.take().unwrap_or_else(|| {
+                            TupleSearch::plan(rel, &self.key_columns, self.key_kind)
+                        });
+                        search.note_written(rel, &self.rel_info);
+                        rel.search = Some(search);
                     }
                 }
             }
-            leaf.reset_row_memory();
+            rel.reset_row_memory();
         }
         Ok(())
     }
@@ -109,34 +108,34 @@ impl Executor {
         // SAFETY: see the module; the caller found a row.
         unsafe {
             self.merge_found(index, cells);
-            let leaf = &mut self.leaves[index];
-            leaf.stage(&self.row);
+            let rel = &mut self.result_rels[index];
+            rel.stage(&self.row);
             let routed_alike =
                 matches!(locator, Locator::Key(key) if std::ptr::eq(key, cells)) && self.key_routes;
             if index == ROOT
                 || routed_alike
-                || pg_sys::ExecPartitionCheck(leaf.target, leaf.new, leaf.estate, false)
+                || pg_sys::ExecPartitionCheck(rel.target, rel.new, rel.estate, false)
             {
-                let written = leaf.update(self.options.shortcuts, index != ROOT);
-                if leaf.entries.are_waiting() {
+                let written = rel.update(self.options.shortcuts, index != ROOT);
+                if rel.entries.are_waiting() {
                     self.queued_by = Some(self.granted.0);
                 }
-                if let Some(lookup) = leaf.lookup.as_ref().filter(|_| written) {
-                    lookup.note_written(leaf, leaf.new, &self.facts);
+                if let Some(search) = rel.search.as_ref().filter(|_| written) {
+                    search.note_written(rel, &self.rel_info);
                 }
                 return Ok(written);
             }
             // The row moves to another partition. That must exist before anything is deleted.
             self.copy_row();
             self.route(false)?;
-            let leaf = &mut self.leaves[index];
-            let place = tuple_search::tid_of((*leaf.found).tts_tid);
-            if !leaf.delete(self.options.shortcuts) {
+            let rel = &mut self.result_rels[index];
+            let tid = tuple_search::tid_of((*rel.found).tts_tid);
+            if !rel.delete(self.options.shortcuts) {
                 return Ok(false);
             }
             // A BEFORE trigger may have kept the old row, and then there must be no second one.
-            if leaf.triggers().is_none()
-                || !tuple_search::fetch(leaf, place, &raw mut pg_sys::SnapshotSelfData)
+            if rel.triggers().is_none()
+                || !tuple_search::fetch(rel, tid, &raw mut pg_sys::SnapshotSelfData)
             {
                 self.insert_row(None)?;
             }

@@ -20,6 +20,7 @@ use super::entries::ALL;
 use super::rel_info::{self, RelInfo};
 use super::result_rel::{Purpose, ResultRel};
 use super::stored::StoredRow;
+use super::tuple_search::KeyKind;
 use crate::error::{Error, Result};
 use crate::pg::user::{self, Impersonation};
 use crate::pg::{compat, memory, sys, transaction};
@@ -33,10 +34,16 @@ pub const DELETE: Privilege = (pg_sys::ACL_DELETE, "DELETE");
 
 pub(super) const ROOT: usize = 0;
 
+/// The columns by which rows are found, in place of the table's own key.
+#[derive(Clone)]
+pub struct Key {
+    pub positions: Vec<usize>,
+    pub kind: KeyKind,
+}
+
 #[derive(Clone)]
 pub struct Options {
-    /// The positions of the columns by which rows are found, in place of the table's own key.
-    pub key: Option<Vec<usize>>,
+    pub key: Option<Key>,
     pub as_table_owner: bool,
     pub shortcuts: bool,
     pub batches_entries: bool,
@@ -67,14 +74,14 @@ pub enum Outcome {
 
 pub struct Executor {
     pub level: SubTransactionId,
-    pub(super) facts: Rc<RelInfo>,
+    pub(super) rel_info: Rc<RelInfo>,
     pub(super) options: Options,
     owner: pg_sys::ResourceOwner,
     context: MemoryContext,
     scratch: MemoryContext,
     snapshot: pg_sys::Snapshot,
     /// The table itself, then the partitions met so far.
-    pub(super) leaves: Vec<ResultRel>,
+    pub(super) result_rels: Vec<ResultRel>,
     partitions: FxHashMap<Oid, usize>,
     routing: Option<(
         *mut pg_sys::ModifyTableState,
@@ -84,6 +91,9 @@ pub struct Executor {
     /// Each column's default, once it has been needed; null for none.
     defaults: Vec<Option<*mut pg_sys::ExprState>>,
     key_columns: Vec<usize>,
+    key_kind: KeyKind,
+    /// The members of `result_rels` that this change has read rows of, which may pin pages.
+    read_from: Vec<usize>,
     /// Whether the key decides a row's partition. If not, all are searched.
     key_routes: bool,
     key: Vec<Value>,
@@ -120,14 +130,14 @@ impl Executor {
             }
             let snapshot = pg_sys::RegisterSnapshot(pg_sys::GetTransactionSnapshot());
             pg_sys::PushActiveSnapshot(snapshot);
-            let facts = RelInfo::of(relation);
+            let rel_info = RelInfo::of(relation);
             pg_sys::PopActiveSnapshot();
-            let facts = facts.inspect_err(|_| {
+            let rel_info = rel_info.inspect_err(|_| {
                 pg_sys::UnregisterSnapshot(snapshot);
                 pg_sys::relation_close(relation, pg_sys::NoLock as c_int);
             })?;
             let (width, context) = (
-                facts.descriptor.columns().len(),
+                rel_info.descriptor.columns().len(),
                 memory::new_context(pg_sys::CurTransactionContext),
             );
             let mut executor = Executor {
@@ -137,38 +147,49 @@ impl Executor {
                 context,
                 scratch: memory::new_context(context),
                 snapshot,
-                leaves: Vec::new(),
+                result_rels: Vec::new(),
                 partitions: FxHashMap::default(),
                 routing: None,
                 converters: vec![Converter::default(); width],
                 defaults: vec![None; width],
                 key_routes: false,
                 key_columns: Vec::new(),
+                key_kind: KeyKind::FirstMatch,
+                read_from: Vec::new(),
                 key: vec![None; width],
                 row: vec![None; width],
                 granted: (pg_sys::InvalidOid, 0),
                 queued_by: None,
                 defers_indexes: false,
-                facts,
+                rel_info,
             };
             executor
-                .leaves
-                .push(executor.open_leaf(relation, Purpose::Insert));
-            executor.set_key(options.key.as_deref());
+                .result_rels
+                .push(executor.open_result_rel(relation, Purpose::Insert));
+            executor.set_key(options.key.as_ref());
             Ok(executor)
         }
     }
 
-    /// The table's own key is used wherever `key` covers it. This level must be alive, but need not
-    /// be the current one.
-    pub unsafe fn set_key(&mut self, key: Option<&[usize]>) {
-        let (own, columns) = (self.facts.descriptor.key(), self.facts.descriptor.columns());
+    /// This level must be alive, but need not be the current one.
+    pub unsafe fn set_key(&mut self, key: Option<&Key>) {
+        let (own, columns) = (
+            self.rel_info.descriptor.key(),
+            self.rel_info.descriptor.columns(),
+        );
+        // Of a source's whole row only our own key counts, since the rest may have been changed
+        // here.
+        let yields_to_own = |key: &Key| {
+            key.kind == KeyKind::FirstMatch
+                && !own.is_empty()
+                && own.iter().all(|position| key.positions.contains(position))
+        };
+        self.options.key = key.cloned();
+        self.key_kind = key.map_or(KeyKind::FirstMatch, |key| key.kind);
         self.key_columns = match key {
-            Some(key) if own.is_empty() || !own.iter().all(|position| key.contains(position)) => {
-                key.iter()
-                    .copied()
-                    .filter(|&position| position < columns.len())
-                    .collect()
+            Some(key) if !yields_to_own(key) => {
+                let exists = |&position: &usize| position < columns.len();
+                key.positions.iter().copied().filter(exists).collect()
             }
             _ if !own.is_empty() => own.to_vec(),
             _ => (0..columns.len())
@@ -176,7 +197,7 @@ impl Executor {
                 .collect(),
         };
         self.key_routes = self
-            .facts
+            .rel_info
             .partition_columns
             .iter()
             .all(|position| self.key_columns.contains(position));
@@ -184,18 +205,18 @@ impl Executor {
         // SAFETY: the scans are ended under the resource owner that holds them.
         unsafe {
             let _owner = Owner::switch(self.owner);
-            self.leaves
+            self.result_rels
                 .iter_mut()
-                .filter_map(|leaf| leaf.lookup.take())
-                .for_each(|lookup| lookup.close());
+                .filter_map(|rel| rel.search.take())
+                .for_each(|search| search.close());
         }
     }
 
     pub fn batch_index_entries(&mut self) {
         self.options.batches_entries = true;
-        self.leaves
+        self.result_rels
             .iter_mut()
-            .for_each(|leaf| leaf.entries.batch(self.facts.leaves.len()));
+            .for_each(|rel| rel.entries.batch(self.rel_info.leaves.len()));
     }
 
     /// Writes what is queued, and releases all but the locks.
@@ -205,7 +226,7 @@ impl Executor {
             self.flush(ALL);
             let _owner = Owner::switch(self.owner);
             let unindexed: Vec<Oid> = self
-                .leaves
+                .result_rels
                 .iter()
                 .filter(|l| l.unindexed)
                 .map(|l| (*l.table).rd_id)
@@ -213,7 +234,10 @@ impl Executor {
             if let Some((state, routing)) = self.routing {
                 sys::ExecCleanupTupleRouting(state, routing);
             }
-            self.leaves.iter_mut().rev().for_each(|leaf| leaf.close());
+            self.result_rels
+                .iter_mut()
+                .rev()
+                .for_each(|rel| rel.close());
             pg_sys::UnregisterSnapshot(self.snapshot);
             pg_sys::MemoryContextDelete(self.context);
             pg_sys::CommandCounterIncrement();
@@ -240,7 +264,9 @@ impl Executor {
         // the trigger level.
         unsafe {
             let _user = match self.options.as_table_owner {
-                true => Impersonation::table_owner((*(*self.leaves[ROOT].table).rd_rel).relowner)?,
+                true => {
+                    Impersonation::table_owner((*(*self.result_rels[ROOT].table).rd_rel).relowner)?
+                }
                 false => None,
             };
             let user = sys::infallible::GetUserId();
@@ -256,7 +282,7 @@ impl Executor {
 
     #[inline]
     unsafe fn in_scope<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
-        let plain = self.facts.traits.is_plain() && self.options.shortcuts;
+        let plain = self.rel_info.traits.is_plain() && self.options.shortcuts;
         // SAFETY: as for `step`.
         unsafe {
             let _owner = Owner::switch(self.owner);
@@ -269,25 +295,34 @@ impl Executor {
             }
             // A partition can gain a trigger until we have locked it, so any partitioned table may
             // queue events.
-            let may_trigger = !plain || self.facts.traits.partitioned;
+            let may_trigger = !plain || self.rel_info.traits.partitioned;
             if may_trigger {
                 pg_sys::AfterTriggerBeginQuery();
             }
             let result = work(self);
+            self.release_pins();
             if may_trigger {
                 // A trigger's function keeps its cache in the context that is current when it first
                 // fires.
                 let _lasting = memory::Switched::to(self.context);
-                pg_sys::AfterTriggerEndQuery(self.leaves[ROOT].estate);
+                pg_sys::AfterTriggerEndQuery(self.result_rels[ROOT].estate);
             }
             sys::infallible::PopActiveSnapshot();
             if !plain {
                 pg_sys::CommandCounterIncrement();
             }
-            self.leaves[ROOT].reset_row_memory();
+            self.result_rels[ROOT].reset_row_memory();
             drop(switched);
             pg_sys::MemoryContextReset(self.scratch);
             result
+        }
+    }
+
+    #[inline]
+    pub(super) unsafe fn release_pins(&mut self) {
+        for index in self.read_from.drain(..) {
+            // SAFETY: this level is current, so its result relations are live.
+            unsafe { self.result_rels[index].release_pins() };
         }
     }
 
@@ -297,7 +332,7 @@ impl Executor {
             self.granted = (user, 0);
         }
         // SAFETY: see the module.
-        unsafe { check_access(self.leaves[ROOT].table, needs)? };
+        unsafe { check_access(self.result_rels[ROOT].table, needs)? };
         self.granted.1 |= needs.0;
         Ok(())
     }
@@ -310,13 +345,13 @@ impl Executor {
             // SAFETY: see the module.
             unsafe {
                 self.in_scope(|this| {
-                    this.leaves
+                    this.result_rels
                         .iter_mut()
-                        .fold(entries, |left, leaf| leaf.flush(left))
+                        .fold(entries, |left, rel| rel.flush(left))
                 })
             };
             self.queued_by = self
-                .leaves
+                .result_rels
                 .iter()
                 .any(ResultRel::has_waiting)
                 .then_some(queuer);
@@ -324,16 +359,16 @@ impl Executor {
     }
 
     pub fn has_waiting(&self) -> bool {
-        self.queued_by.is_some() && self.leaves.iter().any(ResultRel::has_waiting)
+        self.queued_by.is_some() && self.result_rels.iter().any(ResultRel::has_waiting)
     }
 
-    /// The leaf to which `row`, or else `key`, belongs.
+    /// The rel to which `row`, or else `key`, belongs.
     #[inline]
     unsafe fn route(&mut self, by_key: bool) -> Result<usize> {
-        if !self.facts.traits.partitioned {
+        if !self.rel_info.traits.partitioned {
             return Ok(ROOT);
         }
-        let root = &self.leaves[ROOT];
+        let root = &self.result_rels[ROOT];
         // SAFETY: see the module. The routing state lasts as long as the executor.
         unsafe {
             let (state, routing) = *self.routing.get_or_insert_with(|| {
@@ -352,35 +387,36 @@ impl Executor {
             root.stage(if by_key { &self.key } else { &self.row });
             let partition =
                 sys::ExecFindPartition(state, root.target, routing, root.new, root.estate);
-            self.leaf((*(*partition).ri_RelationDesc).rd_id)
+            self.result_rel_for((*(*partition).ri_RelationDesc).rd_id)
         }
     }
 
-    /// The leaf for the table itself or one of its partitions.
+    /// The rel for the table itself or one of its partitions.
     #[inline]
-    pub(super) unsafe fn leaf(&mut self, oid: Oid) -> Result<usize> {
-        if oid == self.facts.descriptor.oid() {
+    pub(super) unsafe fn result_rel_for(&mut self, oid: Oid) -> Result<usize> {
+        if oid == self.rel_info.descriptor.oid() {
             return Ok(ROOT);
         }
-        if let Some(&leaf) = self.partitions.get(&oid) {
-            return Ok(leaf);
+        if let Some(&rel) = self.partitions.get(&oid) {
+            return Ok(rel);
         }
         // SAFETY: see the module.
         unsafe {
             let table = pg_sys::relation_open(oid, pg_sys::RowExclusiveLock as c_int);
             rel_info::check_writable(table)
                 .inspect_err(|_| pg_sys::relation_close(table, pg_sys::NoLock as c_int))?;
-            self.leaves.push(self.open_leaf(table, Purpose::Insert));
+            self.result_rels
+                .push(self.open_result_rel(table, Purpose::Insert));
         }
-        self.partitions.insert(oid, self.leaves.len() - 1);
-        Ok(self.leaves.len() - 1)
+        self.partitions.insert(oid, self.result_rels.len() - 1);
+        Ok(self.result_rels.len() - 1)
     }
 
-    /// Opens a leaf again if it has cached what does not hold for an insert, or for this update.
+    /// Opens a rel again if it has cached what does not hold for an insert, or for this update.
     /// The root of a partitioned table is never written, so its routing state is safe from this.
     #[inline]
-    unsafe fn repurpose(&mut self, leaf: usize, update: Option<&Cells>) {
-        if let Some(present) = &self.leaves[leaf].purpose {
+    unsafe fn repurpose(&mut self, rel: usize, update: Option<&Cells>) {
+        if let Some(present) = &self.result_rels[rel].purpose {
             let sent = |cells: &Cells| {
                 (0..self.row.len())
                     .map(|position| cells.is_sent(position))
@@ -389,39 +425,39 @@ impl Executor {
             let wanted = update.map_or(Purpose::Insert, |cells| Purpose::Update(sent(cells)));
             if *present != wanted {
                 // SAFETY: see the module.
-                unsafe { self.reopen(leaf, wanted) }
+                unsafe { self.reopen(rel, wanted) }
             }
         }
     }
 
-    pub(super) unsafe fn reopen(&mut self, leaf: usize, purpose: Purpose) {
-        let old = &mut self.leaves[leaf];
-        // SAFETY: see the module. The new leaf takes its own reference before the old one's is
+    pub(super) unsafe fn reopen(&mut self, rel: usize, purpose: Purpose) {
+        let old = &mut self.result_rels[rel];
+        // SAFETY: see the module. The new rel takes its own reference before the old one's is
         // released.
         unsafe {
             old.flush(ALL);
             let table = pg_sys::relation_open((*old.table).rd_id, pg_sys::NoLock as c_int);
             old.close();
-            self.leaves[leaf] = self.open_leaf(table, purpose);
+            self.result_rels[rel] = self.open_result_rel(table, purpose);
         }
     }
 
     /// Takes over the reference to `table`.
-    unsafe fn open_leaf(&self, table: pg_sys::Relation, purpose: Purpose) -> ResultRel {
+    unsafe fn open_result_rel(&self, table: pg_sys::Relation, purpose: Purpose) -> ResultRel {
         // SAFETY: see the module.
-        let mut leaf = unsafe {
+        let mut rel = unsafe {
             ResultRel::open(
                 table,
-                &self.facts.descriptor,
+                &self.rel_info.descriptor,
                 purpose,
                 self.defers_indexes,
                 self.context,
             )
         };
         if self.options.batches_entries {
-            leaf.entries.batch(self.facts.leaves.len());
+            rel.entries.batch(self.rel_info.leaves.len());
         }
-        leaf
+        rel
     }
 }
 

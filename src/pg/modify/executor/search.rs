@@ -1,13 +1,17 @@
 //! Finding rows, across partitions. `unsafe fn`s need what those of the parent module need.
 
+use std::ptr::null_mut;
+
+use pgrx::PgSqlErrorCode::ERRCODE_CARDINALITY_VIOLATION;
 use pgrx::pg_sys::{self, CmdType};
 
-use super::{Executor, Locator, Step};
-use crate::error::Result;
+use super::{Executor, Locator, ROOT, Step};
+use crate::error::{Error, Report, Result};
 use crate::pg::modify::cells::Cells;
 use crate::pg::modify::entries::ALL;
 use crate::pg::modify::stored::{Authorship, StoredRow};
-use crate::pg::modify::tuple_search::{self, TupleSearch};
+use crate::pg::modify::tid_cache::Tid;
+use crate::pg::modify::tuple_search::{self, Finding, KeyKind, TupleSearch};
 use crate::pg::{compat, memory};
 
 impl Step<'_> {
@@ -17,10 +21,10 @@ impl Step<'_> {
         unsafe {
             this.convert_key(key, false)?;
             while let Some(index) = this.locate(Locator::Key(key), None)? {
-                if this.leaves[index].lock_found() {
+                if this.result_rels[index].lock_found() {
                     return Ok(Some(StoredRow::read(
-                        &this.leaves[index],
-                        &this.facts.descriptor,
+                        &this.result_rels[index],
+                        &this.rel_info.descriptor,
                     )));
                 }
             }
@@ -49,27 +53,29 @@ impl Step<'_> {
                     None => return Ok(Vec::new()),
                 },
             }
+            this.release_pins();
             let index = this.route(false)?;
             this.repurpose(index, None);
-            let leaf = &mut this.leaves[index];
-            leaf.flush_rows();
-            leaf.stage(&this.row);
-            leaf.compute_generated(CmdType::CMD_INSERT);
+            this.read_from.push(index);
+            let rel = &mut this.result_rels[index];
+            rel.flush_rows();
+            rel.stage(&this.row);
+            rel.compute_generated(CmdType::CMD_INSERT);
             let mut rows: Vec<StoredRow> = Vec::new();
-            for unique in leaf.unique_indexes() {
+            for unique in rel.unique_indexes() {
                 while let Some(other) = compat::index_conflict(
-                    leaf.target,
-                    leaf.new,
-                    leaf.estate,
+                    rel.target,
+                    rel.new,
+                    rel.estate,
                     memory::oid_list([unique]),
                 ) {
                     if tuple_search::fetch(
-                        leaf,
+                        rel,
                         tuple_search::tid_of(other),
                         &raw mut pg_sys::SnapshotSelfData,
-                    ) && leaf.lock_found()
+                    ) && rel.lock_found()
                     {
-                        let row = StoredRow::read(leaf, &this.facts.descriptor);
+                        let row = StoredRow::read(rel, &this.rel_info.descriptor);
                         if !rows
                             .iter()
                             .chain(replacing)
@@ -77,84 +83,157 @@ impl Step<'_> {
                         {
                             rows.push(row);
                         }
+                        rel.release_pins();
                         break;
                     }
                     pgrx::check_for_interrupts!();
                 }
             }
-            leaf.reset_row_memory();
+            rel.reset_row_memory();
             Ok(rows)
         }
     }
 }
 
 impl Executor {
-    /// Finds a row, for which `key` must be filled, and returns the leaf that holds it in `found`.
+    /// Finds a row, and returns the member of `result_rels` that holds it in `found`. For a key,
+    /// `self.key` must be filled.
     #[inline]
     pub(super) unsafe fn locate(
         &mut self,
         locator: Locator,
         update: Option<&Cells>,
     ) -> Result<Option<usize>> {
-        // SAFETY: see the module.
+        // SAFETY: this level is current, which is all that these calls need.
         unsafe {
-            match locator {
-                Locator::Key(_) if self.key_routes => {
-                    let leaf = self.route(true)?;
-                    Ok(self.search(leaf, update).then_some(leaf))
-                }
-                Locator::Key(_) => {
-                    for &oid in &self.facts.clone().leaves {
-                        let leaf = self.leaf(oid)?;
-                        if self.search(leaf, update) {
-                            return Ok(Some(leaf));
-                        }
+            if let Locator::Found(row) = locator {
+                return self.locate_again(row, update);
+            }
+            loop {
+                let (finding, index) = if self.key_routes {
+                    let index = self.route(true)?;
+                    (self.search(index, update), index)
+                } else {
+                    self.search_partitions(update)?
+                };
+                match finding {
+                    Finding::Row => return Ok(Some(index)),
+                    Finding::Missing => return Ok(None),
+                    Finding::Ambiguous => return Err(self.ambiguous_key()),
+                    Finding::Changed => {
+                        pgrx::check_for_interrupts!();
                     }
-                    Ok(None)
+                    Finding::Blocked(writer) => {
+                        self.release_pins();
+                        let purpose = pg_sys::XLTW_Oper::XLTW_None;
+                        pg_sys::XactLockTableWait(writer, null_mut(), null_mut(), purpose);
+                    }
                 }
-                Locator::Found(row) if self.facts.leaves.contains(&row.leaf) => {
-                    let index = self.leaf(row.leaf)?;
-                    self.repurpose(index, update);
-                    let leaf = &self.leaves[index];
-                    let blocks = pg_sys::RelationGetNumberOfBlocksInFork(
-                        leaf.table,
-                        pg_sys::ForkNumber::MAIN_FORKNUM,
-                    );
-                    let unchanged = row.place.0 < blocks
-                        && tuple_search::fetch(leaf, row.place, &raw mut pg_sys::SnapshotSelfData)
-                        && Authorship::of(leaf.found).xmin == row.authorship.xmin;
-                    Ok(unchanged.then_some(index))
-                }
-                Locator::Found(_) => Ok(None),
             }
         }
     }
 
+    /// For a key that does not decide the partition. A unique one must be sought in all of them.
+    unsafe fn search_partitions(&mut self, update: Option<&Cells>) -> Result<(Finding, usize)> {
+        let mut otherwise = Finding::Missing;
+        let mut first: Option<(usize, Tid)> = None;
+        // SAFETY: this level is current, and a TID is fetched from the table where it was found.
+        unsafe {
+            for &oid in &self.rel_info.clone().leaves {
+                // Opening a partition may wait for its lock.
+                self.release_pins();
+                let index = self.result_rel_for(oid)?;
+                match (self.search(index, update), self.key_kind) {
+                    (Finding::Missing, _) => {}
+                    (blocked @ Finding::Blocked(_), KeyKind::FirstMatch) => otherwise = blocked,
+                    (Finding::Row, KeyKind::Unique) if first.is_some() => {
+                        otherwise = Finding::Ambiguous;
+                        break;
+                    }
+                    (Finding::Row, KeyKind::Unique) => {
+                        let tid = (*self.result_rels[index].found).tts_tid;
+                        first = Some((index, tuple_search::tid_of(tid)));
+                    }
+                    (finding, _) => return Ok((finding, index)),
+                }
+            }
+            let Some((index, tid)) = first else {
+                return Ok((otherwise, ROOT));
+            };
+            self.read_from.push(index);
+            let rel = &self.result_rels[index];
+            let search = rel.search.as_ref().expect("it has found the row");
+            let finding = match otherwise {
+                _ if !search.is_settled(rel, tid) => Finding::Changed,
+                Finding::Missing => Finding::Row,
+                ambiguous => ambiguous,
+            };
+            Ok((finding, index))
+        }
+    }
+
+    unsafe fn locate_again(
+        &mut self,
+        row: &StoredRow,
+        update: Option<&Cells>,
+    ) -> Result<Option<usize>> {
+        if !self.rel_info.leaves.contains(&row.table) {
+            return Ok(None);
+        }
+        // SAFETY: this level is current, and the TID is fetched only if its block still exists.
+        unsafe {
+            let index = self.result_rel_for(row.table)?;
+            self.repurpose(index, update);
+            self.read_from.push(index);
+            let rel = &self.result_rels[index];
+            // A rewrite such as VACUUM FULL gives the TID to another row, which may share the xmin.
+            let unchanged = (*(*rel.table).rd_rel).relfilenode == row.file
+                && row.tid.0 < rel.blocks()
+                && tuple_search::fetch(rel, row.tid, &raw mut pg_sys::SnapshotSelfData)
+                && Authorship::of(rel.found).xmin == row.authorship.xmin;
+            Ok(unchanged.then_some(index))
+        }
+    }
+
     #[inline]
-    unsafe fn search(&mut self, index: usize, update: Option<&Cells>) -> bool {
-        // SAFETY: see the module.
+    unsafe fn search(&mut self, index: usize, update: Option<&Cells>) -> Finding {
+        // SAFETY: this level is current, so its result relations are live.
         unsafe {
             if update.is_some() {
                 self.repurpose(index, update);
             }
-            let leaf = &mut self.leaves[index];
-            let mut lookup = leaf
-                .lookup
+            self.read_from.push(index);
+            let rel = &mut self.result_rels[index];
+            let mut search = rel
+                .search
                 .take()
-                .unwrap_or_else(|| TupleSearch::plan(leaf, &self.key_columns));
-            if lookup.reads_other_index() {
-                leaf.flush(ALL);
+                .unwrap_or_else(|| TupleSearch::plan(rel, &self.key_columns, self.key_kind));
+            if search.reads_other_index() {
+                rel.flush(ALL);
             } else {
-                leaf.flush_rows();
+                rel.flush_rows();
             }
-            let found = lookup.find(
-                leaf,
-                &self.key,
-                update.is_some(),
-                self.options.shortcuts.then_some(&self.facts),
-            );
-            leaf.lookup = Some(lookup);
-            found
+            let shortcuts = self.options.shortcuts.then_some(&*self.rel_info);
+            let finding = search.find(rel, &self.key, update.is_some(), shortcuts);
+            rel.search = Some(search);
+            finding
         }
+    }
+
+    #[cold]
+    fn ambiguous_key(&self) -> Error {
+        let descriptor = &self.rel_info.descriptor;
+        let name = |&position: &usize| descriptor.columns()[position].name();
+        let columns: Vec<&str> = self.key_columns.iter().map(name).collect();
+        let message = format!(
+            "more than one row of table \"{}\" matches the key ({})",
+            descriptor.name(),
+            columns.join(", ")
+        );
+        let hint = "The key is unique at the source. Remove the rows that do not come from there, \
+            or give the source a key that tells them apart.";
+        Report::new(ERRCODE_CARDINALITY_VIOLATION, message)
+            .hint(hint)
+            .into()
     }
 }

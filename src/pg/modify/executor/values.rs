@@ -4,10 +4,11 @@
 use std::ffi::c_int;
 use std::ptr::null_mut;
 
+use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 use pgrx::pg_sys;
 
 use super::{Executor, ROOT, Step};
-use crate::error::{Error, Result};
+use crate::error::{Error, Report, Result};
 use crate::pg::json::{Jsonb, RowEncoder};
 use crate::pg::modify::cells::Cells;
 use crate::pg::modify::result_rel::value_of;
@@ -17,7 +18,7 @@ impl Step<'_> {
     /// The sent values, as `to_jsonb` shows them.
     pub fn json(&mut self, cells: &Cells) -> String {
         let this = self.executor();
-        let columns = this.facts.descriptor.columns();
+        let columns = this.rel_info.descriptor.columns();
         // SAFETY: see the module; each converter keeps to its column, and the staged row has the
         // table's type.
         unsafe {
@@ -29,7 +30,7 @@ impl Step<'_> {
                 .iter()
                 .enumerate()
                 .filter(|(position, _)| cells.is_sent(*position));
-            let root = &this.leaves[ROOT];
+            let root = &this.result_rels[ROOT];
             root.stage(&this.row);
             let mut json = Jsonb::default();
             RowEncoder::new((*root.table).rd_att, sent.map(|(_, column)| column.index))
@@ -43,7 +44,7 @@ impl Executor {
     /// Fills `row` with the sent values.
     #[inline]
     pub(super) unsafe fn convert_row(&mut self, cells: &Cells) {
-        for (position, column) in self.facts.descriptor.columns().iter().enumerate() {
+        for (position, column) in self.rel_info.descriptor.columns().iter().enumerate() {
             // SAFETY: see the module; each converter keeps to its column.
             let convert = || unsafe {
                 self.converters[position].convert(column, cells, position, self.context)
@@ -53,8 +54,8 @@ impl Executor {
     }
 
     pub(super) unsafe fn fill_defaults(&mut self, cells: &Cells) {
-        let root = &self.leaves[ROOT];
-        for (position, column) in self.facts.descriptor.columns().iter().enumerate() {
+        let root = &self.result_rels[ROOT];
+        for (position, column) in self.rel_info.descriptor.columns().iter().enumerate() {
             if cells.is_sent(position) || column.generated {
                 continue;
             }
@@ -90,7 +91,16 @@ impl Executor {
     /// Fills `key`. If `converted` says so, `row` already holds the values of `cells`.
     #[inline]
     pub(super) unsafe fn convert_key(&mut self, cells: &Cells, converted: bool) -> Result<()> {
-        let descriptor = &self.facts.descriptor;
+        let descriptor = &self.rel_info.descriptor;
+        if self.key_columns.is_empty() && self.options.key.is_some() {
+            let message = format!("the key for table \"{}\" has no columns", descriptor.name());
+            let hint = "Give the source's table a primary key or a replica identity.";
+            return Err(
+                Report::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+                    .hint(hint)
+                    .into(),
+            );
+        }
         for &position in &self.key_columns {
             let column = &descriptor.columns()[position];
             if !cells.is_sent(position) {
@@ -112,19 +122,19 @@ impl Executor {
 
     /// Gives the columns that were not sent the values of the found row.
     #[inline]
-    pub(super) unsafe fn merge_found(&mut self, leaf: usize, cells: &Cells) {
-        let leaf = &self.leaves[leaf];
-        for (position, column) in self.facts.descriptor.columns().iter().enumerate() {
+    pub(super) unsafe fn merge_found(&mut self, rel: usize, cells: &Cells) {
+        let rel = &self.result_rels[rel];
+        for (position, column) in self.rel_info.descriptor.columns().iter().enumerate() {
             if !cells.is_sent(position) || column.generated {
                 // SAFETY: the caller found a row, and a search extracts all its attributes.
-                self.row[position] = unsafe { value_of(leaf.found, leaf.attributes[position]) };
+                self.row[position] = unsafe { value_of(rel.found, rel.attributes[position]) };
             }
         }
     }
 
     /// Copies `row`'s values out of the found row, so that they outlast it.
     pub(super) unsafe fn copy_row(&mut self) {
-        let root = &self.leaves[ROOT];
+        let root = &self.result_rels[ROOT];
         for (value, &index) in self.row.iter_mut().zip(&root.attributes) {
             // SAFETY: see the module; the value is of the attribute's type.
             *value = value.map(|datum| unsafe {
