@@ -1,26 +1,28 @@
 import contextlib
-import re
 
 import pytest
 
-from harness import Link, Server
+from harness import Link, Server, check_database, check_server, first_alarm
 
-# What a sound server never logs. The tests kill with signal 9 only. The built-in worker has leaks of its own.
-ALARMS = re.compile(
-    r"^(?!.*\] logical replication [a-z ]*worker WARNING)"
-    r".*(terminated by signal (?!9)|TRAP:|PANIC:|leak|was not closed|still active|non-empty SPI).*",
-    re.MULTILINE,
-)
 SUBSCRIBER = {"shared_preload_libraries": "pg_inflow", "inflow.max_retry_interval": "300ms"}
 
 
 @contextlib.contextmanager
 def watched(server):
-    start = len(server.log_text())
+    start = server.log.stat().st_size
     yield server
-    log = server.log_text()[start:]
+    log = server.log_text(start)
     print(log[-6000:])
-    assert not ALARMS.search(log), ALARMS.search(log)[0]
+    assert first_alarm(log) is None
+
+
+def drop_with_subscriptions(database):
+    database.run("SELECT inflow.drop_subscription(name) FROM inflow.subscriptions")
+    for name in database.column(
+        "SELECT subname FROM pg_subscription JOIN pg_database d ON d.oid = subdbid WHERE datname = current_database()"
+    ):
+        database.run(f"DROP SUBSCRIPTION {name}")
+    database.drop()
 
 
 @pytest.fixture(scope="session")
@@ -37,22 +39,16 @@ def subscriber():
 
 @pytest.fixture
 def new_link(provider, subscriber):
-    """Makes pairs of new databases on the servers that tests share."""
-    links = []
+    """Makes pairs of new databases on the servers that tests share. The subscriber's get amcheck at the end."""
+    with contextlib.ExitStack() as databases, watched(subscriber), contextlib.ExitStack() as checks:
 
-    def make(source="TEMPLATE template0", target="TEMPLATE template0"):
-        links.append(Link(provider.new_database(source), subscriber.new_database(target)))
-        return links[-1]
+        def make(source="TEMPLATE template0", target="TEMPLATE template0"):
+            link = Link(provider.new_database(source), subscriber.new_database(target))
+            databases.callback(drop_with_subscriptions, link.target)
+            checks.callback(check_database, link.target)
+            return link
 
-    with watched(subscriber):
         yield make
-    for link in links:
-        link.target.run("SELECT inflow.drop_subscription(name) FROM inflow.subscriptions")
-        for name in link.target.column(
-            "SELECT subname FROM pg_subscription JOIN pg_database d ON d.oid = subdbid WHERE datname = current_database()"
-        ):
-            link.target.run(f"DROP SUBSCRIPTION {name}")
-        link.target.drop()
 
 
 @pytest.fixture
@@ -67,12 +63,14 @@ def db(link):
 
 @pytest.fixture
 def new_server():
-    """Starts servers of the test's own, with pg_inflow preloaded."""
+    """Starts servers of the test's own, with pg_inflow preloaded. Their databases get amcheck at the end."""
     with contextlib.ExitStack() as stack:
 
         def start(primary=None, **settings):
             server = stack.enter_context(Server(primary=primary, **SUBSCRIBER | settings))
-            return stack.enter_context(watched(server))
+            stack.enter_context(watched(server))
+            stack.callback(check_server, server)
+            return server
 
         yield start
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import re
 import shutil
 import signal
 import socket
@@ -35,6 +36,19 @@ SETTINGS = {
     "timezone": "UTC",
     "fsync": "off",
 }
+
+# What a sound server never logs. The tests kill with signal 9 only. The built-in worker has leaks of its own.
+ALARMS = re.compile(
+    r"^(?!.*\] logical replication [a-z ]*worker WARNING)"
+    r".*(terminated by signal (?!9)|TRAP:|PANIC:|leak|was not closed|still active|non-empty SPI).*",
+    re.MULTILINE,
+)
+
+
+def first_alarm(log: str) -> str | None:
+    """The first line of `log` that a sound server would not have written."""
+    found = ALARMS.search(log)
+    return found[0] if found else None
 
 
 def on_loopback() -> dict[str, str]:
@@ -109,8 +123,13 @@ class Server:
             raise RuntimeError(f"{name} failed:\n{done.stdout}{done.stderr}{self.log_text()[-2000:]}")
         return done.stdout
 
-    def log_text(self) -> str:
-        return self.log.read_text(errors="replace") if self.log.exists() else ""
+    def log_text(self, offset: int = 0) -> str:
+        """The log from this byte on."""
+        if not self.log.exists():
+            return ""
+        with self.log.open("rb") as file:
+            file.seek(offset)
+            return file.read().decode(errors="replace")
 
     def start(self) -> None:
         self.program("pg_ctl", "-D", self.data, "-l", self.log, "-w", "start")
