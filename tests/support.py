@@ -11,6 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 TABLE = "CREATE TABLE t (id int PRIMARY KEY, v text)"
+MEMBERS = "FROM pg_depend WHERE deptype = 'e' AND refobjid = (SELECT oid FROM pg_extension WHERE extname = 'pg_inflow')"
 _roles = itertools.count()
 
 

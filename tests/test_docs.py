@@ -1,18 +1,15 @@
-"""The manual, the monitoring examples and the stored format, against the catalog."""
+"""The manual and the monitoring examples, against the catalog."""
 
 import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
-import pytest
 import yaml
 
-from support import ROOT, TABLE, fails, new_role
+from support import MEMBERS, ROOT, TABLE, fails, new_role
 
 REFERENCE = (ROOT / "docs/reference.md").read_text()
-MEMBERS = "FROM pg_depend WHERE deptype = 'e' AND refobjid = (SELECT oid FROM pg_extension WHERE extname = 'pg_inflow')"
 
 
 def sql_blocks(page):
@@ -99,37 +96,6 @@ def test_a_library_that_is_newer_than_the_installed_sql_says_so_and_harms_nothin
     assert link.target.rows("TABLE t") == []
     link.target.run(version.format(installed))
     link.assert_same("t")
-
-
-@pytest.mark.parametrize("release", sorted((ROOT / "tests/releases").glob("*.sql")), ids=lambda file: file.stem)
-def test_an_upgraded_catalog_equals_a_fresh_one(db, subscriber, release):
-    """The release's objects go into an extension of that version that has none, which is then updated."""
-    scripts = Path(db.value("SELECT setting FROM pg_config WHERE name = 'SHAREDIR'")) / "extension"
-    saved = scripts / f"pg_inflow--saved_{release.stem}.sql"
-    saved.write_text(release.read_text())
-    upgraded = subscriber.new_database()
-    try:
-        upgraded.run(f"CREATE EXTENSION pg_inflow VERSION 'saved_{release.stem}'")
-    finally:
-        saved.unlink()
-    upgraded.run(
-        f"UPDATE pg_extension SET extversion = '{release.stem}' WHERE extname = 'pg_inflow'",
-        "ALTER EXTENSION pg_inflow UPDATE",
-    )
-
-    def catalog(database):
-        dump = subscriber.program("pg_dump", "--schema-only", "--binary-upgrade", database.conninfo)
-        ours = "".join(entry for entry in dump.split("-- Name: ") if "; Schema: inflow;" in entry.split("\n")[0])
-        lines = [
-            line
-            for line in ours.splitlines()
-            if not re.search(r"binary_upgrade|^--|restrict|relfrozenxid|^WHERE oid", line)
-        ]
-        return lines, database.column(
-            f"SELECT pg_describe_object(classid, objid, 0) {MEMBERS} AND pg_describe_object(classid, objid, 0) !~ 'tests' ORDER BY 1"
-        )
-
-    assert catalog(upgraded) == catalog(db) and len(catalog(db)[0]) > 500
 
 
 def test_the_demo_tells_its_story():
