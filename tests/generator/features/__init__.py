@@ -1,0 +1,38 @@
+"""What can happen in a situation. A new feature is a subclass of `Feature`, its actions, and a line here."""
+
+from ..plan import Feature
+from .built_in import BuiltIn
+from .faults import Crashes, Terminations
+from .neighbours import FurtherDown, SecondSubscription
+from .operator import Pauses, Recopies, Refreshes, Verifications
+from .refusals import Collisions, Constraints
+from .renames import Renames, Rotations, Swaps
+from .subscriptions import Alterations, Settings, Subscribing
+from .tables import Tables, Triggers
+from .writes import Backlogs, EarlierRows, PendingWrites, Writes
+
+FEATURES: list[type[Feature]] = [
+    Settings,
+    Tables,
+    Triggers,
+    Subscribing,
+    SecondSubscription,
+    Renames,
+    Rotations,
+    Swaps,
+    Constraints,
+    Collisions,
+    EarlierRows,
+    FurtherDown,
+    BuiltIn,
+    Writes,
+    Backlogs,
+    PendingWrites,
+    Alterations,
+    Pauses,
+    Refreshes,
+    Recopies,
+    Verifications,
+    Terminations,
+    Crashes,
+]

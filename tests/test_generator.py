@@ -1,0 +1,74 @@
+"""A few generated situations, and the proof that the generator's oracle can fail. `make soak` runs many more."""
+
+import re
+
+import pytest
+
+from generator import FEATURES, Lab, draw, parse, play, render, shrink
+from generator.world import ACTIONS
+from support import ROOT
+
+START = "table('t0') \n subscribe() \n write('INSERT INTO t0 VALUES (1, 1)') \n wait() \n"
+
+
+@pytest.fixture(scope="module")
+def lab():
+    with Lab() as lab:
+        yield lab
+
+
+@pytest.fixture
+def meddling(monkeypatch):
+    """Steps that break something behind the oracle's back."""
+    monkeypatch.setitem(ACTIONS, "here", lambda world, statement: world.target.run(statement))
+    monkeypatch.setitem(ACTIONS, "there", lambda world, statement: world.source.run(statement))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_situation_ends_with_the_providers_rows_or_an_error_that_it_accounts_for(lab, seed):
+    script = draw(seed, FEATURES)
+    outcome = play(lab, script)
+    assert outcome.failure is None, f"{outcome.detail}\n{render(script)}"
+
+
+def test_the_manuals_script_runs(lab):
+    (text,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/contributing.md").read_text(), re.DOTALL)
+    outcome = play(lab, parse(text))
+    assert (outcome.failure, outcome.excuse) == (None, None), outcome.detail
+
+
+def test_scripts_read_back_as_they_were_drawn_and_use_every_action():
+    scripts = [draw(seed, FEATURES) for seed in range(100)]
+    assert [parse(render(draw(seed, FEATURES))) for seed in range(100)] == scripts
+    assert {step.action for script in scripts for step in script} == set(ACTIONS)
+
+
+@pytest.mark.parametrize(
+    "steps, failure",
+    [
+        ("here('UPDATE t0 SET code = 2')", "wrong rows"),
+        ("here('INSERT INTO t0 VALUES (2)') \n write('INSERT INTO t0 VALUES (2)')", "needless error 23505"),
+        ("here(\"BEGIN; LOCK t0 IN SHARE MODE; PREPARE TRANSACTION 'x'\") \n write('DELETE FROM t0')", "stall"),
+        ("there(\"SELECT pg_create_physical_replication_slot('forgotten')\")", "left behind"),
+        ("here(\"DO $$ BEGIN RAISE LOG 'a leak'; END $$\")", "alarm"),
+        ("here(\"UPDATE pg_class SET relfrozenxid = xid(pg_current_xact_id()) WHERE relname = 't0'\")", "corruption"),
+    ],
+)
+def test_the_oracle_notices(lab, meddling, steps, failure):
+    assert play(lab, parse(START + steps), patience=2).failure == failure
+
+
+def test_shrinking_keeps_only_what_the_failure_needs():
+    def fails(script):
+        text = render(script)
+        return all(part in text for part in ("key='full'", "DELETE", "crash"))
+
+    script = parse(
+        """table('t0', key='full', reordered=True)
+        table('t1')
+        subscribe(streaming=True)
+        write('INSERT', 'DELETE', 'UPDATE', end='prepare')
+        wait()
+        crash('provider')"""
+    )
+    assert render(shrink(script, fails, 60)) == "table('t0', key='full')\nwrite('DELETE')\ncrash('provider')\n"
