@@ -11,6 +11,7 @@ use crate::lsn::Lsn;
 use crate::pg::origin::{self as server, Stamp};
 use crate::pg::{compat, text, transaction};
 
+/// The server's `MAX_RONAME_LEN`.
 const LONGEST_NAME: usize = 512;
 
 /// A named source of replicated changes, and how far they have been applied. All databases of a
@@ -143,7 +144,66 @@ impl ReplicationOrigin {
     /// The position of the last commit under this origin. With `flush`, that commit is first made
     /// durable.
     pub fn progress(&self, flush: bool) -> Result<Lsn> {
+        if transaction::is_active() {
+            self.still_exists()?;
+        }
         server::progress(self.id, flush)
+    }
+
+    /// Runs `work` so that its rows and the position `lsn` commit together. If the origin is at or
+    /// past `lsn` already, it runs nothing and returns `None`.
+    ///
+    /// In a background worker outside a transaction, it runs one of its own. Otherwise it runs a
+    /// [`subtransaction`](crate::subtransaction), and the session holds the origin until the
+    /// transaction ends. Either way an error undoes both rows and position, and is returned.
+    ///
+    /// ```no_run
+    /// # use pg_inflow::*;
+    /// # fn example(lsn: Lsn, time: pgrx::datum::TimestampWithTimeZone) -> Result<()> {
+    /// ReplicationOrigin::find_or_create("shop")?.apply(lsn, time, || {
+    ///     let mut writer = RelationWriter::open_by_name("public", "readings")?;
+    ///     let mut row = writer.new_row();
+    ///     row.set("id", 7)?;
+    ///     writer.upsert(&row)?;
+    ///     writer.finish()
+    /// })?;
+    /// # Ok(()) }
+    /// ```
+    pub fn apply<T>(
+        &self,
+        lsn: Lsn,
+        time: TimestampWithTimeZone,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<Option<T>> {
+        let apply = || {
+            let own_session;
+            let serial = match server::session_of(self.id) {
+                Some(serial) => serial,
+                None => {
+                    own_session = self.setup_session()?;
+                    own_session.serial
+                }
+            };
+            if lsn <= self.progress(false)?
+                || server::pending().is_some_and(|pending| lsn <= pending)
+            {
+                return Ok(None);
+            }
+            server::force_commit_record()?;
+            server::set_stamp(
+                serial,
+                Stamp {
+                    lsn: lsn.into(),
+                    time: time.into(),
+                },
+            )?;
+            work().map(Some)
+        };
+        if transaction::is_active() {
+            transaction::subtransaction(apply)
+        } else {
+            transaction::transaction(apply)
+        }
     }
 
     /// Makes this the session's origin, until the result is dropped. It raises 55006 if another
@@ -180,7 +240,8 @@ impl ReplicationOrigin {
     }
 }
 
-/// This session's hold on an origin. Dropping it releases the origin.
+/// This session's hold on an origin. Dropping it releases the origin: at once, or if the open
+/// transaction has set a position, when that ends.
 ///
 /// Each commit records the origin, with the position and time that were last set, and the origin's
 /// progress moves with that commit, also across a crash. A rollback moves nothing, and takes back
@@ -205,11 +266,14 @@ impl OriginSession {
     }
 
     /// The position to resume after. The commit that holds it is made durable first, so a source
-    /// may be told of it.
+    /// may be told of it. The exception is a position that an earlier session of this origin set in
+    /// the open transaction: that is returned, although it has yet to commit.
     pub fn progress(&self) -> Lsn {
-        self.origin
-            .progress(true)
-            .expect("a session could not have been set up without room for origins")
+        let committed = server::progress(self.origin.id, true)
+            .expect("a session could not have been set up without room for origins");
+        server::pending()
+            .filter(|_| server::was_taken_over())
+            .map_or(committed, |pending| pending.max(committed))
     }
 
     /// Sets the source's position and commit time for this commit and later ones. The time becomes
@@ -258,6 +322,6 @@ impl OriginSession {
 
 impl Drop for OriginSession {
     fn drop(&mut self) {
-        server::reset_session(self.serial);
+        server::release_session(self.serial);
     }
 }

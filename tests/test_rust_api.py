@@ -123,6 +123,35 @@ def test_a_rollback_advances_nothing(tracked, failure):
     assert progress(tracked) == "0/10"
 
 
+def test_a_commit_that_fails_to_serialize_advances_nothing(tracked):
+    begin = "BEGIN ISOLATION LEVEL SERIALIZABLE; TABLE users"
+    with tracked.connect() as session, tracked.connect() as other:
+        session.execute(f"{SETUP}; {stamp('0/10')}; INSERT INTO users VALUES (1)")
+        session.execute(f"{begin}; {stamp('0/20')}; INSERT INTO users VALUES (2)")
+        other.execute(f"{begin}; INSERT INTO users VALUES (3); COMMIT")
+        with fails("40001"):
+            session.execute("COMMIT")
+        assert progress(tracked) == "0/10"
+        other.execute("INSERT INTO users VALUES (4)")
+    tracked.server.crash()
+    assert progress(tracked) == "0/10"
+
+
+def test_a_session_that_is_dropped_before_the_commit_commits_its_position(tracked):
+    with tracked.connect() as session:
+        session.execute("SELECT tests.insert_next_user(), tests.insert_next_user()")
+        session.execute("BEGIN; SELECT tests.insert_next_user(); ROLLBACK")
+        tracked.run("SELECT tests.insert_next_user()")
+    assert (progress(tracked), tracked.column("SELECT id FROM users ORDER BY id")) == ("0/3", [1, 2, 3])
+
+
+def test_apply_commits_rows_and_position_together_and_once(tracked):
+    calls = "SELECT tests.apply_user(lsn, id) FROM (VALUES (1, 1), (1, 2), (3, 1), (2, 3)) AS v (lsn, id)"
+    assert tracked.column(calls) == ["applied", "old", "23505", "applied"]
+    assert tracked.value("SELECT tests.apply_user(2, 4)") == "old"
+    assert (progress(tracked), tracked.column("SELECT id FROM users ORDER BY id")) == ("0/2", [1, 3])
+
+
 def test_position_and_time_stay_set_for_later_commits(tracked):
     with tracked.connect() as session:
         session.execute(SETUP)

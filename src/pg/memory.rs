@@ -23,6 +23,11 @@ impl Drop for Switched {
     }
 }
 
+pub fn current() -> MemoryContext {
+    // SAFETY: copies a global.
+    unsafe { pg_sys::CurrentMemoryContext }
+}
+
 /// # Safety
 /// `parent` must be a live context.
 pub unsafe fn new_context(parent: MemoryContext) -> MemoryContext {

@@ -3,14 +3,19 @@
 //! From PostgreSQL 16 every abort, even a savepoint's, moves the session's origin to the position
 //! in the server's variables. So the position is kept aside here, and the variables hold it only
 //! for the length of a commit.
+//!
+//! A commit can still fail after that, as with a serialization failure, and no callback of the
+//! transaction runs between the error and the abort. An error context callback does, so one is on
+//! the stack during the commit, and takes the position out of the variables again.
 
 use std::cell::{Cell, RefCell};
-use std::ffi::{CStr, c_int};
+use std::ffi::{CStr, c_int, c_void};
+use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, Datum, RepOriginId, SubTransactionId};
 
 use super::events::{self, Event, Listener};
-use super::{compat, plain, text, transaction};
+use super::{compat, plain, report, text, transaction};
 use crate::error::{Error, Result};
 use crate::lsn::Lsn;
 
@@ -34,13 +39,20 @@ struct Session {
     /// What was set before each level of the open transaction changed it, to go back to on a
     /// rollback.
     undo: Vec<(SubTransactionId, Stamp)>,
-    /// While the server's variables are set: the origin's position before this commit.
-    armed: Option<Lsn>,
+    /// The position has been handed to the server for a commit.
+    committing: bool,
+    /// Its handle is gone, but the open transaction has yet to commit the position.
+    abandoned: bool,
+    /// A new handle took it over in the open transaction, and must resume after that position.
+    taken_over: bool,
 }
 
 thread_local! {
     static SESSION: RefCell<Session> = RefCell::default();
     static SHARED: &'static Cell<Shared> = find_shared();
+    static COMMIT_FRAME: Cell<pg_sys::ErrorContextCallback> = const {
+        Cell::new(pg_sys::ErrorContextCallback { previous: null_mut(), callback: Some(on_report), arg: null_mut() })
+    };
 }
 
 /// Each library that links this crate has its own statics. This lives where they all find it, so
@@ -107,7 +119,7 @@ pub fn find(name: &CStr) -> Result<Option<RepOriginId>> {
 
 pub fn name(origin: RepOriginId) -> Result<Option<String>> {
     transaction::require("finding a replication origin")?;
-    let mut name = std::ptr::null_mut();
+    let mut name = null_mut();
     // SAFETY: there is a transaction, the reserved ids are kept out, and the name is null or a
     // string.
     unsafe {
@@ -166,6 +178,7 @@ pub fn advance(origin: RepOriginId, lsn: Lsn, backward: bool) -> Result<()> {
     Ok(())
 }
 
+/// `pg_replication_origin`, for which pgrx has no constant.
 const ORIGIN_CATALOG: pg_sys::Oid = pg_sys::Oid::from_u32(6000);
 
 pub fn progress(origin: RepOriginId, flush: bool) -> Result<Lsn> {
@@ -181,6 +194,16 @@ pub fn setup_session(origin: RepOriginId) -> Result<u64> {
         return Err(Error::ReadOnly {
             action: "set up a replication origin",
         });
+    }
+    let taken_over = SESSION.with_borrow_mut(|session| {
+        (session.abandoned && session.is_live() && session.origin == origin).then(|| {
+            session.abandoned = false;
+            session.taken_over = true;
+            session.serial
+        })
+    });
+    if let Some(serial) = taken_over {
+        return Ok(serial);
     }
     if in_server() != NO_ORIGIN {
         return Err(Error::SessionHasOrigin);
@@ -223,7 +246,36 @@ impl Session {
     }
 }
 
-pub fn reset_session(serial: u64) {
+/// The serial number of the session, if it holds this origin.
+pub fn session_of(origin: RepOriginId) -> Option<u64> {
+    SESSION.with_borrow(|session| {
+        (session.is_live() && session.origin == origin).then_some(session.serial)
+    })
+}
+
+/// The position that the open transaction has set, and will commit.
+pub fn pending() -> Option<Lsn> {
+    SESSION
+        .with_borrow(|session| !session.undo.is_empty())
+        .then(|| stamp().lsn.into())
+}
+
+pub fn was_taken_over() -> bool {
+    SESSION.with_borrow(|session| session.taken_over)
+}
+
+/// Gives up the origin. If the open transaction has set a position, that waits for its end, or its
+/// rows would commit without the position, and be applied again.
+pub fn release_session(serial: u64) {
+    if require_session(serial).is_ok() && transaction::is_active() && pending().is_some() {
+        SESSION.with_borrow_mut(|session| session.abandoned = true);
+    } else {
+        reset_session(serial);
+    }
+}
+
+/// This cannot fail, since the server's only check is that the session holds an origin.
+fn reset_session(serial: u64) {
     if require_session(serial).is_ok() {
         disarm();
         replace_stamp(Stamp::default());
@@ -309,33 +361,60 @@ pub fn attribute<T>(origin: RepOriginId, stamp: Stamp, work: impl FnOnce() -> T)
 /// Hands the position to the server, for the commit that follows at once.
 pub fn arm() {
     SESSION.with_borrow_mut(|session| {
-        if session.is_live() && session.armed.is_none() && stamp() != Stamp::default() {
-            // SAFETY: the session holds the origin.
-            unsafe {
-                session.armed = Some(pg_sys::replorigin_session_get_progress(false).into());
-                pg_sys::replorigin_session_origin_lsn = stamp().lsn;
-                pg_sys::replorigin_session_origin_timestamp = stamp().time;
-            }
+        if session.is_live() && stamp() != Stamp::default() {
+            session.committing = true;
+            show_to_server(stamp());
         }
     });
 }
 
-/// Takes the position back from the server. Returns the origin and where it stood, if it had been
-/// handed over.
-pub fn disarm() -> Option<(RepOriginId, Lsn)> {
+/// Takes the position back from the server. That fills in a time by itself where it was given none,
+/// and would use it for the next commit too.
+pub fn disarm() {
     SESSION.with_borrow_mut(|session| {
+        session.committing = false;
         if session.is_live() {
-            // SAFETY: sets globals. The server fills in the time by itself, and would reuse it for
-            // the next commit.
-            unsafe {
-                (
-                    pg_sys::replorigin_session_origin_lsn,
-                    pg_sys::replorigin_session_origin_timestamp,
-                ) = (0, 0)
-            };
+            show_to_server(Stamp::default());
         }
-        session.armed.take().map(|before| (session.origin, before))
-    })
+    });
+}
+
+fn show_to_server(stamp: Stamp) {
+    // SAFETY: sets globals, for which any value is valid.
+    unsafe {
+        pg_sys::replorigin_session_origin_lsn = stamp.lsn;
+        pg_sys::replorigin_session_origin_timestamp = stamp.time;
+    }
+}
+
+fn is_committing() -> bool {
+    SESSION.with_borrow(|session| session.committing)
+}
+
+fn watch_for_errors() {
+    let frame = COMMIT_FRAME.with(Cell::as_ptr);
+    // SAFETY: the frame lasts as long as the process. It leaves the stack before the commit
+    // returns: in `stop_watching`, or when whoever catches the error puts back their own stack.
+    unsafe {
+        (*frame).previous = pg_sys::error_context_stack;
+        pg_sys::error_context_stack = frame;
+    }
+}
+
+fn stop_watching() {
+    let frame = COMMIT_FRAME.with(Cell::as_ptr);
+    // SAFETY: if the frame is on top, what was below it is still there.
+    unsafe {
+        if pg_sys::error_context_stack == frame {
+            pg_sys::error_context_stack = (*frame).previous;
+        }
+    }
+}
+
+#[pgrx::pg_guard]
+unsafe extern "C-unwind" fn on_report(_argument: *mut c_void) {
+    // SAFETY: `watch_for_errors` puts this on the stack.
+    unsafe { report::if_raising(|_| show_to_server(Stamp::default())) };
 }
 
 fn undo_from(level: SubTransactionId) {
@@ -348,38 +427,33 @@ fn undo_from(level: SubTransactionId) {
 
 fn on_event(event: Event) -> Result<()> {
     match event {
-        Event::BeforeCommit | Event::BeforePrepare => arm(),
-        Event::BeforeRelease(_) => {}
-        Event::RolledBack(level) => undo_from(level),
-        Event::Committed => {
-            disarm();
-            SESSION.with_borrow_mut(|session| session.undo.clear());
-        }
-        Event::Aborted => {
-            undo_from(0);
-            if let Some((origin, before)) = disarm() {
-                take_back(origin, before);
+        Event::BeforeCommit | Event::BeforePrepare => {
+            arm();
+            if is_committing() {
+                watch_for_errors();
             }
         }
-    }
-    Ok(())
-}
-
-/// A SQL session's commit failed at its very end, as with a serialization failure, and the abort
-/// moved the origin.
-fn take_back(origin: RepOriginId, before: Lsn) {
-    // SAFETY: the session holds the origin, and lets go of it only because advancing demands that.
-    // Until it has it again, no change is attributed to it.
-    unsafe {
-        if pg_sys::replorigin_session_get_progress(false) != u64::from(before) {
-            pg_sys::replorigin_session_origin = NO_ORIGIN;
-            pg_sys::replorigin_session_reset();
-            pg_sys::replorigin_advance(origin, before.into(), 0, true, true);
-            pg_sys::XLogFlush((&raw mut pg_sys::XactLastRecEnd).replace(0));
-            compat::origin_session_setup(origin);
-            pg_sys::replorigin_session_origin = origin;
+        Event::BeforeRelease(_) => {}
+        // Another extension's work at commit has caught an error, and the commit goes on.
+        Event::RolledBack(_) if is_committing() => arm(),
+        Event::RolledBack(level) => undo_from(level),
+        Event::Committed | Event::Aborted => {
+            if event == Event::Aborted {
+                undo_from(0);
+            }
+            stop_watching();
+            disarm();
+            SESSION.with_borrow_mut(|session| {
+                session.undo.clear();
+                session.taken_over = false;
+            });
         }
     }
+    let (abandoned, serial) = SESSION.with_borrow(|session| (session.abandoned, session.serial));
+    if abandoned && pending().is_none() {
+        reset_session(serial);
+    }
+    Ok(())
 }
 
 /// Runs before the server aborts the transaction of a process that is told to exit, and before it

@@ -9,9 +9,8 @@ use pgrx::pg_sys::panic::{CaughtError, ErrorReport};
 use pgrx::pg_sys::{self, ErrorData};
 use pgrx::{PgLogLevel, PgSqlErrorCode, PgTryBuilder};
 
-use super::memory::Switched;
 use super::sys::raw;
-use super::text;
+use super::{memory, text};
 use crate::error::{Error, Report, Result, SqlState};
 
 impl Error {
@@ -28,14 +27,16 @@ impl From<Error> for ErrorReport {
         let code = PgSqlErrorCode::from(report.sqlstate.pack());
         // pgrx passes the bytes on as they are, so only what is valid in both encodings may go
         // through it.
-        let safe =
-            |text: String| match text::convert_lossily(text.as_bytes(), true) == text.as_bytes() {
-                true => text.replace('\0', ""),
-                false => text.replace(
+        let safe = |text: String| {
+            if text::convert_lossily(text.as_bytes(), true) == text.as_bytes() {
+                text.replace('\0', "")
+            } else {
+                text.replace(
                     |character: char| !character.is_ascii() || character == '\0',
                     "?",
-                ),
-            };
+                )
+            }
+        };
         let mut converted = ErrorReport::new(code, safe(report.message), "pg_inflow");
         if let Some(detail) = report.detail {
             converted = converted.set_detail(safe(detail));
@@ -60,32 +61,39 @@ thread_local! {
     static LAST_RAISED: Cell<Option<Caught>> = const { Cell::new(None) };
 }
 
-unsafe extern "C-unwind" fn keep_error(_: *mut c_void) {
-    // SAFETY: the server calls this while it builds a report, which CopyErrorData then reads.
+/// Gives `read` the report that the server is building, if it is an error or worse.
+///
+/// # Safety
+/// Only for a callback on `error_context_stack`.
+pub(super) unsafe fn if_raising(read: impl FnOnce(&ErrorData)) {
+    // SAFETY: the server calls such a callback while it builds a report, which CopyErrorData reads.
+    // In a critical section nothing may be allocated, and an error ends the server anyway.
     unsafe {
-        pg_sys::submodules::panic::pgrx_extern_c_guard(|| {
-            let _top = Switched::to(pg_sys::TopMemoryContext);
-            let error = pg_sys::CopyErrorData();
-            let ErrorData {
-                elevel,
-                sqlerrcode,
-                message,
-                detail,
-                hint,
-                context,
-                ..
-            } = *error;
-            if elevel == PgLogLevel::ERROR as c_int {
-                let bytes = |part: *mut c_char| {
-                    (!part.is_null()).then(|| CStr::from_ptr(part).to_bytes().to_vec())
-                };
-                let parts = [message, detail, hint, context].map(bytes);
-                LAST_RAISED.set(Some(Caught {
-                    sqlstate: SqlState::unpack(sqlerrcode),
-                    parts,
-                }));
+        if pg_sys::CritSectionCount > 0 {
+            return;
+        }
+        // FreeErrorData would leave parts of the copy behind.
+        memory::scratch(|| {
+            let error = &*pg_sys::CopyErrorData();
+            if error.elevel >= PgLogLevel::ERROR as c_int {
+                read(error);
             }
-            pg_sys::FreeErrorData(error);
+        });
+    }
+}
+
+#[pgrx::pg_guard]
+unsafe extern "C-unwind" fn keep_error(_argument: *mut c_void) {
+    // SAFETY: `catch` puts this on the stack, and a report's parts are null or strings.
+    unsafe {
+        if_raising(|error| {
+            let bytes = |part: *mut c_char| {
+                (!part.is_null()).then(|| CStr::from_ptr(part).to_bytes().to_vec())
+            };
+            LAST_RAISED.set(Some(Caught {
+                sqlstate: SqlState::unpack(error.sqlerrcode),
+                parts: [error.message, error.detail, error.hint, error.context].map(bytes),
+            }));
         });
     }
 }
@@ -154,10 +162,6 @@ impl From<CaughtError> for Caught {
 }
 
 impl Caught {
-    pub fn is_ascii(&self) -> bool {
-        self.parts.iter().flatten().all(|part| part.is_ascii())
-    }
-
     pub fn into_error(self) -> Error {
         let decode = |part: Vec<u8>| {
             String::from_utf8_lossy(&text::convert_lossily(&part, false)).into_owned()
@@ -231,7 +235,7 @@ pub fn ereport(level: PgLogLevel, error: Error) {
     let report = Caught::encode(error.into_report());
     // SAFETY: below ERROR it returns, but for a pending cancel, which the boundary turns into
     // unwinding.
-    super::memory::scratch(|| unsafe {
+    memory::scratch(|| unsafe {
         pg_sys::ffi::pg_guard_ffi_boundary(|| report.emit(level as u32, true))
     });
 }

@@ -46,13 +46,6 @@ guarded! {
     pub fn IsLogicalWorker() -> bool;
     pub fn RelationGetPartitionQual(partition: Relation) -> *mut List;
     pub fn RegisterTimeout(id: c_int, handler: extern "C" fn()) -> c_int;
-    pub fn _bt_doinsert(
-        index: Relation,
-        entry: IndexTuple,
-        check: IndexUniqueCheck::Type,
-        unchanged: bool,
-        table: Relation,
-    ) -> bool;
     pub fn datumCopy(value: Datum, by_value: bool, length: c_int) -> Datum;
     pub fn datum_image_eq(left: Datum, right: Datum, by_value: bool, length: c_int) -> bool;
     pub fn datum_image_hash(value: Datum, by_value: bool, length: c_int) -> u32;
@@ -60,7 +53,6 @@ guarded! {
     pub fn enable_timeout_after(id: c_int, milliseconds: c_int);
     pub fn find_all_inheritors(parent: Oid, lock: LOCKMODE, parent_counts: *mut *mut List) -> *mut List;
     pub fn get_partition_ancestors(partition: Oid) -> *mut List;
-    pub fn has_partition_attrs(table: Relation, columns: *mut Bitmapset, in_expression: *mut bool) -> bool;
     pub fn hash_bytes_extended(bytes: *const u8, length: c_int, seed: u64) -> u64;
 }
 
@@ -102,5 +94,6 @@ pub mod infallible {
         pub fn TransactionIdIsCurrentTransactionId(xid: TransactionId) -> bool;
         pub fn numeric_is_inf(number: Numeric) -> bool;
         pub fn numeric_is_nan(number: Numeric) -> bool;
+        pub fn toast_raw_datum_size(value: pgrx::pg_sys::Datum) -> usize;
     }
 }

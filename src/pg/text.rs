@@ -1,10 +1,13 @@
 //! Rust's strings are UTF-8, and the server's are in the database's encoding.
 
 use std::borrow::Cow;
+use std::cell::Cell;
 use std::ffi::{CStr, CString, c_char, c_int};
 
-use pgrx::PgSqlErrorCode::{ERRCODE_CHARACTER_NOT_IN_REPERTOIRE, ERRCODE_PROGRAM_LIMIT_EXCEEDED};
-use pgrx::pg_sys::{self, pg_enc};
+use pgrx::PgSqlErrorCode::{
+    ERRCODE_CHARACTER_NOT_IN_REPERTOIRE, ERRCODE_PROGRAM_LIMIT_EXCEEDED, ERRCODE_UNDEFINED_FUNCTION,
+};
+use pgrx::pg_sys::{self, Datum, FmgrInfo, pg_enc};
 
 use super::{plain, transaction};
 use crate::error::{Error, Report, Result};
@@ -17,34 +20,137 @@ pub fn database_encoding() -> c_int {
 
 /// Whether text passes between Rust and this database unchanged.
 fn passes_unchanged(bytes: &[u8]) -> bool {
-    bytes.is_ascii() || [UTF8, pg_enc::PG_SQL_ASCII as c_int].contains(&database_encoding())
+    bytes.is_ascii() || needs_no_conversion(database_encoding())
+}
+
+fn needs_no_conversion(encoding: c_int) -> bool {
+    [UTF8, pg_enc::PG_SQL_ASCII as c_int].contains(&encoding)
+}
+
+/// No character takes more than this many times its bytes in another encoding
+/// (`MAX_CONVERSION_GROWTH`).
+const MOST_GROWTH: usize = 4;
+
+/// One direction between UTF-8 and the database's encoding.
+#[derive(Clone, Copy)]
+struct Conversion {
+    from: c_int,
+    to: c_int,
+    function: *mut FmgrInfo,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Conversions {
+    to_server: Option<Conversion>,
+    from_server: Option<Conversion>,
+}
+
+thread_local! {
+    static CONVERSIONS: Cell<Option<Conversions>> = const { Cell::new(None) };
+}
+
+/// Finding a conversion reads the catalog, but workers also convert text between transactions. So
+/// this finds both while a transaction is open, and keeps them for the life of the process.
+pub fn prepare_conversions() {
+    if CONVERSIONS.get().is_none() && transaction::is_active() {
+        let database = database_encoding();
+        let found = if needs_no_conversion(database) {
+            Conversions::default()
+        } else {
+            Conversions {
+                to_server: Conversion::look_up(UTF8, database),
+                from_server: Conversion::look_up(database, UTF8),
+            }
+        };
+        CONVERSIONS.set(Some(found));
+    }
+}
+
+fn conversions() -> Conversions {
+    prepare_conversions();
+    CONVERSIONS.get().unwrap_or_default()
+}
+
+impl Conversion {
+    fn look_up(from: c_int, to: c_int) -> Option<Conversion> {
+        assert!(transaction::is_active());
+        // SAFETY: there is a transaction, and what is kept goes in a context that is never freed.
+        unsafe {
+            let oid = pg_sys::FindDefaultConversionProc(from, to);
+            (oid != pg_sys::InvalidOid).then(|| {
+                let lasting = pg_sys::TopMemoryContext;
+                let function =
+                    pg_sys::MemoryContextAllocZero(lasting, size_of::<FmgrInfo>()).cast();
+                pg_sys::fmgr_info_cxt(oid, function, lasting);
+                Conversion { from, to, function }
+            })
+        }
+    }
+
+    /// Converts up to the first character that it cannot, and returns how many bytes that was.
+    fn run<'a>(
+        self,
+        bytes: &[u8],
+        buffer: &'a mut [u8],
+        at_bad_character: AtBadCharacter,
+    ) -> (usize, &'a [u8]) {
+        assert!(buffer.len() > bytes.len() * MOST_GROWTH);
+        let Ok(length) = c_int::try_from(bytes.len()) else {
+            Error::from(Report::new(
+                ERRCODE_PROGRAM_LIMIT_EXCEEDED,
+                "the string is too long",
+            ))
+            .raise()
+        };
+        // SAFETY: these are a conversion function's arguments. It only reads the source, and the
+        // buffer has room for the longest result and its terminator.
+        let used = unsafe {
+            pg_sys::FunctionCall6Coll(
+                self.function,
+                pg_sys::InvalidOid,
+                self.from.into(),
+                self.to.into(),
+                Datum::from(bytes.as_ptr()),
+                Datum::from(buffer.as_mut_ptr()),
+                length.into(),
+                (at_bad_character == AtBadCharacter::Stop).into(),
+            )
+        };
+        let converted = CStr::from_bytes_until_nul(buffer).expect("a conversion ends its result");
+        (used.value() as c_int as usize, converted.to_bytes())
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum AtBadCharacter {
+    Raise,
+    Stop,
 }
 
 /// Raises an error for a character that the other encoding lacks.
-fn convert(bytes: &[u8], from: c_int, to: c_int) -> Vec<u8> {
-    let Ok(length) = c_int::try_from(bytes.len()) else {
-        Error::from(Report::new(
-            ERRCODE_PROGRAM_LIMIT_EXCEEDED,
-            "the string is too long",
-        ))
+fn convert(bytes: &[u8], conversion: Option<Conversion>) -> Vec<u8> {
+    let Some(conversion) = conversion else {
+        transaction::require("a process's first conversion of text")
+            .unwrap_or_else(|error| error.raise());
+        let message = "there is no conversion between UTF8 and the database's encoding";
+        Error::from(
+            Report::new(ERRCODE_UNDEFINED_FUNCTION, message)
+                .hint("Use only ASCII, or another encoding."),
+        )
         .raise()
     };
-    let run = || {
-        // SAFETY: the source is only read. The result is the source, or a new string with a
-        // terminator.
-        super::memory::scratch(|| unsafe {
-            let converted =
-                pg_sys::pg_do_encoding_conversion(bytes.as_ptr().cast_mut(), length, from, to);
-            if converted.cast_const() == bytes.as_ptr() {
-                bytes
-            } else {
-                CStr::from_ptr(converted.cast()).to_bytes()
-            }
-            .to_vec()
-        })
-    };
-    // The conversion is looked up in the catalog.
-    transaction::ensure(|| Ok(run())).unwrap_or_else(|error| error.raise())
+    let mut buffer = vec![0; bytes.len() * MOST_GROWTH + 1];
+    conversion
+        .run(bytes, &mut buffer, AtBadCharacter::Raise)
+        .1
+        .to_vec()
+}
+
+/// Whether these bytes are text in the database's encoding.
+pub fn is_valid(bytes: &[u8]) -> bool {
+    // SAFETY: the bytes are only read, and it is told not to raise an error.
+    c_int::try_from(bytes.len())
+        .is_ok_and(|length| unsafe { pg_sys::pg_verifymbstr(bytes.as_ptr().cast(), length, true) })
 }
 
 pub fn to_server(text: &str) -> Cow<'_, [u8]> {
@@ -52,7 +158,7 @@ pub fn to_server(text: &str) -> Cow<'_, [u8]> {
     if passes_unchanged(bytes) {
         bytes.into()
     } else {
-        convert(bytes, UTF8, database_encoding()).into()
+        convert(bytes, conversions().to_server).into()
     }
 }
 
@@ -70,7 +176,7 @@ pub fn from_server(bytes: &[u8]) -> Cow<'_, str> {
     if passes_unchanged(bytes) {
         return String::from_utf8_lossy(bytes);
     }
-    String::from_utf8_lossy(&convert(bytes, database_encoding(), UTF8))
+    String::from_utf8_lossy(&convert(bytes, conversions().from_server))
         .into_owned()
         .into()
 }
@@ -85,51 +191,31 @@ pub unsafe fn from_server_c(text: *const c_char) -> Option<String> {
 /// For an error's text, where a second error would hide the first: converts what it can, and puts
 /// `?` for the rest.
 pub fn convert_lossily(bytes: &[u8], to_server: bool) -> Vec<u8> {
-    let (from, to) = if to_server {
-        (UTF8, database_encoding())
-    } else {
-        (database_encoding(), UTF8)
-    };
+    /// Nobody reads more of a message than this.
+    const MOST_BYTES: usize = 1 << 20;
     if passes_unchanged(bytes) {
         return bytes.to_vec();
     }
-    // SAFETY: the lookup runs only in a transaction. The buffer has the room that is passed, and
-    // the conversion is told to stop at a bad character, not to raise an error.
-    unsafe {
-        let function = match transaction::is_active() {
-            true => pg_sys::FindDefaultConversionProc(from, to),
-            false => pg_sys::InvalidOid,
-        };
-        let (mut converted, mut rest) = (Vec::new(), &bytes[..bytes.len().min(1 << 20)]);
-        let mut buffer = vec![0; rest.len() * 4 + 1];
-        while let Some(&first) = rest.first() {
-            let (source, length, room) = (
-                rest.as_ptr().cast_mut(),
-                rest.len() as c_int,
-                buffer.len() as c_int,
-            );
-            let used = match function {
-                pg_sys::InvalidOid => 0,
-                _ => pg_sys::pg_do_encoding_conversion_buf(
-                    function,
-                    from,
-                    to,
-                    source,
-                    length,
-                    buffer.as_mut_ptr(),
-                    room,
-                    true,
-                ),
-            };
-            if used > 0 {
-                converted.extend(buffer.iter().take_while(|&&byte| byte != 0));
-            } else {
-                converted.push(if first.is_ascii() { first } else { b'?' });
-            }
-            rest = &rest[used.max(1) as usize..];
+    let both = conversions();
+    let conversion = if to_server {
+        both.to_server
+    } else {
+        both.from_server
+    };
+    let (mut converted, mut rest) = (Vec::new(), &bytes[..bytes.len().min(MOST_BYTES)]);
+    let mut buffer = vec![0; rest.len() * MOST_GROWTH + 1];
+    while let Some(&first) = rest.first() {
+        let (used, piece) = conversion.map_or((0, &[][..]), |conversion| {
+            conversion.run(rest, &mut buffer, AtBadCharacter::Stop)
+        });
+        if used > 0 {
+            converted.extend_from_slice(piece);
+        } else {
+            converted.push(if first.is_ascii() { first } else { b'?' });
         }
-        converted
+        rest = &rest[used.max(1)..];
     }
+    converted
 }
 
 /// Makes the client's encoding the database's until it is dropped. Receive and send functions

@@ -5,7 +5,7 @@ use std::ffi::CString;
 use pgrx::pg_sys::{self, SubTransactionId};
 
 use super::memory::Switched;
-use super::report::{Caught, catch};
+use super::report::catch;
 use super::{origin, plain, sys, text};
 use crate::error::{Error, Result};
 
@@ -87,8 +87,17 @@ pub fn transaction<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 
 /// Like [`transaction`], but ends as `PREPARE TRANSACTION` does, under the name `gid`.
 pub fn prepared_transaction<T>(gid: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let gid = text::to_server_c(gid)?;
+    let gid = server_gid(gid)?;
     run(|| with_snapshot(work), Some(gid))
+}
+
+/// Converting a name outside ASCII may raise an error, which a transaction turns into a result.
+fn server_gid(gid: &str) -> Result<CString> {
+    if gid.is_ascii() {
+        text::to_server_c(gid)
+    } else {
+        run(|| text::to_server_c(gid), None)
+    }
 }
 
 /// A transaction with no snapshot of its own, for work that lasts and takes snapshots as it goes.
@@ -101,6 +110,7 @@ pub fn run<T>(work: impl FnOnce() -> Result<T>, prepare_as: Option<CString>) -> 
         let outcome = catch(|| {
             pg_sys::SetCurrentStatementStartTimestamp();
             pg_sys::StartTransactionCommand();
+            text::prepare_conversions();
             let value = work()?;
             if let Some(gid) = &prepare_as {
                 pg_sys::BeginTransactionBlock();
@@ -113,22 +123,20 @@ pub fn run<T>(work: impl FnOnce() -> Result<T>, prepare_as: Option<CString>) -> 
         if !matches!(outcome, Ok(Ok(_))) {
             abandon();
         }
-        outcome.unwrap_or_else(|caught| Err(decode_between_transactions(caught)))
+        outcome.unwrap_or_else(|caught| Err(caught.into_error()))
     }
 }
 
-/// Text outside ASCII may need a conversion from the catalog.
-pub fn decode_between_transactions(caught: Caught) -> Error {
-    if caught.is_ascii() {
-        return caught.into_error();
-    }
-    run(|| Ok(caught.into_error()), None).unwrap_or_else(|error| error)
+/// For an error that a worker has caught outside any transaction.
+#[cfg(feature = "extension")]
+pub fn decode_between_transactions(caught: super::report::Caught) -> Error {
+    caught.into_error()
 }
 
 /// Commits or rolls back a prepared transaction.
 pub fn finish_prepared(gid: &str, commit: bool) -> Result<()> {
-    let gid = text::to_server_c(gid)?;
     let finish = || {
+        let gid = text::to_server_c(gid)?;
         origin::arm();
         // SAFETY: this is the only work of a top-level transaction, as the server demands.
         unsafe { sys::FinishPreparedTransaction(gid.as_ptr(), commit) };

@@ -117,7 +117,6 @@ impl LocalSettings {
         settings
     }
 
-    #[cfg_attr(not(feature = "extension"), allow(dead_code))]
     pub fn set(&self, name: &CStr, value: &CStr) {
         let (context, source, action) = (
             GucContext::PGC_SUSET,

@@ -34,6 +34,8 @@ mod tests {
             origin.advance(1.into()),
             Err(Error::UndefinedOrigin { .. })
         ));
+        ReplicationOrigin::create("heir to its id").unwrap();
+        assert_eq!(failure(|| origin.progress(false)), "42704");
     }
 
     #[pg_test]

@@ -76,6 +76,33 @@ mod tests {
         }))))
     }
 
+    /// Inserts the user whose id is the next position, under a session that ends with the call.
+    #[pg_extern]
+    fn insert_next_user() -> Result<(), ErrorReport> {
+        let session = ReplicationOrigin::get("feed")?.setup_session()?;
+        let next = u64::from(session.progress()) + 1;
+        session.set_transaction_origin(next.into(), pgrx::datum::datetime_support::now())?;
+        insert_user("users", next as i32, "next")
+    }
+
+    /// Says what became of a user who is inserted at position `lsn`.
+    #[pg_extern]
+    fn apply_user(lsn: i32, id: i32) -> Result<String, ErrorReport> {
+        let (origin, time) = (
+            ReplicationOrigin::get("feed")?,
+            pgrx::datum::datetime_support::now(),
+        );
+        let outcome = origin.apply((lsn as u64).into(), time, || {
+            let mut writer = RelationWriter::open_by_name("public", "users")?;
+            writer.insert(&user(&writer, id, "applied"))
+        });
+        Ok(match outcome {
+            Ok(Some(())) => "applied".into(),
+            Ok(None) => "old".into(),
+            Err(error) => error.sqlstate().to_string(),
+        })
+    }
+
     /// Tries each call just after this transaction has committed.
     #[pg_extern]
     fn try_origin_outside_a_transaction(name: &str) -> Result<(), ErrorReport> {

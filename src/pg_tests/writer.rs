@@ -242,7 +242,14 @@ mod tests {
         let mut writer = users();
         let row = user(&writer, 1, "a");
         run("CREATE ROLE clerk");
-        for granted in ["INSERT", "UPDATE", "DELETE", "SELECT"] {
+        for granted in [
+            "INSERT",
+            "UPDATE",
+            "DELETE",
+            "SELECT",
+            "SELECT, UPDATE",
+            "SELECT, DELETE",
+        ] {
             run(&format!(
                 "RESET ROLE; REVOKE ALL ON users FROM clerk; GRANT {granted} ON users TO clerk; SET ROLE clerk"
             ));
@@ -252,13 +259,13 @@ mod tests {
                 writer.delete(&row).map(drop),
                 writer.find(&row).map(drop),
             ];
-            for (needed, outcome) in ["INSERT", "UPDATE", "DELETE", "SELECT"]
+            for (needed, outcome) in ["INSERT", "SELECT, UPDATE", "SELECT, DELETE", "SELECT"]
                 .into_iter()
                 .zip(tried)
             {
                 assert_eq!(
                     outcome.err().map(|error| error.sqlstate().to_string()),
-                    (needed != granted).then(|| "42501".into())
+                    (!granted.contains(needed)).then(|| "42501".into())
                 );
             }
         }
@@ -445,6 +452,118 @@ mod tests {
         );
         assert!(!writer.delete_found(&rivals[0]).unwrap());
         assert_eq!(show("TABLE t"), "(A,2)");
+    }
+
+    #[pg_test]
+    fn finish_writes_what_waits_or_says_why_it_cannot() {
+        let mut writer = users();
+        writer.queue_insert(&user(&writer, 1, "a")).unwrap();
+        writer.finish().unwrap();
+        assert_eq!(show("TABLE users"), "(1,a)");
+
+        let mut writer = open("users");
+        writer.queue_insert(&user(&writer, 2, "b")).unwrap();
+        assert!(matches!(
+            subtransaction(|| writer.finish()),
+            Err(Error::RowsQueued { .. })
+        ));
+
+        let mut escaped = None;
+        failure(|| {
+            escaped = Some(open("users"));
+            RelationWriter::open_by_name("public", "none")
+        });
+        assert!(matches!(
+            escaped.unwrap().finish(),
+            Err(Error::WriterExpired { .. })
+        ));
+    }
+
+    #[pg_test]
+    fn only_functions_known_to_read_no_table_leave_a_table_plain() {
+        run("CREATE TYPE mood AS ENUM ('ok'); CREATE SEQUENCE numbers;
+             CREATE FUNCTION in_c() RETURNS float8 IMMUTABLE LANGUAGE internal AS 'dpi'");
+        for (default, plain) in [
+            (
+                "nextval('numbers') || lower('A') || now() || clock_timestamp() || gen_random_uuid()",
+                true,
+            ),
+            ("ts_rewrite('a'::tsquery, 'SELECT 1')", false),
+            ("table_to_xml('pg_am', true, true, '')", false),
+            ("pg_relation_size('pg_am')", false),
+            ("to_json('ok'::mood)", false),
+            ("in_c()", false),
+        ] {
+            run(&format!("CREATE TABLE t (v text DEFAULT {default})"));
+            assert_eq!(open("t").traits().is_plain(), plain, "{default}");
+            run("DROP TABLE t");
+        }
+    }
+
+    #[pg_test]
+    fn a_foreign_partition_is_refused_only_when_a_row_goes_there() {
+        run(
+            "CREATE TABLE t (id int, name text) PARTITION BY LIST (name);
+             CREATE TABLE live PARTITION OF t FOR VALUES IN ('live');
+             CREATE FOREIGN DATA WRAPPER nowhere; CREATE SERVER far FOREIGN DATA WRAPPER nowhere;
+             CREATE FOREIGN TABLE old PARTITION OF t FOR VALUES IN ('old') SERVER far",
+        );
+        let mut writer = open("t");
+        writer.set_unique_key_columns(&[0]).unwrap();
+        assert!(writer.is_empty().unwrap() && writer.defer_indexes().unwrap());
+        (1..=2).for_each(|id| writer.queue_insert(&user(&writer, id, "live")).unwrap());
+        assert!(writer.delete(&user(&writer, 1, "")).unwrap());
+        assert_eq!(writer.delete_all().unwrap(), 1);
+        assert_eq!(failure(|| writer.insert(&user(&writer, 3, "old"))), "55000");
+    }
+
+    #[pg_test]
+    fn a_closure_runs_in_its_callers_memory() {
+        let context = || pgrx::PgMemoryContexts::CurrentMemoryContext.value();
+        let (mut writer, callers) = (users(), context());
+        let rows = writer.copy_from(&[0, 1], |buffer| {
+            assert_eq!(context(), callers);
+            buffer.extend(b"1\tlast piece\n");
+            Ok(false)
+        });
+        assert_eq!(rows.unwrap(), 1);
+        let outcome = writer.delete_if(&user(&writer, 1, ""), |_| context() == callers);
+        assert_eq!(outcome.unwrap(), Outcome::Written);
+    }
+
+    #[pg_test]
+    fn to_json_shows_what_it_cannot_convert_as_text() {
+        run("CREATE TABLE t (id int, fine json, zero json)");
+        let mut writer = open("t");
+        let mut row = writer.new_row();
+        for (column, text) in [("id", "one"), ("fine", "[1]"), ("zero", r#"["\u0000"]"#)] {
+            row.set_text(column, text).unwrap();
+        }
+        assert_eq!(
+            writer.to_json(&row).unwrap(),
+            r#"{"id": "one", "fine": [1], "zero": "[\"\\u0000\"]"}"#
+        );
+    }
+
+    #[pg_test]
+    fn a_found_value_does_not_depend_on_the_sessions_settings() {
+        run(
+            "CREATE TABLE t (id int PRIMARY KEY, name text, during tstzrange);
+             INSERT INTO t VALUES (1, 'a', '[2020-01-01 00:00+00,)');
+             SET LOCAL DateStyle = SQL; SET LOCAL TimeZone = 'Asia/Shanghai'",
+        );
+        let mut writer = open("t");
+        let mut copy = writer
+            .find(&user(&writer, 1, ""))
+            .unwrap()
+            .unwrap()
+            .to_row();
+        run("SET LOCAL TimeZone = 'UTC'");
+        writer.insert(copy.set_str("id", "2").unwrap()).unwrap();
+        assert_eq!(
+            show("SELECT count(*), count(DISTINCT during) FROM t"),
+            "(2,1)"
+        );
     }
 
     #[pg_test]

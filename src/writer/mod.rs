@@ -103,7 +103,7 @@ impl RelationWriter {
     ///
     /// Views, foreign tables, system catalogs, tables whose row-level security applies to the user,
     /// and read-only transactions are refused. Privileges are checked by each operation, as its SQL
-    /// statement would.
+    /// statement would, so finding a row by its key needs SELECT.
     pub fn open(table: Oid) -> Result<Self> {
         WriterOptions::default().open(table)
     }
@@ -207,13 +207,26 @@ impl RelationWriter {
     /// A short part of [`flush`](Self::flush), for a caller that must keep reading a socket.
     /// Returns whether more is left.
     pub fn flush_some(&mut self) -> Result<bool> {
-        self.0.flush(200)
+        /// A guess at a fraction of a millisecond's work.
+        const ENTRIES: usize = 200;
+        self.0.flush(ENTRIES)
     }
 
     /// Updates the row that `key` finds. Columns that are not set in `row` keep their values. False
     /// if there is none.
     pub fn update(&mut self, key: &impl AsRow, row: &impl AsRow) -> Result<bool> {
         Ok(self.modify(key.as_row(), Some(row.as_row()), None)? == Outcome::Written)
+    }
+
+    /// Updates the row that has `row`'s key, or inserts `row` if there is none. It waits for a
+    /// transaction that is writing that key. One that begins to insert it in the same instant makes
+    /// a unique index raise 23505.
+    pub fn upsert(&mut self, row: &impl AsRow) -> Result<()> {
+        if self.update(row, row)? {
+            Ok(())
+        } else {
+            self.insert(row)
+        }
     }
 
     /// Deletes the row that `key` finds. False if there is none.
@@ -317,7 +330,7 @@ impl RelationWriter {
     }
 
     /// The columns that are set in `row`, as the text of the object that `to_jsonb` would make of
-    /// them.
+    /// them. A value that `jsonb` or its column rejects is shown as a string of its text.
     pub fn to_json(&mut self, row: &impl AsRow) -> Result<String> {
         let row = row.as_row();
         self.0.json(&row.descriptor, &row.cells)
@@ -327,8 +340,10 @@ impl RelationWriter {
     /// faster for a load.
     ///
     /// They are built at the first call that is no insert, or when the writer is dropped. From then
-    /// until the commit, other sessions wait to use the table. Returns false, and changes nothing,
-    /// unless the table is empty, [plain](Traits::is_plain) and the user's own.
+    /// until the commit, other sessions wait to use the table. If one is using it at that moment,
+    /// the entries are inserted one by one instead, and nobody waits. Returns false, and changes
+    /// nothing, unless the table is empty, [plain](Traits::is_plain) and the user's own, has no
+    /// exclusion constraint, and is not being vacuumed or altered.
     pub fn defer_indexes(&mut self) -> Result<bool> {
         self.0.defer_indexes()
     }
@@ -336,8 +351,8 @@ impl RelationWriter {
     /// Loads rows as `COPY … FROM` does, statement triggers included, and returns how many.
     ///
     /// `source` appends the next piece of data to its buffer, in `COPY`'s text format and the
-    /// database's encoding, for the columns at `positions`. It returns false at the end. An error
-    /// that it returns is raised.
+    /// database's encoding, for the columns at `positions`. It returns false with the last piece,
+    /// or after it. An error that it returns is raised.
     pub fn copy_from(
         &mut self,
         positions: &[usize],

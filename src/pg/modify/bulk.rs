@@ -1,4 +1,4 @@
-//! Work on a whole table at once. `unsafe fn`s need what those of `executor` need.
+//! Work on a whole table at once.
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
@@ -6,18 +6,20 @@ use std::ptr::{null, null_mut};
 
 use pgrx::pg_sys::{self, Oid, ScanDirection::ForwardScanDirection};
 
+use super::deferred_indexes;
 use super::entries::ALL;
 use super::executor::{self, ROOT, Step};
 use super::rel_info;
 use super::result_rel::{Purpose, ResultRel};
+use super::tid_cache::Tid;
 use super::tuple_search;
 use crate::error::{Error, Result};
 use crate::pg::user::{self, Impersonation};
 use crate::pg::{compat, memory, sys, text, transaction};
 
-/// Calls `visit` with the tid of each row that a new snapshot sees, until it returns false.
-unsafe fn each_row(rel: &mut ResultRel, mut visit: impl FnMut(&mut ResultRel, (u32, u16)) -> bool) {
-    // SAFETY: see the module. The scan has a slot of its own.
+/// Calls `visit` with the TID of each row that a new snapshot sees, until it returns false.
+unsafe fn each_row(rel: &mut ResultRel, mut visit: impl FnMut(&mut ResultRel, Tid) -> bool) {
+    // SAFETY: the caller's `rel` is live. The scan has a slot of its own.
     unsafe {
         rel.flush_rows();
         pg_sys::CommandCounterIncrement();
@@ -33,13 +35,14 @@ unsafe fn each_row(rel: &mut ResultRel, mut visit: impl FnMut(&mut ResultRel, (u
     }
 }
 
-/// Appends the next piece of a copy, or returns false at its end.
+/// Appends the next piece of a copy, and returns false if it is the last.
 pub type CopySource<'a> = &'a mut dyn FnMut(&mut Vec<u8>) -> Result<bool>;
 
 struct CopyInput<'a> {
     source: CopySource<'a>,
     buffer: Vec<u8>,
     used: usize,
+    ended: bool,
 }
 
 thread_local! {
@@ -56,11 +59,12 @@ unsafe extern "C-unwind" fn read_copy_input(into: *mut c_void, least: c_int, mos
         let mut filled = 0;
         while filled < least as usize {
             if feed.used == feed.buffer.len() {
-                feed.buffer.clear();
-                feed.used = 0;
-                if !(feed.source)(&mut feed.buffer).unwrap_or_else(|error| error.raise()) {
+                if feed.ended {
                     break;
                 }
+                feed.buffer.clear();
+                feed.used = 0;
+                feed.ended = !(feed.source)(&mut feed.buffer).unwrap_or_else(|error| error.raise());
             }
             let count = (feed.buffer.len() - feed.used).min(most as usize - filled);
             into.cast::<u8>()
@@ -78,7 +82,8 @@ impl Step<'_> {
         let this = self.executor();
         let (mut deleted, direct) = (0, this.options.shortcuts);
         for &oid in &this.rel_info.clone().leaves {
-            // SAFETY: see the module. Each tid comes from a scan of the same locked table.
+            // SAFETY: a `Step` proves that this level is current. Each TID comes from a scan of the
+            // same locked table.
             unsafe {
                 let index = this.result_rel_for(oid)?;
                 // A row that another transaction changes under us has a new version, which the next
@@ -105,7 +110,7 @@ impl Step<'_> {
         let this = self.executor();
         let mut empty = true;
         for &oid in &this.rel_info.clone().leaves {
-            // SAFETY: see the module.
+            // SAFETY: a `Step` proves that this level is current.
             unsafe {
                 let index = this.result_rel_for(oid)?;
                 each_row(&mut this.result_rels[index], |_, _| {
@@ -122,14 +127,18 @@ impl Step<'_> {
             return Ok(true);
         }
         let (is_empty, this) = (self.is_empty()?, self.executor());
-        // SAFETY: see the module. A partitioned root holds no rows, and must stay as the routing
-        // state knows it.
+        // SAFETY: a `Step` proves that this level is current. A partitioned root holds no rows, and
+        // must stay as the routing state knows it.
         unsafe {
             let owns = pg_sys::has_privs_of_role(
                 user::current(),
                 (*(*this.result_rels[ROOT].table).rd_rel).relowner,
             );
             if !(owns && this.options.shortcuts && this.rel_info.traits.is_plain() && is_empty) {
+                return Ok(false);
+            }
+            let tables: Vec<_> = this.result_rels.iter().map(|rel| rel.table).collect();
+            if !deferred_indexes::reserve(&tables) {
                 return Ok(false);
             }
             this.defers_indexes = true;
@@ -156,11 +165,12 @@ impl Step<'_> {
             source,
             buffer: Vec::new(),
             used: 0,
+            ended: false,
         };
         let _restore = Restore(COPY_INPUT.replace((&raw mut feed).cast()));
         let _unconverted = text::Unconverted::begin();
-        // SAFETY: see the module. The names outlive the copy, and the range table holds the one
-        // table, as COPY needs.
+        // SAFETY: a `Step` proves that this level is current. The names outlive the copy, and the
+        // range table holds the one table, as COPY needs.
         unsafe {
             for rel in &mut this.result_rels {
                 rel.flush(ALL);
@@ -218,7 +228,7 @@ pub fn truncate(tables: &[Oid], restart_identity: bool, as_table_owner: bool) ->
                 } else {
                     None
                 };
-                executor::check_access(table, (pg_sys::ACL_TRUNCATE, "TRUNCATE"))
+                executor::check_access(table, pg_sys::ACL_TRUNCATE)
             });
             pg_sys::relation_close(table, pg_sys::NoLock as c_int);
             allowed?;

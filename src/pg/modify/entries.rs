@@ -1,4 +1,4 @@
-//! Writing a row's index entries. `unsafe fn`s need what those of `leaf` need.
+//! Writing a row's index entries. Every `unsafe fn` here needs its `ResultRel` to be live.
 //!
 //! Entries that arrive in no order each touch another page of their index, and waiting for memory
 //! is most of their cost. So those that nothing checks can be collected, and written in the index's
@@ -7,22 +7,25 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
+use std::ptr::null_mut;
 
 use pgrx::pg_sys::{
     self, Datum, EState, IndexInfo, List, Relation, ResultRelInfo, TupleTableSlot, Tuplesortstate,
 };
 
 use crate::pg::compat::{self, Reindex};
-use crate::pg::{memory, sys};
+use crate::pg::memory;
 
-/// A table's entries are collected once it has had this many rows, and written when there are that
-/// many.
+/// A table's entries are collected once it has had this many rows. A guess at where sorting repays
+/// setting up a sort.
 const LEAST_ROWS: usize = 100;
+/// They are written at this many, which fit in `SORT_KILOBYTES` unless their keys are long.
 const MOST_ROWS: usize = 32 << 10;
+/// The default of `work_mem`. A sort that outgrows it goes to disk.
 const SORT_KILOBYTES: usize = 4 << 10;
-/// A table's partitions divide those figures among them, but no further than this.
+/// A table's partitions divide those figures among them, but not into batches too small to help.
 const MOST_SHARES: usize = 16;
-/// Over all tables of a process.
+/// Over all tables of a process, so that memory does not grow with their number.
 const ALL_SORTS_KILOBYTES: usize = 32 << 10;
 
 /// As a limit on the entries to write.
@@ -53,6 +56,8 @@ pub struct Entries {
     target: *mut ResultRelInfo,
     estate: *mut EState,
     sorts: Vec<Sort>,
+    /// The same table with only the indexes that have no sort. Null until there is a sort.
+    unsorted: *mut ResultRelInfo,
     /// Since entries last were written out.
     rows: usize,
     /// The sorts are being read, and take no more.
@@ -66,6 +71,7 @@ impl Entries {
             target,
             estate,
             sorts: Vec::new(),
+            unsorted: null_mut(),
             rows: 0,
             sealed: false,
         }
@@ -85,8 +91,7 @@ impl Entries {
     /// be checked again.
     #[inline]
     pub unsafe fn add(&mut self, slot: *mut TupleTableSlot, update: Option<Reindex>) -> *mut List {
-        // SAFETY: see the module. A sort copies its values. If an error leaves an index marked as
-        // not ready, the executor is never used again.
+        // SAFETY: the slot holds a row of the open table, and a sort copies its values.
         unsafe {
             let Some(shares) = self.shares.filter(|_| update != Some(Reindex::Summarizing)) else {
                 return compat::insert_index_entries(self.target, slot, self.estate, update);
@@ -110,21 +115,37 @@ impl Entries {
                     values,
                     nulls,
                 );
-                (*sort.info).ii_ReadyForInserts = false;
             }
-            let deferred = compat::insert_index_entries(self.target, slot, self.estate, update);
-            self.sorts
-                .iter()
-                .for_each(|sort| (*sort.info).ii_ReadyForInserts = true);
-            deferred
+            let rest = if self.are_waiting() {
+                self.unsorted
+            } else {
+                self.target
+            };
+            compat::insert_index_entries(rest, slot, self.estate, update)
         }
     }
 
     #[cold]
     unsafe fn begin_sorts(&mut self, kilobytes: usize) {
-        // SAFETY: see the module.
+        // SAFETY: the indexes stay open for as long as the executor state, which owns the sorts and
+        // `unsorted`. That has room for all of them.
         unsafe {
             let _lasting = memory::Switched::to((*self.estate).es_query_cxt);
+            if self.unsorted.is_null() {
+                let size = (*self.target).ri_NumIndices as usize * size_of::<Relation>();
+                self.unsorted = memory::node(pg_sys::NodeTag::T_ResultRelInfo);
+                pg_sys::InitResultRelInfo(
+                    self.unsorted,
+                    (*self.target).ri_RelationDesc,
+                    1,
+                    null_mut(),
+                    0,
+                );
+                (*self.unsorted).ri_IndexRelationDescs = pg_sys::palloc(size).cast();
+                (*self.unsorted).ri_IndexRelationInfo = pg_sys::palloc(size).cast();
+            }
+            let unsorted = &mut *self.unsorted;
+            unsorted.ri_NumIndices = 0;
             for (index, info) in open_indexes(self.target) {
                 let checks = (*info).ii_Unique || !(*info).ii_ExclusionOps.is_null();
                 let computes = !(*info).ii_Expressions.is_null() || !(*info).ii_Predicate.is_null();
@@ -145,6 +166,11 @@ impl Entries {
                         info,
                         kilobytes,
                     });
+                } else {
+                    let at = unsorted.ri_NumIndices as usize;
+                    unsorted.ri_IndexRelationDescs.add(at).write(index);
+                    unsorted.ri_IndexRelationInfo.add(at).write(info);
+                    unsorted.ri_NumIndices += 1;
                 }
             }
         }
@@ -155,9 +181,7 @@ impl Entries {
         if limit == 0 {
             return 0;
         }
-        // SAFETY: see the module. An entry lasts until its sort is next read. It is formed just as
-        // the B-tree's own `aminsert` would form it again, which does nothing else before it makes
-        // this call.
+        // SAFETY: an entry has its index's row type, and lasts until its sort is next read.
         unsafe {
             if !std::mem::replace(&mut self.sealed, true) {
                 self.sorts
@@ -165,24 +189,29 @@ impl Entries {
                     .for_each(|sort| pg_sys::tuplesort_performsort(sort.state));
             }
             let table = (*self.target).ri_RelationDesc;
-            while let Some(&Sort { state, index, .. }) = self.sorts.last().filter(|_| limit > 0) {
+            let (mut values, mut nulls) = ([Datum::null(); MOST_COLUMNS], [false; MOST_COLUMNS]);
+            let (values, nulls) = (values.as_mut_ptr(), nulls.as_mut_ptr());
+            while let Some(&Sort {
+                state, index, info, ..
+            }) = self.sorts.last().filter(|_| limit > 0)
+            {
                 limit -= 1;
                 let entry = pg_sys::tuplesort_getindextuple(state, true);
                 if entry.is_null() {
                     pg_sys::tuplesort_end(state);
                     self.sorts.pop();
                 } else {
-                    sys::_bt_doinsert(
-                        index,
-                        entry,
+                    let (tid, unchecked) = (
+                        &raw mut (*entry).t_tid,
                         pg_sys::IndexUniqueCheck::UNIQUE_CHECK_NO,
-                        false,
-                        table,
                     );
+                    pg_sys::index_deform_tuple(entry, (*index).rd_att, values, nulls);
+                    pg_sys::index_insert(index, values, nulls, tid, table, unchecked, false, info);
                 }
             }
         }
-        (self.rows, self.sealed) = (0, self.are_waiting());
+        self.rows = 0;
+        self.sealed = self.are_waiting();
         limit
     }
 }

@@ -11,6 +11,7 @@
 mod bulk;
 mod cells;
 mod convert;
+mod deferred_indexes;
 mod descriptor;
 mod entries;
 mod executor;
@@ -30,7 +31,8 @@ pub use descriptor::{Column, Descriptor};
 pub use executor::{Key, Locator, Modification, Options, Outcome};
 pub use rel_info::{Traits, find_by_name};
 pub use session::Session;
+pub(super) use stored::text_form;
 pub use stored::{Authorship, StoredRow};
 pub use tuple_search::KeyKind;
 #[cfg(feature = "extension")]
-pub(super) use {rel_info::key_index, result_rel::value_of, stored::text_form};
+pub(super) use {rel_info::key_index, result_rel::value_of};

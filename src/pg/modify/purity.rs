@@ -1,16 +1,29 @@
 //! Whether a table's expressions call code that might read or write tables.
 //!
-//! A function's own label is no guide, since many that read tables are declared immutable. The
-//! server's functions and those written in C count as harmless, and all others as not.
+//! A function counts as harmless only where that is known: it is one of the server's own, and of a
+//! kind that runs no query. For any other, neither label nor language is a guide. PostGIS's
+//! `ST_Transform` is immutable and written in C, and reads a table. The input functions and
+//! operator classes of the columns' types are trusted, or no table with an extension's type could
+//! be fast.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 
-use pgrx::pg_sys::{self, Node, Oid, Relation};
+use pgrx::pg_sys::{self, Node, NodeTag, Oid, Relation};
 
 use crate::pg::{compat, memory};
 
-const C_LANGUAGE: Oid = Oid::from_u32(13);
+/// The server's volatile functions that are common in defaults, and that no table's rows affect.
+const HARMLESS_VOLATILE: [&CStr; 8] = [
+    c"clock_timestamp",
+    c"gen_random_uuid",
+    c"nextval",
+    c"random",
+    c"random_normal",
+    c"timeofday",
+    c"uuidv4",
+    c"uuidv7",
+];
 
 /// # Safety
 /// `table` must be open and locked.
@@ -40,15 +53,14 @@ pub unsafe fn table_calls_user_code(table: Relation) -> bool {
 }
 
 /// # Safety
-/// `index` must be open.
-pub unsafe fn index_calls_user_code(index: Relation) -> bool {
+/// `tree` must be null, an expression or a list of them, of a table that is locked.
+pub unsafe fn calls_user_code(tree: *mut Node) -> bool {
     // SAFETY: by the caller's promise.
-    unsafe {
-        expression(
-            pg_sys::RelationGetIndexExpressions(index).cast(),
-            null_mut(),
-        ) || expression(pg_sys::RelationGetIndexPredicate(index).cast(), null_mut())
-    }
+    unsafe { expression(tree, null_mut()) }
+}
+
+fn is_built_in(oid: Oid) -> bool {
+    oid.to_u32() < pg_sys::FirstNormalObjectId
 }
 
 unsafe fn row(row_type: pg_sys::TupleDesc) -> bool {
@@ -62,7 +74,7 @@ unsafe fn row(row_type: pg_sys::TupleDesc) -> bool {
 
 /// Looks for domains, at any depth.
 unsafe fn data_type(oid: Oid) -> bool {
-    if oid.to_u32() < pg_sys::FirstNormalObjectId {
+    if is_built_in(oid) {
         return false;
     }
     // SAFETY: the type is one of a locked table. The domain's reference lives in the context that
@@ -94,27 +106,43 @@ unsafe fn data_type(oid: Oid) -> bool {
 unsafe extern "C-unwind" fn expression(node: *mut Node, context: *mut c_void) -> bool {
     // SAFETY: `node` is null or an expression, and is cast only to what its tag says.
     unsafe {
-        !node.is_null()
-            && (pg_sys::check_functions_in_node(node, Some(function), context)
-                || ((*node).type_ == pg_sys::NodeTag::T_CoerceToDomain
-                    && data_type(pg_sys::exprType(node)))
-                || pg_sys::expression_tree_walker(node, Some(expression), context))
+        if node.is_null() {
+            return false;
+        }
+        let by_its_types = match (*node).type_ {
+            NodeTag::T_CoerceToDomain | NodeTag::T_CoerceViaIO => data_type(pg_sys::exprType(node)),
+            // Functions such as `to_json` and `json_populate_record` run the casts and checks of
+            // the types that they are given. None of those is immutable.
+            NodeTag::T_FuncExpr => {
+                let call = &*node.cast::<pg_sys::FuncExpr>();
+                let is_users =
+                    |cell: &pg_sys::ListCell| !is_built_in(pg_sys::exprType(cell.ptr_value.cast()));
+                pg_sys::func_volatile(call.funcid) as u8 != pg_sys::PROVOLATILE_IMMUTABLE
+                    && memory::cells(call.args).iter().any(is_users)
+            }
+            _ => false,
+        };
+        by_its_types
+            || pg_sys::check_functions_in_node(node, Some(function), context)
+            || pg_sys::expression_tree_walker(node, Some(expression), context)
     }
 }
 
 #[pgrx::pg_guard]
 unsafe extern "C-unwind" fn function(oid: Oid, _context: *mut c_void) -> bool {
-    if oid.to_u32() < pg_sys::FirstNormalObjectId {
-        return false;
+    if !is_built_in(oid) {
+        return true;
     }
-    // SAFETY: the catalog's row is read before it is released.
+    // SAFETY: one of the server's own functions cannot be dropped, so it has a name.
     unsafe {
-        let row = pg_sys::SearchSysCache1(pg_sys::SysCacheIdentifier::PROCOID as c_int, oid.into());
-        if row.is_null() {
-            return true;
+        match pg_sys::func_volatile(oid) as u8 {
+            pg_sys::PROVOLATILE_IMMUTABLE => false,
+            // Those that run queries, such as `table_to_xml`, or that tell of the transaction, are
+            // not marked as safe for parallel workers.
+            pg_sys::PROVOLATILE_STABLE => {
+                pg_sys::func_parallel(oid) as u8 != pg_sys::PROPARALLEL_SAFE
+            }
+            _ => !HARMLESS_VOLATILE.contains(&CStr::from_ptr(pg_sys::get_func_name(oid))),
         }
-        let language = (*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_proc>(row)).prolang;
-        pg_sys::ReleaseSysCache(row);
-        language != C_LANGUAGE
     }
 }

@@ -3,9 +3,11 @@
 
 use std::cell::RefCell;
 use std::ffi::c_int;
+use std::ptr::null_mut;
 use std::rc::Rc;
 
-use pgrx::pg_sys::{self, Oid, Relation};
+use pgrx::pg_sys::SysCacheIdentifier::{INDEXRELID, PARTRELID};
+use pgrx::pg_sys::{self, HeapTuple, Node, Oid, Relation, SysCacheIdentifier};
 use rustc_hash::FxHashMap;
 
 use super::descriptor::{Column, Definition, Descriptor};
@@ -16,7 +18,8 @@ use crate::pg::watch::Watch;
 use crate::pg::{compat, memory, plain, sys, text, transaction};
 
 /// What writing to a table sets off, across all its partitions. It tells a caller which shortcuts
-/// are safe.
+/// are safe. While another session has a partition locked, its checks, indexes and code are taken
+/// to be the worst, and its triggers are not listed.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Traits {
@@ -47,9 +50,11 @@ pub(super) struct RelInfo {
     pub traits: Traits,
     /// The positions of the columns that decide a row's partition, at any level.
     pub partition_columns: Vec<usize>,
-    /// The tables that hold rows: the partitions, or the table itself.
+    /// The tables that hold our rows: the table itself, or its partitions but for foreign ones.
     pub leaves: Vec<Oid>,
     pub tid_caches: RefCell<FxHashMap<Oid, TidCache>>,
+    /// Partitions that could not be read, because another session had them locked.
+    unread: Vec<Oid>,
     replication_role: c_int,
     watch: Watch,
 }
@@ -65,13 +70,22 @@ impl RelInfo {
     }
 
     /// # Safety
-    /// `table` must be open and locked.
+    /// `table` must be open and locked. Reading it may evaluate its expressions, so the current
+    /// user must be the one as whom its code runs.
     pub unsafe fn of(table: Relation) -> Result<Rc<RelInfo>> {
         // SAFETY: by the caller's promise.
         unsafe {
             let oid = (*table).rd_id;
             let earlier = CACHE.with_borrow(|cache| cache.get(&oid).cloned());
-            if let Some(info) = earlier.as_ref().filter(|info| info.is_current()) {
+            let can_learn_more = |info: &RelInfo| {
+                info.unread
+                    .iter()
+                    .any(|&oid| with_partition(oid, |_| ()).is_some())
+            };
+            if let Some(info) = earlier
+                .as_ref()
+                .filter(|info| info.is_current() && !can_learn_more(info))
+            {
                 return Ok(info.clone());
             }
             let mut info = memory::scratch(|| read(table))?;
@@ -188,9 +202,7 @@ pub unsafe fn key_index(table: Relation) -> Option<(Oid, Vec<usize>)> {
         let oid = candidates
             .into_iter()
             .find(|&oid| oid != pg_sys::InvalidOid)?;
-        let index = pg_sys::index_open(oid, pg_sys::AccessShareLock as c_int);
-        let attributes = key_attributes(&*(*index).rd_index).flatten().collect();
-        pg_sys::index_close(index, pg_sys::AccessShareLock as c_int);
+        let attributes = read_index(oid, |_, form| key_attributes(form).flatten().collect())?;
         Some((oid, attributes))
     }
 }
@@ -209,10 +221,118 @@ pub(super) unsafe fn key_attributes(
         .map(|&number| usize::try_from(number - 1).ok())
 }
 
-unsafe fn read(root: Relation) -> Result<RelInfo> {
+/// Gives `read` an index's row of `pg_index`. Opening the index would wait for a REINDEX.
+///
+/// # Safety
+/// There must be a transaction.
+pub(super) unsafe fn read_index<T>(
+    index: Oid,
+    read: impl FnOnce(HeapTuple, &pg_sys::FormData_pg_index) -> T,
+) -> Option<T> {
+    // SAFETY: by the caller's promise; this cache holds rows of `pg_index`.
+    unsafe {
+        read_catalog(INDEXRELID, index, |row| {
+            read(row, &*pg_sys::heap_tuple_get_struct(row))
+        })
+    }
+}
+
+unsafe fn read_catalog<T>(
+    cache: SysCacheIdentifier::Type,
+    key: Oid,
+    read: impl FnOnce(HeapTuple) -> T,
+) -> Option<T> {
+    // SAFETY: the caller is in a transaction, and names a cache whose key is one OID.
+    unsafe {
+        let row = pg_sys::SearchSysCache1(cache as c_int, key.into());
+        if row.is_null() {
+            return None;
+        }
+        let result = read(row);
+        pg_sys::ReleaseSysCache(row);
+        Some(result)
+    }
+}
+
+/// Parses a `pg_node_tree` column of a row of this cache. Null for NULL.
+unsafe fn stored_expression(
+    cache: SysCacheIdentifier::Type,
+    row: HeapTuple,
+    column: u32,
+) -> *mut Node {
+    let mut is_null = false;
+    // SAFETY: the caller passes a row of this cache, and one of its columns of that type.
+    unsafe {
+        let tree = pg_sys::SysCacheGetAttr(cache as c_int, row, column as i16, &mut is_null);
+        if is_null {
+            return null_mut();
+        }
+        pg_sys::stringToNode(pg_sys::text_to_cstring(tree.cast_mut_ptr())).cast()
+    }
+}
+
+/// `None` if the partition is gone, or another session has it locked. We do not wait, because
+/// maintenance of one partition must not hold up the rows that go to the others.
+unsafe fn with_partition<T>(oid: Oid, read: impl FnOnce(Relation) -> T) -> Option<T> {
     const LOCK: c_int = pg_sys::AccessShareLock as c_int;
+    // SAFETY: the caller is in a transaction, and the partition is open only while it is locked.
+    unsafe {
+        if !pg_sys::ConditionalLockRelationOid(oid, LOCK) {
+            return None;
+        }
+        let partition = pg_sys::try_relation_open(oid, pg_sys::NoLock as c_int);
+        let result = (!partition.is_null()).then(|| {
+            let result = read(partition);
+            pg_sys::relation_close(partition, pg_sys::NoLock as c_int);
+            result
+        });
+        pg_sys::UnlockRelationOid(oid, LOCK);
+        result
+    }
+}
+
+/// The positions of the columns that a partitioned table's key reads. It needs no lock, since a key
+/// never changes.
+unsafe fn partition_key_columns(table: Oid, descriptor: &Descriptor) -> Vec<usize> {
+    // Columns of `pg_partitioned_table`, which pgrx does not bind.
+    const PARTATTRS: i16 = 5;
+    const PARTEXPRS: u32 = 8;
+    const OFFSET: c_int = pg_sys::FirstLowInvalidHeapAttributeNumber;
+    // SAFETY: the caller is in a transaction, and this cache holds rows of `pg_partitioned_table`.
+    unsafe {
+        let mut numbers = null_mut();
+        read_catalog(PARTRELID, table, |row| {
+            let plain = pg_sys::SysCacheGetAttr(PARTRELID as c_int, row, PARTATTRS, &mut false);
+            let plain = plain.cast_mut_ptr::<pg_sys::int2vector>();
+            pg_sys::pull_varattnos(
+                stored_expression(PARTRELID, row, PARTEXPRS),
+                1,
+                &mut numbers,
+            );
+            for &number in memory::slice((&raw const (*plain).values).cast::<i16>(), (*plain).dim1)
+            {
+                // Zero stands for an expression here, but for the whole row in the set.
+                if number != 0 {
+                    numbers = pg_sys::bms_add_member(numbers, c_int::from(number) - OFFSET);
+                }
+            }
+        });
+        let is_read = |&position: &usize| {
+            let name = &descriptor.columns()[position].name;
+            let name = text::to_server_c(name).expect("a column's name has no zero byte");
+            let number = c_int::from(pg_sys::get_attnum(table, name.as_ptr()));
+            [0, number]
+                .iter()
+                .any(|number| pg_sys::bms_is_member(number - OFFSET, numbers))
+        };
+        (0..descriptor.columns().len()).filter(is_read).collect()
+    }
+}
+
+unsafe fn read(root: Relation) -> Result<RelInfo> {
     let watch = Watch::new();
-    // SAFETY: the caller has `root` open, and each partition is open and locked while it is read.
+    // SAFETY: the caller has `root` open. Without its lock, only the catalog is asked about a
+    // partition, by calls that allow for one that is gone.
     unsafe {
         watch.add((*root).rd_id);
         check_writable(root)?;
@@ -221,47 +341,43 @@ unsafe fn read(root: Relation) -> Result<RelInfo> {
             partitioned: is_partitioned(root),
             ..Traits::default()
         };
-        let (mut leaves, mut partition_columns) = (Vec::new(), Vec::new());
-        let members = match traits.partitioned {
-            true => memory::oids(sys::find_all_inheritors(
+        let (mut leaves, mut partition_columns, mut unread) = (Vec::new(), Vec::new(), Vec::new());
+        let members = if traits.partitioned {
+            memory::oids(sys::find_all_inheritors(
                 (*root).rd_id,
-                0,
-                std::ptr::null_mut(),
-            )),
-            false => vec![(*root).rd_id],
+                pg_sys::NoLock as c_int,
+                null_mut(),
+            ))
+        } else {
+            vec![(*root).rd_id]
         };
         for oid in members {
             watch.add(oid);
-            let member = pg_sys::try_relation_open(oid, LOCK);
-            if member.is_null() {
-                continue;
+            let class = read_catalog(SysCacheIdentifier::RELOID, oid, |row| {
+                let class = &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_class>(row);
+                (class.relkind as u8, class.relpersistence as u8)
+            });
+            match class {
+                Some((pg_sys::RELKIND_RELATION, _)) => leaves.push(oid),
+                Some((pg_sys::RELKIND_PARTITIONED_TABLE, _)) => {
+                    partition_columns.extend(partition_key_columns(oid, &descriptor))
+                }
+                // A foreign partition is refused only when a row is routed to it.
+                _ => continue,
             }
-            add_traits(member, &mut traits);
-            if is_partitioned(member) {
-                let routes_by = |column: &Column| {
-                    let name =
-                        text::to_server_c(&column.name).expect("a column's name has no zero byte");
-                    let number = c_int::from(pg_sys::get_attnum(oid, name.as_ptr()));
-                    let set = pg_sys::bms_make_singleton(
-                        number - pg_sys::FirstLowInvalidHeapAttributeNumber,
-                    );
-                    sys::has_partition_attrs(member, set, std::ptr::null_mut())
-                };
-                let columns = descriptor.columns().iter().enumerate();
-                partition_columns.extend(
-                    columns
-                        .filter(|(_, column)| routes_by(column))
-                        .map(|(position, _)| position),
-                );
-            } else {
-                leaves.push(oid);
+            traits.unlogged |= !matches!(class, Some((_, pg_sys::RELPERSISTENCE_PERMANENT)));
+            if with_partition(oid, |member| add_traits(member, &mut traits)).is_none() {
+                unread.push(oid);
+                traits.calls_user_code = true;
+                traits.has_checks = true;
+                traits.has_other_unique_index = true;
             }
-            pg_sys::relation_close(member, LOCK);
         }
         partition_columns.sort_unstable();
         partition_columns.dedup();
         let replication_role = pg_sys::SessionReplicationRole;
         Ok(RelInfo {
+            unread,
             descriptor,
             traits,
             partition_columns,
@@ -308,15 +424,13 @@ unsafe fn define(table: Relation) -> Definition {
 }
 
 unsafe fn add_traits(table: Relation, traits: &mut Traits) {
-    // SAFETY: the caller has `table` open and locked, and each index is open while it is read.
+    // SAFETY: the caller has `table` open and locked, and the columns named hold expressions.
     unsafe {
         for trigger in firing_triggers(table) {
             if !traits.trigger_functions.contains(&trigger.tgfoid) {
                 traits.trigger_functions.push(trigger.tgfoid);
             }
         }
-        traits.unlogged |=
-            (*(*table).rd_rel).relpersistence as u8 != pg_sys::RELPERSISTENCE_PERMANENT;
         traits.has_checks |= (*(*table).rd_att)
             .constr
             .as_ref()
@@ -324,12 +438,17 @@ unsafe fn add_traits(table: Relation, traits: &mut Traits) {
         traits.calls_user_code |= purity::table_calls_user_code(table);
         let key = key_index(table).map(|(oid, _)| oid);
         for oid in memory::oids(pg_sys::RelationGetIndexList(table)) {
-            let index = pg_sys::index_open(oid, pg_sys::AccessShareLock as c_int);
-            let form = &*(*index).rd_index;
-            traits.has_other_unique_index |=
-                Some(oid) != key && (form.indisunique || form.indisexclusion);
-            traits.calls_user_code |= purity::index_calls_user_code(index);
-            pg_sys::index_close(index, pg_sys::AccessShareLock as c_int);
+            read_index(oid, |row, form| {
+                traits.has_other_unique_index |=
+                    Some(oid) != key && (form.indisunique || form.indisexclusion);
+                for column in [
+                    pg_sys::Anum_pg_index_indexprs,
+                    pg_sys::Anum_pg_index_indpred,
+                ] {
+                    traits.calls_user_code |=
+                        purity::calls_user_code(stored_expression(INDEXRELID, row, column));
+                }
+            });
         }
     }
 }

@@ -1,8 +1,8 @@
 //! One physical table, open for writing.
 //!
-//! A `ResultRel` points into its executor's memory and holds resources of its subtransaction. Every
-//! `unsafe fn` here needs both to be alive and that subtransaction's resource owner to be current,
-//! which `Executor::step` sees to.
+//! A `ResultRel` points into its executor's memory and holds resources of its subtransaction. It is
+//! *live* while both exist and that subtransaction's resource owner is current, which
+//! `Executor::step` sees to. Every `unsafe fn` here needs it to be live.
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
@@ -24,9 +24,11 @@ use crate::pg::{memory, sys, text};
 /// socket unread longer.
 const QUEUE_ROWS: usize = 128;
 const QUEUE_BYTES: usize = 64 << 10;
+/// With no indexes to write, a batch is quick, and can be as large as those of COPY.
+const UNINDEXED_QUEUE_ROWS: usize = 1000;
 
 /// The executor caches what it derives from a command's kind and columns. Where that matters, a
-/// leaf serves one purpose, and is opened again for another.
+/// `ResultRel` serves one purpose, and is opened again for another.
 #[derive(Clone, PartialEq, Eq)]
 pub enum Purpose {
     Insert,
@@ -48,7 +50,7 @@ pub struct ResultRel {
     pub purpose: Option<Purpose>,
     /// Its indexes are left out for now, and must be rebuilt.
     pub unindexed: bool,
-    /// Its rows are heap tuples, and have places of a block and an offset.
+    /// Its rows are heap tuples, so their TIDs can be guessed.
     pub is_heap: bool,
     pub entries: Entries,
     recheck: *mut pg_sys::EPQState,
@@ -68,21 +70,24 @@ impl ResultRel {
         unindexed: bool,
         context: MemoryContext,
     ) -> ResultRel {
-        // SAFETY: see the module. A partition has every column of its parent, under the same name.
+        // SAFETY: the caller has `table` open and locked, and `context` alive. A partition has
+        // every column of its parent, under the same name.
         unsafe {
-            let _lasting = memory::Switched::to(context);
-            let attributes: Vec<usize> = match (*table).rd_id == descriptor.oid() {
-                true => descriptor
-                    .columns()
-                    .iter()
-                    .map(|column| column.index)
-                    .collect(),
-                false => descriptor
-                    .columns()
-                    .iter()
-                    .map(|column| attribute_named(table, column))
-                    .collect(),
+            let estate = {
+                let _parent = memory::Switched::to(context);
+                pg_sys::CreateExecutorState()
             };
+            // A table may be opened again for each change, so all that belongs to it, an index's
+            // working memory too, must go when it is closed.
+            let _lasting = memory::Switched::to((*estate).es_query_cxt);
+            let attribute = |column: &super::Column| {
+                if (*table).rd_id == descriptor.oid() {
+                    column.index
+                } else {
+                    attribute_named(table, column)
+                }
+            };
+            let attributes: Vec<usize> = descriptor.columns().iter().map(attribute).collect();
             let mut updated = null_mut();
             for (position, &index) in attributes.iter().enumerate() {
                 if !matches!(&purpose, Purpose::Update(set) if !set[position]) {
@@ -90,7 +95,6 @@ impl ResultRel {
                     updated = pg_sys::bms_add_member(updated, member);
                 }
             }
-            let estate = pg_sys::CreateExecutorState();
             let entry = memory::node::<pg_sys::RangeTblEntry>(NodeTag::T_RangeTblEntry);
             (*entry).rtekind = pg_sys::RTEKind::RTE_RELATION;
             (*entry).relid = (*table).rd_id;
@@ -143,7 +147,7 @@ impl ResultRel {
 
     /// Releases all but the table's lock. Nothing may be waiting.
     pub unsafe fn close(&mut self) {
-        // SAFETY: see the module; nothing uses the leaf afterwards.
+        // SAFETY: each of these was opened under the current resource owner, and is not used again.
         unsafe {
             if let Some(search) = self.search.take() {
                 search.close();
@@ -187,7 +191,7 @@ impl ResultRel {
     /// Frees what evaluating constraints and indexes for one row has allocated.
     #[inline]
     pub unsafe fn reset_row_memory(&self) {
-        // SAFETY: see the module.
+        // SAFETY: the executor state is alive, and the row's expressions are done with.
         unsafe {
             if let Some(context) = (*self.estate).es_per_tuple_exprcontext.as_ref()
                 && !(*context.ecxt_per_tuple_memory).isReset
@@ -200,7 +204,8 @@ impl ResultRel {
     /// Makes `values`, which follow the descriptor, the row to be written.
     #[inline]
     pub unsafe fn stage(&self, values: &[Value]) {
-        // SAFETY: see the module. The slot's arrays have a place for each attribute.
+        // SAFETY: the slot is a virtual one of this table, so its arrays have a place for each
+        // attribute.
         unsafe {
             let slot = self.new;
             // A virtual slot has something to free only once it has been materialized.
@@ -221,12 +226,12 @@ impl ResultRel {
     }
 
     pub unsafe fn triggers(&self) -> Option<&pg_sys::TriggerDesc> {
-        // SAFETY: see the module.
+        // SAFETY: this is the executor state's own copy, which no invalidation frees.
         unsafe { (*self.target).ri_TrigDesc.as_ref() }
     }
 
     pub unsafe fn compute_generated(&self, command: CmdType::Type) {
-        // SAFETY: see the module; a row is staged.
+        // SAFETY: the table is open, and the caller has staged a row in `new`.
         unsafe {
             if (*(*self.table).rd_att)
                 .constr
@@ -242,7 +247,7 @@ impl ResultRel {
     /// partition.
     #[inline]
     unsafe fn check(&self, command: CmdType::Type, placed: bool) {
-        // SAFETY: see the module; a row is staged.
+        // SAFETY: the table is open, and the caller has staged a row in `new`.
         unsafe {
             (*self.new).tts_tableOid = (*self.table).rd_id;
             if !(*(*self.table).rd_att).constr.is_null() {
@@ -256,7 +261,7 @@ impl ResultRel {
     }
 
     pub unsafe fn insert(&mut self) {
-        // SAFETY: see the module; a row is staged.
+        // SAFETY: the table is open, and the caller has staged a row in `new`.
         unsafe {
             self.flush_rows();
             (*self.estate).es_output_cid = pg_sys::GetCurrentCommandId(true);
@@ -267,7 +272,7 @@ impl ResultRel {
     /// Checks the staged row now, and writes it later with others. No trigger may fire on this
     /// table.
     pub unsafe fn enqueue(&mut self, size: usize, placed: bool) {
-        // SAFETY: see the module. The queue's slots live in the executor state, and own copies of
+        // SAFETY: a row is staged. The queue's slots live in the executor state, and own copies of
         // their rows.
         unsafe {
             self.check(CmdType::CMD_INSERT, placed);
@@ -282,7 +287,12 @@ impl ResultRel {
             self.queued_rows += 1;
             self.queued_bytes += size;
             if self.queued_bytes >= QUEUE_BYTES
-                || self.queued_rows >= if self.unindexed { 1000 } else { QUEUE_ROWS }
+                || self.queued_rows
+                    >= if self.unindexed {
+                        UNINDEXED_QUEUE_ROWS
+                    } else {
+                        QUEUE_ROWS
+                    }
             {
                 self.flush_rows();
             }
@@ -296,7 +306,7 @@ impl ResultRel {
     /// Writes the queued rows, and at most `entries` of the index entries that wait. Returns what
     /// is left of `entries`.
     pub unsafe fn flush(&mut self, entries: usize) -> usize {
-        // SAFETY: see the module.
+        // SAFETY: both need only that this is live.
         unsafe {
             self.flush_rows();
             self.entries.write(entries)
@@ -311,7 +321,7 @@ impl ResultRel {
         }
         let count = std::mem::take(&mut self.queued_rows);
         self.queued_bytes = 0;
-        // SAFETY: see the module; each of these slots holds a checked row.
+        // SAFETY: the table is open, and each of these slots holds a checked row.
         unsafe {
             let command = pg_sys::GetCurrentCommandId(true);
             pg_sys::table_multi_insert(
@@ -338,7 +348,7 @@ impl ResultRel {
     /// The unique indexes that are checked at once, the key's first, made ready for
     /// `compat::index_conflict`.
     pub unsafe fn unique_indexes(&self) -> Vec<pg_sys::Oid> {
-        // SAFETY: see the module.
+        // SAFETY: the indexes are open, and what is added to an IndexInfo lasts as long as it does.
         unsafe {
             let _lasting = memory::Switched::to((*self.estate).es_query_cxt);
             let mut unique = Vec::new();
@@ -363,7 +373,7 @@ impl ResultRel {
 
     /// Locks the found row. False if another transaction changed it first.
     pub unsafe fn lock_found(&self) -> bool {
-        // SAFETY: see the module; a row was found.
+        // SAFETY: the table is open, and the caller has found a row, which is in `found`.
         unsafe {
             let (mut tid, mut failure) = ((*self.found).tts_tid, pg_sys::TM_FailureData::default());
             let (mode, wait) = (
@@ -392,7 +402,7 @@ impl ResultRel {
     /// would make it grow without bound.
     #[inline]
     unsafe fn command_that_sees_found(&self) -> pg_sys::CommandId {
-        // SAFETY: see the module. A heap's slot that holds a row holds a heap tuple.
+        // SAFETY: the caller has found a row. A heap's slot that holds a row holds a heap tuple.
         unsafe {
             let command = pg_sys::GetCurrentCommandId(true);
             if self.is_heap {
@@ -413,7 +423,7 @@ impl ResultRel {
     }
 
     unsafe fn recheck(&mut self) -> *mut pg_sys::EPQState {
-        // SAFETY: see the module.
+        // SAFETY: the state lives in the executor state's context, and `close` ends it.
         unsafe {
             if self.recheck.is_null() {
                 let _lasting = memory::Switched::to((*self.estate).es_query_cxt);
@@ -430,7 +440,7 @@ impl ResultRel {
     /// The server's helper needs the row locked beforehand, which costs a WAL record. `direct`
     /// takes the helper's steps without that lock, which only a BEFORE trigger needs.
     pub unsafe fn update(&mut self, direct: bool, placed: bool) -> bool {
-        // SAFETY: see the module; a row was found and another is staged.
+        // SAFETY: the caller has found a row and staged another, both in this table's slots.
         unsafe {
             if !direct
                 || self
@@ -479,7 +489,7 @@ impl ResultRel {
     /// Deletes the found row. False if another transaction changed it first. `direct` is as for
     /// `update`.
     pub unsafe fn delete(&mut self, direct: bool) -> bool {
-        // SAFETY: see the module; a row was found.
+        // SAFETY: the table is open, and the caller has found a row, which is in `found`.
         unsafe {
             if !direct
                 || self

@@ -3,25 +3,29 @@
 //! A session builds an executor at each level of the transaction where it is used, and the executor
 //! ends with that level: closed if the level is released, dropped untouched if it aborts. So no
 //! executor outlives what it points to, whatever becomes of the writer.
+//!
+//! A caller's closure runs in the caller's memory context. Ours is reset after each change, and the
+//! closure may keep what it allocates.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use pgrx::PgSqlErrorCode::ERRCODE_INVALID_TRANSACTION_STATE;
-use pgrx::pg_sys::{Oid, SubTransactionId};
+use pgrx::pg_sys::{
+    ACL_DELETE, ACL_INSERT, ACL_NO_RIGHTS, ACL_SELECT, ACL_UPDATE, Oid, SubTransactionId,
+};
 
 use super::bulk::CopySource;
 use super::cells::Cells;
 use super::descriptor::Descriptor;
-use super::executor::{
-    self, Executor, Key, Locator, Modification, Options, Outcome, Privilege, Step,
-};
+use super::executor::{Executor, Key, Locator, Modification, Options, Outcome, Privileges, Step};
 use super::rel_info::{RelInfo, Traits};
 use super::stored::{Authorship, StoredRow};
 use crate::error::{Error, Report, Result};
 use crate::pg::events::{self, Event, Listener};
+use crate::pg::memory::{self, Switched};
 use crate::pg::sys::infallible;
-use crate::pg::transaction;
+use crate::pg::{text, transaction};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Status {
@@ -81,6 +85,7 @@ pub struct Session {
 impl Session {
     pub fn open(table: Oid, options: Options) -> Result<Session> {
         transaction::require_writable("open a writer")?;
+        text::prepare_conversions();
         events::listen(Listener::Writers, on_event);
         // SAFETY: there is a transaction, and the executor is registered, or closed, before
         // anything can end it.
@@ -100,7 +105,7 @@ impl Session {
             rel_info,
             options,
         };
-        session.step((0, ""), &[], |_| Ok(()))?;
+        session.step(ACL_NO_RIGHTS, &[], |_| Ok(()))?;
         Ok(session)
     }
 
@@ -174,11 +179,11 @@ impl Session {
     #[inline]
     fn step<T>(
         &mut self,
-        needs: Privilege,
+        needs: Privileges,
         descriptors: &[&Descriptor],
         work: impl FnOnce(&mut Step) -> Result<T>,
     ) -> Result<T> {
-        self.with_executor(needs == executor::INSERT, |executor| {
+        self.with_executor(needs == ACL_INSERT, |executor| {
             if descriptors
                 .iter()
                 .any(|&descriptor| *descriptor != executor.rel_info.descriptor)
@@ -226,7 +231,7 @@ impl Session {
         cells: &Cells,
         may_queue: bool,
     ) -> Result<()> {
-        self.step(executor::INSERT, &[descriptor], |step| {
+        self.step(ACL_INSERT, &[descriptor], |step| {
             step.insert(cells, may_queue)
         })
     }
@@ -239,18 +244,31 @@ impl Session {
         modification: Modification,
         condition: Option<&mut dyn FnMut(&Authorship) -> bool>,
     ) -> Result<Outcome> {
-        let needs = if matches!(modification, Modification::Delete) {
-            executor::DELETE
-        } else {
-            executor::UPDATE
+        let to_change = match modification {
+            Modification::Update(_) => ACL_UPDATE,
+            Modification::Delete => ACL_DELETE,
         };
-        self.step(needs, descriptors, |step| {
+        // Searching reads the table, as a WHERE clause does.
+        let to_find = match locator {
+            Locator::Key(_) => ACL_SELECT,
+            Locator::Found(_) => ACL_NO_RIGHTS,
+        };
+        let caller = memory::current();
+        let mut condition = condition.map(|accepts| {
+            move |author: &Authorship| {
+                // SAFETY: the caller's context outlasts this call.
+                let _callers = unsafe { Switched::to(caller) };
+                accepts(author)
+            }
+        });
+        self.step(to_change | to_find, descriptors, |step| {
+            let condition = condition.as_mut().map(|accepts| accepts as _);
             step.modify(locator, modification, condition)
         })
     }
 
     pub fn find(&mut self, descriptor: &Descriptor, key: &Cells) -> Result<Option<StoredRow>> {
-        self.step(executor::SELECT, &[descriptor], |step| step.find(key))
+        self.step(ACL_SELECT, &[descriptor], |step| step.find(key))
     }
 
     pub fn conflicts(
@@ -259,31 +277,33 @@ impl Session {
         cells: &Cells,
         old: Option<&StoredRow>,
     ) -> Result<Vec<StoredRow>> {
-        self.step(executor::SELECT, &[descriptor], |step| {
-            step.conflicts(cells, old)
-        })
+        self.step(ACL_SELECT, &[descriptor], |step| step.conflicts(cells, old))
     }
 
     pub fn json(&mut self, descriptor: &Descriptor, cells: &Cells) -> Result<String> {
-        self.step((0, ""), &[descriptor], |step| Ok(step.json(cells)))
+        self.step(ACL_NO_RIGHTS, &[descriptor], |step| Ok(step.json(cells)))
     }
 
     pub fn delete_all(&mut self) -> Result<u64> {
-        self.step(executor::DELETE, &[], |step| step.delete_all())
+        self.step(ACL_DELETE, &[], |step| step.delete_all())
     }
 
     pub fn is_empty(&mut self) -> Result<bool> {
-        self.step(executor::SELECT, &[], |step| step.is_empty())
+        self.step(ACL_SELECT, &[], |step| step.is_empty())
     }
 
     pub fn defer_indexes(&mut self) -> Result<bool> {
-        self.step(executor::INSERT, &[], |step| step.defer_indexes())
+        self.step(ACL_INSERT, &[], |step| step.defer_indexes())
     }
 
     pub fn copy_from(&mut self, columns: &[usize], source: CopySource) -> Result<u64> {
-        self.step(executor::INSERT, &[], |step| {
-            step.copy_from(columns, source)
-        })
+        let caller = memory::current();
+        let mut source = |buffer: &mut Vec<u8>| {
+            // SAFETY: the caller's context outlasts this call.
+            let _callers = unsafe { Switched::to(caller) };
+            source(buffer)
+        };
+        self.step(ACL_INSERT, &[], |step| step.copy_from(columns, &mut source))
     }
 
     pub fn batch_index_entries(&mut self) {
@@ -310,6 +330,8 @@ impl Session {
     }
 }
 
+/// The fallback for a writer that was not finished. Its rows must be written here all the same,
+/// because the caller's next statement expects to see them.
 impl Drop for Session {
     fn drop(&mut self) {
         let shared = &self.shared;
@@ -369,7 +391,7 @@ impl Shared {
             "cannot commit while the writer for table \"{}\" {problem}",
             self.name
         );
-        let hint = "Drop each writer before its transaction ends, and catch errors only with a subtransaction.";
+        let hint = "Finish or drop each writer before its transaction ends, and catch errors only with a subtransaction.";
         Err(Report::new(ERRCODE_INVALID_TRANSACTION_STATE, message)
             .hint(hint)
             .into())

@@ -11,6 +11,7 @@ use super::result_rel::{ResultRel, value_of};
 use super::tid_cache::Tid;
 use super::tuple_search;
 use crate::cell::Cell;
+use crate::pg::user::LocalSettings;
 use crate::pg::{memory, text};
 
 /// Types whose binary form is exact and simple. A found row holds all others as text.
@@ -27,6 +28,15 @@ const KEPT_IN_BINARY: [Oid; 12] = [
     pg_sys::TIMESTAMPOID,
     pg_sys::TIMESTAMPTZOID,
     pg_sys::PG_LSNOID,
+];
+
+/// Text that is written under these reads back as the same value, whatever the session has set.
+/// Under another `DateStyle`, for one, a time names its zone by an abbreviation that may be
+/// another's.
+const UNAMBIGUOUS_OUTPUT: [(&CStr, &CStr); 3] = [
+    (c"DateStyle", c"ISO"),
+    (c"IntervalStyle", c"postgres"),
+    (c"extra_float_digits", c"3"),
 ];
 
 /// Which transaction wrote a row, and where that transaction came from.
@@ -77,9 +87,13 @@ pub struct StoredRow {
 
 impl StoredRow {
     /// # Safety
-    /// As for `ResultRel`'s functions; a row must have been found.
+    /// `rel` must be live, and a row must have been found.
     pub(super) unsafe fn read(rel: &ResultRel, descriptor: &Descriptor) -> Self {
         let mut cells = Cells::new(descriptor.columns().len());
+        let settings = LocalSettings::begin();
+        for (name, value) in UNAMBIGUOUS_OUTPUT {
+            settings.set(name, value);
+        }
         // SAFETY: by the caller's promise; each value is of its column's type.
         unsafe {
             pg_sys::slot_getallattrs(rel.found);

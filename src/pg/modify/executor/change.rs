@@ -1,4 +1,5 @@
-//! Inserting, updating and deleting. `unsafe fn`s need what those of the parent module need.
+//! Inserting, updating and deleting. Every `unsafe fn` here needs the executor's level to be
+//! current.
 
 use pgrx::pg_sys;
 
@@ -11,7 +12,8 @@ use crate::pg::modify::tuple_search::{self, TupleSearch};
 impl Step<'_> {
     pub fn insert(&mut self, cells: &Cells, may_queue: bool) -> Result<()> {
         let this = self.executor();
-        // SAFETY: see the module.
+        // SAFETY: a `Step` proves that this level is current, and the row is filled before it is
+        // written.
         unsafe {
             this.convert_row(cells);
             this.fill_defaults(cells);
@@ -30,7 +32,8 @@ impl Step<'_> {
             Modification::Update(cells) => Some(cells),
             Modification::Delete => None,
         };
-        // SAFETY: see the module.
+        // SAFETY: a `Step` proves that this level is current, and `found` is read only after a
+        // search has filled it.
         unsafe {
             if let Some(cells) = update {
                 this.convert_row(cells);
@@ -66,7 +69,7 @@ impl Step<'_> {
 impl Executor {
     #[inline]
     unsafe fn insert_row(&mut self, queue_size: Option<usize>) -> Result<()> {
-        // SAFETY: see the module.
+        // SAFETY: this level is current, and the caller has filled `row`, which is staged first.
         unsafe {
             let index = self.route(false)?;
             self.repurpose(index, None);
@@ -105,7 +108,7 @@ impl Executor {
         cells: &Cells,
         locator: Locator,
     ) -> Result<bool> {
-        // SAFETY: see the module; the caller found a row.
+        // SAFETY: this level is current, and the caller has found a row in this table.
         unsafe {
             self.merge_found(index, cells);
             let rel = &mut self.result_rels[index];

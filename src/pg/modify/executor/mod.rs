@@ -16,6 +16,7 @@ use rustc_hash::FxHashMap;
 
 use super::cells::Cells;
 use super::convert::{Converter, Value};
+use super::deferred_indexes;
 use super::entries::ALL;
 use super::rel_info::{self, RelInfo};
 use super::result_rel::{Purpose, ResultRel};
@@ -23,14 +24,17 @@ use super::stored::StoredRow;
 use super::tuple_search::KeyKind;
 use crate::error::{Error, Result};
 use crate::pg::user::{self, Impersonation};
-use crate::pg::{compat, memory, sys, transaction};
+use crate::pg::{memory, sys, transaction};
 
-/// A privilege's bit and name.
-pub type Privilege = (u32, &'static str);
-pub const SELECT: Privilege = (pg_sys::ACL_SELECT, "SELECT");
-pub const INSERT: Privilege = (pg_sys::ACL_INSERT, "INSERT");
-pub const UPDATE: Privilege = (pg_sys::ACL_UPDATE, "UPDATE");
-pub const DELETE: Privilege = (pg_sys::ACL_DELETE, "DELETE");
+/// A set of the server's `ACL_*` bits.
+pub type Privileges = u32;
+const PRIVILEGE_NAMES: [(Privileges, &str); 5] = [
+    (pg_sys::ACL_INSERT, "INSERT"),
+    (pg_sys::ACL_UPDATE, "UPDATE"),
+    (pg_sys::ACL_DELETE, "DELETE"),
+    (pg_sys::ACL_TRUNCATE, "TRUNCATE"),
+    (pg_sys::ACL_SELECT, "SELECT"),
+];
 
 pub(super) const ROOT: usize = 0;
 
@@ -99,7 +103,7 @@ pub struct Executor {
     key: Vec<Value>,
     row: Vec<Value>,
     /// The user who was last checked, and the privileges that they were found to have.
-    granted: (Oid, u32),
+    granted: (Oid, Privileges),
     /// Who queued the rows or index entries that wait, and so as whom they are written.
     queued_by: Option<Oid>,
     pub(super) defers_indexes: bool,
@@ -117,8 +121,8 @@ impl Step<'_> {
 
 impl Executor {
     pub unsafe fn open(table: Oid, options: &Options) -> Result<Executor> {
-        // SAFETY: see the module. What is opened belongs to this level's resource owner and
-        // context.
+        // SAFETY: the caller is in a transaction. What is opened belongs to this level's resource
+        // owner and context.
         unsafe {
             let _owner = Owner::switch(pg_sys::CurTransactionResourceOwner);
             pg_sys::CommandCounterIncrement();
@@ -128,11 +132,14 @@ impl Executor {
                     table: table.to_u32().to_string(),
                 });
             }
+            // Opening an index or a partition key already evaluates the constant parts of its
+            // expressions.
+            let _user = become_owner(relation, options)
+                .inspect_err(|_| pg_sys::relation_close(relation, pg_sys::NoLock as c_int))?;
             let snapshot = pg_sys::RegisterSnapshot(pg_sys::GetTransactionSnapshot());
             pg_sys::PushActiveSnapshot(snapshot);
-            let rel_info = RelInfo::of(relation);
-            pg_sys::PopActiveSnapshot();
-            let rel_info = rel_info.inspect_err(|_| {
+            let rel_info = RelInfo::of(relation).inspect_err(|_| {
+                pg_sys::PopActiveSnapshot();
                 pg_sys::UnregisterSnapshot(snapshot);
                 pg_sys::relation_close(relation, pg_sys::NoLock as c_int);
             })?;
@@ -166,6 +173,7 @@ impl Executor {
             executor
                 .result_rels
                 .push(executor.open_result_rel(relation, Purpose::Insert));
+            pg_sys::PopActiveSnapshot();
             executor.set_key(options.key.as_ref());
             Ok(executor)
         }
@@ -221,15 +229,16 @@ impl Executor {
 
     /// Writes what is queued, and releases all but the locks.
     pub unsafe fn close(mut self) {
-        // SAFETY: see the module; the executor is consumed.
+        // SAFETY: this level is current, and the executor is consumed, so nothing is used once
+        // freed.
         unsafe {
             self.flush(ALL);
             let _owner = Owner::switch(self.owner);
             let unindexed: Vec<Oid> = self
                 .result_rels
                 .iter()
-                .filter(|l| l.unindexed)
-                .map(|l| (*l.table).rd_id)
+                .filter(|rel| rel.unindexed)
+                .map(|rel| (*rel.table).rd_id)
                 .collect();
             if let Some((state, routing)) = self.routing {
                 sys::ExecCleanupTupleRouting(state, routing);
@@ -241,8 +250,8 @@ impl Executor {
             pg_sys::UnregisterSnapshot(self.snapshot);
             pg_sys::MemoryContextDelete(self.context);
             pg_sys::CommandCounterIncrement();
-            for table in unindexed {
-                transaction::with_snapshot(|| compat::rebuild_indexes(table));
+            if !unindexed.is_empty() {
+                deferred_indexes::complete(&unindexed);
             }
         }
     }
@@ -257,20 +266,15 @@ impl Executor {
     #[inline]
     pub unsafe fn step<T>(
         &mut self,
-        needs: Privilege,
+        needs: Privileges,
         work: impl FnOnce(&mut Step) -> Result<T>,
     ) -> Result<T> {
-        // SAFETY: see the module. If `work` raises an error, the rollback undoes the snapshot and
-        // the trigger level.
+        // SAFETY: this level is current, so the table is open. If `work` raises an error, the
+        // rollback undoes the snapshot and the trigger level.
         unsafe {
-            let _user = match self.options.as_table_owner {
-                true => {
-                    Impersonation::table_owner((*(*self.result_rels[ROOT].table).rd_rel).relowner)?
-                }
-                false => None,
-            };
+            let _user = become_owner(self.result_rels[ROOT].table, &self.options)?;
             let user = sys::infallible::GetUserId();
-            if self.granted.0 != user || self.granted.1 & needs.0 != needs.0 {
+            if self.granted.0 != user || self.granted.1 & needs != needs {
                 self.authorize(user, needs)?;
             }
             if self.queued_by.is_some_and(|other| other != user) {
@@ -283,7 +287,8 @@ impl Executor {
     #[inline]
     unsafe fn in_scope<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
         let plain = self.rel_info.traits.is_plain() && self.options.shortcuts;
-        // SAFETY: as for `step`.
+        // SAFETY: this level is current, so its owner, contexts and snapshot are alive. What is
+        // pushed or begun here is ended here, or by the rollback.
         unsafe {
             let _owner = Owner::switch(self.owner);
             let switched = memory::Switched::to(self.scratch);
@@ -327,13 +332,13 @@ impl Executor {
     }
 
     #[cold]
-    unsafe fn authorize(&mut self, user: Oid, needs: Privilege) -> Result<()> {
+    unsafe fn authorize(&mut self, user: Oid, needs: Privileges) -> Result<()> {
         if self.granted.0 != user {
             self.granted = (user, 0);
         }
-        // SAFETY: see the module.
+        // SAFETY: this level is current, so the table is open.
         unsafe { check_access(self.result_rels[ROOT].table, needs)? };
-        self.granted.1 |= needs.0;
+        self.granted.1 |= needs;
         Ok(())
     }
 
@@ -342,7 +347,7 @@ impl Executor {
         if let Some(queuer) = self.queued_by {
             // Index expressions run now, and must run as whoever queued the rows.
             let _user = (queuer != user::current()).then(|| Impersonation::restricted(queuer));
-            // SAFETY: see the module.
+            // SAFETY: this level is current, and `in_scope` makes its result relations live.
             unsafe {
                 self.in_scope(|this| {
                     this.result_rels
@@ -362,14 +367,15 @@ impl Executor {
         self.queued_by.is_some() && self.result_rels.iter().any(ResultRel::has_waiting)
     }
 
-    /// The rel to which `row`, or else `key`, belongs.
+    /// The member of `result_rels` to which `row`, or else `key`, belongs.
     #[inline]
     unsafe fn route(&mut self, by_key: bool) -> Result<usize> {
         if !self.rel_info.traits.partitioned {
             return Ok(ROOT);
         }
         let root = &self.result_rels[ROOT];
-        // SAFETY: see the module. The routing state lasts as long as the executor.
+        // SAFETY: the root is live, and the values are of its columns' types. The routing state
+        // lasts as long as the executor.
         unsafe {
             let (state, routing) = *self.routing.get_or_insert_with(|| {
                 let _lasting = memory::Switched::to(self.context);
@@ -391,7 +397,7 @@ impl Executor {
         }
     }
 
-    /// The rel for the table itself or one of its partitions.
+    /// The member of `result_rels` for the table itself or one of its partitions.
     #[inline]
     pub(super) unsafe fn result_rel_for(&mut self, oid: Oid) -> Result<usize> {
         if oid == self.rel_info.descriptor.oid() {
@@ -400,7 +406,8 @@ impl Executor {
         if let Some(&rel) = self.partitions.get(&oid) {
             return Ok(rel);
         }
-        // SAFETY: see the module.
+        // SAFETY: the partition is opened under this level's resource owner, and handed over or
+        // closed.
         unsafe {
             let table = pg_sys::relation_open(oid, pg_sys::RowExclusiveLock as c_int);
             rel_info::check_writable(table)
@@ -412,8 +419,9 @@ impl Executor {
         Ok(self.result_rels.len() - 1)
     }
 
-    /// Opens a rel again if it has cached what does not hold for an insert, or for this update.
-    /// The root of a partitioned table is never written, so its routing state is safe from this.
+    /// Opens a physical table again if it has cached what does not hold for an insert, or for this
+    /// update. The root of a partitioned table is never written, so its routing state is safe from
+    /// this.
     #[inline]
     unsafe fn repurpose(&mut self, rel: usize, update: Option<&Cells>) {
         if let Some(present) = &self.result_rels[rel].purpose {
@@ -424,7 +432,7 @@ impl Executor {
             };
             let wanted = update.map_or(Purpose::Insert, |cells| Purpose::Update(sent(cells)));
             if *present != wanted {
-                // SAFETY: see the module.
+                // SAFETY: this level is current, and the callers hold no row of the old one.
                 unsafe { self.reopen(rel, wanted) }
             }
         }
@@ -432,7 +440,7 @@ impl Executor {
 
     pub(super) unsafe fn reopen(&mut self, rel: usize, purpose: Purpose) {
         let old = &mut self.result_rels[rel];
-        // SAFETY: see the module. The new rel takes its own reference before the old one's is
+        // SAFETY: the old one is live. The new one takes its own reference before the old one's is
         // released.
         unsafe {
             old.flush(ALL);
@@ -444,7 +452,7 @@ impl Executor {
 
     /// Takes over the reference to `table`.
     unsafe fn open_result_rel(&self, table: pg_sys::Relation, purpose: Purpose) -> ResultRel {
-        // SAFETY: see the module.
+        // SAFETY: the caller has `table` open and locked, and the context lasts as long as we do.
         let mut rel = unsafe {
             ResultRel::open(
                 table,
@@ -461,23 +469,39 @@ impl Executor {
     }
 }
 
+/// Every way into a table's code, from opening it to writing a row, passes through here. Work that
+/// is left waiting is later done as the user who left it.
+///
 /// # Safety
 /// `table` must be open.
-pub(super) unsafe fn check_access(
+#[inline]
+unsafe fn become_owner(
     table: pg_sys::Relation,
-    (bits, privilege): Privilege,
-) -> Result<()> {
+    options: &Options,
+) -> Result<Option<Impersonation>> {
+    if !options.as_table_owner {
+        return Ok(None);
+    }
+    // SAFETY: by the caller's promise.
+    Impersonation::table_owner(unsafe { (*(*table).rd_rel).relowner })
+}
+
+/// # Safety
+/// `table` must be open.
+pub(super) unsafe fn check_access(table: pg_sys::Relation, needs: Privileges) -> Result<()> {
     // SAFETY: by the caller's promise.
     unsafe {
         let (oid, user) = ((*table).rd_id, user::current());
-        if bits != 0
-            && pg_sys::pg_class_aclcheck(oid, user, bits as AclMode)
-                != pg_sys::AclResult::ACLCHECK_OK
-        {
-            return Err(Error::PermissionDenied {
-                table: rel_info::name_of(table),
-                privilege,
-            });
+        for (bit, privilege) in PRIVILEGE_NAMES {
+            if needs & bit != 0
+                && pg_sys::pg_class_aclcheck(oid, user, bit as AclMode)
+                    != pg_sys::AclResult::ACLCHECK_OK
+            {
+                return Err(Error::PermissionDenied {
+                    table: rel_info::name_of(table),
+                    privilege,
+                });
+            }
         }
         if pg_sys::check_enable_rls(oid, pg_sys::InvalidOid, true)
             == pg_sys::CheckEnableRlsResult::RLS_ENABLED as c_int

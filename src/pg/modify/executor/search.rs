@@ -1,4 +1,5 @@
-//! Finding rows, across partitions. `unsafe fn`s need what those of the parent module need.
+//! Finding rows, across partitions. Every `unsafe fn` here needs the executor's level to be
+//! current.
 
 use std::ptr::null_mut;
 
@@ -17,7 +18,8 @@ use crate::pg::{compat, memory};
 impl Step<'_> {
     pub fn find(&mut self, key: &Cells) -> Result<Option<StoredRow>> {
         let this = self.executor();
-        // SAFETY: see the module.
+        // SAFETY: a `Step` proves that this level is current, and `found` is read only after a
+        // search has filled it.
         unsafe {
             this.convert_key(key, false)?;
             while let Some(index) = this.locate(Locator::Key(key), None)? {
@@ -40,7 +42,8 @@ impl Step<'_> {
         replacing: Option<&StoredRow>,
     ) -> Result<Vec<StoredRow>> {
         let this = self.executor();
-        // SAFETY: see the module. The target keeps its indexes open, with an IndexInfo for each.
+        // SAFETY: a `Step` proves that this level is current. The target keeps its indexes open,
+        // with an IndexInfo for each.
         unsafe {
             this.convert_row(cells);
             match replacing {

@@ -1,5 +1,5 @@
-//! Filling in the values of a row and its key. `unsafe fn`s need what those of the parent module
-//! need.
+//! Filling in the values of a row and its key. Every `unsafe fn` here needs the executor's level to
+//! be current.
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
@@ -8,35 +8,50 @@ use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 use pgrx::pg_sys;
 
 use super::{Executor, ROOT, Step};
+use crate::cell::Cell;
 use crate::error::{Error, Report, Result};
-use crate::pg::json::{Jsonb, RowEncoder};
+use crate::pg::json::{self, Jsonb, RowEncoder};
 use crate::pg::modify::cells::Cells;
+use crate::pg::modify::convert::Value;
 use crate::pg::modify::result_rel::value_of;
-use crate::pg::{compat, memory, sys};
+use crate::pg::{compat, memory, sys, text};
 
 impl Step<'_> {
-    /// The sent values, as `to_jsonb` shows them.
+    /// The sent values, as `to_jsonb` shows them. One that its column rejects is shown as it came.
     pub fn json(&mut self, cells: &Cells) -> String {
         let this = self.executor();
-        let columns = this.rel_info.descriptor.columns();
-        // SAFETY: see the module; each converter keeps to its column, and the staged row has the
-        // table's type.
+        let columns = this.rel_info.descriptor.columns().iter().enumerate();
+        let sent = columns.filter(|(position, _)| cells.is_sent(*position));
+        // SAFETY: a `Step` proves that this level is current. Each converter keeps to its column,
+        // and each value is of the type that the encoder is told.
         unsafe {
-            for (position, column) in columns.iter().enumerate() {
-                this.row[position] =
-                    this.converters[position].convert(column, cells, position, this.context);
+            let row_type = (*this.result_rels[ROOT].table).rd_att;
+            let mut encoder =
+                RowEncoder::new(row_type, sent.clone().map(|(_, column)| column.index));
+            let mut values = vec![None; (*row_type).natts as usize];
+            for (position, column) in sent {
+                let convert =
+                    || this.converters[position].convert(column, cells, position, this.context);
+                values[column.index] = json::attempt(convert).unwrap_or_else(|| {
+                    encoder.take_as_text(column.index);
+                    as_sent(cells.get(position))
+                });
             }
-            let sent = columns
-                .iter()
-                .enumerate()
-                .filter(|(position, _)| cells.is_sent(*position));
-            let root = &this.result_rels[ROOT];
-            root.stage(&this.row);
             let mut json = Jsonb::default();
-            RowEncoder::new((*root.table).rd_att, sent.map(|(_, column)| column.index))
-                .encode(root.new, &mut json);
+            encoder.encode_values(|index| values[index], &mut json);
             json.to_text()
         }
+    }
+}
+
+/// A cell as a `text` value, with escapes if its bytes are no text.
+fn as_sent(cell: Cell) -> Value {
+    match cell {
+        Cell::Text(bytes) if text::is_valid(bytes) => Some(memory::varlena(bytes)),
+        Cell::Text(bytes) | Cell::Binary(bytes) => {
+            Some(memory::varlena(bytes.escape_ascii().to_string().as_bytes()))
+        }
+        Cell::Null | Cell::Unsent => None,
     }
 }
 
@@ -45,7 +60,7 @@ impl Executor {
     #[inline]
     pub(super) unsafe fn convert_row(&mut self, cells: &Cells) {
         for (position, column) in self.rel_info.descriptor.columns().iter().enumerate() {
-            // SAFETY: see the module; each converter keeps to its column.
+            // SAFETY: the context is alive, and each converter keeps to its column.
             let convert = || unsafe {
                 self.converters[position].convert(column, cells, position, self.context)
             };
@@ -59,7 +74,7 @@ impl Executor {
             if cells.is_sent(position) || column.generated {
                 continue;
             }
-            // SAFETY: see the module. The expression's state lasts as long as the executor.
+            // SAFETY: the table is open. The expression's state lasts as long as the executor.
             unsafe {
                 let state = *self.defaults[position].get_or_insert_with(|| {
                     let _lasting = memory::Switched::to(self.context);
@@ -109,12 +124,11 @@ impl Executor {
                     column: column.name.clone(),
                 });
             }
-            self.key[position] = match converted && !column.generated {
-                true => self.row[position],
-                // SAFETY: see the module; each converter keeps to its column.
-                false => unsafe {
-                    self.converters[position].convert(column, cells, position, self.context)
-                },
+            self.key[position] = if converted && !column.generated {
+                self.row[position]
+            } else {
+                // SAFETY: the context is alive, and each converter keeps to its column.
+                unsafe { self.converters[position].convert(column, cells, position, self.context) }
             };
         }
         Ok(())
@@ -136,7 +150,7 @@ impl Executor {
     pub(super) unsafe fn copy_row(&mut self) {
         let root = &self.result_rels[ROOT];
         for (value, &index) in self.row.iter_mut().zip(&root.attributes) {
-            // SAFETY: see the module; the value is of the attribute's type.
+            // SAFETY: the table is open, and the value is of the attribute's type.
             *value = value.map(|datum| unsafe {
                 let attribute = compat::attribute((*root.table).rd_att, index);
                 sys::datumCopy(datum, attribute.attbyval, attribute.attlen.into())

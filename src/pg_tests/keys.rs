@@ -1,0 +1,99 @@
+#[pgrx::pg_schema]
+mod tests {
+    use pgrx::prelude::*;
+
+    use crate::pg_tests::{failure, open, run, show, user, users};
+
+    #[pg_test]
+    fn a_unique_key_that_fits_two_rows_changes_neither() {
+        for definition in [
+            "(id int, name text)",
+            "(id int, name text, PRIMARY KEY (name, id))",
+            "(id int, name text, PRIMARY KEY (id, name))",
+            "(id int, name text, PRIMARY KEY (id, name) DEFERRABLE)",
+            "(id int, name text); CREATE INDEX ON t USING hash (id)",
+            "(id int, name text) PARTITION BY LIST (name);
+             CREATE TABLE a PARTITION OF t (PRIMARY KEY (id)) FOR VALUES IN ('a', 'new');
+             CREATE TABLE b PARTITION OF t (PRIMARY KEY (id)) FOR VALUES IN ('b')",
+        ] {
+            run(&format!("CREATE TABLE t {definition}"));
+            run("INSERT INTO t VALUES (1, 'a'), (1, 'b'), (2, 'a'), (3, 'b')");
+            let mut writer = open("t");
+            writer.set_unique_key_columns(&[0]).unwrap();
+            let [twice, once, last, never] = [1, 2, 3, 4].map(|id| user(&writer, id, "new"));
+            assert_eq!(failure(|| writer.update(&twice, &twice)), "21000");
+            assert_eq!(failure(|| writer.delete(&twice)), "21000");
+            assert_eq!(failure(|| writer.find(&twice)), "21000");
+            assert!(writer.update(&once, &once).unwrap() && writer.delete(&last).unwrap());
+            assert!(!writer.delete(&never).unwrap());
+            assert_eq!(show("TABLE t"), "(1,a) (1,b) (2,new)", "{definition}");
+
+            writer.set_key_columns(&[0]).unwrap();
+            assert!(writer.delete(&twice).unwrap());
+            assert_eq!(show("SELECT count(*) FROM t WHERE id = 1"), "(1)");
+            writer.finish().unwrap();
+            run("DROP TABLE t");
+        }
+    }
+
+    #[pg_test]
+    fn a_narrower_local_key_does_not_stand_for_a_unique_one() {
+        let mut writer = users();
+        run("INSERT INTO users VALUES (1, 'a'), (2, 'a')");
+        writer.set_unique_key_columns(&[0, 1]).unwrap();
+        assert!(!writer.delete(&user(&writer, 1, "b")).unwrap());
+        assert!(writer.delete(&user(&writer, 1, "a")).unwrap());
+        writer.set_key_columns(&[0, 1]).unwrap();
+        assert!(writer.delete(&user(&writer, 2, "b")).unwrap());
+    }
+
+    #[pg_test]
+    fn an_empty_key_allows_only_inserts() {
+        let mut writer = users();
+        let row = user(&writer, 1, "a");
+        writer.set_key_columns(&[]).unwrap();
+        writer.insert(&row).unwrap();
+        assert_eq!(failure(|| writer.update(&row, &row)), "55000");
+        assert_eq!(failure(|| writer.delete(&row)), "55000");
+        assert_eq!(failure(|| writer.find(&row)), "55000");
+    }
+
+    #[pg_test]
+    fn a_hash_index_finds_values_and_a_scan_finds_nulls() {
+        run(
+            "CREATE TABLE t (id int, name text); CREATE INDEX by_name ON t USING hash (name);
+             INSERT INTO t VALUES (1, 'a'), (2, 'a'), (3, NULL)",
+        );
+        let mut writer = open("t");
+        assert!(writer.delete(&user(&writer, 2, "a")).unwrap());
+        assert_eq!(
+            show("SELECT pg_stat_get_xact_numscans('by_name'::regclass)"),
+            "(1)"
+        );
+        let mut unnamed = user(&writer, 3, "");
+        unnamed.set_null("name").unwrap();
+        assert!(writer.delete(&unnamed).unwrap());
+        assert_eq!(show("TABLE t"), "(1,a)");
+    }
+
+    #[pg_test]
+    fn a_found_row_is_gone_once_its_table_is_rewritten() {
+        drop(users());
+        run("INSERT INTO users VALUES (2, 'b'), (1, 'a')");
+        let mut writer = open("users");
+        let found = writer.find(&user(&writer, 2, "")).unwrap().unwrap();
+        writer.finish().unwrap();
+        run("SET LOCAL enable_sort = off; CLUSTER users USING users_pkey");
+        assert!(!open("users").delete_found(&found).unwrap());
+        assert_eq!(show("TABLE users"), "(1,a) (2,b)");
+    }
+
+    #[pg_test]
+    fn upsert_inserts_and_then_updates() {
+        let mut writer = users();
+        for name in ["a", "b"] {
+            writer.upsert(&user(&writer, 1, name)).unwrap();
+            assert_eq!(show("TABLE users"), format!("(1,{name})"));
+        }
+    }
+}
