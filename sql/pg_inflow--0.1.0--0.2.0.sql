@@ -4,3 +4,81 @@
 -- that must be made anew gets the grants that it had.
 
 \echo Use "ALTER EXTENSION pg_inflow UPDATE" to load this file. \quit
+
+-- A function cannot gain arguments or columns in place. So the old one moves aside, and is dropped at the end, when its
+-- successor has its grants and no view of ours needs it.
+ALTER FUNCTION inflow.worker_status RENAME TO worker_status_0_1_0;
+
+CREATE FUNCTION inflow.worker_status(
+    OUT id bigint, OUT pid integer, OUT streaming boolean, OUT lacks_worker boolean, OUT received_lsn pg_lsn,
+    OUT applied_lsn pg_lsn, OUT provider_lsn pg_lsn, OUT retained_bytes bigint, OUT lag interval,
+    OUT transactions bigint, OUT inserts bigint, OUT updates bigint, OUT deletes bigint, OUT conflicts bigint,
+    OUT errors bigint, OUT groups bigint, OUT group_retries bigint
+) RETURNS SETOF record LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_worker_status';
+COMMENT ON FUNCTION inflow.worker_status IS 'Internal: the workers'' counters. Read inflow.subscriptions.';
+
+CREATE OR REPLACE VIEW inflow.subscriptions AS
+SELECT s.name, s.enabled,
+    CASE
+        WHEN NOT s.enabled THEN 'disabled'
+        WHEN e.message IS NOT NULL OR w.lacks_worker THEN 'retrying'
+        WHEN w.pid IS NULL THEN 'starting'
+        WHEN EXISTS (SELECT FROM inflow.subscription_table WHERE subscription_id = s.id AND state <> 'ready')
+            THEN 'copying'
+        WHEN w.streaming THEN 'streaming'
+        ELSE 'starting'
+    END AS state,
+    w.pid, s.owner, s.publications, s.slot_name, s.origin_name,
+    s.create_tables, s.format, s.streaming, s.two_phase, s.origin, s.failover, s.run_as_owner, s.synchronous_commit,
+    s.group_transactions, s.on_conflict, s.on_error, s.follow_schema,
+    w.received_lsn, w.applied_lsn,
+    (GREATEST(w.provider_lsn, w.received_lsn, w.applied_lsn) - w.applied_lsn)::bigint AS lag_bytes,
+    w.lag, w.retained_bytes AS slot_retained_bytes, h.quarantined, h.quarantined_bytes,
+    COALESCE(w.transactions, 0) AS transactions, COALESCE(w.inserts, 0) AS inserts, COALESCE(w.updates, 0) AS updates,
+    COALESCE(w.deletes, 0) AS deletes, COALESCE(w.conflicts, 0) AS conflicts, COALESCE(w.errors, 0) AS errors,
+    COALESCE(other.message, e.message) AS error_message, COALESCE(other.sqlstate, e.sqlstate) AS error_sqlstate,
+    e.relation AS error_table, e.source_lsn AS error_lsn, e.occurred_at AS error_at, e.row_key AS error_key,
+    e.detail AS error_detail, COALESCE(other.hint, e.hint) AS error_hint,
+    COALESCE(w.groups, 0) AS groups, COALESCE(w.group_retries, 0) AS group_retries
+FROM inflow.visible_subscription AS s
+LEFT JOIN inflow.worker_status() AS w ON w.id = s.id
+LEFT JOIN LATERAL (
+    SELECT * FROM inflow.subscription_error WHERE subscription_id = s.id
+    ORDER BY table_id <> 0, occurred_at DESC LIMIT 1
+) AS e ON true
+LEFT JOIN LATERAL (
+    SELECT '55000', 'the subscription came here by a restore, a clone or pg_upgrade',
+        'Resume it with inflow.enable_subscription, start over with inflow.restart_subscription, or drop it.'
+    WHERE s.origin_name IS NULL
+    UNION ALL
+    SELECT '53400', 'no background worker is free', 'Raise max_worker_processes and restart the server.'
+    WHERE s.enabled AND w.lacks_worker
+) AS other (sqlstate, message, hint) ON true
+CROSS JOIN LATERAL (
+    SELECT pg_catalog.count(*) AS quarantined, COALESCE(pg_catalog.sum(bytes), 0)::bigint AS quarantined_bytes
+    FROM inflow.held_transaction WHERE subscription_id = s.id AND prepared_xid IS NULL
+) AS h;
+
+DO $$
+DECLARE
+    pair record;
+    granted record;
+BEGIN
+    FOR pair IN
+        SELECT old.oid::regprocedure AS old, new.oid::regprocedure AS new, old.proowner::regrole AS owner,
+            COALESCE(old.proacl, pg_catalog.acldefault('f', old.proowner)) AS acl
+        FROM pg_catalog.pg_proc AS old
+        JOIN pg_catalog.pg_proc AS new ON new.pronamespace = old.pronamespace AND old.proname = new.proname || '_0_1_0'
+        WHERE old.pronamespace = 'inflow'::regnamespace
+    LOOP
+        EXECUTE pg_catalog.format('ALTER FUNCTION %s OWNER TO %s', pair.new, pair.owner);
+        EXECUTE pg_catalog.format('REVOKE ALL ON FUNCTION %s FROM PUBLIC', pair.new);
+        FOR granted IN SELECT * FROM pg_catalog.aclexplode(pair.acl) WHERE grantee <> pair.owner LOOP
+            EXECUTE pg_catalog.format('GRANT EXECUTE ON FUNCTION %s TO %s %s', pair.new,
+                CASE WHEN granted.grantee = 0 THEN 'PUBLIC' ELSE granted.grantee::regrole::text END,
+                CASE WHEN granted.is_grantable THEN 'WITH GRANT OPTION' END);
+        END LOOP;
+        EXECUTE pg_catalog.format('DROP FUNCTION %s', pair.old);
+    END LOOP;
+END
+$$;

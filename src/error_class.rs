@@ -1,13 +1,13 @@
-//! What kind of trouble an error is. Plain Rust.
+//! What an error's SQLSTATE says about its cause, and so about what could help.
 
 use crate::error::SqlState;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    /// The stream itself is broken. Only a new connection helps.
+pub enum ErrorClass {
+    /// The connection to the provider is broken. Only a new one helps.
     Connection,
     /// It may well pass by itself: a deadlock, a full disk, a cancel.
-    Passing,
+    Transient,
     /// Something must be put right that is no matter of one transaction: a missing column, a
     /// privilege.
     Setup,
@@ -15,13 +15,20 @@ pub enum Kind {
     Data,
 }
 
-pub fn kind(sqlstate: SqlState) -> Kind {
-    match (sqlstate.class(), sqlstate.as_str()) {
-        ("08", _) => Kind::Connection,
-        ("40" | "53" | "57" | "58" | "72", _) | (_, "55P03" | "55006") => Kind::Passing,
-        ("0A" | "25" | "28" | "3D" | "3F" | "42" | "55" | "F0" | "XX", _)
-        | (_, "22P03" | "2F003") => Kind::Setup,
-        _ => Kind::Data,
+impl ErrorClass {
+    pub fn of(sqlstate: SqlState) -> Self {
+        match (sqlstate.class(), sqlstate.as_str()) {
+            ("08", _) => ErrorClass::Connection,
+            ("40" | "53" | "57" | "58" | "72", _) | (_, "55P03" | "55006") => ErrorClass::Transient,
+            ("0A" | "25" | "28" | "3D" | "3F" | "42" | "55" | "F0" | "XX", _)
+            | (_, "22P03" | "2F003") => ErrorClass::Setup,
+            _ => ErrorClass::Data,
+        }
+    }
+
+    /// Whether the error comes back until somebody acts.
+    pub fn is_lasting(self) -> bool {
+        matches!(self, ErrorClass::Setup | ErrorClass::Data)
     }
 }
 
@@ -33,36 +40,20 @@ mod tests {
 
     #[test]
     fn only_a_refusal_of_the_values_counts_as_data() {
-        let kinds = |codes: &[pgrx::PgSqlErrorCode], wanted| {
-            codes.iter().all(|&code| kind(code.into()) == wanted)
-        };
-        assert!(kinds(
-            &[
-                ERRCODE_UNIQUE_VIOLATION,
-                ERRCODE_NUMERIC_VALUE_OUT_OF_RANGE,
-                ERRCODE_RAISE_EXCEPTION
-            ],
-            Kind::Data
-        ));
-        assert!(kinds(
-            &[
-                ERRCODE_T_R_DEADLOCK_DETECTED,
-                ERRCODE_DISK_FULL,
-                ERRCODE_LOCK_NOT_AVAILABLE
-            ],
-            Kind::Passing
-        ));
-        assert!(kinds(
-            &[
-                ERRCODE_UNDEFINED_COLUMN,
-                ERRCODE_INSUFFICIENT_PRIVILEGE,
-                ERRCODE_DATA_CORRUPTED
-            ],
-            Kind::Setup
-        ));
-        assert!(kinds(
-            &[ERRCODE_CONNECTION_FAILURE, ERRCODE_PROTOCOL_VIOLATION],
-            Kind::Connection
-        ));
+        for (code, class) in [
+            (ERRCODE_UNIQUE_VIOLATION, ErrorClass::Data),
+            (ERRCODE_NUMERIC_VALUE_OUT_OF_RANGE, ErrorClass::Data),
+            (ERRCODE_RAISE_EXCEPTION, ErrorClass::Data),
+            (ERRCODE_T_R_DEADLOCK_DETECTED, ErrorClass::Transient),
+            (ERRCODE_DISK_FULL, ErrorClass::Transient),
+            (ERRCODE_LOCK_NOT_AVAILABLE, ErrorClass::Transient),
+            (ERRCODE_UNDEFINED_COLUMN, ErrorClass::Setup),
+            (ERRCODE_INSUFFICIENT_PRIVILEGE, ErrorClass::Setup),
+            (ERRCODE_DATA_CORRUPTED, ErrorClass::Setup),
+            (ERRCODE_CONNECTION_FAILURE, ErrorClass::Connection),
+            (ERRCODE_PROTOCOL_VIOLATION, ErrorClass::Connection),
+        ] {
+            assert_eq!(ErrorClass::of(code.into()), class, "{code:?}");
+        }
     }
 }

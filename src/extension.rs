@@ -47,7 +47,11 @@ fn initialize() {
     let preloading = hooks::is_being_preloaded();
     settings::define(preloading);
     if preloading {
-        hooks::install(shmem::words_needed(), refuse_to_orphan_slots);
+        hooks::install(
+            shmem::segment(),
+            settings::max_subscriptions(),
+            refuse_to_orphan_slots,
+        );
         launcher::register();
     }
 }

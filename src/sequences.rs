@@ -3,11 +3,11 @@
 use pgrx::pg_sys::Oid;
 use serde::Deserialize;
 
-use crate::catalog::subscription::Subscription;
+use crate::catalog::subscription::{Purpose, Subscription};
 use crate::catalog::{self, tables};
 use crate::error::{Result, failure};
 use crate::pg::backend::spi::{self, Plan};
-use crate::provider::{self, Provider};
+
 use crate::quote;
 
 /// A sequence that fills a column, as its identity or in its default.
@@ -43,8 +43,7 @@ fn feeders_query(tables: impl Iterator<Item = u32>) -> String {
 /// Returns how many moved. None ever moves backward.
 pub fn sync(subscription: &Subscription) -> Result<u64> {
     let tables = tables::load(subscription.id)?;
-    let mut provider =
-        Provider::connect(subscription, Some("sequences"), provider::usual_patience())?;
+    let mut provider = subscription.connect(Purpose::Sequences)?;
     let remote: Vec<Feeder> =
         provider.query(&feeders_query(tables.iter().map(|table| table.remote_oid)))?;
     let local: Vec<Feeder> = catalog::as_owner(|| {

@@ -9,7 +9,24 @@ from support import TABLE, one_by_one, through_index
 def local_transactions(link, count=200):
     link.backlog(one_by_one(count, "INSERT INTO t VALUES (i)"))
     link.assert_same("t")
-    return link.target.value("SELECT count(DISTINCT xmin::text) FROM t")
+    commits = link.target.value("SELECT count(DISTINCT xmin::text) FROM t")
+    # Before 15, the provider also sends transactions that are empty.
+    assert link.status("groups") == commits or link.source.server.major < 15
+    return commits
+
+
+@pytest.fixture(autouse=True)
+def no_hidden_retry(request):
+    """A shortcut that fails is retried without it, which would give the right rows and pass for one that works."""
+    links = [request.getfixturevalue("link")] if "link" in request.fixturenames else []
+    yield
+    for link in links:
+        assert (link.status("group_retries") > 0) == ("retries" in request.fixturenames)
+
+
+@pytest.fixture
+def retries():
+    """Says that the test makes a group fail."""
 
 
 TRIGGER = """CREATE FUNCTION nothing() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
@@ -101,7 +118,7 @@ def test_an_update_waits_for_a_local_writer_and_keeps_its_local_column(link):
     assert link.target.rows("TABLE t") == [(1, "remote", "local")] and link.status("errors") == 0
 
 
-def test_an_error_in_a_group_too_long_to_keep_is_still_blamed_rightly(link):
+def test_an_error_in_a_group_too_long_to_keep_is_still_blamed_rightly(link, retries):
     link.both(TABLE)
     link.start()
     link.target.run("INSERT INTO t VALUES (2000)")
@@ -139,7 +156,7 @@ def test_a_stream_over_tcp_arrives_whole_from_far_behind(own_link, streaming):
     link.source.until(f"SELECT now() > '{link.source.value('SELECT now()')}'::timestamptz + '1 s'")
     link.call("enable_subscription")
     link.assert_same("t")
-    assert link.status("ARRAY[errors, inserts]") == [0, 3300]
+    assert link.status("ARRAY[errors, group_retries, inserts]") == [0, 0, 3300]
 
 
 def test_every_partition_has_the_entries_that_were_batched(link):
@@ -235,7 +252,7 @@ def test_changes_of_many_tables_are_applied_table_by_table(link, crowded):
     assert commands[0] < commands[1]
 
 
-def test_a_table_that_has_gained_a_trigger_sees_just_the_changes_before_its_own(link, crowded):
+def test_a_table_that_has_gained_a_trigger_sees_just_the_changes_before_its_own(link, crowded, retries):
     link.target.run(counting_trigger("other"))
     for _ in range(2):
         link.source.run("DELETE FROM t", crowded + AROUND_OTHER)
@@ -250,7 +267,7 @@ def test_postponed_changes_keep_the_columns_that_they_were_sent_with(link, crowd
     assert link.status("ARRAY[errors, conflicts]") == [0, 0]
 
 
-def test_a_postponed_change_is_blamed_for_its_own_error(link, crowded):
+def test_a_postponed_change_is_blamed_for_its_own_error(link, crowded, retries):
     link.target.run("INSERT INTO t VALUES (2)")
     link.source.run(crowded + "INSERT INTO t VALUES (1)", crowded + "INSERT INTO t VALUES (2)", crowded)
     assert link.until("error_key") == {"id": 2}

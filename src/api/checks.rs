@@ -1,65 +1,66 @@
 //! Reading a subscription's options, and checking them against both servers.
 
-use serde::de::DeserializeOwned;
-use serde_json::Value;
-
 use super::check_name;
-use crate::catalog::subscription::{self, Format, OnConflict, OnError, OriginFilter, Subscription};
+use crate::catalog::subscription::{
+    self, Choice, Format, OnConflict, OnError, Options, OriginFilter, Subscription,
+};
 use crate::catalog::{self, held};
 use crate::ddl::publication_sync::Problems;
 use crate::error::{Result, failure};
 use crate::pg::backend::function::Call;
 use crate::pg::backend::server;
 use crate::pg::compat;
-use crate::provider::{Provider, ProviderStatus, STARTED_AT};
-use crate::shmem::{Field, SharedState};
+use crate::provider::{Capability, Provider, ProviderStatus, STARTED_AT};
+use crate::quote;
+use crate::shmem::SharedState;
 use crate::worker::slot;
 
-/// An option that is one of a few words. `present` is kept for NULL, and without one NULL is an
-/// error.
-fn choice<T: DeserializeOwned>(call: &Call, name: &str, present: Option<T>) -> Result<T> {
-    let given: Value = match (call.get::<Option<Value>>(name)?, present) {
-        (None, Some(present)) => return Ok(present),
-        (Some(Value::String(word)), _) => word.to_lowercase().into(),
-        _ => call.get::<bool>(name)?.into(),
-    };
-    T::deserialize(&given).map_err(|error| {
-        let choices = error
-            .to_string()
-            .rsplit_once("expected")
-            .map(|parts| parts.1.replace('`', "'"))
-            .unwrap_or_default();
+/// An option that is one of a few words. NULL keeps `present`, and without one is an error.
+fn choice<T: Choice>(call: &Call, name: &str, present: Option<T>) -> Result<T> {
+    if let (None, Some(present)) = (call.get::<Option<String>>(name)?, present) {
+        return Ok(present);
+    }
+    let given: String = call.get(name)?;
+    let found = T::ALL
+        .iter()
+        .find(|choice| choice.word().eq_ignore_ascii_case(&given));
+    found.copied().ok_or_else(|| {
+        let words = quote::list(T::ALL, |choice| format!("'{}'", choice.word()));
         failure!(
             ERRCODE_INVALID_PARAMETER_VALUE,
-            format!("Use{choices}."),
-            "invalid value for option \"{name}\": {:.80}",
-            given.to_string()
+            format!("Use one of {words}."),
+            "invalid value for option \"{name}\": \"{given:.80}\""
         )
     })
 }
 
-pub fn read_options(
-    call: &Call,
-    present: Option<&subscription::Options>,
-) -> Result<subscription::Options> {
+/// An option that is on or off. NULL keeps `present`, and without one is an error.
+fn flag(call: &Call, name: &str, present: Option<bool>) -> Result<bool> {
+    match call.get::<Option<bool>>(name)?.or(present) {
+        Some(value) => Ok(value),
+        None => call.get(name),
+    }
+}
+
+pub fn read_options(call: &Call, present: Option<&Options>) -> Result<Options> {
     macro_rules! options {
-        ($($name:ident),+) => {
-            subscription::Options { $($name: choice(call, stringify!($name), present.map(|options| options.$name))?),+ }
+        ($($name:ident: $read:ident),+) => {
+            Options { $($name: $read(call, stringify!($name), present.map(|now| now.$name))?),+ }
         };
     }
     Ok(options!(
-        create_tables,
-        format,
-        streaming,
-        two_phase,
-        origin,
-        failover,
-        run_as_owner,
-        synchronous_commit,
-        group_transactions,
-        on_conflict,
-        on_error,
-        follow_schema
+        create_tables: flag,
+        format: choice,
+        streaming: flag,
+        two_phase: flag,
+        origin: choice,
+        failover: flag,
+        run_as_owner: flag,
+        synchronous_commit: choice,
+        group_transactions: flag,
+        on_conflict: choice,
+        on_error: choice,
+        follow_schema: flag
     ))
 }
 
@@ -169,9 +170,7 @@ pub fn check_capacity(enabled: bool, problems: &mut Problems) -> Result<()> {
         ));
     }
     // Subscriptions that are between two tries need their place too.
-    let waiting = SharedState::in_use().filter(|entry| {
-        entry.get(Field::Changes) != entry.get(Field::IdleAt) && entry.get(Field::Pid) == 0
-    });
+    let waiting = SharedState::in_use().filter(|entry| entry.needs_worker());
     let sql = "SELECT count(*) FROM pg_stat_activity WHERE backend_type NOT IN (
                    'client backend', 'walsender', 'autovacuum launcher', 'autovacuum worker', 'archiver', 'background writer',
                    'checkpointer', 'walwriter', 'walsummarizer', 'io worker', 'parallel worker', 'pg_inflow scout', 'pg_inflow copier')";
@@ -196,24 +195,17 @@ pub fn check_there(
     problems: &mut Problems,
 ) -> Result<ProviderStatus> {
     let options = &subscription.options;
-    let needs = [
-        (options.two_phase, "two_phase", 15),
-        (options.origin == OriginFilter::None, "origin => 'none'", 16),
-        (options.failover, "failover", 17),
-    ];
-    for (_, option, least) in needs
-        .into_iter()
-        .filter(|&(wanted, _, least)| wanted && provider.major < least)
-    {
-        let (hint, major) = (
-            "Upgrade the provider, or leave the option out.",
-            provider.major,
-        );
-        problems.add(failure!(
-            ERRCODE_FEATURE_NOT_SUPPORTED,
-            hint,
-            "{option} needs PostgreSQL {least} on the provider, which runs {major}"
-        ));
+    for (wanted, capability) in [
+        (options.two_phase, Capability::TwoPhase),
+        (
+            options.origin == OriginFilter::None,
+            Capability::OriginFilter,
+        ),
+        (options.failover, Capability::Failover),
+    ] {
+        if wanted {
+            problems.check(provider.require(capability));
+        }
     }
     let status = provider.status()?;
     let level = &status.wal_level;

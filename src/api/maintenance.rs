@@ -2,10 +2,9 @@
 
 use pgrx::pg_sys::Oid;
 
-use super::subscriptions::connect;
 use super::waiting::Wait;
 use super::{owned, to_change, transaction_end};
-use crate::catalog::subscription::Subscription;
+use crate::catalog::subscription::{Purpose, Subscription};
 use crate::catalog::tables::{self, Table};
 use crate::catalog::{self, held};
 use crate::ddl::publication_sync::{self, Problems};
@@ -14,12 +13,13 @@ use crate::lsn::Lsn;
 use crate::pg::backend::function::{Call, Reply};
 use crate::pg::backend::lock::Lock;
 use crate::quarantine;
+use crate::relmap;
 use crate::sequences;
 use crate::verify::{self, Comparison, Findings};
 
 pub fn refresh(call: &mut Call) -> Result<Reply> {
     let subscription = to_change(call)?;
-    let (mut provider, mut problems) = (connect(&subscription)?, Problems::default());
+    let (mut provider, mut problems) = (subscription.connect(Purpose::Check)?, Problems::default());
     provider.require_publications(&subscription.publications)?;
     publication_sync::refresh(
         &subscription,
@@ -51,7 +51,14 @@ pub fn resync_table(call: &mut Call) -> Result<Reply> {
         .iter()
         .find(|table| table.local() == relation)
     {
-        Some(table) => table.copy_again(subscription.id).map(|()| Reply::Nothing),
+        Some(table) => {
+            table.copy_again(subscription.id)?;
+            transaction_end::log(
+                &subscription,
+                format!("will copy table \"{}\" again", table.label()),
+            );
+            Ok(Reply::Nothing)
+        }
         None => Err(not_subscribed(&subscription, relation)?),
     }
 }
@@ -109,11 +116,10 @@ pub fn verify(call: &mut Call) -> Result<Reply> {
     // Held changes are true differences, but repairing them would have their replay apply them
     // twice.
     let wait = Wait::new(call, &subscription, !repair)?;
-    let mut provider = connect(&subscription)?;
+    let mut provider = subscription.connect(Purpose::Check)?;
     wait.until_current(&mut provider)?;
     let published = provider.published_tables(&subscription.publications)?;
-    let (pairs, _no_longer_published) =
-        publication_sync::pair(tables::load(subscription.id)?, &published)?;
+    let (pairs, _no_longer_published) = relmap::pair(tables::load(subscription.id)?, &published)?;
     let wanted = |table: &&Table| only.is_none_or(|only| table.local_oid == only);
     let chosen = pairs
         .iter()

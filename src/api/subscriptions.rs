@@ -5,7 +5,7 @@ use pgrx::pg_sys::Oid;
 
 use super::{check_name, checks, owned, to_change, transaction_end};
 use crate::catalog::errors::{self, STREAM};
-use crate::catalog::subscription::{SlotState, Subscription};
+use crate::catalog::subscription::{Purpose, SlotState, Subscription};
 use crate::catalog::tables::{self, Table, TableState};
 use crate::catalog::{self, held};
 use crate::crash_point;
@@ -16,12 +16,8 @@ use crate::pg::backend::connection::check_connection_string;
 use crate::pg::backend::function::{Call, Reply};
 use crate::pg::backend::server;
 use crate::pg::{report, user};
-use crate::provider::{Provider, usual_patience};
-use crate::shmem::{self, Field, SharedState};
-
-pub fn connect(subscription: &Subscription) -> Result<Provider> {
-    Provider::connect(subscription, Some("check"), usual_patience())
-}
+use crate::provider::Capability;
+use crate::shmem::{self, SharedState};
 
 pub fn require_free_name(name: &str) -> Result<()> {
     check_name("subscription", name)?;
@@ -67,7 +63,7 @@ pub fn create(call: &mut Call) -> Result<Reply> {
     let mut problems = Problems::default();
     checks::check_here(&subscription, &mut problems)?;
     checks::check_capacity(subscription.enabled, &mut problems)?;
-    if let Some(mut provider) = problems.check(connect(&subscription)) {
+    if let Some(mut provider) = problems.check(subscription.connect(Purpose::Check)) {
         let status = checks::check_there(&mut subscription, &mut provider, &mut problems)?;
         match create_slot {
             true => checks::check_new_slot(
@@ -137,13 +133,13 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
         |of: &Subscription| (of.options.two_phase, of.options.origin, of.options.failover);
     let asks_provider = refreshes || demands(&after) != demands(&before);
     if let Some(mut provider) = asks_provider
-        .then(|| problems.check(connect(&after)))
+        .then(|| problems.check(after.connect(Purpose::Check)))
         .flatten()
     {
         checks::check_there(&mut after, &mut provider, &mut problems)?;
         if before.options.two_phase
             && !after.options.two_phase
-            && (provider.major < 18 || !before.prepared()?.is_empty())
+            && (!provider.has(Capability::TwoPhaseOff) || !before.prepared()?.is_empty())
         {
             let hint = "That needs PostgreSQL 18 on the provider, and no transaction that is still prepared.";
             problems.add(failure!(
@@ -235,7 +231,7 @@ fn drop_slot_at_commit(subscription: &Subscription) -> Result<()> {
         Report { message, ..report }.hint(hint).into()
     };
     let (mut provider, slot) = (
-        connect(subscription).map_err(&explain)?,
+        subscription.connect(Purpose::Check).map_err(&explain)?,
         subscription.slot_name.clone(),
     );
     transaction_end::before_commit(move || {
@@ -310,7 +306,7 @@ pub fn restart(call: &mut Call) -> Result<Reply> {
         disabled_at_lsn: None,
         ..before.clone()
     };
-    let (mut provider, mut problems) = (connect(&after)?, Problems::default());
+    let (mut provider, mut problems) = (after.connect(Purpose::Check)?, Problems::default());
     let status = checks::check_there(&mut after, &mut provider, &mut problems)?;
     let owns_slot = before.origin()?.is_some() && before.slot_state != SlotState::Wanted;
     if !owns_slot || after.slot_name != before.slot_name {
@@ -336,9 +332,13 @@ pub fn restart(call: &mut Call) -> Result<Reply> {
     after.save()?;
     ReplicationOrigin::find_or_create(&after.origin_name())?;
     transaction_end::register(&after)?;
-    for field in [Field::Applied, Field::Received, Field::ProviderLsn] {
-        SharedState::find(server::database(), after.id).inspect(|entry| entry.set(field, 0));
+    if let Some(shared) = SharedState::find(server::database(), after.id) {
+        shared.statistics().forget_positions();
     }
+    transaction_end::log(
+        &after,
+        format!("starts over, with a new slot \"{}\"", after.slot_name),
+    );
     Ok(Reply::Nothing)
 }
 

@@ -7,20 +7,21 @@
 use pgrx::pg_sys::Oid;
 use serde::Deserialize;
 
-use super::subscriptions::{connect, require_free_name, stopped};
+use super::subscriptions::{require_free_name, stopped};
 use super::{checks, transaction_end};
 use crate::catalog::subscription::{
-    Format, OnConflict, OnError, Options, OriginFilter, SlotState, Subscription, word,
+    Choice, Format, OnConflict, OnError, Options, OriginFilter, Purpose, SlotState, Subscription,
 };
 use crate::catalog::tables::{self, TableState};
 use crate::catalog::{self, held, run_as_user};
-use crate::ddl::publication_sync::{self, Problems};
+use crate::ddl::publication_sync::Problems;
 use crate::error::{Error, Result, failure};
 use crate::origin::ReplicationOrigin;
 use crate::pg::backend::function::{Call, Reply};
 use crate::pg::user::{self, LocalSettings};
 use crate::pg::{compat, modify};
 use crate::quote::{self, identifier, literal};
+use crate::relmap;
 use crate::{crash_point, shmem};
 
 const THIS_ONE: &str = "FROM pg_subscription AS s
@@ -135,7 +136,7 @@ pub fn adopt(call: &mut Call) -> Result<Reply> {
     run_as_user(&format!("ALTER SUBSCRIPTION {quoted} DISABLE"))?;
     let mut subscription = built_in.into_subscription(name.clone())?;
 
-    let (mut provider, mut problems) = (connect(&subscription)?, Problems::default());
+    let (mut provider, mut problems) = (subscription.connect(Purpose::Check)?, Problems::default());
     checks::check_here(&subscription, &mut problems)?;
     checks::check_there(&mut subscription, &mut provider, &mut problems)?;
     checks::check_given_slot(&mut subscription, &mut provider, &mut problems)?;
@@ -153,10 +154,10 @@ pub fn adopt(call: &mut Call) -> Result<Reply> {
         let local = modify::find_by_name(&remote.schema, &remote.name).ok();
         if followed.iter().any(|(oid, _)| local == Some((*oid).into())) {
             problems
-                .check(publication_sync::validate_table(
+                .check(relmap::validate_table(
                     &subscription,
                     &remote,
-                    false,
+                    TableState::Ready,
                 ))
                 .map_or(Ok(()), |table| table.insert(subscription.id))?;
         }
@@ -235,7 +236,7 @@ pub fn release(call: &mut Call) -> Result<Reply> {
         literal(&subscription.slot_name),
         options.format == Format::Binary,
         options.streaming,
-        literal(&word(options.synchronous_commit)),
+        literal(&options.synchronous_commit.word()),
     );
     for (wanted, option, least) in [
         (options.two_phase, "two_phase = true", 15),

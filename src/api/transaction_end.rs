@@ -12,7 +12,7 @@ use crate::pg::backend::lock::Lock;
 use crate::pg::backend::{process, server};
 use crate::pg::events::{self, Event, Listener};
 use crate::pg::transaction;
-use crate::shmem::{Field, SharedState};
+use crate::shmem::{Shared, SharedState};
 
 enum Task {
     /// Have the subscription's worker look at the catalog, however the transaction ends.
@@ -33,7 +33,7 @@ fn add(task: Task) {
     TASKS.with_borrow_mut(|tasks| tasks.push((transaction::current_level(), task)));
 }
 
-fn entry(id: i64) -> Option<SharedState> {
+fn entry(id: i64) -> Option<Shared> {
     SharedState::find(server::database(), id)
 }
 
@@ -51,7 +51,7 @@ pub fn register(subscription: &Subscription) -> Result<()> {
     add(Task::AfterCommit(Box::new(move || {
         entry(id)
             .into_iter()
-            .for_each(|entry| entry.set(Field::Owner, owner.into()))
+            .for_each(|entry| entry.set_owner(owner.into()))
     })));
     announce(subscription);
     Ok(())
@@ -66,6 +66,15 @@ pub fn unregister(subscription: &Subscription) {
 
 pub fn before_commit(action: impl FnOnce() -> Result<()> + 'static) {
     add(Task::BeforeCommit(Box::new(action)));
+}
+
+/// Logs what has been done to a subscription, unless the transaction rolls back.
+pub fn log(subscription: &Subscription, event: String) {
+    let subscription = subscription.clone();
+    before_commit(move || {
+        subscription.log(event);
+        Ok(())
+    });
 }
 
 /// Whether this transaction has changed the subscription, which its worker cannot see yet.
@@ -123,7 +132,7 @@ fn on_event(event: Event) -> Result<()> {
         }
     }
     for entry in announcements.into_iter().filter_map(entry) {
-        entry.set(Field::Launches, 0);
+        entry.reset_backoff();
         entry.announce_change();
     }
     Ok(())

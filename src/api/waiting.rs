@@ -3,16 +3,16 @@
 use std::time::{Duration, Instant};
 
 use super::{duration, named, transaction_end};
-use crate::catalog::subscription::Subscription;
+use crate::catalog::subscription::{Purpose, Subscription};
 use crate::catalog::{self, held, tables};
 use crate::error::{Error, Report, Result, failure};
-use crate::error_class::{self, Kind};
+use crate::error_class::ErrorClass;
 use crate::lsn::Lsn;
 use crate::pg::backend::function::{Call, Reply};
 use crate::pg::backend::spi::{self, Plan};
 use crate::pg::backend::{process, server};
 use crate::provider::{Provider, usual_patience};
-use crate::shmem::{self, Field, SharedState};
+use crate::shmem::{self, Shared, SharedState};
 
 pub struct Wait<'a> {
     subscription: &'a Subscription,
@@ -46,7 +46,7 @@ impl<'a> Wait<'a> {
         })
     }
 
-    fn entry(&self) -> Option<SharedState> {
+    fn entry(&self) -> Option<Shared> {
         SharedState::find(server::database(), self.subscription.id)
     }
 
@@ -108,7 +108,7 @@ impl<'a> Wait<'a> {
         self.poll(since, || {
             let streamed = self
                 .entry()
-                .is_some_and(|entry| entry.lsn(Field::Applied) >= position.max(1.into()));
+                .is_some_and(|entry| entry.statistics().applied() >= Some(position));
             Ok((streamed && tables::all_ready(id)?).then_some(()))
         })?;
         match if self.allow_quarantined {
@@ -131,15 +131,9 @@ impl<'a> Wait<'a> {
     fn reach_present(&self, since: Instant, position: Lsn) -> Result<()> {
         // The worker's answer shows that it is running, has read the catalog, and has seen any new
         // table.
-        let ticket = self.poll(since, || {
-            Ok(self
-                .entry()
-                .map(|entry| (entry, entry.add(Field::SchemaAsked, 1))))
-        })?;
-        ticket.0.wake_worker();
-        self.poll(since, || {
-            Ok((ticket.0.get(Field::SchemaDone) >= ticket.1).then_some(()))
-        })?;
+        let shared = self.poll(since, || Ok(self.entry()))?;
+        let ticket = shared.take_ticket();
+        self.poll(since, || Ok(shared.has_served(ticket).then_some(())))?;
         self.reach(since, position)
     }
 
@@ -163,13 +157,14 @@ pub fn until_current(call: &mut Call) -> Result<Reply> {
         if Instant::now() < next_try || !subscription.enabled {
             return Ok(None);
         }
-        match Provider::connect(&subscription, Some("wait"), Some(patience))
+        match subscription
+            .connect_with_patience(Purpose::Wait, Some(patience))
             .and_then(|mut provider| provider.position_after_commits())
         {
             Ok(position) => Ok(Some(position)),
             // The provider may be starting, or come back in time.
             Err(error)
-                if error_class::kind(error.sqlstate()) == Kind::Connection
+                if ErrorClass::of(error.sqlstate()) == ErrorClass::Connection
                     || error.sqlstate() == "57P01" =>
             {
                 next_try = Instant::now() + Duration::from_millis(200);

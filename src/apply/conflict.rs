@@ -1,8 +1,11 @@
-//! Writing a row where the local table may disagree, and settling that by the subscription's
-//! policy.
+//! Writing a row where the local table may disagree, and resolving that by the subscription's
+//! policy. The kinds of conflict have the names that PostgreSQL 18 gives them.
+
+use std::slice;
 
 use pgrx::pg_sys::{RepOriginId, TransactionId};
 
+use super::policy::{Author, Policy};
 use crate::catalog::conflicts::{self, Conflict};
 use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::cell::Cell;
@@ -11,86 +14,180 @@ use crate::pg::modify::Authorship;
 use crate::protocol::pgoutput::SourceXact;
 use crate::writer::{FoundRow, RelationWriter, ReplicatedRow};
 
-pub struct Resolver {
+/// Tells the rows that a subscription wrote from those that others did.
+pub struct Authors {
     subscription: i64,
     origin: RepOriginId,
-    pub policy: OnConflict,
-    provider_wins_ties: bool,
-    /// `None` in a copy, whose rows have no commit time.
-    pub source: Option<SourceXact>,
-    pub conflicts: u64,
-    /// The last transaction found to be a copy, a replay or a repair of ours.
-    own: Option<TransactionId>,
+    policy: Policy,
+    /// The last transaction found to be a copy, a replay or a repair of ours. Those commit without
+    /// the origin, and the next row is likely to be of the same one.
+    last_own: Option<TransactionId>,
 }
 
-impl Resolver {
+impl Authors {
     pub fn new(subscription: &Subscription, origin: RepOriginId) -> Self {
-        let Subscription {
-            id,
-            provider_wins_ties,
-            ..
-        } = *subscription;
-        let policy = subscription.options.on_conflict;
-        Resolver {
-            subscription: id,
+        Authors {
+            subscription: subscription.id,
             origin,
-            policy,
-            provider_wins_ties,
-            source: None,
-            conflicts: 0,
-            own: None,
+            policy: Policy {
+                on_conflict: subscription.options.on_conflict,
+                provider_wins_ties: subscription.provider_wins_ties,
+            },
+            last_own: None,
         }
     }
 
     /// True without asking the catalog. A row with no commit time on record counts as ours.
     #[inline]
-    pub fn plainly_wrote(&self, row: &Authorship) -> bool {
+    fn is_plainly_ours(&self, row: &Authorship) -> bool {
         row.commit_time.is_none()
             || row.commit_origin == Some(self.origin)
-            || self.own == Some(row.xmin)
+            || self.last_own == Some(row.xmin)
     }
 
-    fn wrote(&mut self, row: &Authorship) -> Result<bool> {
-        if !self.plainly_wrote(row) && conflicts::is_own_transaction(self.subscription, row.xmin)? {
-            self.own = Some(row.xmin);
+    fn of(&mut self, row: &FoundRow) -> Result<Author> {
+        let row = row.authorship();
+        let Some(time) = row.commit_time.filter(|_| !self.is_plainly_ours(row)) else {
+            return Ok(Author::Provider);
+        };
+        if conflicts::is_own_transaction(self.subscription, row.xmin)? {
+            self.last_own = Some(row.xmin);
+            return Ok(Author::Provider);
         }
-        Ok(self.plainly_wrote(row))
+        Ok(Author::Other(time.into()))
+    }
+}
+
+/// Resolves the conflicts of one local transaction.
+pub struct Resolver<'a> {
+    authors: &'a mut Authors,
+    /// `None` in a copy, whose rows have no commit time.
+    source: Option<SourceXact>,
+    conflicts: u64,
+}
+
+impl<'a> Resolver<'a> {
+    pub fn new(authors: &'a mut Authors) -> Self {
+        Resolver {
+            authors,
+            source: None,
+            conflicts: 0,
+        }
     }
 
-    fn remote_wins(&mut self, local: &FoundRow) -> Result<bool> {
-        Ok(match self.policy {
-            OnConflict::Error | OnConflict::ApplyRemote => true,
-            OnConflict::KeepLocal => false,
-            OnConflict::NewestWins => match (self.source, local.commit_time().map(i64::from)) {
-                _ if self.wrote(local.authorship())? => true,
-                (Some(source), Some(time)) if source.time != time => source.time > time,
-                _ => self.provider_wins_ties,
-            },
-        })
+    #[inline]
+    pub fn set_source(&mut self, source: SourceXact) {
+        self.source = Some(source);
     }
 
-    fn record(
+    /// How many it has logged.
+    pub fn conflicts(&self) -> u64 {
+        self.conflicts
+    }
+
+    #[inline]
+    pub fn is_plainly_ours(&self, row: &Authorship) -> bool {
+        self.authors.is_plainly_ours(row)
+    }
+
+    pub fn insert(&mut self, writer: &mut RelationWriter, row: &ReplicatedRow) -> Result<()> {
+        let conflicting = self.conflicting_rows(writer, row, None)?;
+        if conflicting.is_empty() {
+            return writer.insert(row);
+        }
+        if !self.resolve(writer, "insert_exists", &conflicting, row)? {
+            return Ok(());
+        }
+        // The row with the same key is updated, and so keeps its local-only columns. The others are
+        // other rows, which only hold a unique value.
+        let key = writer.descriptor().key();
+        let has_key = !key.is_empty() && key.iter().all(|&at| row.cells.get(at) != Cell::Unsent);
+        let same = if has_key { writer.find(row)? } else { None };
+        for other in &conflicting {
+            if same.as_ref().is_none_or(|same| !same.is_same_row(other)) {
+                writer.delete_found(other)?;
+            }
+        }
+        match same {
+            Some(same) => writer.update_found(&same, row).map(|_| ()),
+            None => writer.insert(row),
+        }
+    }
+
+    pub fn update(
         &mut self,
         writer: &mut RelationWriter,
-        (kind, resolution): (&str, &str),
-        local: Option<&FoundRow>,
-        remote: &ReplicatedRow,
+        local: &FoundRow,
+        row: &ReplicatedRow,
     ) -> Result<()> {
-        self.conflicts += 1;
-        let conflict = Conflict {
-            relation: writer.descriptor().oid(),
-            kind,
-            resolution,
-            local_row: local
-                .map(|local| writer.to_json(&local.to_row()))
-                .transpose()?,
-            remote_row: writer.to_json(remote)?,
-            source_lsn: self.source.map(|source| source.lsn),
-        };
-        conflicts::record(self.subscription, &conflict)
+        if !self.may_overwrite(writer, "update_origin_differs", local, row)? {
+            return Ok(());
+        }
+        let conflicting = self.conflicting_rows(writer, row, Some(local))?;
+        if self.resolve(writer, "update_exists", &conflicting, row)? {
+            for other in &conflicting {
+                writer.delete_found(other)?;
+            }
+            writer.update_found(local, row)?;
+        }
+        Ok(())
     }
 
-    /// Settles a conflict with `locals` as a whole, and returns whether the remote row won.
+    /// For an update whose row is missing here, and that has a value for every column.
+    pub fn update_missing(
+        &mut self,
+        writer: &mut RelationWriter,
+        row: &ReplicatedRow,
+    ) -> Result<()> {
+        if !self.authors.policy.inserts_missing_rows() {
+            return self.skip_update(writer, row);
+        }
+        self.record(writer, "update_missing", "apply_remote", None, row)?;
+        self.insert(writer, row)
+    }
+
+    pub fn skip_update(&mut self, writer: &mut RelationWriter, row: &ReplicatedRow) -> Result<()> {
+        self.record(writer, "update_missing", "skip", None, row)
+    }
+
+    pub fn delete(&mut self, writer: &mut RelationWriter, key: &ReplicatedRow) -> Result<()> {
+        let Some(local) = writer.find(key)? else {
+            return self.record(writer, "delete_missing", "skip", None, key);
+        };
+        if self.may_overwrite(writer, "delete_origin_differs", &local, key)? {
+            writer.delete_found(&local)?;
+        }
+        Ok(())
+    }
+
+    /// A row that somebody else wrote last is a conflict of this kind.
+    fn may_overwrite(
+        &mut self,
+        writer: &mut RelationWriter,
+        kind: &str,
+        local: &FoundRow,
+        remote: &ReplicatedRow,
+    ) -> Result<bool> {
+        match self.authors.of(local)? {
+            Author::Provider => Ok(true),
+            Author::Other(_) => self.resolve(writer, kind, slice::from_ref(local), remote),
+        }
+    }
+
+    /// With the policy `error` it finds none, so that the index raises its usual error.
+    fn conflicting_rows(
+        &self,
+        writer: &mut RelationWriter,
+        row: &ReplicatedRow,
+        replacing: Option<&FoundRow>,
+    ) -> Result<Vec<FoundRow>> {
+        if self.authors.policy.on_conflict == OnConflict::Error {
+            return Ok(Vec::new());
+        }
+        writer.find_conflicts(row, replacing)
+    }
+
+    /// Logs a conflict with each of `locals`, and returns whether the remote row beats them all.
     fn resolve(
         &mut self,
         writer: &mut RelationWriter,
@@ -98,132 +195,42 @@ impl Resolver {
         locals: &[FoundRow],
         remote: &ReplicatedRow,
     ) -> Result<bool> {
+        let remote_time = self.source.map(|source| source.time);
         let mut wins = true;
         for local in locals {
-            wins &= self.remote_wins(local)?;
+            let author = self.authors.of(local)?;
+            wins &= self.authors.policy.remote_wins(author, remote_time);
         }
         let kind = if locals.len() > 1 {
             "multiple_unique_conflicts"
         } else {
             kind
         };
+        let resolution = if wins { "apply_remote" } else { "keep_local" };
         for local in locals {
-            self.record(
-                writer,
-                (kind, if wins { "apply_remote" } else { "keep_local" }),
-                Some(local),
-                remote,
-            )?;
+            self.record(writer, kind, resolution, Some(local), remote)?;
         }
         Ok(wins)
     }
 
-    /// With the policy `error`, a duplicate is left for the index to raise.
-    fn conflicting_rows(
-        &self,
-        writer: &mut RelationWriter,
-        row: &ReplicatedRow,
-        old: Option<&FoundRow>,
-    ) -> Result<Vec<FoundRow>> {
-        if self.policy == OnConflict::Error {
-            Ok(Vec::new())
-        } else {
-            writer.find_conflicts(row, old)
-        }
-    }
-
-    pub fn insert(&mut self, writer: &mut RelationWriter, row: &ReplicatedRow) -> Result<()> {
-        let conflicting_rows = self.conflicting_rows(writer, row, None)?;
-        if !self.resolve(writer, "insert_exists", &conflicting_rows, row)? {
-            return Ok(());
-        }
-        // The row with the same key is updated, and so keeps its local-only columns. Other
-        // conflicting_rows are other rows.
-        let key = writer.descriptor().key().to_vec();
-        let has_key = !key.is_empty()
-            && key
-                .iter()
-                .all(|&position| row.cells.get(position) != Cell::Unsent);
-        let same = if has_key && !conflicting_rows.is_empty() {
-            writer.find(row)?
-        } else {
-            None
-        };
-        for rival in conflicting_rows
-            .iter()
-            .filter(|rival| same.as_ref().is_none_or(|same| !same.is_same_row(rival)))
-        {
-            writer.delete_found(rival)?;
-        }
-        match same {
-            Some(same) => writer.update_found(&same, row).map(drop),
-            None => writer.insert(row),
-        }
-    }
-
-    /// `whole` says that `row` has a value for each of the provider's columns.
-    pub fn update(
+    fn record(
         &mut self,
         writer: &mut RelationWriter,
-        key: &ReplicatedRow,
-        row: &ReplicatedRow,
-        whole: bool,
+        kind: &str,
+        resolution: &str,
+        local: Option<&FoundRow>,
+        remote: &ReplicatedRow,
     ) -> Result<()> {
-        let Some(local) = writer.find(key)? else {
-            let inserts = whole
-                && matches!(
-                    self.policy,
-                    OnConflict::ApplyRemote | OnConflict::NewestWins
-                );
-            self.record(
-                writer,
-                (
-                    "update_missing",
-                    if inserts { "apply_remote" } else { "skip" },
-                ),
-                None,
-                row,
-            )?;
-            return if inserts {
-                self.insert(writer, row)
-            } else {
-                Ok(())
-            };
+        self.conflicts += 1;
+        let local_row = local.map(|local| writer.to_json(&local.to_row()));
+        let conflict = Conflict {
+            relation: writer.descriptor().oid(),
+            kind,
+            resolution,
+            local_row: local_row.transpose()?,
+            remote_row: writer.to_json(remote)?,
+            source_lsn: self.source.map(|source| source.lsn),
         };
-        if !self.wrote(local.authorship())?
-            && !self.resolve(
-                writer,
-                "update_origin_differs",
-                std::slice::from_ref(&local),
-                row,
-            )?
-        {
-            return Ok(());
-        }
-        let conflicting_rows = self.conflicting_rows(writer, row, Some(&local))?;
-        if self.resolve(writer, "update_exists", &conflicting_rows, row)? {
-            conflicting_rows
-                .iter()
-                .try_for_each(|rival| writer.delete_found(rival).map(drop))?;
-            writer.update_found(&local, row)?;
-        }
-        Ok(())
-    }
-
-    pub fn delete(&mut self, writer: &mut RelationWriter, key: &ReplicatedRow) -> Result<()> {
-        let Some(local) = writer.find(key)? else {
-            return self.record(writer, ("delete_missing", "skip"), None, key);
-        };
-        if self.wrote(local.authorship())?
-            || self.resolve(
-                writer,
-                "delete_origin_differs",
-                std::slice::from_ref(&local),
-                key,
-            )?
-        {
-            writer.delete_found(&local)?;
-        }
-        Ok(())
+        conflicts::record(self.authors.subscription, &conflict)
     }
 }

@@ -1,31 +1,34 @@
-//! From the provider's changes to local rows.
+//! From the provider's changes to local rows. The stream, a spooled transaction, a backlog and a
+//! replay of the quarantine all come this way.
+//!
+//! ```text
+//! Applier ─► LocalXact ─► OpenTable ─► RelationWriter
+//!               │            └─► Resolver, where the local rows disagree
+//!               └─► Backlogs, for a table that is being copied
+//! ```
 
-pub mod applier;
+mod applier;
 mod backlog;
 mod coalesce;
-pub mod conflict;
+mod conflict;
+mod error;
+mod local_xact;
+mod open_table;
+mod policy;
 mod table_batches;
-pub mod target;
+mod write_set;
 
+pub use applier::{Applier, ApplyMode, Scope};
+pub use conflict::{Authors, Resolver};
+pub use error::{ApplyError, Failure};
+pub use local_xact::{Counts, LocalXact};
 use pgrx::datum::TimestampWithTimeZone;
+pub use write_set::{WriteSet, WriteSetKey};
 
-use crate::catalog::subscription::Subscription;
 use crate::error::Result;
-use crate::pg::user::{Impersonation, LocalSettings};
 use crate::protocol::{Malformed, Micros};
 
 pub fn timestamp(time: Micros) -> Result<TimestampWithTimeZone> {
-    Ok(time
-        .try_into()
-        .map_err(|_| Malformed::Invalid("a commit time is out of range"))?)
-}
-
-/// Runs `work` as a worker of this subscription would: as its owner, as a replica, and with none of
-/// the caller's settings that change what a name or a value means.
-pub fn as_replica<T>(subscription: &Subscription, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let _owner = Impersonation::like_security_definer(subscription.owner());
-    let settings = LocalSettings::exact_text();
-    settings.set(c"session_replication_role", c"replica");
-    settings.set(c"search_path", c"pg_catalog, pg_temp");
-    work()
+    let out_of_range = |_| Malformed::Invalid("a commit time is out of range");
+    Ok(time.try_into().map_err(out_of_range)?)
 }

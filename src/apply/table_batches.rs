@@ -73,11 +73,11 @@ mod tests {
 
     #[test]
     fn each_table_keeps_the_order_of_its_changes() {
-        let mut postponed = TableBatches::default();
+        let mut batches = TableBatches::default();
         for (table, message) in [(7, "c"), (3, "z"), (7, "a"), (3, "y"), (7, "b")] {
-            postponed.add(table, SourceXact::default(), message.as_bytes());
+            batches.add(table, SourceXact::default(), message.as_bytes());
         }
-        let joined = postponed
+        let joined = batches
             .by_table()
             .map(|(table, changes)| (table, changes.flat_map(|c| c.1.to_vec()).collect()));
         assert_eq!(

@@ -1,8 +1,11 @@
-//! Messages that are kept in a table, as numbered parts of a [tape](crate::protocol::framing).
+//! Messages that are kept in a table, [framed](crate::protocol::framing) and in numbered parts.
 
 use super::{as_owner, run};
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::pg::backend::process;
 use crate::pg::backend::spi::{self, Plan};
+use crate::protocol::framing;
+use crate::protocol::pgoutput::Message;
 
 #[derive(Clone, Copy)]
 pub enum MessageStore {
@@ -28,17 +31,25 @@ impl MessageStore {
         run(&sql, &[&id, &messages]).map(drop)
     }
 
-    /// Reads one part at a time, in order.
-    pub fn read(self, id: i64, mut each: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+    /// Hands over each message in order, with its bytes. Only one part is in memory at a time.
+    pub fn read<E: From<Error>>(
+        self,
+        id: i64,
+        mut each: impl FnMut(&[u8], Message) -> Result<(), E>,
+    ) -> Result<(), E> {
         let (table, key) = self.table_and_key();
         let sql = format!("SELECT messages FROM {table} WHERE {key} = $1 AND part = $2");
-        for part in 0i64.. {
-            let Some(messages) =
-                as_owner(|| spi::first_column(&sql, &[&id, &part], Plan::Keep))?.pop()
+        for number in 0i64.. {
+            let Some(part) =
+                as_owner(|| spi::first_column(&sql, &[&id, &number], Plan::Keep))?.pop()
             else {
                 break;
             };
-            each(&messages)?;
+            for bytes in framing::messages(&part) {
+                process::check_interrupts();
+                let bytes = bytes.map_err(Error::from)?;
+                each(bytes, Message::parse(bytes).map_err(Error::from)?)?;
+            }
         }
         Ok(())
     }

@@ -1,5 +1,8 @@
 //! A subscription's row.
 
+use std::fmt::Display;
+use std::time::Duration;
+
 use pgrx::pg_sys::Oid;
 use serde::{Deserialize, Serialize};
 
@@ -7,17 +10,33 @@ use super::{first, query, run, to_json, value};
 use crate::error::{Result, failure};
 use crate::lsn::Lsn;
 use crate::origin::ReplicationOrigin;
-use crate::pg::backend::server;
 use crate::pg::backend::spi::{self, Plan};
+use crate::pg::backend::{log, server};
+use crate::pg::transaction;
+use crate::provider::{self, ConnectOptions, Provider};
+
+/// An enum that SQL knows by words.
+pub trait Choice: Copy + Serialize + 'static {
+    const ALL: &[Self];
+
+    fn word(self) -> String {
+        to_json(&self).trim_matches('"').to_owned()
+    }
+}
 
 macro_rules! choices {
     ($($(#[$about:meta])* $name:ident { $($(#[$note:meta])* $choice:ident),+ $(,)? })+) => {$(
         $(#[$about])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
         #[serde(rename_all = "snake_case")]
         pub enum $name { $($(#[$note])* $choice),+ }
+
+        impl $crate::catalog::subscription::Choice for $name {
+            const ALL: &[Self] = &[$($name::$choice),+];
+        }
     )+};
 }
+pub(super) use choices;
 
 choices! {
     Format { Auto, Text, Binary }
@@ -25,6 +44,8 @@ choices! {
     SynchronousCommit { Off, Local, RemoteWrite, On, RemoteApply }
     OnConflict { Error, ApplyRemote, KeepLocal, NewestWins }
     OnError { Retry, Disable, Quarantine }
+    /// What a connection to the provider is for, which shows in its `application_name`.
+    Purpose { Stream, Check, Wait, Copy, Snapshot, Schema, Sequences, Probe }
     /// A slot is made once. The states before `Ready` let a worker tell its own unfinished work
     /// from another's slot.
     SlotState {
@@ -53,11 +74,6 @@ pub struct Options {
     pub on_conflict: OnConflict,
     pub on_error: OnError,
     pub follow_schema: bool,
-}
-
-/// The word by which SQL knows a choice.
-pub fn word(choice: impl Serialize) -> String {
-    to_json(&choice).trim_matches('"').to_owned()
 }
 
 /// Not `Debug`, so that the connection string cannot slip into a message.
@@ -126,6 +142,34 @@ impl Subscription {
         self.owner_oid.into()
     }
 
+    /// Connects to the provider, which may take `wal_receiver_timeout` for each answer.
+    pub fn connect(&self, purpose: Purpose) -> Result<Provider> {
+        self.connect_with_patience(purpose, provider::usual_patience())
+    }
+
+    pub fn connect_with_patience(
+        &self,
+        purpose: Purpose,
+        patience: Option<Duration>,
+    ) -> Result<Provider> {
+        // The provider knows a synchronous standby by its name, so only the stream may go by ours.
+        let application_name = match purpose {
+            Purpose::Stream => self.name.clone(),
+            other => format!("pg_inflow {} {}", other.word(), self.name),
+        };
+        Provider::connect(&ConnectOptions {
+            conninfo: &self.connection,
+            application_name: &application_name,
+            needs_password: transaction::ensure(|| Ok(!server::is_superuser(self.owner())))?,
+            patience,
+        })
+    }
+
+    /// Writes a line about this subscription to the server's log.
+    pub fn log(&self, event: impl Display) {
+        log::info(format!("subscription \"{}\" {event}", self.name));
+    }
+
     pub fn origin_name(&self) -> String {
         format!("{}{}", origin_prefix(server::database()), self.id)
     }
@@ -181,7 +225,7 @@ impl Subscription {
         self.slot_state = state;
         run(
             "UPDATE inflow.subscription_config SET slot_state = $2 WHERE id = $1",
-            &[&self.id, &word(state)],
+            &[&self.id, &state.word()],
         )
         .map(drop)
     }

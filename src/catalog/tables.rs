@@ -4,21 +4,21 @@ use pgrx::pg_sys::Oid;
 use serde::{Deserialize, Serialize};
 
 use super::message_store::MessageStore;
-use super::subscription::word;
+use super::subscription::{Choice, choices};
 use super::{new_id, query, run, to_json};
 use crate::error::Result;
 use crate::lsn::Lsn;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum TableState {
-    /// Its changes are ignored: the snapshot of its copy is yet to be taken.
-    Pending,
-    /// A copier may take it. From here on, its changes go to its backlog.
-    Copying,
-    /// Its rows are in. Its backlog is yet to be applied.
-    Copied,
-    Ready,
+choices! {
+    TableState {
+        /// Its changes are ignored: the snapshot of its copy is yet to be taken.
+        Pending,
+        /// A tablesync worker may take it. From here on, its changes go to its backlog.
+        Copying,
+        /// Its rows are in. Its backlog is yet to be applied.
+        Copied,
+        Ready,
+    }
 }
 
 /// The provider's table as it was when we last compared, so that `follow_schema` can tell what has
@@ -114,7 +114,7 @@ impl Table {
                 &self.remote_schema,
                 &self.remote_name,
                 &to_json(&self.remote_layout),
-                &word(self.state),
+                &self.state.word(),
                 &self.replace_rows,
             ],
         )
@@ -159,7 +159,7 @@ impl Table {
     pub fn is_in_state(&self, state: TableState) -> Result<bool> {
         Ok(run(
             "SELECT FROM inflow.subscription_table WHERE id = $1 AND state = $2",
-            &[&self.id, &word(state)],
+            &[&self.id, &state.word()],
         )? == 1)
     }
 

@@ -10,22 +10,22 @@ use super::create;
 use super::local::{Local, cannot_follow, run, run_as_user_or_explain};
 use super::types::{self, Types};
 use crate::catalog;
-use crate::catalog::subscription::Subscription;
+use crate::catalog::subscription::{Purpose, Subscription};
 use crate::catalog::tables::{self, KnownColumn, Table, TableState};
-use crate::ddl::publication_sync;
+
 use crate::error::{Error, Result};
 use crate::lsn::Lsn;
 use crate::pg::modify::find_by_name;
 use crate::pg::report;
 use crate::pg::transaction::{subtransaction, transaction};
+use crate::provider::Provider;
 use crate::provider::publications::PublishedTable;
-use crate::provider::{self, Provider};
 use crate::quote::{self, identifier};
-use crate::relmap::align;
+use crate::relmap::{self, align};
 
 /// Returns a position before which every change to the provider's schema has been seen.
 pub fn catch_up(subscription: &Subscription) -> Result<Lsn> {
-    let mut provider = Provider::connect(subscription, Some("schema"), provider::usual_patience())?;
+    let mut provider = subscription.connect(Purpose::Schema)?;
     let position = provider.status()?.position;
     let published = provider.published_tables(&subscription.publications)?;
     let types = Types::fetch(
@@ -37,7 +37,7 @@ pub fn catch_up(subscription: &Subscription) -> Result<Lsn> {
     )?;
     let (pairs, _no_longer_published) = transaction(|| {
         types.add_enum_labels()?;
-        publication_sync::pair(tables::load(subscription.id)?, &published)
+        relmap::pair(tables::load(subscription.id)?, &published)
     })?;
     // A transaction for each table holds few locks, and keeps what has been done if a later table
     // cannot be followed.
@@ -72,7 +72,7 @@ pub fn catch_up(subscription: &Subscription) -> Result<Lsn> {
                 None => {
                     create::table(&mut provider, remote)?;
                     add_missing_columns(&mut provider, remote)?;
-                    publication_sync::validate_table(subscription, remote, true)?
+                    relmap::validate_table(subscription, remote, TableState::Pending)?
                         .insert(subscription.id)
                 }
             }

@@ -8,7 +8,7 @@ use super::create;
 use super::types::{self, Types};
 use crate::catalog::{self, run_as_user};
 use crate::error::{Error, Result, failure};
-use crate::error_class::{Kind, kind};
+use crate::error_class::ErrorClass;
 use crate::pg::report;
 use crate::pg::transaction::subtransaction;
 use crate::provider::publications::PublishedColumn;
@@ -130,8 +130,8 @@ pub fn run(statement: &str) -> Result<()> {
 pub fn run_as_user_or_explain(statement: &str) -> Result<()> {
     subtransaction(|| run_as_user(statement))
         .map(drop)
-        .map_err(|error| match kind(error.sqlstate()) {
-            Kind::Passing => error,
+        .map_err(|error| match ErrorClass::of(error.sqlstate()) {
+            ErrorClass::Transient => error,
             _ => cannot_follow(&error.to_string(), statement),
         })
 }

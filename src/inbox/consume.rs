@@ -1,11 +1,11 @@
 //! What becomes of an event after it was claimed.
 
 use super::{COLUMNS, Inbox, as_consumer, wake};
-use crate::catalog;
 use crate::error::{Result, failure};
 use crate::pg::backend::server;
 use crate::pg::backend::spi::{self, Plan, Time};
 use crate::pg::user::LocalSettings;
+use crate::{catalog, quote};
 
 const FIRST_RETRY: i64 = 1_000_000;
 const LONGEST_RETRY: i64 = 3_600_000_000;
@@ -14,6 +14,14 @@ const LONGEST_RETRY: i64 = 3_600_000_000;
 fn backoff(attempts: i64, random: u64) -> i64 {
     let whole = (FIRST_RETRY << (attempts - 1).clamp(0, 20)).min(LONGEST_RETRY);
     whole - (random % (whole as u64 / 2)) as i64
+}
+
+/// A select list of an event's columns, in which some have a new value.
+fn columns_with<const N: usize>(changed: [(&str, &str); N]) -> String {
+    quote::list(COLUMNS.split(", "), |column| {
+        let new = changed.iter().find(|(name, _)| *name == column);
+        new.map_or(column, |(_, value)| value).to_owned()
+    })
 }
 
 pub fn acknowledge(inbox: &Inbox, ids: Vec<i64>) -> Result<u64> {
@@ -64,7 +72,7 @@ pub(super) fn dead_letter(inbox: &Inbox, id: i64, error: &str) -> Result<()> {
         inbox.name
     );
     for event in spi::query::<String>(&sql, &[&id], Plan::Keep)? {
-        let columns = COLUMNS.replace("last_error", "$3").replace("hold", "NULL");
+        let columns = columns_with([("last_error", "$3"), ("hold", "NULL")]);
         let sql = format!(
             "INSERT INTO inflow.dead_events ({COLUMNS}, inbox) SELECT {columns}, $2 FROM (SELECT ($1::inflow.event_inbox).*) AS e"
         );
@@ -83,9 +91,7 @@ pub fn requeue(inbox: &Inbox, ids: Option<Vec<i64>>) -> Result<u64> {
          RETURNING ROW({COLUMNS})::inflow.event_inbox::text"
     );
     let events: Vec<String> = catalog::query(&sql, &[&inbox.oid, &ids])?;
-    let columns = COLUMNS
-        .replace("attempts", "0")
-        .replace("available_at", "clock_timestamp()");
+    let columns = columns_with([("attempts", "0"), ("available_at", "clock_timestamp()")]);
     let sql = format!(
         "INSERT INTO {} ({COLUMNS}) OVERRIDING SYSTEM VALUE SELECT {columns} FROM unnest($1::inflow.event_inbox[])",
         inbox.name

@@ -394,6 +394,39 @@ pub unsafe fn when_shared_memory_is_requested(request: fn()) {
     )
 }
 
+#[cfg(feature = "pg14")]
+pub type FileSet = SharedFileSet;
+#[cfg(not(feature = "pg14"))]
+pub type FileSet = pgrx::pg_sys::FileSet;
+
+pub unsafe fn create_file_set() -> *mut FileSet {
+    let set = super::memory::zeroed();
+    since!(15, { FileSetInit(set) }, {
+        SharedFileSetInit(set, null_mut())
+    });
+    set
+}
+
+pub unsafe fn delete_file_set(set: *mut FileSet) {
+    since!(15, { FileSetDeleteAll(set) }, {
+        SharedFileSetDeleteAll(set)
+    })
+}
+
+pub unsafe fn create_file_in_set(set: *mut FileSet, name: *const c_char) -> *mut BufFile {
+    since!(15, { BufFileCreateFileSet(set, name) }, {
+        BufFileCreateShared(set, name)
+    })
+}
+
+pub unsafe fn open_file_in_set(set: *mut FileSet, name: *const c_char) -> *mut BufFile {
+    since!(
+        15,
+        { BufFileOpenFileSet(set, name, libc::O_RDONLY, false) },
+        { BufFileOpenShared(set, name, libc::O_RDONLY) }
+    )
+}
+
 /// Opens a logical replication connection. Before 16 the library cannot insist that a password is
 /// used.
 pub unsafe fn connect(

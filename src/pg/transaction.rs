@@ -101,7 +101,11 @@ fn server_gid(gid: &str) -> Result<CString> {
 }
 
 /// A transaction with no snapshot of its own, for work that lasts and takes snapshots as it goes.
-pub fn run<T>(work: impl FnOnce() -> Result<T>, prepare_as: Option<CString>) -> Result<T> {
+/// The caller chooses the type of error, and what the server raises is converted to it.
+pub fn run<T, E: From<Error>>(
+    work: impl FnOnce() -> Result<T, E>,
+    prepare_as: Option<CString>,
+) -> Result<T, E> {
     require_idle_worker("starting a transaction")?;
     // SAFETY: no transaction is open, so the calls follow the order that the server demands, and
     // the current context is none that a transaction's end frees.
@@ -123,7 +127,7 @@ pub fn run<T>(work: impl FnOnce() -> Result<T>, prepare_as: Option<CString>) -> 
         if !matches!(outcome, Ok(Ok(_))) {
             abandon();
         }
-        outcome.unwrap_or_else(|caught| Err(caught.into_error()))
+        outcome.unwrap_or_else(|caught| Err(caught.into_error().into()))
     }
 }
 
@@ -170,7 +174,16 @@ pub fn dry_run<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     under_savepoint(work, false)
 }
 
-fn under_savepoint<T>(work: impl FnOnce() -> Result<T>, keep: bool) -> Result<T> {
+/// Like [`subtransaction`], with a type of error that the caller chooses.
+#[cfg(feature = "extension")]
+pub fn run_in_savepoint<T, E: From<Error>>(work: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
+    under_savepoint(work, true)
+}
+
+fn under_savepoint<T, E: From<Error>>(
+    work: impl FnOnce() -> Result<T, E>,
+    keep: bool,
+) -> Result<T, E> {
     require("a subtransaction")?;
     // SAFETY: the subtransaction is ended on every path, and then the caller's context and resource
     // owner, which belong to an outer level, are put back.
@@ -193,7 +206,7 @@ fn under_savepoint<T>(work: impl FnOnce() -> Result<T>, keep: bool) -> Result<T>
             pg_sys::RollbackAndReleaseCurrentSubTransaction();
         }
         (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner) = (context, owner);
-        outcome.unwrap_or_else(|caught| Err(caught.into_error()))
+        outcome.unwrap_or_else(|caught| Err(caught.into_error().into()))
     }
 }
 

@@ -4,13 +4,15 @@
 use super::Malformed;
 use super::reader::Reader;
 
-pub fn append(tape: &mut Vec<u8>, message: &[u8]) {
-    tape.extend_from_slice(&(message.len() as u32).to_be_bytes());
-    tape.extend_from_slice(message);
+pub const LENGTH_BYTES: usize = size_of::<u32>();
+
+pub fn append(framed: &mut Vec<u8>, message: &[u8]) {
+    framed.extend_from_slice(&(message.len() as u32).to_be_bytes());
+    framed.extend_from_slice(message);
 }
 
-pub fn messages(tape: &[u8]) -> impl Iterator<Item = Result<&[u8], Malformed>> {
-    let mut reader = Reader(tape);
+pub fn messages(framed: &[u8]) -> impl Iterator<Item = Result<&[u8], Malformed>> {
+    let mut reader = Reader(framed);
     std::iter::from_fn(move || {
         (!reader.0.is_empty()).then(|| reader.counted().inspect_err(|_| reader.0 = &[]))
     })

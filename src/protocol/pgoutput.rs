@@ -158,6 +158,21 @@ impl<'a> Message<'a> {
     }
 }
 
+/// Whether this is a `Begin`, which can be told without parsing it.
+#[inline]
+pub fn begins_transaction(message: &[u8]) -> bool {
+    message.first() == Some(&b'B')
+}
+
+/// Whether the message after this one is outside any transaction and any stream block.
+#[inline]
+pub fn ends_transaction_or_block(message: &[u8]) -> bool {
+    matches!(
+        message.first(),
+        Some(b'C' | b'P' | b'K' | b'r' | b'E' | b'c' | b'p' | b'A')
+    )
+}
+
 /// Inside a stream block, a change carries its subtransaction's id after its tag. This takes the id
 /// out, leaving in `plain` the message as it would be sent outside a block. Other messages give
 /// `None`.

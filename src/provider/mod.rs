@@ -1,16 +1,18 @@
 //! Asking the provider. Nothing is installed there, so all of this is stock SQL and replication
 //! commands.
 
+mod copy;
 pub mod definitions;
 pub mod publications;
 pub mod slot;
+mod version;
 
 use std::time::Duration;
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+pub use version::Capability;
 
-use crate::catalog::subscription::Subscription;
 use crate::error::{Error, Result, failure};
 use crate::lsn::Lsn;
 use crate::pg::backend::connection::Connection;
@@ -43,12 +45,21 @@ const SESSION_SETTINGS: &str = "
         ('default_transaction_isolation', 'read committed')
     ) AS fixed (name, wanted) USING (name)";
 
-pub struct Provider {
-    pub connection: Connection,
-    pub major: u32,
-    pub encoding: String,
+pub struct ConnectOptions<'a> {
+    pub conninfo: &'a str,
+    pub application_name: &'a str,
+    /// The provider must ask for the password, so that the server's own rights are not borrowed.
+    pub needs_password: bool,
     /// How long an answer may take.
     pub patience: Option<Duration>,
+}
+
+/// A replication connection, which takes SQL too.
+pub struct Provider {
+    connection: Connection,
+    major: u32,
+    encoding: String,
+    patience: Option<Duration>,
 }
 
 /// What the provider says of itself.
@@ -72,54 +83,62 @@ pub fn usual_patience() -> Option<Duration> {
 }
 
 impl Provider {
-    /// Only the stream goes by the subscription's bare name, by which the provider knows a
-    /// synchronous standby.
-    pub fn connect(
-        subscription: &Subscription,
-        purpose: Option<&str>,
-        patience: Option<Duration>,
-    ) -> Result<Self> {
+    pub fn connect(options: &ConnectOptions) -> Result<Self> {
         #[derive(Deserialize)]
         struct Greeting {
             major: u32,
             encoding: String,
         }
-        let name = purpose.map_or(subscription.name.clone(), |purpose| {
-            format!("pg_inflow {purpose} {}", subscription.name)
-        });
         let connection = transaction::ensure(|| {
-            let needs_password = !server::is_superuser(subscription.owner());
-            Connection::open(&subscription.connection, &name, needs_password, patience)
+            Connection::open(
+                options.conninfo,
+                options.application_name,
+                options.needs_password,
+                options.patience,
+            )
         })?;
         let mut provider = Provider {
             connection,
             major: 0,
             encoding: String::new(),
-            patience,
+            patience: options.patience,
         };
         // The first statement runs under whatever timeout the provider has, so it is the shortest
         // possible.
         provider.run("SET statement_timeout = 0")?;
-        Greeting {
-            major: provider.major,
-            encoding: provider.encoding,
-        } = provider.value(SESSION_SETTINGS)?;
-        if provider.major < 14 {
-            let (hint, major) = (
-                "Use the built-in subscriber for older versions.",
-                provider.major,
-            );
-            return Err(failure!(
-                ERRCODE_FEATURE_NOT_SUPPORTED,
-                hint,
-                "the provider runs PostgreSQL {major}, and 14 is the least"
-            ));
-        }
+        let greeting: Greeting = provider.value(SESSION_SETTINGS)?;
+        provider.major = greeting.major;
+        provider.encoding = greeting.encoding;
+        provider.require(Capability::Basics)?;
         Ok(provider)
     }
 
+    pub fn encoding(&self) -> &str {
+        &self.encoding
+    }
+
+    pub fn patience(&self) -> Option<Duration> {
+        self.patience
+    }
+
+    pub fn set_patience(&mut self, patience: Option<Duration>) {
+        self.patience = patience;
+    }
+
+    /// For reading the rows of a `COPY` that was started with `run`.
+    pub fn connection(&mut self) -> &mut Connection {
+        &mut self.connection
+    }
+
+    pub fn wal_sender_timeout(&mut self) -> Result<Option<Duration>> {
+        let sql = "SELECT setting::int8 FROM pg_settings WHERE name = 'wal_sender_timeout'";
+        let timeout = Duration::from_millis(self.value(sql)?);
+        Ok(Some(timeout).filter(|timeout| !timeout.is_zero()))
+    }
+
     pub fn run(&mut self, command: &str) -> Result<()> {
-        self.connection.run(command, 0, self.patience).map(drop)
+        self.connection.run(command, 0, self.patience)?;
+        Ok(())
     }
 
     /// The text of each column of a replication command's one row.

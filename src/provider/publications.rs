@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::Provider;
+use super::{Capability, Provider};
 use crate::error::{Result, failure};
 use crate::quote::{self, literal};
 
@@ -84,12 +84,12 @@ impl Provider {
     /// out.
     pub fn published_tables(&mut self, publications: &[String]) -> Result<Vec<PublishedTable>> {
         let names = quote::list(publications, |name| literal(name));
-        let (columns, filter) = if self.major >= 15 {
+        let (columns, filter) = if self.has(Capability::Filters) {
             ("t.attnames", "t.rowfilter")
         } else {
             ("NULL::name[]", "NULL::text")
         };
-        let sent = if self.major >= 18 {
+        let sent = if self.has(Capability::GeneratedColumns) {
             "true"
         } else {
             "a.attgenerated = ''"

@@ -1,11 +1,12 @@
 //! Replication slots on the provider, and starting the stream.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::Provider;
-use crate::catalog::subscription::{OriginFilter, Subscription};
 use crate::error::{Error, Result};
 use crate::lsn::Lsn;
+use crate::pg::backend::connection::Connection;
+use crate::pg::backend::server;
 use crate::quote::{self, identifier, literal, replication_literal};
 
 #[derive(Deserialize)]
@@ -22,10 +23,23 @@ pub struct Slot {
 
 /// A view of the provider that holds exactly the transactions that committed before `lsn`. Other
 /// connections can use it for as long as the one that made it keeps its transaction open.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Snapshot {
     pub name: String,
     pub lsn: Lsn,
+}
+
+/// What a stream is to hold.
+pub struct StreamRequest<'a> {
+    pub slot_name: &'a str,
+    pub publications: &'a [String],
+    /// The stream has the transactions that commit at or after this.
+    pub start: Lsn,
+    pub binary: bool,
+    pub streaming: bool,
+    pub two_phase: bool,
+    /// Leaves out the changes that the provider has itself replicated from elsewhere.
+    pub only_without_origin: bool,
 }
 
 impl Provider {
@@ -63,7 +77,7 @@ impl Provider {
     /// Only a slot gives a snapshot at an exact position. It is dropped at once, so that it holds
     /// no WAL.
     pub fn take_snapshot(&mut self) -> Result<Snapshot> {
-        let name = format!("inflow_copy_{}", crate::catalog::new_id());
+        let name = format!("inflow_copy_{}", server::random());
         let snapshot = self.create_slot(&name, true)?;
         self.drop_slot(&name)?;
         Ok(snapshot)
@@ -83,36 +97,31 @@ impl Provider {
         ))
     }
 
-    /// Asks for the transactions that commit at or after `start`.
-    pub fn start_streaming(
-        &mut self,
-        subscription: &Subscription,
-        start: Lsn,
-        binary: bool,
-    ) -> Result<()> {
-        let options = &subscription.options;
-        let version = if options.two_phase {
+    /// From here on, the connection carries the stream and nothing else.
+    pub fn start_replication(mut self, request: &StreamRequest) -> Result<Connection> {
+        let version = if request.two_phase {
             3
         } else {
-            1 + u8::from(options.streaming)
+            1 + u8::from(request.streaming)
         };
-        let names = replication_literal(&quote::list(&subscription.publications, |name| {
-            identifier(name)
-        }));
-        let wanted = [
-            (binary, ", binary 'true'"),
-            (options.streaming, ", streaming 'on'"),
-            (options.two_phase, ", two_phase 'on'"),
-            (options.origin == OriginFilter::None, ", origin 'none'"),
-        ];
-        let more: String = wanted
-            .iter()
-            .filter(|(on, _)| *on)
-            .map(|(_, option)| *option)
-            .collect();
-        let slot = identifier(&subscription.slot_name);
+        let names =
+            replication_literal(&quote::list(request.publications, |name| identifier(name)));
+        let mut options = format!("proto_version '{version}', publication_names {names}");
+        for (wanted, option) in [
+            (request.binary, ", binary 'true'"),
+            (request.streaming, ", streaming 'on'"),
+            (request.two_phase, ", two_phase 'on'"),
+            (request.only_without_origin, ", origin 'none'"),
+        ] {
+            if wanted {
+                options += option;
+            }
+        }
+        let slot = identifier(request.slot_name);
         self.run(&format!(
-            "START_REPLICATION SLOT {slot} LOGICAL {start} (proto_version '{version}', publication_names {names}{more})"
-        ))
+            "START_REPLICATION SLOT {slot} LOGICAL {} ({options})",
+            request.start
+        ))?;
+        Ok(self.connection)
     }
 }

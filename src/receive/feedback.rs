@@ -1,8 +1,11 @@
-//! What the provider may be told. Plain Rust.
+//! Feedback: which position the provider may be told is flushed here.
 //!
-//! It hears of a position as flushed only when a local commit that holds that position is flushed.
-//! Stretches with no change for us are recorded by a commit too. So the slot is never ahead of the
-//! origin, and one that is proves a gap.
+//! The provider frees its WAL up to that position for good, and never again sends what lies before
+//! it. The hazard is to confirm a transaction whose local commit a crash then undoes: it would be
+//! lost in silence. So a position is confirmed only once a local commit that holds it is flushed.
+//!
+//! That goes for stretches with no change for us too, which get an empty commit. The slot is thus
+//! never ahead of the origin, and one that is ahead proves a gap.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -40,13 +43,9 @@ impl Feedback {
         self.recorded
     }
 
-    pub fn received(&mut self, position: Lsn) {
-        self.status.received = self.status.received.max(position);
-    }
-
     /// All that the provider sent before `position` is committed here.
     pub fn caught_up(&mut self, position: Lsn) {
-        self.received(position);
+        self.status.received = self.status.received.max(position);
         self.status.applied = self.status.applied.max(position);
     }
 
@@ -104,8 +103,7 @@ mod tests {
             for (kind, amount) in steps {
                 remote += amount;
                 match kind {
-                    0 => progress.received(remote.into()),
-                    1 => progress.caught_up(remote.into()),
+                    0 | 1 => progress.caught_up(remote.into()),
                     2 => {
                         local += amount;
                         commits.push((remote, local));

@@ -1,6 +1,38 @@
-//! Receiving the provider's changes.
+//! Receiving the provider's changes, and telling it how far we have come.
+//!
+//! ```text
+//! ChangeSource ─► Receiver ─► ChangeBuffer ─► whoever applies
+//!       ▲            │
+//!       └─ Feedback ◄┘
+//! ```
 
-pub mod feedback;
+mod buffer;
+mod feedback;
 mod pace;
-pub mod spool;
-pub mod walsender;
+mod receiver;
+mod spool;
+mod walsender;
+
+use std::time::Duration;
+
+pub use receiver::{REPORT_INTERVAL, Receiver};
+pub use spool::Spool;
+pub use walsender::WalSenderSource;
+
+use crate::error::Result;
+use crate::protocol::frame::{Frame, Status};
+
+/// Where pgoutput's messages come from, in the provider's commit order.
+pub trait ChangeSource {
+    /// The next frame, if one has arrived. It never waits.
+    fn next_frame(&mut self) -> Result<Option<Frame<'_>>>;
+
+    /// Sleeps until a frame may have arrived or the process is woken, for at most `limit`. A source
+    /// that has long been silent is sent `status`, to see whether it is still there.
+    fn wait(&mut self, limit: Duration, status: Status) -> Result<()>;
+
+    fn send_status(&mut self, status: Status);
+
+    /// The longest time that may pass between two statuses.
+    fn status_interval(&self) -> Duration;
+}

@@ -36,15 +36,15 @@ pub fn first_sight(table: &PublishedTable) -> KnownLayout {
 }
 
 /// Whether the stream describes the table just as we last saw it.
-pub fn is_current(table: &Table, layout: &RemoteRelation) -> bool {
+pub fn is_current(table: &Table, remote: &RemoteRelation) -> bool {
     let known = table
         .remote_layout
         .columns
         .iter()
         .filter(|column| !column.vanished)
         .map(|c| (&c.name, c.type_oid, c.typmod));
-    (&table.remote_schema, &table.remote_name) == (&layout.schema, &layout.name)
-        && known.eq(layout
+    (&table.remote_schema, &table.remote_name) == (&remote.schema, &remote.name)
+        && known.eq(remote
             .columns
             .iter()
             .map(|column| (&column.name, column.type_oid, column.typmod)))
@@ -54,10 +54,14 @@ pub fn is_current(table: &Table, layout: &RemoteRelation) -> bool {
 /// earliest among equals. `None` if there are more names than columns.
 fn assign<'a>(known: &'a [KnownColumn], names: &[&str]) -> Option<Vec<&'a KnownColumn>> {
     let spare = known.len().checked_sub(names.len())?;
-    let merit = |name: &str, column: &KnownColumn| match () {
-        () if column.name == name => 4 - u32::from(column.vanished),
-        () if column.former_names.iter().any(|former| former == name) => 3,
-        () => u32::from(!column.vanished || column.name.is_empty()),
+    let merit = |name: &str, column: &KnownColumn| {
+        if column.name == name {
+            4 - u32::from(column.vanished)
+        } else if column.former_names.iter().any(|former| former == name) {
+            3
+        } else {
+            u32::from(!column.vanished || column.name.is_empty())
+        }
     };
     // best[i][s]: the most merit for the names from i on, with s columns passed over so far.
     let mut best = vec![vec![0; spare + 1]; names.len() + 1];
@@ -79,11 +83,11 @@ fn assign<'a>(known: &'a [KnownColumn], names: &[&str]) -> Option<Vec<&'a KnownC
 
 fn assign_layout<'a>(
     known: &'a KnownLayout,
-    layout: &RemoteRelation,
+    remote: &RemoteRelation,
 ) -> Option<Vec<&'a KnownColumn>> {
     assign(
         &known.columns,
-        &layout
+        &remote
             .columns
             .iter()
             .map(|column| column.name.as_str())
@@ -93,18 +97,23 @@ fn assign_layout<'a>(
 
 /// The local name for each of the stream's columns. `None` for one that was dropped before we ever
 /// saw it.
-pub fn local_names<'a>(known: &'a KnownLayout, layout: &'a RemoteRelation) -> Vec<Option<&'a str>> {
-    match assign_layout(known, layout) {
+pub fn local_names<'a>(known: &'a KnownLayout, remote: &'a RemoteRelation) -> Vec<Option<&'a str>> {
+    match assign_layout(known, remote) {
         Some(columns) => columns
             .iter()
             .map(|column| Some(column.name.as_str()).filter(|name| !name.is_empty()))
             .collect(),
-        None => layout
-            .columns
-            .iter()
-            .map(|column| Some(column.name.as_str()))
-            .collect(),
+        None => same_names(remote),
     }
+}
+
+/// The local names where they are simply the provider's.
+pub fn same_names(remote: &RemoteRelation) -> Vec<Option<&str>> {
+    remote
+        .columns
+        .iter()
+        .map(|column| Some(column.name.as_str()))
+        .collect()
 }
 
 #[cfg(test)]

@@ -1,4 +1,15 @@
-//! Pairing the provider's tables and columns with ours.
+//! Pairing the provider's tables and columns with ours, as PostgreSQL's `logical/relation.c` does
+//! for the built-in subscriber.
 
 pub mod align;
-pub mod remote;
+mod attr_map;
+mod local;
+mod map;
+mod pairing;
+mod remote;
+
+pub use attr_map::AttrMap;
+pub use local::{as_replica, open_table, validate_table, writer_options};
+pub use map::{RelMap, RelMapEntry};
+pub use pairing::{SubscribedTables, pair};
+pub use remote::RemoteRelation;

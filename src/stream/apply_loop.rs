@@ -1,57 +1,36 @@
-//! Turning the stream into local transactions.
-//!
-//! While all is well, source transactions are applied as they arrive, in groups. After an error the
-//! group is rolled back and its transactions are spooled and applied alone, with no shortcut, so
-//! that the right one is blamed. Those that must be seen whole before they are applied take that
-//! second way from the start.
+//! The state of one connection's stream, and the dispatch of what arrives between transactions.
 
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use crate::apply::applier::{Applier, Request};
-use crate::apply::timestamp;
+use super::recovery::{Recovery, RetryState, Tries, decide};
+use super::spooled::Ending;
+use crate::apply::{Applier, ApplyMode, Counts, Failure, timestamp};
 use crate::catalog::errors::{self, ErrorReport, STREAM};
-use crate::catalog::subscription::{Format, OnConflict, OnError, Subscription};
+use crate::catalog::subscription::{Format, OnError, OriginFilter, Subscription};
 use crate::catalog::tables;
-use crate::ddl;
 use crate::error::{Error, Result};
-use crate::error_class::{self, Kind};
 use crate::lsn::Lsn;
 use crate::origin::OriginSession;
 use crate::pg::backend::{process, server};
 use crate::pg::transaction::transaction;
 use crate::protocol::Malformed;
 use crate::protocol::pgoutput::{End, Message, SourceXact, Xid};
-use crate::provider::Provider;
+use crate::provider::slot::StreamRequest;
 use crate::quarantine::Quarantine;
-use crate::receive::spool::Spool;
-use crate::receive::walsender::WalSenderSource;
-use crate::shmem::{Field, SharedState};
-use crate::stream::spooled::Ending;
-use crate::{crash_point, settings};
-
-/// A group ends at the first of these. They bound how long its locks are held, and how much an
-/// error undoes.
-const GROUP_TIME: Duration = Duration::from_millis(100);
-const GROUP_BYTES: usize = 4 << 20;
-
-/// We are behind if a transaction is sent this long after its commit, by the provider's clock
-/// alone.
-const BEHIND: i64 = 20_000;
-const FAR_BEHIND: i64 = 1_000_000;
-/// While behind, an empty socket is tried this many times before the group is committed.
-const TRIES_BEFORE_COMMIT: u32 = 4;
-
-/// After a conflict, rows are looked up before they are written, for this long.
-const WARY_FOR: Duration = Duration::from_secs(30);
+use crate::receive::{ChangeSource, REPORT_INTERVAL, Receiver, Spool};
+use crate::relmap::SubscribedTables;
+use crate::shmem::{Counter, Shared};
+use crate::{crash_point, ddl, settings};
 
 pub(super) const OUT_OF_PLACE: Malformed = Malformed::Invalid("a message is out of place");
 
 /// Why the stream stops.
 pub enum Halt {
-    /// It can go on at once, over a new connection.
-    Reconnect,
+    /// It can go on at once over a new connection, which it needs for this reason.
+    Reconnect(&'static str),
     Failed(Box<ErrorReport>),
 }
 
@@ -61,351 +40,283 @@ impl<E: Into<Error>> From<E> for Halt {
     }
 }
 
-/// What the worker has learnt, and keeps from one connection to the next.
-#[derive(Default)]
-pub struct RetryState {
-    /// Transactions up to this one are applied alone and carefully.
-    pub careful_until: Lsn,
-    pub needs_text: bool,
-    pub schema_known_to: Lsn,
-    /// If an error stands in the catalog: the position past which it no longer does.
-    pub standing_error: Option<Lsn>,
-    pub last_conflict: Option<Instant>,
+#[derive(PartialEq, Eq)]
+pub enum Step {
+    Worked,
+    /// Nothing has arrived.
+    Idle,
 }
 
-pub struct ApplyLoop<'a> {
-    pub subscription: &'a mut Subscription,
-    pub entry: SharedState,
-    pub(super) session: &'a OriginSession,
-    pub lessons: &'a mut RetryState,
-    pub feed: WalSenderSource,
-    pub applier: Applier,
-    pub quarantine: Quarantine,
+/// Its fields are shared only with the other files of this folder, which hold its handlers.
+pub struct ApplyLoop<S> {
+    pub(super) subscription: Subscription,
+    pub(super) shared: Shared,
+    pub(super) session: Rc<OriginSession>,
+    pub(super) retry: RetryState,
+    pub(super) receiver: Receiver<S>,
+    pub(super) applier: Applier,
+    pub(super) quarantine: Quarantine,
     /// Large transactions that are still open on the provider.
     pub(super) streamed: FxHashMap<Xid, Spool>,
-    /// A group ends when it has this many: a quarter of the server's lock table.
-    most_locks: usize,
-    pub last_commit: Instant,
+    committed_at: Instant,
 }
 
-impl<'a> ApplyLoop<'a> {
+impl<S: ChangeSource> ApplyLoop<S> {
+    /// Has `open` start a source, from the position that the session's origin holds.
     pub fn start(
-        subscription: &'a mut Subscription,
-        entry: SharedState,
-        session: &'a OriginSession,
-        lessons: &'a mut RetryState,
-        mut provider: Provider,
+        subscription: &Subscription,
+        shared: Shared,
+        session: Rc<OriginSession>,
+        retry: RetryState,
+        open: impl FnOnce(&StreamRequest) -> Result<S>,
     ) -> Result<Self> {
-        let (id, start) = (subscription.id, session.progress());
         let (mut applier, quarantine) = transaction(|| {
-            Ok((
-                Applier::new(subscription, session.origin().id(), tables::load(id)?)?,
-                Quarantine::load(id)?,
-            ))
+            let tables = tables::load(subscription.id)?;
+            let applier = Applier::new(subscription, session.origin().id(), tables)?;
+            Ok((applier, Quarantine::load(subscription.id)?))
         })?;
+        applier.set_schema_known_to(retry.schema_known_to());
+
         // What may be stored for later is asked for as text, which fits whatever the columns are by
         // then.
         let options = &subscription.options;
         let may_store =
             options.on_error == OnError::Quarantine || options.two_phase || !quarantine.is_empty();
-        applier.binary_by_choice =
-            options.format == Format::Auto && !lessons.needs_text && !may_store;
-        applier.schema_known_to = lessons.schema_known_to;
-        let sender_timeout: u64 = provider
-            .value("SELECT setting::int8 FROM pg_settings WHERE name = 'wal_sender_timeout'")?;
-        provider.start_streaming(
-            subscription,
-            start,
-            applier.binary_by_choice || options.format == Format::Binary,
-        )?;
+        let chooses_binary = options.format == Format::Auto && !retry.needs_text() && !may_store;
+        if chooses_binary {
+            applier.note_binary_by_choice();
+        }
+        let request = StreamRequest {
+            slot_name: &subscription.slot_name,
+            publications: &subscription.publications,
+            start: session.progress(),
+            binary: chooses_binary || options.format == Format::Binary,
+            streaming: options.streaming,
+            two_phase: options.two_phase,
+            only_without_origin: options.origin == OriginFilter::None,
+        };
+        let source = open(&request)?;
+        subscription.log(format_args!(
+            "streams from slot \"{}\" at {}, in {}",
+            request.slot_name,
+            request.start,
+            if request.binary { "binary" } else { "text" }
+        ));
         Ok(ApplyLoop {
-            feed: WalSenderSource::new(
-                provider,
-                start,
-                Some(Duration::from_millis(sender_timeout)).filter(|limit| !limit.is_zero()),
-            ),
+            subscription: subscription.clone(),
+            receiver: Receiver::new(source, request.start),
             streamed: FxHashMap::default(),
-            most_locks: server::lock_capacity() / 4,
-            last_commit: Instant::now(),
-            subscription,
-            entry,
+            committed_at: Instant::now(),
+            shared,
             session,
-            lessons,
+            retry,
             applier,
             quarantine,
         })
     }
 
-    /// Deals with what comes next, up to the end of a local transaction. False if nothing has
-    /// arrived.
-    pub fn step(&mut self) -> Result<bool, Halt> {
-        if !self.feed.advance()? {
-            return Ok(false);
+    /// Ends the connection, and gives back what the next one should know.
+    pub fn stop(self) -> RetryState {
+        self.retry
+    }
+
+    /// Deals with what comes next, up to the end of a local transaction.
+    pub fn step(&mut self) -> Result<Step, Halt> {
+        if settings::fast_paths() {
+            self.receiver.gather()?;
         }
-        match Message::parse(self.feed.message())? {
-            Message::Begin(source) if self.goes_straight(source) => self.apply_group(source)?,
+        if !self.receiver.advance()? {
+            return Ok(Step::Idle);
+        }
+        match Message::parse(self.receiver.message())? {
+            Message::Begin(source) if self.gate().admits(source) => self.apply_group(source)?,
             Message::Begin(source) | Message::BeginPrepare(source) => {
                 self.spool_and_apply(source)?
             }
-            Message::StreamStart { xid, first } => self.spool_block(xid, first)?,
-            Message::StreamAbort { xid, subxid } if xid == subxid => {
-                drop(self.streamed.remove(&xid))
-            }
-            Message::StreamAbort { xid, subxid } => {
-                self.streamed
-                    .entry(xid)
-                    .and_modify(|spool| spool.abort_subtransaction(subxid));
-            }
+            Message::StreamStart { xid, first } => self.spool_stream_block(xid, first)?,
+            Message::StreamAbort { xid, subxid } => self.abort_streamed(xid, subxid),
             Message::StreamCommit(xid, end) => {
-                let mut spool = self.streamed.remove(&xid).ok_or(OUT_OF_PLACE)?;
-                self.apply_alone(&mut spool, end, Ending::Commit(None))?;
+                let spool = self.streamed.remove(&xid).ok_or(OUT_OF_PLACE)?;
+                self.apply_spooled(&spool, end, Ending::Commit)?;
             }
             Message::StreamPrepare(xid, end) => {
-                let mut spool = self.streamed.remove(&xid).ok_or(OUT_OF_PLACE)?;
-                self.prepare(&mut spool, xid, end)?;
+                let spool = self.streamed.remove(&xid).ok_or(OUT_OF_PLACE)?;
+                self.handle_prepare(&spool, xid, end)?;
             }
-            Message::CommitPrepared(xid, end) => self.finish_prepared(xid, end, true)?,
-            Message::RollbackPrepared(xid, end) => self.finish_prepared(xid, end, false)?,
+            Message::CommitPrepared(xid, end) => self.handle_commit_prepared(xid, end)?,
+            Message::RollbackPrepared(xid, end) => self.handle_rollback_prepared(xid, end)?,
             Message::Remark => {}
             _ => return Err(OUT_OF_PLACE.into()),
         }
-        Ok(true)
+        Ok(Step::Worked)
     }
 
-    #[inline]
-    fn goes_straight(&self, source: SourceXact) -> bool {
-        source.lsn > self.lessons.careful_until
-            && self.quarantine.is_empty()
-            && Some(source.lsn) != self.subscription.skip_lsn
-    }
-
-    fn lag(&self, source: SourceXact) -> i64 {
-        self.feed.sent_at.saturating_sub(source.time)
-    }
-
-    fn is_behind(&self, source: SourceXact) -> bool {
-        self.lag(source) > BEHIND && settings::fast_paths()
-    }
-
-    pub(super) fn expects_conflicts(&self) -> bool {
-        self.lessons
-            .last_conflict
-            .is_some_and(|at| at.elapsed() < WARY_FOR)
-    }
-
-    pub(super) fn note_pending(&mut self, source: SourceXact) {
-        self.entry.set(Field::BehindSince, source.time as u64);
-        self.entry.set(
-            Field::Received,
-            self.entry.get(Field::Received).max(source.lsn.into()),
-        );
-    }
-
-    /// Moves to the next message of a transaction that has begun, however long it takes.
-    #[inline]
-    pub(super) fn await_message(&mut self, source: SourceXact) -> Result<()> {
-        process::check_interrupts();
-        while !self.advance(source)? {
-            self.feed.wait(Duration::from_secs(1))?;
-        }
-        Ok(())
-    }
-
-    #[inline]
-    fn advance(&mut self, latest: SourceXact) -> Result<bool> {
-        match self.is_behind(latest) {
-            true => self.feed.advance_unhurried(self.lag(latest) > FAR_BEHIND),
-            false => self.feed.advance(),
-        }
-    }
-
-    /// The current message is the group's first `Begin`.
-    fn apply_group(&mut self, first: SourceXact) -> Result<(), Halt> {
-        self.note_pending(first);
-        self.feed.put_back();
-        self.feed.set_mark();
-        self.feed.advance()?;
-        let was_wary = self.expects_conflicts();
-        self.applier.set_pace(false, was_wary);
-        // With commit times tracked, each source transaction needs a commit of its own to carry its
-        // time.
-        let groups = self.subscription.options.group_transactions
-            && settings::fast_paths()
-            && !server::tracks_commit_times();
-        let (began, changes) = (Instant::now(), self.entry.get(Field::Changes));
-        let outcome = transaction(|| {
-            let mut source = first;
-            loop {
-                let end = self.apply_as_it_comes(source)?;
-                crash_point::reached("in_group");
-                let may_grow = groups
-                    && !self.applier.should_commit
-                    && self.applier.locks() < self.most_locks
-                    && self.feed.bytes_since_mark() < GROUP_BYTES
-                    && self.entry.get(Field::Changes) == changes
-                    && began.elapsed() < GROUP_TIME;
-                match if may_grow {
-                    self.next_in_group(source)?
-                } else {
-                    None
-                } {
-                    Some(next) => source = next,
-                    None => {
-                        self.applier.flush(|| self.feed.read_ahead())?;
-                        return self
-                            .applier
-                            .finish()
-                            .and_then(|()| self.stamp_end(end))
-                            .map(|()| end);
-                    }
-                }
-            }
-        });
-        let error = match outcome {
-            Ok(end) => {
-                self.feed.clear_mark();
-                return Ok(self.after_commit(end.next)?);
-            }
-            Err(error) => error,
+    /// Decides what to do about a failure, and gets ready for it. With `Ok`, the caller applies the
+    /// transaction again or, if that is what it says, sets it aside.
+    pub(super) fn recover(
+        &mut self,
+        failure: Failure,
+        mode: ApplyMode,
+        row_by_row: u32,
+    ) -> Result<(Recovery, Box<ErrorReport>), Halt> {
+        let lsn = failure.lsn;
+        let tries = Tries {
+            mode,
+            row_by_row,
+            schema_is_known: lsn < self.retry.schema_known_to(),
         };
-        let trouble = self.applier.rolled_back(error);
-        let is_first_conflict =
-            trouble.report.sqlstate == "23505" && self.has_policy() && !was_wary;
-        if error_class::kind(trouble.report.sqlstate) == Kind::Connection {
-            return Err(Halt::Failed(Box::new(ErrorReport {
-                relation: None,
-                lsn: None,
-                ..*trouble
-            })));
-        } else if is_first_conflict {
-            self.lessons.last_conflict = Some(Instant::now());
-        } else if !self.serve_request()? {
-            self.lessons.careful_until = self.applier.source().lsn;
-        }
-        if self.feed.rewind() {
-            Ok(())
-        } else {
-            Err(Halt::Reconnect)
-        }
-    }
-
-    #[inline]
-    fn apply_as_it_comes(&mut self, source: SourceXact) -> Result<End> {
-        self.applier.begin(source);
-        self.session
-            .set_for_later(source.lsn, timestamp(source.time)?)?;
-        loop {
-            self.await_message(source)?;
-            let message = self.feed.message();
-            match Message::parse(message)? {
-                Message::Change(change) => self.applier.apply(message, change)?,
-                Message::Commit(end) if end.source.lsn == source.lsn => return Ok(end),
-                Message::Remark => {}
-                _ => return Err(OUT_OF_PLACE.into()),
+        let recovery = decide(&failure.error, tries, &self.subscription.options);
+        let report = failure.into_report();
+        match recovery {
+            Recovery::Retry(slower) => self.retry.slow_down(slower, lsn),
+            Recovery::RefreshSchema => {
+                // The provider's catalog is at least as new as a transaction that it has sent.
+                self.retry.note_schema_known_to((u64::from(lsn) + 1).into());
+                self.refresh_schema()?;
             }
-        }
-    }
-
-    /// The next transaction, if it is here already or is plainly on its way. When we are current,
-    /// none is waited for.
-    #[inline]
-    fn next_in_group(&mut self, last: SourceXact) -> Result<Option<SourceXact>> {
-        let mut tries = 0;
-        while !self.advance(last)? {
-            tries += 1;
-            // A keepalive past the last commit says that the provider has nothing more.
-            if tries == TRIES_BEFORE_COMMIT
-                || !self.is_behind(last)
-                || self.feed.keepalive > last.lsn
-            {
-                return Ok(None);
+            Recovery::Reconnect => {
+                self.retry.note_needs_text();
+                return Err(Halt::Reconnect("a table needs the text format"));
             }
+            Recovery::Quarantine => {}
+            Recovery::Stop => return Err(Halt::Failed(report)),
         }
-        match Message::parse(self.feed.message()) {
-            Ok(Message::Begin(next)) if self.goes_straight(next) => Ok(Some(next)),
-            _ => {
-                self.feed.put_back();
-                Ok(None)
-            }
-        }
-    }
-
-    pub(super) fn stamp_end(&self, end: End) -> Result<()> {
-        self.session.set_transaction_origin(
-            end.next.max(self.feed.progress.recorded()),
-            timestamp(end.source.time)?,
-        )
-    }
-
-    pub(super) fn has_policy(&self) -> bool {
-        self.subscription.options.on_conflict != OnConflict::Error
-    }
-
-    /// Does what the applier asked for when it failed. Returns whether it had asked for anything.
-    pub(super) fn serve_request(&mut self) -> Result<bool, Halt> {
-        match self.applier.request.take() {
-            Some(Request::TextFormat) => {
-                self.lessons.needs_text = true;
-                Err(Halt::Reconnect)
-            }
-            Some(Request::SchemaCheck) => self.follow_schema().map(|()| true),
-            None => Ok(false),
-        }
+        Ok((recovery, report))
     }
 
     /// Brings the local tables up to the provider's present ones.
-    pub fn follow_schema(&mut self) -> Result<(), Halt> {
-        let known_to = ddl::follow::catch_up(self.subscription)?;
-        self.lessons.schema_known_to =
-            known_to.max((u64::from(self.applier.source().lsn) + 1).into());
-        self.applier.schema_known_to = self.lessons.schema_known_to;
+    pub fn refresh_schema(&mut self) -> Result<()> {
+        let known_to = ddl::follow::catch_up(&self.subscription)?;
+        self.retry.note_schema_known_to(known_to);
         self.applier
-            .set_tables(transaction(|| tables::load(self.subscription.id))?);
-        // New tables need a copy.
-        self.entry.add(Field::Changes, 1);
+            .set_schema_known_to(self.retry.schema_known_to());
+        self.reload_tables()?;
+        // New tables need a copy, which the worker starts once it hears of a change.
+        self.shared.announce_change();
         Ok(())
     }
 
-    pub(super) fn after_commit(&mut self, position: Lsn) -> Result<()> {
+    pub fn tables(&self) -> &SubscribedTables {
+        self.applier.tables()
+    }
+
+    pub fn reload_tables(&mut self) -> Result<()> {
+        let tables = transaction(|| tables::load(self.subscription.id))?;
+        self.applier.set_tables(tables);
+        Ok(())
+    }
+
+    /// Takes in what SQL functions can change without stopping the worker.
+    pub fn reload(&mut self, skip_lsn: Option<Lsn>) -> Result<()> {
+        self.subscription.skip_lsn = skip_lsn;
+        self.quarantine = transaction(|| Quarantine::load(self.subscription.id))?;
+        self.reload_tables()
+    }
+
+    pub(super) fn note_pending(&self, source: SourceXact) {
+        let statistics = self.shared.statistics();
+        statistics.note_pending(source.lsn, source.time);
+    }
+
+    /// Makes the position that follows a source transaction commit with the open local one.
+    pub(super) fn stamp(session: &OriginSession, end: End) -> Result<()> {
+        // A transaction that was prepared before `two_phase` was on is sent late, with its commit,
+        // and must not move the origin back.
+        let position = end.next.max(session.origin().progress(false)?);
+        session.set_transaction_origin(position, timestamp(end.source.time)?)
+    }
+
+    pub(super) fn after_commit(&mut self, position: Lsn, counts: Counts) -> Result<()> {
         crash_point::reached("after_commit");
-        if self.applier.committed(Some(self.entry)) > 0 {
-            self.lessons.last_conflict = Some(Instant::now());
+        let statistics = self.shared.statistics();
+        statistics.add(Counter::Transactions, counts.transactions);
+        statistics.add(Counter::Inserts, counts.inserts);
+        statistics.add(Counter::Updates, counts.updates);
+        statistics.add(Counter::Deletes, counts.deletes);
+        statistics.add(Counter::Conflicts, counts.conflicts);
+        if counts.conflicts > 0 {
+            self.retry.note_conflict();
         }
-        self.feed
-            .progress
-            .committed(position, server::last_commit());
-        self.last_commit = Instant::now();
-        self.publish()?;
+        let feedback = self.receiver.feedback();
+        feedback.committed(position, server::last_commit());
+        self.committed_at = Instant::now();
+        self.show_progress()?;
         process::report_statistics(false);
         Ok(())
     }
 
-    /// Shows how far we have come. An error that we are past is cleared first, for whoever waits
-    /// for this position.
-    pub fn publish(&mut self) -> Result<()> {
-        let applied = self.feed.progress.applied();
-        if self.lessons.standing_error.is_some_and(|lsn| applied > lsn) {
+    /// An error that we are past is cleared first, for whoever waits for this position.
+    fn show_progress(&mut self) -> Result<()> {
+        let applied = self.applied();
+        if self.retry.standing_error().is_some_and(|lsn| applied > lsn) {
             transaction(|| errors::clear(self.subscription.id, STREAM))?;
-            self.lessons.standing_error = None;
+            self.retry.clear_standing_error();
         }
-        if self.lessons.standing_error.is_none() {
-            self.entry.set(Field::Launches, 0);
+        if self.retry.standing_error().is_none() {
+            self.shared.reset_backoff();
         }
-        self.entry.set(
-            Field::Received,
-            self.entry.get(Field::Received).max(applied.into()),
-        );
-        self.entry.set(Field::Applied, applied.into());
+        self.shared.statistics().note_applied(applied);
         Ok(())
     }
 
+    pub fn applied(&mut self) -> Lsn {
+        self.receiver.feedback().applied()
+    }
+
+    /// Does what is due once all that has arrived is committed. `is_awaited` says that the
+    /// provider's commits may be waiting for our word. Returns how soon to call it again, if that
+    /// matters.
+    pub fn rest(&mut self, is_awaited: bool) -> Result<Option<Duration>> {
+        self.receiver.note_idle();
+        self.shared.statistics().note_idle();
+        self.show_progress()?;
+        // A provider that shuts down asks again and again, until it hears that all is flushed.
+        let is_urgent = is_awaited || self.receiver.is_reply_wanted();
+        let since_commit = self.committed_at.elapsed();
+        if self
+            .receiver
+            .feedback()
+            .should_record(since_commit, is_urgent)
+        {
+            self.record_position()?;
+        }
+        if is_urgent {
+            if self.receiver.feedback().awaits_flush() {
+                server::flush_last_commit();
+            }
+            self.receiver.report();
+        }
+        let has_reported = is_urgent || self.receiver.report_if_due();
+        let feedback = self.receiver.feedback();
+        Ok(if !has_reported || feedback.awaits_flush() {
+            Some(REPORT_INTERVAL)
+        } else if feedback.applied() > feedback.recorded() {
+            Some(Duration::from_secs(1))
+        } else {
+            None
+        })
+    }
+
     /// Commits the position alone, for a stretch of the provider's WAL that held nothing for us.
-    pub fn record_position(&mut self) -> Result<()> {
-        let position = self.feed.progress.applied();
-        transaction(|| {
-            self.session
-                .set_transaction_origin(position, timestamp(server::now())?)
-        })?;
-        self.after_commit(position)
+    fn record_position(&mut self) -> Result<()> {
+        let position = self.applied();
+        let now = timestamp(server::now())?;
+        transaction(|| self.session.set_transaction_origin(position, now))?;
+        self.after_commit(position, Counts::default())
+    }
+
+    /// Sleeps until something may have arrived or the process is woken, for at most `limit`.
+    pub fn wait(&mut self, limit: Duration) -> Result<()> {
+        self.receiver.wait(limit)
+    }
+
+    /// Tells the provider at once how far we have come.
+    pub fn report(&mut self) {
+        self.receiver.report();
+    }
+
+    /// For long work between two steps, so that the provider does not give us up.
+    pub fn keep_alive(&mut self) {
+        self.receiver.keep_alive();
     }
 }

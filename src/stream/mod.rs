@@ -1,4 +1,20 @@
-//! Turning the stream into local transactions.
+//! Turning the stream into local transactions. [`ApplyLoop`] mirrors `LogicalRepApplyLoop`.
+//!
+//! | File | Takes |
+//! |---|---|
+//! | `apply_loop` | each message that begins something, and what follows a commit |
+//! | `group` | ordinary transactions, applied as they arrive and committed together |
+//! | `spooled` | those that must be seen whole first: streamed, skipped, suspected or held |
+//! | `two_phase` | prepared transactions |
+//! | `hand_over` | a copied table's backlog |
+//! | `recovery` | the decision after an error |
 
-pub mod apply_loop;
+mod apply_loop;
+mod group;
+mod hand_over;
+mod recovery;
 mod spooled;
+mod two_phase;
+
+pub use apply_loop::{ApplyLoop, Halt, Step};
+pub use recovery::RetryState;

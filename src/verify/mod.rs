@@ -11,8 +11,6 @@ use pgrx::pg_sys::{self, Oid};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::de::DeserializeOwned;
 
-use crate::apply::as_replica;
-use crate::apply::target;
 use crate::catalog;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::Table;
@@ -25,6 +23,7 @@ use crate::pg::user::{EXACT_TEXT, Impersonation, LocalSettings};
 use crate::provider::Provider;
 use crate::provider::publications::PublishedTable;
 use crate::quote::{self, identifier};
+use crate::relmap::{self, AttrMap, as_replica};
 
 const BUCKETS: i64 = 1 << 14;
 /// Rows are listed this many at a time, and past the second figure a new copy is the better cure.
@@ -95,22 +94,16 @@ impl<'a> Comparison<'a> {
         remote: &'a PublishedTable,
     ) -> Result<Self> {
         let open = || {
-            target::open_table(&subscription.options, table)
+            relmap::open_table(&subscription.options, table)
                 .map(|w| (w.descriptor().clone(), w.traits().partitioned))
         };
         let (local, partitioned): (Descriptor, bool) =
             transaction::dry_run(|| as_replica(subscription, open))?;
-        let positions = target::positions(
-            &local,
-            remote
-                .columns
-                .iter()
-                .map(|column| Some(column.name.as_str())),
-        )?;
+        let map = AttrMap::for_published(remote, &local)?;
         let same_encoding =
-            server::setting(c"server_encoding").as_ref() == Some(&provider.encoding);
+            server::setting(c"server_encoding").as_deref() == Some(provider.encoding());
         let mut expressions = Vec::new();
-        for (column, position) in remote.columns.iter().zip(positions.into_iter().flatten()) {
+        for (column, position) in remote.columns.iter().zip(map.positions()) {
             let (local, name) = (&local.columns()[position], identifier(&column.name));
             let (data_type, same_type) = (
                 local.type_oid(),
@@ -302,7 +295,7 @@ pub fn run(
             quote::literal(&value.to_string_lossy())
         ))?;
     }
-    provider.patience = None;
+    provider.set_patience(None);
     comparisons
         .iter_mut()
         .try_for_each(|comparison| comparison.first_look(provider))?;

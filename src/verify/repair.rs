@@ -3,8 +3,6 @@
 use rustc_hash::FxHashMap;
 
 use super::{Comparison, Side};
-use crate::apply::as_replica;
-use crate::apply::target;
 use crate::apply::timestamp;
 use crate::catalog::conflicts;
 use crate::catalog::subscription::Subscription;
@@ -14,6 +12,7 @@ use crate::lsn::Lsn;
 use crate::pg::backend::server;
 use crate::provider::Provider;
 use crate::quote::{self, identifier};
+use crate::relmap::{self, AttrMap, as_replica};
 use crate::writer::ReplicatedRow;
 
 impl Comparison<'_> {
@@ -57,11 +56,10 @@ impl Comparison<'_> {
         }
         conflicts::mark_transaction_as_own(subscription.id)?;
         let write = || {
-            let mut writer = target::open_table(&subscription.options, self.table)?;
+            let mut writer = relmap::open_table(&subscription.options, self.table)?;
             let descriptor = writer.descriptor().clone();
-            let positions: Vec<usize> = columns
-                .iter()
-                .filter_map(|column| descriptor.position(&column.name))
+            let positions: Vec<usize> = AttrMap::for_published(self.remote, &descriptor)?
+                .positions()
                 .collect();
             writer.set_key_columns(&positions)?;
             let row = |values: &Vec<Option<String>>| {

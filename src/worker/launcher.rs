@@ -6,13 +6,13 @@ use pgrx::pg_sys::Oid;
 use rustc_hash::FxHashMap;
 
 use super::Assignment;
+use crate::catalog;
 use crate::catalog::subscription::Subscription;
 use crate::error::Result;
 use crate::pg::backend::process::{self, Child, Launch};
 use crate::pg::backend::server;
 use crate::pg::transaction::transaction;
-use crate::shmem::{self, Field, SharedState};
-use crate::{catalog, settings};
+use crate::shmem::{self, Shared, SharedState};
 
 const LONGEST_SLEEP: Duration = Duration::from_secs(60);
 const NO_WORKER_RETRY: Duration = Duration::from_secs(1);
@@ -48,39 +48,30 @@ pub fn main(_argument: &str) -> Result<()> {
             sleep = NO_WORKER_RETRY;
         }
         children.retain(|_, child| !child.has_exited());
-        for entry in SharedState::in_use() {
-            let key = (entry.database(), entry.id());
-            let has_work = entry.get(Field::Changes) != entry.get(Field::IdleAt);
-            if !has_work || entry.get(Field::Pid) != 0 || children.contains_key(&key) {
+        for shared in SharedState::in_use().filter(|shared| shared.needs_worker()) {
+            let key = (shared.database(), shared.id());
+            if children.contains_key(&key) {
                 continue;
             }
-            match u64::try_from(entry.get(Field::NextLaunch) as i64 - server::now()) {
-                Ok(wait) => sleep = sleep.min(Duration::from_micros(wait + 1)),
-                Err(_) => match launch(entry)? {
-                    Some(child) => drop(children.insert(key, child)),
-                    None => sleep = sleep.min(NO_WORKER_RETRY),
-                },
+            if let Some(wait) = shared.time_until_launch() {
+                sleep = sleep.min(wait);
+            } else if let Some(child) = launch(shared)? {
+                children.insert(key, child);
+            } else {
+                sleep = sleep.min(NO_WORKER_RETRY);
             }
         }
         process::wait(sleep, None);
     }
 }
 
-fn launch(entry: SharedState) -> Result<Option<Child>> {
-    let (id, database, launches) = (entry.id(), entry.database(), entry.get(Field::Launches));
-    if launches > 0 && !transaction(|| Ok(server::databases().contains(&database)))? {
+fn launch(shared: Shared) -> Result<Option<Child>> {
+    let accepts_connections = || Ok(server::databases().contains(&shared.database()));
+    if shared.launches() > 0 && !transaction(accepts_connections)? {
         return Ok(None);
     }
-    // The delay is set before the worker runs, so that it holds however the worker ends.
-    entry.set(
-        Field::NextLaunch,
-        (server::now() + settings::retry_delay(launches).as_micros() as i64) as u64,
-    );
-    let child =
-        Assignment(database.into(), id, None).start("pg_inflow worker", "inflow_worker_main");
-    entry.set(Field::LacksWorker, child.is_none().into());
-    entry.add(Field::Launches, child.is_some().into());
-    Ok(child)
+    let assignment = Assignment::new(shared, None);
+    Ok(shared.launch(|| assignment.start("pg_inflow worker", "inflow_worker_main")))
 }
 
 /// Subscriptions are in each database's own tables, which only a process of that database can read.

@@ -1,39 +1,54 @@
-//! The background processes: one launcher for the server, and for each subscription a worker and
-//! its copiers.
+//! The background processes: one launcher for the server, and for each subscription an apply worker
+//! and its tablesync workers.
 
 pub mod apply;
 pub mod launcher;
+mod monitor;
+mod scheduler;
 pub mod slot;
-mod supervisor;
 pub mod tablesync;
 
 use std::ffi::CStr;
 use std::time::Duration;
 
-use pgrx::PgLogLevel;
-use pgrx::pg_sys::Oid;
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::errors::{self, ErrorReport};
-use crate::catalog::subscription::{OnError, Subscription, word};
+use crate::catalog::subscription::{Choice, OnError, Subscription};
 use crate::error::{Report, Result};
-use crate::error_class::{self, Kind};
-use crate::lsn::Lsn;
+use crate::error_class::ErrorClass;
 use crate::pg::backend::lock::Lock;
+use crate::pg::backend::log;
 use crate::pg::backend::process::{self, Child, Launch};
 use crate::pg::backend::server;
-use crate::pg::report;
 use crate::pg::transaction::transaction;
 use crate::pg::user::EXACT_TEXT;
-use crate::shmem::{Field, SharedState};
+use crate::provider::slot::Snapshot;
+use crate::shmem::{Counter, Shared, SharedState};
 use crate::{catalog, provider};
 
-/// What a worker or a copier is started with: the database, the subscription's id, and a snapshot
-/// to copy under.
+/// What a worker is started with. It travels as JSON in the 128 bytes of `bgw_extra`, hence the
+/// short names.
 #[derive(Serialize, Deserialize)]
-struct Assignment(u32, i64, Option<(String, Lsn)>);
+struct Assignment {
+    #[serde(rename = "d")]
+    database: u32,
+    #[serde(rename = "i")]
+    subscription: i64,
+    /// For a tablesync worker that joins a batch.
+    #[serde(rename = "s")]
+    snapshot: Option<Snapshot>,
+}
 
 impl Assignment {
+    fn new(shared: Shared, snapshot: Option<Snapshot>) -> Self {
+        Assignment {
+            database: shared.database().into(),
+            subscription: shared.id(),
+            snapshot,
+        }
+    }
+
     fn start(&self, kind: &str, function: &str) -> Option<Child> {
         Launch {
             kind,
@@ -44,11 +59,11 @@ impl Assignment {
     }
 
     fn read(argument: &str) -> Self {
-        serde_json::from_str(argument).expect("the launcher wrote it")
+        serde_json::from_str(argument).expect("the process that started this one wrote it")
     }
 
-    fn entry(&self) -> Option<SharedState> {
-        SharedState::find(Oid::from(self.0), self.1)
+    fn shared(&self) -> Option<Shared> {
+        SharedState::find(self.database.into(), self.subscription)
     }
 }
 
@@ -66,8 +81,8 @@ const PINNED: [(&CStr, &CStr); 7] = [
 
 /// Connects as the subscription's owner, and reads it. `None` if it is gone. Until the process
 /// exits, whoever wants the subscription stopped must wait for it.
-fn enter(entry: SharedState, id: i64) -> Result<Option<Subscription>> {
-    process::connect(Some(entry.database()), Some(entry.owner()));
+fn enter(shared: Shared, id: i64) -> Result<Option<Subscription>> {
+    process::connect(Some(shared.database()), Some(shared.owner()));
     for (name, value) in PINNED
         .into_iter()
         .chain(EXACT_TEXT)
@@ -89,7 +104,7 @@ fn enter(entry: SharedState, id: i64) -> Result<Option<Subscription>> {
         if let Some(subscription) = &subscription {
             process::pin_setting(
                 c"synchronous_commit",
-                &word(subscription.options.synchronous_commit),
+                &subscription.options.synchronous_commit.word(),
             )?;
             process::pin_setting(c"application_name", &subscription.name)?;
         }
@@ -99,51 +114,47 @@ fn enter(entry: SharedState, id: i64) -> Result<Option<Subscription>> {
 
 /// For what may rightly take long, such as making a slot. It grows with each failure, so that all
 /// work ends at last.
-fn long_patience(entry: SharedState) -> Option<Duration> {
-    provider::usual_patience().map(|usual| usual * (5 << entry.get(Field::Launches).min(10)))
+fn long_patience(shared: Shared) -> Option<Duration> {
+    provider::usual_patience().map(|usual| usual * (5 << shared.launches().min(10)))
 }
 
-/// Puts an error in the log and in the catalog. If the catalog cannot be written, the log says that
-/// too.
-fn record(entry: SharedState, name: &str, table_id: i64, trouble: &ErrorReport) {
-    entry.add(Field::Errors, 1);
-    let stored = transaction(|| {
-        let table = trouble
+/// Puts an error in the log and in the catalog, and disables the subscription if `on_error` says
+/// so.
+fn report_error(
+    subscription: &Subscription,
+    shared: Shared,
+    table_id: i64,
+    error: &ErrorReport,
+) -> Result<()> {
+    shared.statistics().add(Counter::Errors, 1);
+    let disables = subscription.enabled
+        && subscription.options.on_error == OnError::Disable
+        && ErrorClass::of(error.report.sqlstate).is_lasting();
+    transaction(|| {
+        let mut message = format!("subscription \"{}\"", subscription.name);
+        if let Some(table) = error
             .relation
             .and_then(|table| catalog::table_name(table).ok())
-            .map(|table| format!(", table {table}"));
-        let place = [
-            table,
-            trouble.lsn.map(|lsn| format!(", transaction at {lsn}")),
-        ]
-        .map(Option::unwrap_or_default)
-        .concat();
-        let message = format!("subscription \"{name}\"{place}: {}", trouble.report.message);
-        report::ereport(
-            PgLogLevel::WARNING,
-            Report {
-                message,
-                ..trouble.report.clone()
-            }
-            .into(),
-        );
-        errors::record(entry.id(), table_id, trouble)
-    });
-    stored.unwrap_or_else(|error| report::ereport(PgLogLevel::WARNING, error));
-}
-
-fn disable_if_asked(
-    subscription: &Subscription,
-    entry: SharedState,
-    trouble: &ErrorReport,
-) -> Result<()> {
-    let lasting = matches!(
-        error_class::kind(trouble.report.sqlstate),
-        Kind::Setup | Kind::Data
-    );
-    if lasting && subscription.enabled && subscription.options.on_error == OnError::Disable {
-        transaction(|| Subscription::disable_after_error(subscription.id))?;
-        entry.announce_change();
+        {
+            message += &format!(", table {table}");
+        }
+        if let Some(lsn) = error.lsn {
+            message += &format!(", transaction at {lsn}");
+        }
+        message += &format!(": {}", error.report.message);
+        log::error(&Report {
+            message,
+            ..error.report.clone()
+        });
+        errors::record(subscription.id, table_id, error)?;
+        if disables {
+            Subscription::disable_after_error(subscription.id)?;
+        }
+        Ok(())
+    })?;
+    if disables {
+        subscription.log("has been disabled because of that error");
+        shared.announce_change();
     }
     Ok(())
 }

@@ -1,14 +1,19 @@
 //! Making a subscription's slot, once, and making sure that it still holds all that we lack.
 
+use std::time::{Duration, Instant};
+
 use crate::catalog::subscription::{SlotState, Subscription};
 use crate::catalog::tables;
 use crate::crash_point;
 use crate::error::{Error, Result, failure};
 use crate::origin::ReplicationOrigin;
-use crate::pg::backend::server;
+use crate::pg::backend::{process, server};
 use crate::pg::transaction::transaction;
 use crate::provider::slot::{Slot, Snapshot};
-use crate::provider::{Provider, ProviderStatus};
+use crate::provider::{Capability, Provider, ProviderStatus};
+
+/// How long an earlier connection of ours may take to let go of the slot before that is an error.
+const SLOT_RELEASE: Duration = Duration::from_secs(2);
 
 const WAY_OUT: &str = "Start over with inflow.restart_subscription, which makes a new slot and copies the tables again.";
 
@@ -57,6 +62,7 @@ pub fn create(
     crash_point::reached("after_slot");
     start_at(subscription, || origin.move_to(snapshot.lsn))?;
     crash_point::reached("after_slot_recorded");
+    subscription.log(format_args!("has made slot \"{name}\" at {}", snapshot.lsn));
     Ok(snapshot)
 }
 
@@ -77,9 +83,13 @@ pub fn check(
     provider: &mut Provider,
 ) -> Result<(Slot, ProviderStatus)> {
     let name = subscription.slot_name.clone();
-    let slot = provider
-        .slot(&name)?
-        .ok_or_else(|| unusable(subscription, "does not exist"))?;
+    let since = Instant::now();
+    let mut slot = provider.slot(&name)?;
+    while slot.as_ref().is_some_and(|slot| slot.active) && since.elapsed() < SLOT_RELEASE {
+        process::wait(Duration::from_millis(10), None);
+        slot = provider.slot(&name)?;
+    }
+    let slot = slot.ok_or_else(|| unusable(subscription, "does not exist"))?;
     let confirmed = match slot.confirmed {
         _ if slot.invalidated => {
             return Err(unusable(
@@ -121,7 +131,7 @@ pub fn check(
         ));
     }
     if slot.two_phase && !subscription.options.two_phase {
-        if provider.major < 18 {
+        if !provider.has(Capability::TwoPhaseOff) {
             let hint = "Set two_phase => true. Before PostgreSQL 18, a slot cannot turn it off.";
             return Err(failure!(
                 ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,

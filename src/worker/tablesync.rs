@@ -1,98 +1,87 @@
-//! A round of copies: every table that is due, under one snapshot, by several processes.
+//! Tablesync workers: a batch of copies, of every table that is due, under one snapshot.
 //!
-//! The process that holds the snapshot copies too. For a new slot that is the subscription's
-//! worker. For tables that come later it is a copier, so that the worker can go on streaming.
+//! The process that holds the snapshot leads the batch, and copies too. For a new slot that is the
+//! apply worker. For tables that come later it is a tablesync worker, so that the apply worker can
+//! go on streaming. In `pg_stat_activity` these are `pg_inflow copier`.
 
 use std::time::Duration;
 
-use super::{Assignment, enter, long_patience, record};
+use super::{Assignment, enter, long_patience, report_error};
 use crate::catalog::errors::ErrorReport;
-use crate::catalog::subscription::Subscription;
+use crate::catalog::subscription::{Purpose, Subscription};
 use crate::catalog::tables::{self, Table, TableState};
 use crate::error::{Error, Result};
-use crate::error_class::{self, Kind};
+use crate::error_class::ErrorClass;
 use crate::pg::backend::process::{self, Child};
 use crate::pg::backend::server;
+use crate::pg::text;
 use crate::pg::transaction::transaction;
 use crate::provider::Provider;
 use crate::provider::slot::Snapshot;
-use crate::shmem::{Field, SharedState, SyncSlot};
+use crate::shmem::{Counter, Shared, SyncSlot};
 use crate::tablesync::TableSync;
 use crate::{crash_point, settings};
 
-/// Without a snapshot, the copier takes one and leads a round.
-pub fn start(entry: SharedState, snapshot: Option<&Snapshot>) -> Option<Child> {
-    let snapshot = snapshot.map(|snapshot| (snapshot.name.clone(), snapshot.lsn));
-    Assignment(entry.database().into(), entry.id(), snapshot)
-        .start("pg_inflow copier", "inflow_copier_main")
+/// Without a snapshot, the worker takes one and leads a batch.
+pub(super) fn start(shared: Shared, snapshot: Option<&Snapshot>) -> Option<Child> {
+    Assignment::new(shared, snapshot.cloned()).start("pg_inflow copier", "inflow_copier_main")
 }
 
 pub fn main(argument: &str) -> Result<()> {
     let assignment = Assignment::read(argument);
-    let Some((entry, copier)) = assignment
-        .entry()
-        .and_then(|entry| Some((entry, entry.become_copier()?)))
-    else {
+    let Some(shared) = assignment.shared() else {
         return Ok(());
     };
-    let Some(subscription) =
-        enter(entry, assignment.1)?.filter(|found| found.enabled && found.owner() == entry.owner())
-    else {
+    let Some(sync_slot) = shared.claim_sync_slot() else {
         return Ok(());
     };
-    match assignment.2 {
-        Some((name, lsn)) => copy_tables(&subscription, entry, copier, &Snapshot { name, lsn }),
-        None => {
-            let taken = Provider::connect(
-                &subscription,
-                Some("snapshot"),
-                crate::provider::usual_patience(),
-            )
-            .and_then(|mut holder| {
-                holder.patience = long_patience(entry);
-                Ok((holder.take_snapshot()?, holder))
-            });
-            match taken {
-                Ok((snapshot, _holder)) => lead(&subscription, entry, copier, &snapshot),
-                Err(error) => blame_round(&subscription, entry, error),
-            }
-        }
+    let is_wanted = |found: &Subscription| found.enabled && found.owner() == shared.owner();
+    let Some(subscription) = enter(shared, assignment.subscription)?.filter(is_wanted) else {
+        return Ok(());
+    };
+    if let Some(snapshot) = &assignment.snapshot {
+        return copy_tables(&subscription, shared, sync_slot, snapshot);
     }
+    match take_snapshot(&subscription, shared) {
+        Ok((snapshot, _holder)) => lead(&subscription, shared, sync_slot, &snapshot),
+        Err(error) => blame_batch(&subscription, shared, error),
+    }
+}
+
+/// The snapshot lasts as long as the connection does.
+fn take_snapshot(subscription: &Subscription, shared: Shared) -> Result<(Snapshot, Provider)> {
+    let mut holder = subscription.connect(Purpose::Snapshot)?;
+    holder.set_patience(long_patience(shared));
+    Ok((holder.take_snapshot()?, holder))
 }
 
 fn due(subscription: &Subscription) -> Result<Vec<Table>> {
-    Ok(transaction(|| tables::load(subscription.id))?
-        .into_iter()
-        .filter(|table| table.state == TableState::Copying)
-        .collect())
+    let mut tables = transaction(|| tables::load(subscription.id))?;
+    tables.retain(|table| table.state == TableState::Copying);
+    Ok(tables)
 }
 
 /// An error that strikes before any one table is shown on the first.
-fn blame_round(subscription: &Subscription, entry: SharedState, error: Error) -> Result<()> {
-    if let Some(table) = due(subscription)?.iter().min_by_key(|table| table.id) {
-        record(
-            entry,
-            &subscription.name,
-            table.id,
-            &Box::<ErrorReport>::from(error),
-        );
+fn blame_batch(subscription: &Subscription, shared: Shared, error: Error) -> Result<()> {
+    match due(subscription)?.iter().map(|table| table.id).min() {
+        Some(first) => report_error(subscription, shared, first, &Box::from(error)),
+        None => Ok(()),
     }
-    Ok(())
 }
 
 /// Returns when the snapshot is no longer needed. With no worker to spare, it copies alone.
-pub fn lead(
+pub(super) fn lead(
     subscription: &Subscription,
-    entry: SharedState,
-    copier: SyncSlot,
+    shared: Shared,
+    sync_slot: &SyncSlot,
     snapshot: &Snapshot,
 ) -> Result<()> {
     let wanted = due(subscription)?.len().min(settings::max_copy_workers());
     let helpers: Vec<Child> = (1..wanted)
-        .map_while(|_| start(entry, Some(snapshot)))
+        .map_while(|_| start(shared, Some(snapshot)))
         .collect();
     if wanted > 0 {
-        copy_tables(subscription, entry, copier, snapshot)?;
+        copy_tables(subscription, shared, sync_slot, snapshot)?;
     }
     while !helpers.iter().all(Child::has_exited) {
         process::wait(Duration::from_secs(1), None);
@@ -102,42 +91,48 @@ pub fn lead(
 
 fn copy_tables(
     subscription: &Subscription,
-    entry: SharedState,
-    copier: SyncSlot,
+    shared: Shared,
+    sync_slot: &SyncSlot,
     snapshot: &Snapshot,
 ) -> Result<()> {
-    let mut copy = match TableSync::new(subscription, snapshot, copier, long_patience(entry)) {
-        Ok(copy) => copy,
-        Err(error) => return blame_round(subscription, entry, error),
+    let mut sync = match TableSync::new(subscription, snapshot, sync_slot, long_patience(shared)) {
+        Ok(sync) => sync,
+        Err(error) => return blame_batch(subscription, shared, error),
     };
-    for (table, remote) in copy.plan(transaction(|| tables::load(subscription.id))?) {
-        process::report_activity(
-            true,
-            &crate::pg::text::to_server_c(&format!("copying {}", table.label()))?,
-        );
-        match copy.table(&table, remote.as_ref()) {
-            Ok(conflicts) => {
+    for (table, remote) in sync.plan(transaction(|| tables::load(subscription.id))?) {
+        let label = table.label();
+        process::report_activity(true, &text::to_server_c(&format!("copying {label}"))?);
+        let outcome = sync.copy_table(&table, remote.as_ref());
+        sync_slot.clear();
+        match outcome {
+            Ok(None) => {}
+            Ok(Some(copied)) => {
                 // Whatever synchronous_commit says, a crash must not undo a finished copy.
                 server::flush_last_commit();
                 crash_point::reached("after_copy_commit");
-                entry.add(Field::Conflicts, conflicts);
-                entry.announce_change();
+                subscription.log(format_args!(
+                    "has copied {} rows of table \"{label}\"",
+                    copied.rows
+                ));
+                shared
+                    .statistics()
+                    .add(Counter::Conflicts, copied.conflicts);
+                shared.announce_change();
             }
             Err(error) => {
-                let trouble = ErrorReport {
-                    relation: Some(table.local()),
-                    ..*Box::<ErrorReport>::from(error)
-                };
+                let is_cut_off = ErrorClass::of(error.sqlstate()) == ErrorClass::Connection;
                 if transaction(|| table.is_in_state(TableState::Copying))? {
-                    record(entry, &subscription.name, table.id, &trouble);
-                    super::disable_if_asked(subscription, entry, &trouble)?;
+                    let error = ErrorReport {
+                        relation: Some(table.local()),
+                        ..*Box::from(error)
+                    };
+                    report_error(subscription, shared, table.id, &error)?;
                 }
-                if error_class::kind(trouble.report.sqlstate) == Kind::Connection {
+                if is_cut_off {
                     break;
                 }
             }
         }
-        copier.show(0, 0, 0);
         process::report_statistics(true);
     }
     Ok(())

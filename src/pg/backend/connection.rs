@@ -2,9 +2,7 @@
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::mem::ManuallyDrop;
-use std::net::TcpStream;
-use std::os::fd::FromRawFd;
+
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -28,14 +26,6 @@ pub enum Received<'a> {
     Message(&'a [u8]),
     NothingYet,
     End,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Transport {
-    Unix,
-    /// TCP within this machine.
-    Loopback,
-    Network,
 }
 
 fn library() -> &'static WalReceiverFunctionsType {
@@ -251,33 +241,6 @@ impl Connection {
         // SAFETY: by the caller's promise. In every supported version, the library's struct starts
         // with libpq's.
         unsafe { libpq::<unsafe extern "C" fn(*mut c_void) -> c_int>(function)(*self.raw.cast()) }
-    }
-
-    /// Over loopback, this keeps the kernel from growing our side's buffer. No delay there needs a
-    /// large one.
-    pub fn prepare_for_stream(&self) -> Transport {
-        const BYTES: c_int = 128 << 10;
-        // SAFETY: the function is of that type. The socket is only borrowed, and the option's value
-        // is an `int`.
-        unsafe {
-            let socket @ 0.. = self.ask(c"PQsocket") else {
-                return Transport::Network;
-            };
-            let Ok(peer) = ManuallyDrop::new(TcpStream::from_raw_fd(socket)).peer_addr() else {
-                return Transport::Unix;
-            };
-            let (bytes, length) = (
-                std::ptr::from_ref(&BYTES).cast(),
-                size_of::<c_int>() as libc::socklen_t,
-            );
-            let is_fixed = peer.ip().is_loopback()
-                && libc::setsockopt(socket, libc::SOL_SOCKET, libc::SO_RCVBUF, bytes, length) == 0;
-            if is_fixed {
-                Transport::Loopback
-            } else {
-                Transport::Network
-            }
-        }
     }
 
     /// Runs a command that gives `width` columns of text, or none. After `COPY` or

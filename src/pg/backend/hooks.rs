@@ -2,13 +2,13 @@
 
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 
 use pgrx::pg_sys::ffi::pg_guard_ffi_boundary as guarded;
 use pgrx::pg_sys::{self, ObjectAccessType, Oid};
 
+use super::shared_memory::Segment;
 use crate::error::Result;
-use crate::pg::{compat, memory, plain, text};
+use crate::pg::{compat, plain, text};
 
 pub enum Dropping {
     Database(Oid),
@@ -16,33 +16,38 @@ pub enum Dropping {
 }
 
 struct Hooks {
-    words: usize,
+    segment: &'static dyn Segment,
+    entries: usize,
     before_drop: fn(Dropping) -> Result<()>,
     previous_startup: pg_sys::shmem_startup_hook_type,
     previous_access: pg_sys::object_access_hook_type,
 }
 
 static HOOKS: OnceLock<Hooks> = OnceLock::new();
-static SHARED: AtomicPtr<AtomicU64> = AtomicPtr::new(std::ptr::null_mut());
 
 pub fn is_being_preloaded() -> bool {
     plain::process_shared_preload_libraries_in_progress()
 }
 
-/// Asks for `words` of zeroed shared memory, and has `before_drop` called, which can refuse.
-pub fn install(words: usize, before_drop: fn(Dropping) -> Result<()>) {
+/// Asks for `segment` with that many entries, and has `before_drop` called, which can refuse.
+pub fn install(
+    segment: &'static dyn Segment,
+    entries: usize,
+    before_drop: fn(Dropping) -> Result<()>,
+) {
     assert!(is_being_preloaded());
     // SAFETY: this is the time for hooks, and each of ours calls the one that it replaces.
     unsafe {
         let (previous_startup, previous_access) =
             (pg_sys::shmem_startup_hook, pg_sys::object_access_hook);
         HOOKS.get_or_init(|| Hooks {
-            words,
+            segment,
+            entries,
             before_drop,
             previous_startup,
             previous_access,
         });
-        compat::when_shared_memory_is_requested(|| pg_sys::RequestAddinShmemSpace(shared_size()));
+        compat::when_shared_memory_is_requested(|| hooks().segment.request(hooks().entries));
         pg_sys::shmem_startup_hook = Some(on_startup);
         pg_sys::object_access_hook = Some(on_access);
     }
@@ -52,36 +57,15 @@ fn hooks() -> &'static Hooks {
     HOOKS.get().expect("set before the hooks")
 }
 
-fn shared_size() -> usize {
-    hooks().words * size_of::<AtomicU64>()
-}
-
-/// Empty if the library was not preloaded.
-pub fn shared_memory() -> &'static [AtomicU64] {
-    // SAFETY: the pointer is null, or to that many words, which stay mapped and are only used
-    // atomically.
-    unsafe {
-        memory::slice(
-            SHARED.load(Ordering::Relaxed),
-            HOOKS.get().map_or(0, |hooks| hooks.words),
-        )
-    }
-}
-
 #[pgrx::pg_guard]
 unsafe extern "C-unwind" fn on_startup() {
-    let mut existed = false;
     // SAFETY: the postmaster runs this before it starts any process, so nobody else uses the memory
     // yet.
     unsafe {
         if let Some(previous) = hooks().previous_startup {
             guarded(|| previous());
         }
-        let memory = pg_sys::ShmemInitStruct(c"pg_inflow".as_ptr(), shared_size(), &mut existed);
-        if !existed {
-            memory.cast::<u8>().write_bytes(0, shared_size());
-        }
-        SHARED.store(memory.cast(), Ordering::Relaxed);
+        hooks().segment.attach();
     }
 }
 

@@ -101,6 +101,8 @@ pub(super) fn begin_worker() -> String {
     unsafe {
         compat::handle_signal(pg_sys::SIGTERM, raw::die);
         compat::handle_signal(pg_sys::SIGHUP, raw::SignalHandlerForConfigReload);
+        let kind = CStr::from_ptr((*pg_sys::MyBgworkerEntry).bgw_type.as_ptr());
+        super::log::report_termination_calmly(kind.to_string_lossy().into_owned());
         pg_sys::BackgroundWorkerUnblockSignals();
         CStr::from_ptr((*pg_sys::MyBgworkerEntry).bgw_extra.as_ptr())
             .to_string_lossy()
@@ -149,12 +151,13 @@ thread_local! {
 pub fn at_exit(action: impl FnOnce() + 'static) {
     #[pgrx::pg_guard]
     unsafe extern "C-unwind" fn run(_code: c_int, _argument: Datum) {
-        AT_EXIT.take().into_iter().for_each(|action| action());
+        // The server calls its hooks from the last to the first.
+        if let Some(action) = AT_EXIT.with_borrow_mut(Vec::pop) {
+            action();
+        }
     }
-    if AT_EXIT.with_borrow(Vec::is_empty) {
-        // SAFETY: the hook is a static function.
-        unsafe { pg_sys::before_shmem_exit(Some(run), Datum::null()) };
-    }
+    // SAFETY: the hook is a static function.
+    unsafe { pg_sys::before_shmem_exit(Some(run), Datum::null()) };
     AT_EXIT.with_borrow_mut(|actions| actions.push(Box::new(action)));
 }
 

@@ -26,10 +26,8 @@ pub fn now() -> i64 {
 pub fn random() -> u64 {
     let mut bits = 0u64;
     // SAFETY: the buffer has the size that is passed.
-    assert!(
-        unsafe { pg_sys::pg_strong_random((&raw mut bits).cast(), size_of::<u64>()) },
-        "no source of randomness"
-    );
+    let is_filled = unsafe { pg_sys::pg_strong_random((&raw mut bits).cast(), size_of::<u64>()) };
+    assert!(is_filled, "no source of randomness");
     bits
 }
 

@@ -1,0 +1,71 @@
+//! Why a local transaction could not be applied.
+
+use pgrx::pg_sys::Oid;
+
+use crate::catalog::errors::ErrorReport;
+use crate::error::{Error, failure};
+use crate::lsn::Lsn;
+use crate::protocol::Malformed;
+
+/// Each but the last is no fault of the data, and names what must change before the next try.
+#[derive(Debug)]
+pub enum ApplyError {
+    /// We chose the binary format, and it does not suit this table.
+    NeedsText {
+        table: String,
+    },
+    /// With `follow_schema`: this table is not as we last saw it in the provider's catalog.
+    UnknownSchema {
+        table: String,
+    },
+    /// What a shortcut took for granted has turned out not to hold.
+    ShortcutFailed(&'static str),
+    Other(Error),
+}
+
+impl From<Error> for ApplyError {
+    fn from(error: Error) -> Self {
+        ApplyError::Other(error)
+    }
+}
+
+impl From<Malformed> for ApplyError {
+    fn from(problem: Malformed) -> Self {
+        ApplyError::Other(problem.into())
+    }
+}
+
+impl ApplyError {
+    /// As a user would be shown it. Only the last kind outlasts the recovery from it.
+    fn into_error(self) -> Error {
+        let problem = match self {
+            ApplyError::Other(error) => return error,
+            ApplyError::NeedsText { table } => format!("table \"{table}\" needs the text format"),
+            ApplyError::UnknownSchema { table } => format!("table \"{table}\" has changed"),
+            ApplyError::ShortcutFailed(reason) => reason.to_owned(),
+        };
+        let hint = "The transaction is applied again by itself.";
+        failure!(ERRCODE_INTERNAL_ERROR, hint, "{problem}")
+    }
+}
+
+/// An error that has rolled a local transaction back, and where it struck.
+#[derive(Debug)]
+pub struct Failure {
+    pub error: ApplyError,
+    /// Of the source transaction that was being applied.
+    pub lsn: Lsn,
+    pub relation: Option<Oid>,
+    pub row_key: Option<String>,
+}
+
+impl Failure {
+    pub fn into_report(self) -> Box<ErrorReport> {
+        Box::new(ErrorReport {
+            report: self.error.into_error().into_report(),
+            relation: self.relation,
+            row_key: self.row_key,
+            lsn: Some(self.lsn),
+        })
+    }
+}

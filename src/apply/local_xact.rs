@@ -1,0 +1,395 @@
+//! One local transaction: the tables that it has open, and the work that it has put off.
+//!
+//! Putting work off is sound only while nothing can tell. The hazard is the user's code, such as a
+//! trigger or a function in a default: it may read any table, and would miss a row that is still
+//! queued. So before a table with such code is written, every other table is closed, and the local
+//! transaction ends with that source transaction.
+
+use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
+
+use super::applier::Config;
+use super::backlog::{Backlogs, Disposal};
+use super::open_table::{OpenTable, Shortcuts, UserCode};
+use super::table_batches::TableBatches;
+use super::{ApplyError, ApplyMode, Failure, Resolver};
+use crate::catalog::subscription::OnConflict;
+use crate::catalog::tables::Table;
+use crate::error::Result;
+use crate::inbox::log as inbox;
+use crate::pg::backend::{process, server};
+use crate::pg::transaction;
+use crate::protocol::pgoutput::{
+    Change, Message, Relation, RelationId, RelationIds, RowChange, SourceXact,
+};
+use crate::relmap::{self, RelMap};
+use crate::settings;
+use crate::writer::{RelationWriter, ReplicatedRow};
+
+/// Each open table takes some tens of kilobytes, and locks on its indexes. With this many open, the
+/// changes of further plain tables are batched by table.
+const FEW_OPEN_TABLES: usize = 32;
+/// With this many, all are closed.
+const MOST_OPEN_TABLES: usize = 512;
+/// A guess at the number of a table's indexes and partitions.
+const LOCKS_OF_AN_OPEN_TABLE: usize = 3;
+
+/// What a local transaction has applied.
+#[derive(Clone, Copy, Default)]
+pub struct Counts {
+    pub transactions: u64,
+    pub inserts: u64,
+    pub updates: u64,
+    pub deletes: u64,
+    pub conflicts: u64,
+}
+
+pub struct LocalXact<'a> {
+    config: &'a Config,
+    relmap: &'a mut RelMap,
+    resolver: Resolver<'a>,
+    shortcuts: Shortcuts,
+    source: SourceXact,
+    open: FxHashMap<RelationId, OpenTable>,
+    batches: TableBatches,
+    backlogs: Backlogs,
+    counts: Counts,
+    /// The table of the change under way, to blame an error on.
+    current: Option<RelationId>,
+    /// Whether a logical slot could see this transaction, once that has been asked.
+    may_be_decoded: Option<bool>,
+    must_commit: bool,
+    /// How often a table was opened. Each stays locked until the transaction ends.
+    tables_locked: usize,
+}
+
+impl<'a> LocalXact<'a> {
+    pub(super) fn new(
+        config: &'a Config,
+        relmap: &'a mut RelMap,
+        resolver: Resolver<'a>,
+        mode: ApplyMode,
+    ) -> Self {
+        let has_policy = config.options.on_conflict != OnConflict::Error;
+        LocalXact {
+            config,
+            relmap,
+            resolver,
+            shortcuts: Shortcuts {
+                queues: mode != ApplyMode::RowByRow && settings::fast_paths(),
+                assumes_no_conflict: mode == ApplyMode::Fast || !has_policy,
+                ignores_authors: !server::tracks_commit_times(),
+            },
+            source: SourceXact::default(),
+            open: FxHashMap::default(),
+            batches: TableBatches::default(),
+            backlogs: Backlogs::default(),
+            counts: Counts::default(),
+            current: None,
+            may_be_decoded: None,
+            must_commit: false,
+            tables_locked: 0,
+        }
+    }
+
+    /// The changes that follow are those of this source transaction.
+    #[inline]
+    pub fn begin(&mut self, source: SourceXact) {
+        self.source = source;
+        self.resolver.set_source(source);
+        self.counts.transactions += 1;
+    }
+
+    pub fn relmap(&mut self) -> &mut RelMap {
+        self.relmap
+    }
+
+    /// Whether no further source transaction may join, since the user's code or a TRUNCATE has run.
+    pub fn must_commit(&self) -> bool {
+        self.must_commit
+    }
+
+    /// About how many locks it will hold when it commits.
+    pub fn locks(&self) -> usize {
+        self.tables_locked + self.batches.table_count() + self.open.len() * LOCKS_OF_AN_OPEN_TABLE
+    }
+
+    /// Mirrors `apply_dispatch`. `message` is the bytes that `change` was parsed from.
+    #[inline]
+    pub fn apply(&mut self, message: &[u8], change: Change) -> Result<(), ApplyError> {
+        match change {
+            Change::Relation(relation) => self.handle_relation(message, relation)?,
+            Change::Row(id, change) => {
+                self.current = Some(id);
+                if self.open.contains_key(&id) || self.open_or_store(id, message)? {
+                    self.write(id, change)?;
+                }
+            }
+            Change::Truncate {
+                relations,
+                restart_identity,
+            } => self.handle_truncate(message, relations, restart_identity)?,
+        }
+        self.current = None;
+        Ok(())
+    }
+
+    /// Changes that wait were sent with the table's old columns, so they are written first.
+    fn handle_relation(&mut self, message: &[u8], relation: Relation) -> Result<(), ApplyError> {
+        if !self.relmap.knows(message, relation) {
+            if self.batches.has(relation.id) {
+                self.apply_batches(&mut || Ok(()))?;
+            }
+            self.close(relation.id)?;
+            self.relmap.define(message, relation);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn write(&mut self, id: RelationId, change: RowChange) -> Result<(), ApplyError> {
+        let table = self.open.get_mut(&id).expect("the caller has opened it");
+        if table.user_code() == UserCode::Any {
+            process::begin_statement();
+        }
+        match change {
+            RowChange::Insert { new } => {
+                self.counts.inserts += 1;
+                table.handle_insert(new, &mut self.resolver)
+            }
+            RowChange::Update { old, new } => {
+                self.counts.updates += 1;
+                table.handle_update(old, new, &mut self.resolver)
+            }
+            RowChange::Delete { old } => {
+                self.counts.deletes += 1;
+                table.handle_delete(old, &mut self.resolver)
+            }
+        }
+    }
+
+    /// The subscribed table for a relation, and what is to become of its changes.
+    fn dispose(&mut self, id: RelationId) -> Result<Option<(Rc<Table>, Disposal)>, ApplyError> {
+        let entry = self.relmap.entry(id)?;
+        if entry.take_surprise() && self.source.lsn >= self.config.schema_known_to {
+            let table = entry.remote().label();
+            return Err(ApplyError::UnknownSchema { table });
+        }
+        let disposal =
+            |table: &Table| Disposal::of(table.state, table.copied_at_lsn, self.source.lsn);
+        Ok(entry.table().map(|table| (table.clone(), disposal(table))))
+    }
+
+    /// Deals with a change for a table that is not open. Returns true if it has opened the table,
+    /// and false if the change is stored for later or not wanted.
+    fn open_or_store(&mut self, id: RelationId, message: &[u8]) -> Result<bool, ApplyError> {
+        match self.dispose(id)? {
+            None | Some((_, Disposal::Ignore)) => {}
+            Some((table, Disposal::Backlog)) => {
+                // A column may stop fitting before the backlog is applied, and text fits any.
+                if self.config.binary_by_choice {
+                    let table = table.label();
+                    return Err(ApplyError::NeedsText { table });
+                }
+                self.add_to_backlog(id, &table, message)?;
+            }
+            Some((table, Disposal::Apply)) => {
+                let is_crowded = self.open.len() >= FEW_OPEN_TABLES && self.shortcuts.queues;
+                let may_wait = is_crowded && self.relmap.entry(id)?.was_plain();
+                if !may_wait && !self.batches.has(id) {
+                    self.open_in_turn(id, &table)?;
+                    return Ok(true);
+                }
+                self.batches.add(id, self.source, message);
+                if self.batches.is_full() {
+                    self.apply_batches(&mut || Ok(()))?;
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    fn add_to_backlog(&mut self, id: RelationId, table: &Table, message: &[u8]) -> Result<()> {
+        let remote = self.relmap.entry(id)?.remote();
+        self.backlogs.add(table.id, self.source, remote, message)
+    }
+
+    /// Opens a table, and first closes those that may not be open beside it.
+    fn open_in_turn(&mut self, id: RelationId, table: &Table) -> Result<(), ApplyError> {
+        let runs_code = |open: &OpenTable| open.user_code() == UserCode::Any;
+        if self.open.len() >= MOST_OPEN_TABLES || self.open.values().take(1).any(runs_code) {
+            self.close_all()?;
+            self.current = Some(id);
+        }
+        let writer = relmap::open_table(&self.config.options, table)?;
+        let user_code = UserCode::of(writer.traits(), self.config.log_change);
+        match user_code {
+            UserCode::Any => {
+                self.close_all()?;
+                self.current = Some(id);
+                self.must_commit = true;
+            }
+            UserCode::OnlyInbox if self.shortcuts.queues => inbox::begin_batch(),
+            UserCode::OnlyInbox | UserCode::None => {}
+        }
+        self.keep_open(id, writer, user_code)
+    }
+
+    fn keep_open(
+        &mut self,
+        id: RelationId,
+        writer: RelationWriter,
+        user_code: UserCode,
+    ) -> Result<(), ApplyError> {
+        let entry = self.relmap.entry(id)?;
+        let map = entry.attr_map(&writer)?;
+        if self.config.binary_by_choice && !map.binary_is_safe() {
+            let table = entry.remote().label();
+            return Err(ApplyError::NeedsText { table });
+        }
+        let mut table = OpenTable::new(writer, entry.remote(), map, user_code, self.shortcuts)?;
+        if table.can_coalesce()
+            && !*self
+                .may_be_decoded
+                .get_or_insert_with(server::may_be_decoded)
+        {
+            table.start_coalescing();
+        }
+        self.open.insert(id, table);
+        self.tables_locked += 1;
+        Ok(())
+    }
+
+    /// Applies the batched changes table by table, and calls `meanwhile` after each table.
+    fn apply_batches(
+        &mut self,
+        meanwhile: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<(), ApplyError> {
+        for (id, changes) in std::mem::take(&mut self.batches).by_table() {
+            self.current = Some(id);
+            let table = self.relmap.entry(id)?.table();
+            let table = table.expect("only a subscribed table's changes are batched");
+            let writer = relmap::open_table(&self.config.options, table)?;
+            if !writer.traits().is_plain() {
+                self.relmap.entry(id)?.attr_map(&writer)?;
+                return Err(ApplyError::ShortcutFailed("a table has gained code"));
+            }
+            self.keep_open(id, writer, UserCode::None)?;
+            for (source, message) in changes {
+                let Message::Change(Change::Row(_, change)) = Message::parse(message)? else {
+                    unreachable!("only changes of rows are batched")
+                };
+                self.resolver.set_source(source);
+                self.write(id, change)?;
+            }
+            self.close(id)?;
+            process::check_interrupts();
+            meanwhile()?;
+        }
+        self.resolver.set_source(self.source);
+        self.current = None;
+        Ok(())
+    }
+
+    fn close(&mut self, id: RelationId) -> Result<(), ApplyError> {
+        self.open.remove(&id).map_or(Ok(()), OpenTable::close)
+    }
+
+    fn close_all(&mut self) -> Result<(), ApplyError> {
+        self.apply_batches(&mut || Ok(()))?;
+        // They leave the map one by one, so that after an error the rest are still there.
+        for id in self.open.keys().copied().collect::<Vec<_>>() {
+            self.close(id)?;
+        }
+        inbox::end_batch();
+        Ok(())
+    }
+
+    fn handle_truncate(
+        &mut self,
+        message: &[u8],
+        relations: RelationIds,
+        restart_identity: bool,
+    ) -> Result<(), ApplyError> {
+        self.close_all()?;
+        self.must_commit = true;
+        let mut due = Vec::new();
+        let mut is_partial = false;
+        for id in relations {
+            // A backlog describes only its own table.
+            if !self.relmap.is_described(id) {
+                is_partial = true;
+                continue;
+            }
+            match self.dispose(id)? {
+                Some((table, Disposal::Apply)) => due.push((id, table)),
+                Some((table, Disposal::Backlog)) => {
+                    is_partial = true;
+                    self.add_to_backlog(id, &table, message)?;
+                }
+                Some((_, Disposal::Ignore)) => is_partial = true,
+                None => {}
+            }
+        }
+        for (id, table) in &due {
+            self.current = Some(*id);
+            let mut writer = relmap::open_table(&self.config.options, table)?;
+            // Foreign keys let tables be truncated only together, and one of these is being copied.
+            if is_partial {
+                writer.delete_all()?;
+            }
+        }
+        if !is_partial {
+            let tables: Vec<_> = due.iter().map(|(_, table)| table.local()).collect();
+            relmap::writer_options(&self.config.options).truncate(&tables, restart_identity)?;
+        }
+        Ok(())
+    }
+
+    /// Writes what has been put off in short parts, and calls `meanwhile` between them. The commit
+    /// would write it too, but all at once.
+    pub fn flush(&mut self, mut meanwhile: impl FnMut() -> Result<()>) -> Result<(), ApplyError> {
+        self.apply_batches(&mut meanwhile)?;
+        for table in self.open.values_mut() {
+            while table.flush_some()? {
+                meanwhile()?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn finish(&mut self) -> Result<Counts, ApplyError> {
+        self.close_all()?;
+        self.backlogs.write()?;
+        Ok(Counts {
+            conflicts: self.resolver.conflicts(),
+            ..self.counts
+        })
+    }
+
+    /// Says where `error` struck. The transaction or savepoint must have rolled back.
+    pub(super) fn into_failure(mut self, error: ApplyError) -> Failure {
+        inbox::end_batch();
+        let entry = self.current.and_then(|id| self.relmap.entry(id).ok());
+        let relation = entry.and_then(|entry| Some(entry.table()?.local()));
+        // With rows queued, the error may well be an earlier row's.
+        let open = self.current.and_then(|id| self.open.remove(&id));
+        let key = open
+            .filter(|_| !self.shortcuts.queues)
+            .map(|table| table.last_key());
+        self.open.clear();
+        Failure {
+            error,
+            lsn: self.source.lsn,
+            relation,
+            row_key: key.and_then(|key| self.describe(&key).ok()),
+        }
+    }
+
+    fn describe(&self, key: &ReplicatedRow) -> Result<String> {
+        let options = relmap::writer_options(&self.config.options);
+        let to_json = || options.open(key.descriptor().oid())?.to_json(key);
+        transaction::ensure(|| transaction::subtransaction(to_json))
+    }
+}

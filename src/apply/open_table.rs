@@ -1,0 +1,294 @@
+//! A table that a local transaction has open, with a handler for each kind of change. They mirror
+//! `apply_handle_insert`, `apply_handle_update` and `apply_handle_delete`.
+
+use std::rc::Rc;
+
+use pgrx::pg_sys::Oid;
+
+use super::coalesce::UpdateCoalescer;
+use super::{ApplyError, Resolver};
+use crate::cell::Cell;
+use crate::error::{Result, failure};
+use crate::inbox::log as inbox;
+use crate::pg::modify::{Outcome, Traits};
+use crate::protocol::pgoutput::Tuple;
+use crate::relmap::{AttrMap, RemoteRelation};
+use crate::writer::{RelationWriter, ReplicatedRow};
+
+/// Which of the user's code runs when a table is written.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum UserCode {
+    None,
+    /// Only the inbox's trigger fires, which reads no table.
+    OnlyInbox,
+    /// It may read anything, so all must be written before it runs.
+    Any,
+}
+
+impl UserCode {
+    pub fn of(traits: &Traits, log_change: Oid) -> Self {
+        let only_logs = traits.trigger_functions == [log_change] && !traits.calls_user_code;
+        if traits.is_plain() {
+            UserCode::None
+        } else if only_logs && inbox::can_batch() {
+            UserCode::OnlyInbox
+        } else {
+            UserCode::Any
+        }
+    }
+}
+
+/// What a local transaction's mode, the subscription's policy and the settings allow.
+#[derive(Clone, Copy)]
+pub struct Shortcuts {
+    /// Rows and index entries may be written later.
+    pub queues: bool,
+    /// A row is written at once, and a unique index is left to raise any conflict.
+    pub assumes_no_conflict: bool,
+    /// Commit times are not tracked, so nobody knows who last wrote a row.
+    pub ignores_authors: bool,
+}
+
+pub struct OpenTable {
+    writer: RelationWriter,
+    remote: Rc<RemoteRelation>,
+    map: Rc<AttrMap>,
+    user_code: UserCode,
+    shortcuts: Shortcuts,
+    coalescer: Option<UpdateCoalescer>,
+    /// The change's new row, and its old key if it has one. Their memory serves row after row.
+    row: ReplicatedRow,
+    old_key: ReplicatedRow,
+    has_old_key: bool,
+}
+
+impl OpenTable {
+    pub fn new(
+        mut writer: RelationWriter,
+        remote: &Rc<RemoteRelation>,
+        map: Rc<AttrMap>,
+        user_code: UserCode,
+        shortcuts: Shortcuts,
+    ) -> Result<Self> {
+        writer.set_key_columns(&map.key_positions().collect::<Vec<_>>())?;
+        if shortcuts.queues && user_code != UserCode::Any {
+            writer.batch_index_entries();
+        }
+        Ok(OpenTable {
+            row: writer.new_replicated_row(),
+            old_key: writer.new_replicated_row(),
+            has_old_key: false,
+            remote: remote.clone(),
+            coalescer: None,
+            writer,
+            map,
+            user_code,
+            shortcuts,
+        })
+    }
+
+    #[inline]
+    pub fn user_code(&self) -> UserCode {
+        self.user_code
+    }
+
+    /// Whether leaving out a version of a row can change no outcome, as far as this table goes.
+    pub fn can_coalesce(&self) -> bool {
+        let Shortcuts {
+            queues,
+            assumes_no_conflict,
+            ignores_authors,
+        } = self.shortcuts;
+        let traits = self.writer.traits();
+        let key = self.map.local().key();
+        let has_same_key = key.len() == self.map.key_positions().count()
+            && self.map.key_positions().all(|at| key.contains(&at));
+        queues
+            && assumes_no_conflict
+            && ignores_authors
+            && has_same_key
+            && self.user_code == UserCode::None
+            && !traits.has_checks
+            && !traits.has_other_unique_index
+    }
+
+    pub fn start_coalescing(&mut self) {
+        let local = self.map.local();
+        self.coalescer = Some(UpdateCoalescer::new(local.key(), local.columns().len()));
+    }
+
+    #[inline]
+    pub fn handle_insert(&mut self, new: Tuple, resolver: &mut Resolver) -> Result<(), ApplyError> {
+        self.has_old_key = false;
+        if !self.map.fill_row(new, &mut self.row)? {
+            // A row filter turns an update into an insert when the row comes into view.
+            return Err(failure!(
+                ERRCODE_NULL_VALUE_NOT_ALLOWED,
+                "Set REPLICA IDENTITY FULL on the provider's table, and call inflow.resync_table.",
+                "the provider left a large value out of a new row of \"{}\"",
+                self.remote.label()
+            )
+            .into());
+        }
+        if !self.shortcuts.assumes_no_conflict {
+            resolver.insert(&mut self.writer, &self.row)?;
+        } else if self.shortcuts.queues {
+            self.writer.queue_insert(&self.row)?;
+        } else {
+            self.writer.insert(&self.row)?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn handle_update(
+        &mut self,
+        old: Option<Tuple>,
+        new: Tuple,
+        resolver: &mut Resolver,
+    ) -> Result<(), ApplyError> {
+        self.set_old_key(old)?;
+        self.map.fill_row(new, &mut self.row)?;
+        let coalescer = self.coalescer.as_mut().filter(|_| old.is_none());
+        let hash = coalescer.as_ref().map(|it| it.hash(&self.row.cells));
+        if let (Some(coalescer), Some(hash)) = (coalescer, hash)
+            && coalescer.absorb(hash, &self.row.cells)
+        {
+            return Ok(());
+        }
+        if self.try_plain_update(resolver)? {
+            if let (Some(coalescer), Some(hash)) = (&mut self.coalescer, hash) {
+                coalescer.note_written(hash);
+            }
+            return Ok(());
+        }
+        self.write_coalesced()?;
+        let key = if self.has_old_key {
+            &self.old_key
+        } else {
+            &self.row
+        };
+        match self.writer.find(key)? {
+            Some(local) => resolver.update(&mut self.writer, &local, &self.row)?,
+            None if self.complete_row() => resolver.update_missing(&mut self.writer, &self.row)?,
+            None => resolver.skip_update(&mut self.writer, &self.row)?,
+        }
+        Ok(())
+    }
+
+    /// False if the row is missing, or the update may be in conflict.
+    #[inline]
+    fn try_plain_update(&mut self, resolver: &Resolver) -> Result<bool> {
+        let key = if self.has_old_key {
+            &self.old_key
+        } else {
+            &self.row
+        };
+        if !self.shortcuts.assumes_no_conflict {
+            Ok(false)
+        } else if self.shortcuts.ignores_authors {
+            self.writer.update(key, &self.row)
+        } else {
+            let is_ours = |author: &_| resolver.is_plainly_ours(author);
+            Ok(self.writer.update_if(key, &self.row, is_ours)? == Outcome::Written)
+        }
+    }
+
+    #[inline]
+    pub fn handle_delete(&mut self, old: Tuple, resolver: &mut Resolver) -> Result<(), ApplyError> {
+        self.set_old_key(Some(old))?;
+        let is_deleted = if self.shortcuts.ignores_authors {
+            self.writer.delete(&self.old_key)?
+        } else {
+            let is_ours = |author: &_| resolver.is_plainly_ours(author);
+            self.writer.delete_if(&self.old_key, is_ours)? == Outcome::Written
+        };
+        if !is_deleted {
+            resolver.delete(&mut self.writer, &self.old_key)?;
+        }
+        Ok(())
+    }
+
+    /// Gets ready to find a row. A change with an old key may move or remove a row whose update
+    /// still waits, so those are written first.
+    #[inline]
+    fn set_old_key(&mut self, old: Option<Tuple>) -> Result<(), ApplyError> {
+        if self.map.key_positions().next().is_none() {
+            return Err(failure!(
+                ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+                "Give the provider's table a primary key or a replica identity, and call \
+                 inflow.resync_table.",
+                "the provider sent no key for a row of \"{}\"",
+                self.remote.label()
+            )
+            .into());
+        }
+        if old.is_some()
+            || self
+                .coalescer
+                .as_ref()
+                .is_some_and(UpdateCoalescer::is_full)
+        {
+            self.write_coalesced()?;
+        }
+        self.has_old_key = old.is_some();
+        if let Some(old) = old {
+            self.map.fill_key(old, &mut self.old_key)?;
+        }
+        Ok(())
+    }
+
+    /// An update leaves out a large value that it did not change, but its old key may have it.
+    /// Returns whether the row now has a value for each of the provider's columns.
+    fn complete_row(&mut self) -> bool {
+        let cells = &mut self.row.cells;
+        for position in self.map.key_positions().filter(|_| self.has_old_key) {
+            if cells.get(position) == Cell::Unsent {
+                cells.set(position, self.old_key.cells.get(position));
+            }
+        }
+        self.map.positions().all(|at| cells.get(at) != Cell::Unsent)
+    }
+
+    #[inline]
+    fn write_coalesced(&mut self) -> Result<(), ApplyError> {
+        let Some(coalescer) = &mut self.coalescer else {
+            return Ok(());
+        };
+        for cells in coalescer.drain() {
+            let descriptor = self.map.local().clone();
+            let row = ReplicatedRow { descriptor, cells };
+            if !self.writer.update(&row, &row)? {
+                return Err(ApplyError::ShortcutFailed(
+                    "the row of a coalesced update is missing",
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes a short part of what waits, and returns whether more is left.
+    pub fn flush_some(&mut self) -> Result<bool, ApplyError> {
+        self.write_coalesced()?;
+        Ok(self.writer.flush_some()?)
+    }
+
+    pub fn close(mut self) -> Result<(), ApplyError> {
+        self.write_coalesced()?;
+        Ok(self.writer.finish()?)
+    }
+
+    /// The key of the row that was last being changed.
+    pub fn last_key(&self) -> ReplicatedRow {
+        let source = if self.has_old_key {
+            &self.old_key
+        } else {
+            &self.row
+        };
+        let mut key = ReplicatedRow::new(self.map.local());
+        for position in self.map.key_positions() {
+            key.cells.set(position, source.cells.get(position));
+        }
+        key
+    }
+}

@@ -1,0 +1,53 @@
+//! Every difference between the versions of PostgreSQL that a provider can run.
+
+use super::Provider;
+use crate::error::{Result, failure};
+
+/// Something that not every provider has.
+#[derive(Clone, Copy)]
+pub enum Capability {
+    /// All that pg_inflow takes for granted.
+    Basics,
+    TwoPhase,
+    /// Publications have column lists and row filters.
+    Filters,
+    OriginFilter,
+    Failover,
+    GeneratedColumns,
+    /// A slot can stop decoding prepared transactions.
+    TwoPhaseOff,
+}
+
+impl Capability {
+    /// The first major version that has it, and what a message calls it.
+    fn since(self) -> (u32, &'static str) {
+        match self {
+            Capability::Basics => (14, "pg_inflow"),
+            Capability::TwoPhase => (15, "two_phase"),
+            Capability::Filters => (15, "a row filter"),
+            Capability::OriginFilter => (16, "origin => 'none'"),
+            Capability::Failover => (17, "failover"),
+            Capability::GeneratedColumns => (18, "publishing generated columns"),
+            Capability::TwoPhaseOff => (18, "turning two_phase off"),
+        }
+    }
+}
+
+impl Provider {
+    pub fn has(&self, capability: Capability) -> bool {
+        self.major >= capability.since().0
+    }
+
+    pub fn require(&self, capability: Capability) -> Result<()> {
+        if self.has(capability) {
+            return Ok(());
+        }
+        let (least, name) = capability.since();
+        Err(failure!(
+            ERRCODE_FEATURE_NOT_SUPPORTED,
+            "Upgrade the provider, or do without it.",
+            "{name} needs PostgreSQL {least} on the provider, which runs {}",
+            self.major
+        ))
+    }
+}

@@ -1,0 +1,86 @@
+//! Applying what was set aside, in the session of whoever asks.
+
+use pgrx::PgLogLevel;
+
+use crate::apply::{Applier, ApplyError, ApplyMode, LocalXact, Scope, timestamp};
+use crate::catalog::errors::ErrorReport;
+use crate::catalog::held::{self, Held};
+use crate::catalog::message_store::MessageStore;
+use crate::catalog::subscription::Subscription;
+use crate::catalog::{conflicts, tables};
+use crate::crash_point;
+use crate::error::{Report, Result, failure};
+use crate::error_class::ErrorClass;
+use crate::pg::backend::lock::Lock;
+use crate::pg::report;
+use crate::protocol::Malformed;
+use crate::protocol::pgoutput::Message;
+use crate::relmap::as_replica;
+
+/// Applies what is held, in order and in the caller's transaction, up to what still fails. Returns
+/// how many.
+pub fn replay(subscription: &Subscription) -> Result<u64> {
+    let origin = subscription.home_origin()?;
+    Lock::Quarantine(subscription.id).take();
+    let entries = held::quarantined(subscription.id)?;
+    if !entries.is_empty() && !tables::all_ready(subscription.id)? {
+        return Err(failure!(
+            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            "Try again when inflow.tables shows every table ready.",
+            "subscription \"{}\" is copying a table",
+            subscription.name
+        ));
+    }
+    let mut applier = Applier::new(subscription, origin.id(), tables::load(subscription.id)?)?;
+    let mut replayed = 0;
+    for entry in entries {
+        let source = entry.source();
+        let apply = || {
+            applier.run(Scope::Savepoint, ApplyMode::RowByRow, |xact| {
+                apply_entry(subscription, &entry, xact)
+            })
+        };
+        let attributed = || Ok(as_replica(subscription, apply));
+        if let Err(failure) = origin.attribute(source.lsn, timestamp(source.time)?, attributed)? {
+            note_failure(&entry, *failure.into_report())?;
+            break;
+        }
+        replayed += 1;
+    }
+    Ok(replayed)
+}
+
+fn apply_entry(
+    subscription: &Subscription,
+    entry: &Held,
+    xact: &mut LocalXact,
+) -> Result<(), ApplyError> {
+    conflicts::mark_transaction_as_own(subscription.id)?;
+    xact.begin(entry.source());
+    MessageStore::Held.read(entry.id, |bytes, message| match message {
+        Message::Change(change) => xact.apply(bytes, change),
+        _ => Err(Malformed::Invalid("a held transaction holds more than changes").into()),
+    })?;
+    crash_point::reached("in_replay");
+    Ok(held::delete(entry.id)?)
+}
+
+/// What was replayed before stays, unless the error is one that must end the caller's statement,
+/// such as a cancel.
+fn note_failure(entry: &Held, failure: ErrorReport) -> Result<()> {
+    if ErrorClass::of(failure.report.sqlstate) == ErrorClass::Transient {
+        return Err(failure.report.into());
+    }
+    held::set_error(entry.id, &failure)?;
+    let cause = failure.report;
+    let message = format!(
+        "quarantined transaction {} still fails: {}",
+        entry.id, cause.message
+    );
+    let hint = "Mend the cause and replay again, or give it up with inflow.discard_quarantined.";
+    report::ereport(
+        PgLogLevel::WARNING,
+        Report { message, ..cause }.hint(hint).into(),
+    );
+    Ok(())
+}

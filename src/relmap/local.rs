@@ -1,0 +1,104 @@
+//! Opening a subscribed table as the subscription's worker would, from any process.
+
+use super::{AttrMap, align};
+use crate::catalog::subscription::{Options, Subscription};
+use crate::catalog::tables::{Table, TableState};
+use crate::error::{Error, Result, failure};
+use crate::lsn::Lsn;
+use crate::pg::modify::find_by_name;
+use crate::pg::transaction;
+use crate::pg::user::{Impersonation, LocalSettings};
+use crate::provider::publications::PublishedTable;
+use crate::writer::{RelationWriter, WriterOptions};
+use crate::{catalog, settings};
+
+/// Runs `work` as a worker of this subscription would: as its owner, as a replica, and with none of
+/// the caller's settings that change what a name or a value means.
+pub fn as_replica<T>(subscription: &Subscription, work: impl FnOnce() -> T) -> T {
+    let _owner = Impersonation::like_security_definer(subscription.owner());
+    let settings = LocalSettings::exact_text();
+    settings.set(c"session_replication_role", c"replica");
+    settings.set(c"search_path", c"pg_catalog, pg_temp");
+    work()
+}
+
+pub fn writer_options(options: &Options) -> WriterOptions {
+    WriterOptions::default()
+        .as_table_owner(!options.run_as_owner)
+        .shortcuts(settings::fast_paths())
+}
+
+/// Opens a subscribed table, if it is one whose rows can be kept in step with the origin.
+pub fn open_table(options: &Options, table: &Table) -> Result<RelationWriter> {
+    let writer = match writer_options(options).open(table.local()) {
+        Err(Error::UndefinedTable { .. }) => Err(failure!(
+            ERRCODE_UNDEFINED_TABLE,
+            "Create it again, or take it out of the publication. Then call \
+             inflow.refresh_subscription.",
+            "the local table for \"{}\" has been dropped",
+            table.label()
+        )),
+        other => other,
+    }?;
+    if writer.traits().unlogged {
+        return Err(failure!(
+            ERRCODE_WRONG_OBJECT_TYPE,
+            "A crash would empty it. Use ALTER TABLE ... SET LOGGED.",
+            "table \"{}\" is unlogged, or has an unlogged partition",
+            table.label()
+        ));
+    }
+    Ok(writer)
+}
+
+/// A new row for a published table, if the local table of that name can take its changes.
+pub fn validate_table(
+    subscription: &Subscription,
+    remote: &PublishedTable,
+    state: TableState,
+) -> Result<Table> {
+    let label = remote.label();
+    if remote.columns_disagree {
+        return Err(failure!(
+            ERRCODE_FEATURE_NOT_SUPPORTED,
+            "Give it the same column list in each.",
+            "the publications have different columns for table \"{label}\""
+        ));
+    }
+    let local = find_by_name(&remote.schema, &remote.name).map_err(|_| {
+        failure!(
+            ERRCODE_UNDEFINED_TABLE,
+            "Create it, or set create_tables => true.",
+            "table \"{label}\" does not exist here"
+        )
+    })?;
+    let table = Table {
+        id: 0,
+        local_oid: local.into(),
+        remote_oid: remote.oid,
+        remote_schema: remote.schema.clone(),
+        remote_name: remote.name.clone(),
+        remote_layout: align::first_sight(remote),
+        state,
+        replace_rows: false,
+        copied_at_lsn: Lsn::ZERO,
+    };
+    let check = || {
+        let writer = open_table(&subscription.options, &table)?;
+        AttrMap::for_published(remote, writer.descriptor())?;
+        // A partition that cannot be written would otherwise show only when a row reaches it.
+        let sql = "SELECT relid::text FROM pg_partition_tree($1) JOIN pg_class ON oid = relid
+                   WHERE relkind = 'f'";
+        match catalog::first(sql, &[&local])? {
+            Some(table) => Err(Error::UnsupportedRelation {
+                table,
+                kind: "a foreign table",
+            }),
+            None => Ok(()),
+        }
+    };
+    // Rolling back lets go of the table's lock. Thousands of them would fill the server's lock
+    // table.
+    transaction::dry_run(|| as_replica(subscription, check))?;
+    Ok(table)
+}

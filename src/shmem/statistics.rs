@@ -1,0 +1,146 @@
+//! The positions and counts that `inflow.subscriptions` shows.
+
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::SeqCst};
+
+use crate::lsn::Lsn;
+use crate::pg::backend::server;
+
+#[derive(Clone, Copy)]
+pub enum Counter {
+    Transactions,
+    Inserts,
+    Updates,
+    Deletes,
+    Conflicts,
+    Errors,
+    Groups,
+    GroupRetries,
+}
+
+impl Counter {
+    /// In the order of the columns of `inflow.worker_status`.
+    pub const ALL: [Counter; 8] = [
+        Counter::Transactions,
+        Counter::Inserts,
+        Counter::Updates,
+        Counter::Deletes,
+        Counter::Conflicts,
+        Counter::Errors,
+        Counter::Groups,
+        Counter::GroupRetries,
+    ];
+}
+
+/// A position that may be unknown. No record of a WAL is at 0, so that stands for it.
+#[derive(Default)]
+struct AtomicLsn(AtomicU64);
+
+impl AtomicLsn {
+    fn get(&self) -> Option<Lsn> {
+        Some(self.0.load(SeqCst).into()).filter(|&lsn| lsn != Lsn::ZERO)
+    }
+
+    fn set(&self, lsn: Option<Lsn>) {
+        self.0.store(lsn.unwrap_or_default().into(), SeqCst);
+    }
+
+    fn advance(&self, lsn: Lsn) {
+        self.0.fetch_max(lsn.into(), SeqCst);
+    }
+}
+
+#[derive(Default)]
+pub struct Statistics {
+    streaming: AtomicBool,
+    received: AtomicLsn,
+    applied: AtomicLsn,
+    /// Where the provider's WAL ended when we last asked, and where our slot began to hold it.
+    provider_end: AtomicLsn,
+    slot_restart: AtomicLsn,
+    /// The commit time of the oldest transaction that is known and not applied, or 0 for none.
+    behind_since: AtomicI64,
+    counters: [AtomicU64; Counter::ALL.len()],
+}
+
+impl Statistics {
+    pub(super) fn reset(&self) {
+        self.forget_positions();
+        self.set_streaming(false);
+        for counter in &self.counters {
+            counter.store(0, SeqCst);
+        }
+    }
+
+    /// For a subscription that starts over, perhaps on a provider whose WAL is shorter.
+    pub fn forget_positions(&self) {
+        self.received.set(None);
+        self.applied.set(None);
+        self.provider_end.set(None);
+        self.note_idle();
+    }
+
+    pub fn is_streaming(&self) -> bool {
+        self.streaming.load(SeqCst)
+    }
+
+    pub fn set_streaming(&self, streaming: bool) {
+        self.streaming.store(streaming, SeqCst);
+    }
+
+    pub fn received(&self) -> Option<Lsn> {
+        self.received.get()
+    }
+
+    pub fn applied(&self) -> Option<Lsn> {
+        self.applied.get()
+    }
+
+    pub fn provider_end(&self) -> Option<Lsn> {
+        self.provider_end.get()
+    }
+
+    /// How much WAL the slot holds on the provider.
+    pub fn retained_bytes(&self) -> Option<u64> {
+        let end = u64::from(self.provider_end()?);
+        Some(end.saturating_sub(self.slot_restart.get()?.into()))
+    }
+
+    /// In microseconds. It is unknown while nothing streams and nothing is known to wait.
+    pub fn lag(&self) -> Option<i64> {
+        match self.behind_since.load(SeqCst) {
+            0 => self.is_streaming().then_some(0),
+            since => Some(server::now().saturating_sub(since).max(0)),
+        }
+    }
+
+    pub fn count(&self, counter: Counter) -> u64 {
+        self.counters[counter as usize].load(SeqCst)
+    }
+
+    pub fn add(&self, counter: Counter, amount: u64) {
+        if amount > 0 {
+            self.counters[counter as usize].fetch_add(amount, SeqCst);
+        }
+    }
+
+    /// The transaction that committed at this position and time is the next to be applied.
+    pub fn note_pending(&self, lsn: Lsn, committed_at: i64) {
+        self.behind_since.store(committed_at, SeqCst);
+        self.received.advance(lsn);
+    }
+
+    /// All that has arrived is applied.
+    pub fn note_idle(&self) {
+        self.behind_since.store(0, SeqCst);
+    }
+
+    pub fn note_applied(&self, lsn: Lsn) {
+        self.received.advance(lsn);
+        self.applied.advance(lsn);
+    }
+
+    pub fn note_provider(&self, end: Lsn, slot_restart: Option<Lsn>) {
+        self.slot_restart.set(slot_restart);
+        self.provider_end.set(Some(end));
+    }
+}

@@ -1,0 +1,213 @@
+//! What to do after a local transaction has failed and rolled back.
+//!
+//! A shortcut may raise an error late, or one that the plain way would not. So no error is believed
+//! until the transaction has met it alone and row by row.
+
+use std::time::{Duration, Instant};
+
+use pgrx::PgSqlErrorCode::ERRCODE_UNIQUE_VIOLATION;
+
+use crate::apply::{ApplyError, ApplyMode};
+use crate::catalog::subscription::{OnConflict, OnError, Options};
+use crate::error_class::ErrorClass;
+use crate::lsn::Lsn;
+
+/// After a conflict, rows are looked up before they are written for this long. It is a guess at how
+/// conflicts cluster.
+const CONFLICTS_EXPECTED_FOR: Duration = Duration::from_secs(30);
+/// A local writer may add a conflicting row just after we looked for one, but hardly this often.
+const MOST_TRIES_AFTER_A_DUPLICATE: u32 = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Recovery {
+    Retry(ApplyMode),
+    /// Bring the local tables up to the provider's, and try again.
+    RefreshSchema,
+    /// Ask for the stream anew, in text.
+    Reconnect,
+    Quarantine,
+    Stop,
+}
+
+/// What has been tried on the transaction that failed.
+#[derive(Clone, Copy, Debug)]
+pub struct Tries {
+    pub mode: ApplyMode,
+    /// How often it has failed row by row, this time included.
+    pub row_by_row: u32,
+    /// The provider's schema has been looked at since it committed.
+    pub schema_is_known: bool,
+}
+
+pub fn decide(error: &ApplyError, tries: Tries, options: &Options) -> Recovery {
+    let sqlstate = match error {
+        ApplyError::NeedsText { .. } => return Recovery::Reconnect,
+        ApplyError::UnknownSchema { .. } => return Recovery::RefreshSchema,
+        ApplyError::ShortcutFailed(_) if tries.mode == ApplyMode::RowByRow => {
+            return Recovery::Stop;
+        }
+        ApplyError::ShortcutFailed(_) => return Recovery::Retry(ApplyMode::RowByRow),
+        ApplyError::Other(error) => error.sqlstate(),
+    };
+    let class = ErrorClass::of(sqlstate);
+    let policy_may_help =
+        sqlstate == ERRCODE_UNIQUE_VIOLATION && options.on_conflict != OnConflict::Error;
+    if class == ErrorClass::Connection {
+        Recovery::Stop
+    } else if policy_may_help && tries.mode == ApplyMode::Fast {
+        Recovery::Retry(ApplyMode::CheckConflicts)
+    } else if tries.mode != ApplyMode::RowByRow {
+        Recovery::Retry(ApplyMode::RowByRow)
+    } else if options.follow_schema && !tries.schema_is_known {
+        Recovery::RefreshSchema
+    } else if policy_may_help && tries.row_by_row < MOST_TRIES_AFTER_A_DUPLICATE {
+        Recovery::Retry(ApplyMode::RowByRow)
+    } else if options.on_error == OnError::Quarantine && class == ErrorClass::Data {
+        Recovery::Quarantine
+    } else {
+        Recovery::Stop
+    }
+}
+
+/// What the worker has learnt from errors, and keeps from one connection to the next.
+#[derive(Default)]
+pub struct RetryState {
+    /// Transactions up to this one are applied alone and row by row.
+    row_by_row_until: Lsn,
+    last_conflict: Option<Instant>,
+    needs_text: bool,
+    schema_known_to: Lsn,
+    /// If an error stands in the catalog: the position past which it no longer does.
+    standing_error: Option<Lsn>,
+}
+
+impl RetryState {
+    /// `standing_error` is where an earlier worker failed.
+    pub fn new(standing_error: Option<Lsn>) -> Self {
+        RetryState {
+            row_by_row_until: standing_error.unwrap_or_default(),
+            standing_error,
+            ..RetryState::default()
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_suspect(&self, lsn: Lsn) -> bool {
+        lsn <= self.row_by_row_until
+    }
+
+    /// The mode for the transaction that committed at `lsn`.
+    pub(super) fn mode(&self, lsn: Lsn) -> ApplyMode {
+        let is_recent = |at: Instant| at.elapsed() < CONFLICTS_EXPECTED_FOR;
+        if self.is_suspect(lsn) {
+            ApplyMode::RowByRow
+        } else if self.last_conflict.is_some_and(is_recent) {
+            ApplyMode::CheckConflicts
+        } else {
+            ApplyMode::Fast
+        }
+    }
+
+    /// Makes `mode` the one for the transactions up to `lsn`.
+    pub(super) fn slow_down(&mut self, mode: ApplyMode, lsn: Lsn) {
+        match mode {
+            ApplyMode::Fast => {}
+            ApplyMode::CheckConflicts => self.note_conflict(),
+            ApplyMode::RowByRow => self.row_by_row_until = self.row_by_row_until.max(lsn),
+        }
+    }
+
+    pub(super) fn note_conflict(&mut self) {
+        self.last_conflict = Some(Instant::now());
+    }
+
+    pub(super) fn needs_text(&self) -> bool {
+        self.needs_text
+    }
+
+    pub(super) fn note_needs_text(&mut self) {
+        self.needs_text = true;
+    }
+
+    pub(super) fn schema_known_to(&self) -> Lsn {
+        self.schema_known_to
+    }
+
+    pub fn note_schema_known_to(&mut self, lsn: Lsn) {
+        self.schema_known_to = self.schema_known_to.max(lsn);
+    }
+
+    pub(super) fn standing_error(&self) -> Option<Lsn> {
+        self.standing_error
+    }
+
+    pub(super) fn clear_standing_error(&mut self) {
+        self.standing_error = None;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use pgrx::PgSqlErrorCode::{self, *};
+    use serde_json::json;
+
+    use super::ApplyMode::*;
+    use super::Recovery::*;
+    use super::*;
+    use crate::error::Report;
+
+    fn options(changed: &str) -> Options {
+        let mut options = json!({
+            "create_tables": false, "format": "auto", "streaming": false, "two_phase": false,
+            "origin": "any", "failover": false, "run_as_owner": false, "synchronous_commit": "off",
+            "group_transactions": true, "on_conflict": "error", "on_error": "retry",
+            "follow_schema": changed.contains("follow_schema"),
+        });
+        for (name, word) in [("on_conflict", "keep_local"), ("on_error", "quarantine")] {
+            if changed.contains(word) {
+                options[name] = word.into();
+            }
+        }
+        serde_json::from_value(options).unwrap()
+    }
+
+    fn raised(code: PgSqlErrorCode) -> ApplyError {
+        ApplyError::Other(Report::new(code, "").into())
+    }
+
+    #[test]
+    #[rustfmt::skip]
+    fn each_error_has_its_recovery() {
+        let table = String::new;
+        let duplicate = || raised(ERRCODE_UNIQUE_VIOLATION);
+        let check = || raised(ERRCODE_CHECK_VIOLATION);
+        let no_column = || raised(ERRCODE_UNDEFINED_COLUMN);
+        let deadlock = || raised(ERRCODE_T_R_DEADLOCK_DETECTED);
+        // The number is of the failures row by row, and the flag says that the schema is known.
+        for (error, (mode, row_by_row, schema_is_known), changed, expected) in [
+            (ApplyError::NeedsText { table: table() }, (Fast, 0, true), "", Reconnect),
+            (ApplyError::UnknownSchema { table: table() }, (Fast, 0, false), "", RefreshSchema),
+            (ApplyError::ShortcutFailed(""), (Fast, 0, true), "quarantine", Retry(RowByRow)),
+            (ApplyError::ShortcutFailed(""), (RowByRow, 1, true), "quarantine", Stop),
+            (raised(ERRCODE_CONNECTION_FAILURE), (Fast, 0, true), "quarantine", Stop),
+            (duplicate(), (Fast, 0, true), "", Retry(RowByRow)),
+            (duplicate(), (RowByRow, 1, true), "", Stop),
+            (duplicate(), (Fast, 0, true), "keep_local", Retry(CheckConflicts)),
+            (duplicate(), (CheckConflicts, 0, true), "keep_local", Retry(RowByRow)),
+            (duplicate(), (RowByRow, 2, true), "keep_local", Retry(RowByRow)),
+            (duplicate(), (RowByRow, 3, true), "keep_local", Stop),
+            (duplicate(), (RowByRow, 3, true), "keep_local quarantine", Quarantine),
+            (check(), (Fast, 0, true), "quarantine", Retry(RowByRow)),
+            (check(), (RowByRow, 1, true), "quarantine", Quarantine),
+            (check(), (RowByRow, 1, false), "quarantine", Quarantine),
+            (check(), (RowByRow, 1, false), "quarantine follow_schema", RefreshSchema),
+            (no_column(), (RowByRow, 1, true), "quarantine follow_schema", Stop),
+            (deadlock(), (Fast, 0, true), "", Retry(RowByRow)),
+            (deadlock(), (RowByRow, 1, true), "quarantine", Stop),
+        ] {
+            let tries = Tries { mode, row_by_row, schema_is_known };
+            let recovery = decide(&error, tries, &options(changed));
+            assert_eq!(recovery, expected, "{error:?} {tries:?} {changed}");
+        }
+    }
+}

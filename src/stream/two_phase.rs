@@ -1,0 +1,123 @@
+//! Two-phase: preparing here what the provider prepares, and ending it when the provider does.
+//!
+//! The hazard is a transaction whose fate depends on where it commits, which is not known yet at
+//! its prepare: a copy's snapshot may come to hold its rows, and it may have to wait behind a held
+//! one. So while a table is copied or something is in quarantine, it is stored and not prepared,
+//! and applied at its commit like any other.
+
+use pgrx::PgLogLevel;
+
+use super::apply_loop::{ApplyLoop, Halt};
+use super::spooled::{Ending, pass_over};
+use crate::apply::{Applier, ApplyMode, Counts, Scope, timestamp};
+use crate::catalog::held::{self, Reason};
+use crate::catalog::message_store::MessageStore;
+use crate::catalog::tables::{self, TableState};
+use crate::error::{Result, failure};
+use crate::pg::report;
+use crate::pg::transaction::transaction;
+use crate::protocol::pgoutput::{End, Xid};
+use crate::receive::{ChangeSource, Spool};
+use crate::{crash_point, inbox};
+
+/// What we have of a transaction that the provider has prepared.
+enum Prepared {
+    InServer,
+    /// By its id among the held transactions.
+    Stored(i64),
+}
+
+impl<S: ChangeSource> ApplyLoop<S> {
+    fn find_prepared(&self, xid: Xid) -> Result<Option<Prepared>> {
+        let subscription = &self.subscription;
+        transaction(|| {
+            if subscription.prepared()?.contains(&subscription.gid(xid)) {
+                return Ok(Some(Prepared::InServer));
+            }
+            Ok(held::find_prepared(subscription.id, xid)?.map(Prepared::Stored))
+        })
+    }
+
+    pub(super) fn handle_prepare(&mut self, spool: &Spool, xid: Xid, end: End) -> Result<(), Halt> {
+        // One that was prepared before `two_phase` was on is sent with its commit, and so comes
+        // again after a crash between the two.
+        if self.find_prepared(xid)?.is_some() {
+            let outcome = self
+                .applier
+                .run(Scope::Transaction, ApplyMode::RowByRow, |xact| {
+                    pass_over(xact, spool)
+                });
+            outcome.map_err(|failure| Halt::Failed(failure.into_report()))?;
+            return Ok(());
+        }
+        let copies_are_past = self
+            .tables()
+            .iter()
+            .all(|table| table.state == TableState::Ready && table.copied_at_lsn <= end.source.lsn);
+        if copies_are_past && self.quarantine.is_empty() {
+            self.apply_spooled(spool, end, Ending::Prepare(xid))?;
+        } else {
+            self.store(spool, end, Ending::Prepare(xid), Reason::Prepared(xid))?;
+        }
+        crash_point::reached("after_prepare");
+        Ok(())
+    }
+
+    pub(super) fn handle_commit_prepared(&mut self, xid: Xid, end: End) -> Result<(), Halt> {
+        let gid = self.subscription.gid(xid);
+        match self.find_prepared(xid)? {
+            Some(Prepared::InServer) => {
+                let time = timestamp(end.source.time)?;
+                self.session.finish_prepared(&gid, true, end.next, time)?;
+                inbox::wake::after_commit_prepared()?;
+            }
+            Some(Prepared::Stored(id)) => return self.apply_stored(id, end),
+            None => {
+                let warning = failure!(
+                    ERRCODE_UNDEFINED_OBJECT,
+                    "Its changes are missing here. Call inflow.resync_table for the tables that it \
+                     touched.",
+                    "prepared transaction \"{gid}\" was finished by hand"
+                );
+                report::ereport(PgLogLevel::WARNING, warning);
+                transaction(|| Self::stamp(&self.session, end))?;
+            }
+        }
+        Ok(self.after_commit(end.next, Counts::default())?)
+    }
+
+    pub(super) fn handle_rollback_prepared(&mut self, xid: Xid, end: End) -> Result<()> {
+        match self.find_prepared(xid)? {
+            Some(Prepared::InServer) => {
+                let gid = self.subscription.gid(xid);
+                let time = timestamp(end.source.time)?;
+                self.session.finish_prepared(&gid, false, end.next, time)?;
+            }
+            Some(Prepared::Stored(id)) => transaction(|| {
+                held::delete(id)?;
+                Self::stamp(&self.session, end)
+            })?,
+            None => transaction(|| Self::stamp(&self.session, end))?,
+        }
+        self.after_commit(end.next, Counts::default())
+    }
+
+    /// A stored transaction describes its tables as they were at its prepare. That must not
+    /// displace what the stream has said since, so it gets an applier of its own.
+    fn apply_stored(&mut self, id: i64, end: End) -> Result<(), Halt> {
+        let mut spool = Spool::default();
+        let mut own = transaction(|| {
+            MessageStore::Held.read(id, |message, _| spool.push(0, message))?;
+            let tables = tables::load(self.subscription.id)?;
+            Applier::new(&self.subscription, self.session.origin().id(), tables)
+        })?;
+        own.set_schema_known_to(self.retry.schema_known_to());
+        let of_stream = std::mem::replace(&mut self.applier, own);
+        let outcome = self.apply_spooled(&spool, end, Ending::CommitStored(id));
+        self.applier = of_stream;
+        outcome?;
+        self.applier
+            .set_schema_known_to(self.retry.schema_known_to());
+        Ok(self.reload_tables()?)
+    }
+}
