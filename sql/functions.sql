@@ -68,11 +68,16 @@ CREATE FUNCTION inflow.refresh_subscription(name text, copy_data boolean DEFAULT
 RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_refresh_subscription';
 COMMENT ON FUNCTION inflow.refresh_subscription IS 'Follows the present tables of the publications.';
 
-CREATE FUNCTION inflow.restart_subscription(name text, copy_data boolean DEFAULT true, slot_name text DEFAULT NULL)
+CREATE FUNCTION inflow.restart_subscription(
+    name text,
+    copy_data boolean DEFAULT true,
+    slot_name text DEFAULT NULL,
+    delete_extra boolean DEFAULT NULL
+)
 RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_restart_subscription';
 COMMENT ON FUNCTION inflow.restart_subscription IS 'Starts over with a new slot: the way out when the slot is lost.';
 
-CREATE FUNCTION inflow.resync_table(name text, relation regclass)
+CREATE FUNCTION inflow.resync_table(name text, relation regclass, delete_extra boolean DEFAULT NULL)
 RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_resync_table';
 COMMENT ON FUNCTION inflow.resync_table IS 'Copies one table again while the others stream.';
 
@@ -129,6 +134,7 @@ CREATE FUNCTION inflow.verify(
     relation regclass DEFAULT NULL,
     repair boolean DEFAULT false,
     timeout interval DEFAULT '10 minutes',
+    delete_extra boolean DEFAULT NULL,
     OUT relation regclass,
     OUT rows_compared bigint,
     OUT missing bigint,

@@ -5,9 +5,44 @@
 
 \echo Use "ALTER EXTENSION pg_inflow UPDATE" to load this file. \quit
 
+ALTER TABLE inflow.subscription_config ADD provider_identity jsonb, ADD adopted_at bigint, ADD restored_at bigint;
+ALTER TABLE inflow.subscription_table ADD delete_extra boolean, ADD paired_at_lsn pg_lsn NOT NULL DEFAULT '0/0';
+
 -- A function cannot gain arguments or columns in place. So the old one moves aside, and is dropped at the end, when its
 -- successor has its grants and no view of ours needs it.
 ALTER FUNCTION inflow.worker_status RENAME TO worker_status_0_1_0;
+ALTER FUNCTION inflow.restart_subscription RENAME TO restart_subscription_0_1_0;
+ALTER FUNCTION inflow.resync_table RENAME TO resync_table_0_1_0;
+ALTER FUNCTION inflow.verify RENAME TO verify_0_1_0;
+
+CREATE FUNCTION inflow.restart_subscription(
+    name text,
+    copy_data boolean DEFAULT true,
+    slot_name text DEFAULT NULL,
+    delete_extra boolean DEFAULT NULL
+)
+RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_restart_subscription';
+COMMENT ON FUNCTION inflow.restart_subscription IS 'Starts over with a new slot: the way out when the slot is lost.';
+
+CREATE FUNCTION inflow.resync_table(name text, relation regclass, delete_extra boolean DEFAULT NULL)
+RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_resync_table';
+COMMENT ON FUNCTION inflow.resync_table IS 'Copies one table again while the others stream.';
+
+CREATE FUNCTION inflow.verify(
+    name text,
+    relation regclass DEFAULT NULL,
+    repair boolean DEFAULT false,
+    timeout interval DEFAULT '10 minutes',
+    delete_extra boolean DEFAULT NULL,
+    OUT relation regclass,
+    OUT rows_compared bigint,
+    OUT missing bigint,
+    OUT extra bigint,
+    OUT different bigint
+)
+RETURNS SETOF record LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_verify';
+COMMENT ON FUNCTION inflow.verify IS
+    'Compares tables with the provider''s, and repairs the rows that differ if asked to.';
 
 CREATE FUNCTION inflow.worker_status(
     OUT id bigint, OUT pid integer, OUT streaming boolean, OUT lacks_worker boolean, OUT received_lsn pg_lsn,

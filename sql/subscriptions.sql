@@ -28,7 +28,10 @@ CREATE TABLE inflow.subscription_config (
     group_transactions boolean NOT NULL,
     on_conflict text NOT NULL,
     on_error text NOT NULL,
-    follow_schema boolean NOT NULL
+    follow_schema boolean NOT NULL,
+    provider_identity jsonb, -- what tells this provider from another; NULL until the worker has looked
+    adopted_at bigint, -- in microseconds since 2000, as is the next
+    restored_at bigint
 );
 -- With no policy, this keeps connection strings even from pg_read_all_data.
 ALTER TABLE inflow.subscription_config ENABLE ROW LEVEL SECURITY;
@@ -46,6 +49,8 @@ CREATE TABLE inflow.subscription_table (
     replace_rows boolean NOT NULL,
     copied_at_lsn pg_lsn NOT NULL DEFAULT '0/0',
     rows_copied bigint NOT NULL DEFAULT 0,
+    delete_extra boolean,
+    paired_at_lsn pg_lsn NOT NULL DEFAULT '0/0',
     UNIQUE (subscription_id, remote_oid)
 );
 COMMENT ON TABLE inflow.subscription_table IS 'Internal: the subscribed tables. Read inflow.tables.';

@@ -16,6 +16,8 @@ pub struct PublishedTable {
     pub columns: Vec<PublishedColumn>,
     /// The publications name different columns, which the provider refuses to stream.
     pub columns_disagree: bool,
+    /// Each row that is published gets its delete published too.
+    pub publishes_deletes: bool,
     /// The provider's own SQL, which only ever runs there.
     pub row_filter: Option<String>,
     /// The columns of the replica identity index, or else of the primary key.
@@ -96,18 +98,19 @@ impl Provider {
         };
         self.query(&format!(
             "WITH listed AS (
-                 SELECT c.oid, {columns} AS attnames, {filter} AS rowfilter
+                 SELECT c.oid, {columns} AS attnames, {filter} AS rowfilter, p.pubdelete
                  FROM pg_publication_tables AS t JOIN pg_publication AS p USING (pubname)
                  JOIN pg_namespace AS n ON n.nspname = t.schemaname
                  JOIN pg_class AS c ON (c.relnamespace, c.relname) = (n.oid, t.tablename)
                  WHERE t.pubname IN ({names}) AND NOT (p.puballtables AND t.schemaname = 'inflow')
              ), published AS (
                  SELECT oid, min(attnames) AS attnames, count(DISTINCT attnames) > 1 AS columns_disagree,
+                     bool_and(pubdelete) OR bool_or(pubdelete AND rowfilter IS NULL) AS publishes_deletes,
                      CASE WHEN bool_and(rowfilter IS NOT NULL) THEN string_agg('(' || rowfilter || ')', ' OR ') END AS row_filter
                  FROM listed GROUP BY oid
              )
              SELECT c.oid::int8, n.nspname AS schema, c.relname AS name, c.relkind = 'p' AS partitioned,
-                 p.columns_disagree, p.row_filter, c.relnatts AS last_number,
+                 p.columns_disagree, p.publishes_deletes, p.row_filter, c.relnatts AS last_number,
                  coalesce(leaves.storage, '') AS storage, coalesce(leaves.pages, 0) AS pages,
                  coalesce(leaves.estimated_rows, 0) AS estimated_rows,
                  ARRAY(SELECT attnum FROM pg_attribute WHERE attrelid = c.oid AND attisdropped) AS dropped_numbers,

@@ -5,11 +5,13 @@ pub mod align;
 mod attr_map;
 mod local;
 mod map;
+mod ownership;
 mod pairing;
 mod remote;
 
 pub use attr_map::AttrMap;
 pub use local::{as_replica, open_table, validate_table, writer_options};
 pub use map::{RelMap, RelMapEntry};
+pub use ownership::ExtraRows;
 pub use pairing::{SubscribedTables, pair};
 pub use remote::RemoteRelation;

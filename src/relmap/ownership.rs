@@ -1,0 +1,48 @@
+//! The rule of ownership: we remove no row of our own accord unless it can be nobody else's.
+//!
+//! A row that the provider lacks may have come from another subscription, or be kept here on
+//! purpose by a publication that leaves deletes out. This binds a resync, a restart and a repair.
+//! A replicated DELETE or TRUNCATE is the provider's own word, and is always applied.
+
+use crate::catalog;
+use crate::catalog::tables::Table;
+use crate::error::Result;
+use crate::provider::publications::PublishedTable;
+
+/// What becomes of the rows that are here and not on the provider.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ExtraRows {
+    Remove,
+    /// With the reason, worded to follow "because".
+    Keep(String),
+}
+
+/// The first other source of the table's rows, be it for a partition of it or a table above it.
+const OTHER_FEEDER: &str = "
+    WITH family (oid) AS (
+        SELECT $2 UNION SELECT relid FROM pg_partition_tree($2)
+        UNION SELECT relid FROM pg_partition_ancestors($2)
+    )
+    SELECT format('subscription \"%s\" also writes to it', s.name)
+    FROM inflow.subscription_table AS t JOIN inflow.subscription_config AS s ON s.id = subscription_id
+    WHERE relation IN (TABLE family) AND t.id <> $1
+    UNION ALL
+    SELECT format('the built-in subscription \"%s\" also writes to it', subname)
+    FROM pg_subscription_rel JOIN pg_subscription AS s ON s.oid = srsubid
+    WHERE srrelid IN (TABLE family)
+    LIMIT 1";
+
+impl ExtraRows {
+    /// `delete_extra` is the user's word, which overrides the rule.
+    pub fn of(table: &Table, remote: &PublishedTable, delete_extra: Option<bool>) -> Result<Self> {
+        let reason = match delete_extra {
+            Some(true) => None,
+            Some(false) => Some("delete_extra is false".to_owned()),
+            None if !remote.publishes_deletes => {
+                Some("its publications leave deletes out".to_owned())
+            }
+            None => catalog::first(OTHER_FEEDER, &[&table.id, &table.local()])?,
+        };
+        Ok(reason.map_or(ExtraRows::Remove, ExtraRows::Keep))
+    }
+}
