@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import signal
 import sys
 import textwrap
 import time
@@ -43,6 +44,8 @@ def shrunk(lab: Lab, script: Script, outcome: Outcome, seconds: float) -> tuple[
 
 
 def run(seeds: list[int], shrink_seconds: float, verbose: bool) -> dict[int, Outcome]:
+    # The servers are no children of ours, so only an orderly exit stops them.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     outcomes = {}
     with Lab() as lab:
         for seed in seeds:

@@ -91,6 +91,8 @@ def conclude(world: World) -> Outcome:
     stops = [stop for subscription in world.subscriptions.values() if (stop := drain(world, subscription))]
     if excuses := [world.judge(stop) for stop in stops]:
         return Outcome(excuse=excuses[0], detail=stops[0].message)
+    if prepared := world.local_prepared():
+        raise Failure("left behind", f"prepared transaction {prepared[0]}, which the provider has finished")
     if world.subscriptions:
         for pair in world.pairs.values():
             compare(world, pair)
@@ -117,9 +119,9 @@ def dismantle(world: World) -> None:
     world.finish_pending("ROLLBACK")
     for cleanup in reversed(world.cleanups):
         cleanup()
+    world.roll_back_local_prepared()
     leftovers = """SELECT 'slot ' || slot_name FROM pg_replication_slots
-        UNION ALL SELECT 'origin ' || roname FROM pg_replication_origin
-        UNION ALL SELECT 'prepared transaction ' || gid FROM pg_prepared_xacts"""
+        UNION ALL SELECT 'origin ' || roname FROM pg_replication_origin"""
     for site in (world.provider, world.subscriber):
         admin = site.admin
         try:

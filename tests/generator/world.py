@@ -142,6 +142,14 @@ class World:
         for gid in self.source.column("SELECT gid FROM pg_prepared_xacts ORDER BY prepared"):
             self.source.run(f"{verb} PREPARED '{gid}'")
 
+    def local_prepared(self) -> list[str]:
+        return self.target.column("SELECT gid FROM pg_prepared_xacts WHERE database = current_database()")
+
+    def roll_back_local_prepared(self) -> None:
+        """A drop or a restart leaves these to the operator, with a warning."""
+        for gid in self.local_prepared():
+            self.target.run(f"ROLLBACK PREPARED '{gid}'")
+
     def excuse_for(self, sqlstate: str | None) -> str | None:
         return next((reason for reason, sqlstates in self.excuses.items() if sqlstate in sqlstates), None)
 

@@ -37,7 +37,8 @@ def copy_again(world: World, name: str, pairs: list[Pair], function: str, *argum
         raise Skip
     for pair in pairs:
         pair.kept_rows = None
-    world.request(subscription, function, *arguments)
+    if world.request(subscription, function, *arguments) and function == "restart_subscription":
+        world.roll_back_local_prepared()
     if shared:
         world.catch_up()
 

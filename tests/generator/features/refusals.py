@@ -7,8 +7,10 @@ import contextlib
 import psycopg
 
 from ..plan import Feature, Plan
+from ..schema import Table
 from ..script import Script, step
 from ..world import Skip, World, action
+from .writes import change
 
 CHECK_VIOLATION, UNIQUE_VIOLATION = "23514", "23505"
 # Above every `id` that another write uses on the first provider.
@@ -85,20 +87,26 @@ class Constraints(Feature):
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        self.table = self.rng.choice(plan.tables).name
+        # The quarantine has the most to get wrong where the identity is not all that tells rows apart.
+        weights = [1 + 8 * (table.key == "full") + 4 * bool(table.unique) for table in plan.tables]
+        self.table = self.rng.choices(plan.tables, weights)[0]
         if plan.chance(0.8):
             plan.first_options["on_error"] = "quarantine"
 
     def subscribing(self) -> Script:
-        return [step("wait"), step("constrain", self.table)]
+        return [step("wait"), step("constrain", self.table.name)]
 
     def move(self) -> Script:
+        if self.plan.chance(0.5):
+            # Single changes, so that some are held while others of the same table flow past them.
+            writes = [step("write", change(self.plan, self.table, may_truncate=False, hot=0.9)) for _ in range(40)]
+            return [step("constrain", self.table.name), *writes]
         return self.rng.choice(
             [
                 [step("wait")],
                 [step("replay")],
-                [step("constrain", self.table)],
-                [step("wait"), step("unconstrain", self.table), step("replay")],
+                [step("constrain", self.table.name)],
+                [step("wait"), step("unconstrain", self.table.name), step("replay")],
             ]
         )
 
@@ -109,6 +117,10 @@ class Collisions(Feature):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         self.id = COLLIDING
+        # A conflict is hardest to settle on a local key that the provider does not have.
+        if plan.chance(0.5):
+            key = self.rng.choice(["none", "none", "keyless", "composite"])
+            plan.tables.append(Table(f"t{len(plan.tables)}", ("text",), key=key, local_key="primary"))
         # The other policies may keep the local row, and then the sides differ by design.
         plan.options["on_conflict"] = ["error", "apply_remote"]
         if plan.chance(0.6):
@@ -116,4 +128,4 @@ class Collisions(Feature):
 
     def move(self) -> Script:
         self.id += 1
-        return [step("collide", self.rng.choice(self.plan.tables).name, self.id)]
+        return [step("collide", self.rng.choice(self.plan.tables + self.plan.tables[-1:]).name, self.id)]

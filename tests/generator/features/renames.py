@@ -106,15 +106,15 @@ class Rotations(NameChanges):
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        self.archive = f"t{len(plan.tables)}"
+        self.archive = ""
         # Following the schema renames local tables too, and then they do not go by their names.
         plan.options.pop("follow_schema", None)
 
     def move(self) -> Script:
         if not self.table:
             return []
-        if self.archive not in self.plan.claimed:
-            self.plan.claimed[self.archive] = "name changes"
+        if not self.archive:
+            self.archive = f"t{len(self.plan.tables)}"
             self.plan.archives.append(replace(self.table, name=self.archive))
             return [step("rotate", self.table.name, self.archive)]
         return [self.rng.choice([step("exchange", self.table.name, self.archive), step("refresh", "main")])]

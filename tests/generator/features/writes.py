@@ -42,10 +42,10 @@ def finish(world: World, verb: str) -> None:
     world.finish_pending(verb)
 
 
-def change(plan: Plan, table: Table, *, base: int = 0, may_truncate: bool = True) -> str:
-    """A statement that seldom fails. Half of them meet in four rows, since faults lie where changes meet."""
+def change(plan: Plan, table: Table, *, base: int = 0, may_truncate: bool = True, hot: float = 0.5) -> str:
+    """A statement that seldom fails. The share `hot` of them meet in four rows, since faults lie where changes meet."""
     rng, name = plan.rng, table.name
-    a, b, code = (base + rng.randrange(4 if plan.chance(0.5) else 20) for _ in range(3))
+    a, b, code = (base + rng.randrange(4 if plan.chance(hot) else 20) for _ in range(3))
     values = {column: rng.choice([*VALUES[type], "NULL"]) for column, type in table.payload.items()}
     column, value = rng.choice([*values.items(), ("code", "NULL")])
     # A large value in every row of a huge transaction would cost more than all the rest of the seed.
