@@ -518,6 +518,36 @@ mod tests {
     }
 
     #[pg_test]
+    fn moving_a_row_never_deletes_those_that_refer_to_it() {
+        run("CREATE TABLE t (id int PRIMARY KEY, name text) PARTITION BY LIST (id);
+             CREATE TABLE one PARTITION OF t FOR VALUES IN (1); CREATE TABLE rest PARTITION OF t DEFAULT;
+             CREATE TABLE child (id int REFERENCES t ON DELETE CASCADE ON UPDATE CASCADE);
+             INSERT INTO t VALUES (1); INSERT INTO child VALUES (1)");
+        let mut writer = open("t");
+        let [old, new] = [1, 2].map(|id| user(&writer, id, "a"));
+        assert_eq!(failure(|| writer.update(&old, &new)), "0A000");
+        run("SET LOCAL session_replication_role = replica");
+        assert!(writer.update(&old, &new).unwrap());
+        assert_eq!([show("TABLE t"), show("TABLE child")], ["(2,a)", "(1)"]);
+    }
+
+    #[pg_test]
+    fn errors_that_are_caught_leave_no_memory_behind() {
+        let mut writer = users();
+        let row = user(&writer, 1, "a");
+        writer.insert(&row).unwrap();
+        let mut used_after = |errors| {
+            (0..errors).for_each(|_| assert_eq!(failure(|| writer.insert(&row)), "23505"));
+            let sql =
+                "SELECT used_bytes FROM pg_backend_memory_contexts WHERE name = 'TopMemoryContext'";
+            Spi::get_one::<i64>(sql).unwrap().unwrap()
+        };
+        used_after(1);
+        let before = used_after(1);
+        assert!(used_after(500) - before < 5000);
+    }
+
+    #[pg_test]
     fn a_closure_runs_in_its_callers_memory() {
         let context = || pgrx::PgMemoryContexts::CurrentMemoryContext.value();
         let (mut writer, callers) = (users(), context());

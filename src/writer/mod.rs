@@ -70,7 +70,9 @@ impl WriterOptions {
 ///
 /// Constraints, indexes and row triggers act as under the built-in subscriber.
 /// `session_replication_role` selects the triggers; a change's AFTER triggers fire when that change
-/// completes; statement triggers and rules do not apply. A partitioned table routes each row. Each
+/// completes; statement triggers and rules do not apply. A partitioned table routes each row.
+/// An update moves a row to another partition by a delete and an insert, so that is refused, with
+/// 0A000, where it would set off a foreign key's ON DELETE action. Each
 /// change is visible to the next, and to SQL that may write.
 ///
 /// A writer must be [finished](Self::finish) or dropped before its transaction commits, or the

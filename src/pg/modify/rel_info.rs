@@ -366,7 +366,11 @@ unsafe fn read(root: Relation) -> Result<RelInfo> {
                 _ => continue,
             }
             traits.unlogged |= !matches!(class, Some((_, pg_sys::RELPERSISTENCE_PERMANENT)));
-            if with_partition(oid, |member| add_traits(member, &mut traits)).is_none() {
+            // A conditional lock is refused while another session queues for the table, even though
+            // we hold a stronger one.
+            if oid == (*root).rd_id {
+                add_traits(root, &mut traits);
+            } else if with_partition(oid, |member| add_traits(member, &mut traits)).is_none() {
                 unread.push(oid);
                 traits.calls_user_code = true;
                 traits.has_checks = true;

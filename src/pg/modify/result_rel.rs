@@ -556,8 +556,8 @@ unsafe fn prepare_triggers(target: *mut ResultRelInfo) {
         if firing.peek().is_none() {
             (*target).ri_TrigDesc = null_mut();
         }
-        firing.for_each(|(place, trigger)| {
-            pg_sys::fmgr_info(trigger.tgfoid, (*target).ri_TrigFunctions.add(place))
+        firing.for_each(|(at, trigger)| {
+            pg_sys::fmgr_info(trigger.tgfoid, (*target).ri_TrigFunctions.add(at))
         });
     }
 }

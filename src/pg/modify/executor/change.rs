@@ -1,11 +1,14 @@
 //! Inserting, updating and deleting. Every `unsafe fn` here needs the executor's level to be
 //! current.
 
+use pgrx::PgSqlErrorCode::ERRCODE_FEATURE_NOT_SUPPORTED;
 use pgrx::pg_sys;
 
 use super::{Executor, Locator, Modification, Outcome, ROOT, Step};
-use crate::error::Result;
+use crate::error::{Report, Result};
 use crate::pg::modify::cells::Cells;
+use crate::pg::modify::rel_info;
+use crate::pg::modify::result_rel::ResultRel;
 use crate::pg::modify::stored::Authorship;
 use crate::pg::modify::tuple_search::{self, TupleSearch};
 
@@ -129,7 +132,10 @@ impl Executor {
                 return Ok(written);
             }
             // The row moves to another partition. That must exist before anything is deleted.
+            refuse_to_cascade(rel)?;
             self.copy_row();
+            // Routing may wait for a lock, and a copy of the found row needs no pin.
+            pg_sys::ExecMaterializeSlot(self.result_rels[index].found);
             self.route(false)?;
             let rel = &mut self.result_rels[index];
             let tid = tuple_search::tid_of((*rel.found).tts_tid);
@@ -140,9 +146,37 @@ impl Executor {
             if rel.triggers().is_none()
                 || !tuple_search::fetch(rel, tid, &raw mut pg_sys::SnapshotSelfData)
             {
+                rel.release_pins();
                 self.insert_row(None)?;
             }
             Ok(true)
         }
     }
+}
+
+/// A row moves between partitions by a delete and an insert. A foreign key's ON DELETE action would
+/// take that for a real delete, and remove or change the rows that refer to it.
+unsafe fn refuse_to_cascade(rel: &ResultRel) -> Result<()> {
+    const ACTIONS: [u32; 3] = [
+        pg_sys::F_RI_FKEY_CASCADE_DEL,
+        pg_sys::F_RI_FKEY_SETNULL_DEL,
+        pg_sys::F_RI_FKEY_SETDEFAULT_DEL,
+    ];
+    // SAFETY: the caller's table is open, and no invalidation is read while its triggers are.
+    let table = unsafe {
+        if !rel_info::firing_triggers(rel.table)
+            .any(|trigger| ACTIONS.contains(&trigger.tgfoid.to_u32()))
+        {
+            return Ok(());
+        }
+        rel_info::name_of(rel.table)
+    };
+    let message = format!(
+        "cannot move a row out of partition \"{table}\", because a foreign key has an ON DELETE action for it"
+    );
+    let hint =
+        "Move the row with SQL's UPDATE, or write where the foreign key's triggers do not fire.";
+    Err(Report::new(ERRCODE_FEATURE_NOT_SUPPORTED, message)
+        .hint(hint)
+        .into())
 }

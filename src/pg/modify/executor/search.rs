@@ -89,6 +89,7 @@ impl Step<'_> {
                         rel.release_pins();
                         break;
                     }
+                    rel.release_pins();
                     pgrx::check_for_interrupts!();
                 }
             }
