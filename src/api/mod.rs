@@ -9,6 +9,7 @@ mod status;
 mod subscriptions;
 mod switching;
 mod transaction_end;
+mod verify;
 mod waiting;
 
 use crate::catalog::subscription::Subscription;
@@ -31,8 +32,8 @@ sql_functions! {
     inflow_skip_transaction => maintenance::skip_transaction;
     inflow_replay_quarantined => maintenance::replay_quarantined;
     inflow_discard_quarantined => maintenance::discard_quarantined;
-    inflow_sync_sequences => maintenance::sync_sequences;
-    inflow_verify => maintenance::verify;
+    inflow_sync_sequences => verify::sync_sequences;
+    inflow_verify => verify::verify;
     inflow_wait_until_current => waiting::until_current;
     inflow_wait_for_lsn => waiting::for_lsn;
     inflow_adopt_subscription => switching::adopt;
