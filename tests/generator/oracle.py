@@ -77,10 +77,11 @@ def drain(world: World, subscription: Subscription) -> Stop | None:
             return stop
         if enabled:
             world.call(subscription, "replay_quarantined")
-            query = "SELECT error_sqlstate, error_message FROM inflow.quarantine WHERE subscription = %s ORDER BY id"
+            query = "SELECT error_sqlstate, error_message, error_table::text FROM inflow.quarantine WHERE subscription = %s ORDER BY id"
             if not (entries := subscription.target.rows(query, [subscription.name])):
                 return world.settle(subscription)
-            stop = Stop(entries[0][0], f"in quarantine: {entries[0][1]}")
+            sqlstate, message, table = entries[0]
+            stop = Stop(sqlstate, f"in quarantine: {message}", table)
     return stop
 
 

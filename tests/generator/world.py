@@ -75,6 +75,20 @@ class Stop:
 
     sqlstate: str
     message: str
+    table: str | None = None
+
+
+@dataclass(frozen=True)
+class Excuse:
+    """The errors that a step may cause. With `about`, an error must also name one of those tables."""
+
+    sqlstates: Collection[str]
+    about: Collection[Pair] = ()
+
+    def covers(self, stop: Stop) -> bool:
+        names = [name for pair in self.about for name in (pair.table.name, pair.provider_name)]
+        named = any(re.search(rf"\b{name}(?!\d)", f"{stop.table} {stop.message}") for name in names)
+        return stop.sqlstate in self.sqlstates and (named or not self.about)
 
 
 class World:
@@ -87,8 +101,8 @@ class World:
         self.subscriptions: dict[str, Subscription] = {}
         # Each local trigger's relation and events, and the table that it reads.
         self.triggers: list[tuple[str, str, str]] = []
-        # Why an error may stand, with the SQLSTATEs that each reason explains.
-        self.excuses: dict[str, Collection[str]] = {}
+        # Why an error may stand, by the reason that the summary gives.
+        self.excuses: dict[str, Excuse] = {}
         # The SQLSTATEs with which a call may decline.
         self.declined = set(DECLINED)
         # What the operator does before the end; further checks of the end; and what undoes a step for the next seed.
@@ -150,11 +164,11 @@ class World:
         for gid in self.local_prepared():
             self.target.run(f"ROLLBACK PREPARED '{gid}'")
 
-    def excuse_for(self, sqlstate: str | None) -> str | None:
-        return next((reason for reason, sqlstates in self.excuses.items() if sqlstate in sqlstates), None)
+    def excuse_for(self, stop: Stop) -> str | None:
+        return next((reason for reason, excuse in self.excuses.items() if excuse.covers(stop)), None)
 
     def may_refuse(self, error: psycopg.Error) -> bool:
-        return error.sqlstate in self.declined or self.excuse_for(error.sqlstate) is not None
+        return error.sqlstate in self.declined or self.excuse_for(Stop(str(error.sqlstate), str(error))) is not None
 
     def status(self, subscription: Subscription, columns: str) -> tuple[Any, ...]:
         query = f"SELECT {columns} FROM inflow.subscriptions WHERE name = %s"
@@ -194,19 +208,20 @@ class World:
         first_seen: dict[str, float] = {}
         while not self.reaches_provider(subscription, pause):
             now, pause = time.monotonic(), min(pause * 1.5, 2)
-            enabled, state, sqlstate, message = self.status(
-                subscription, "enabled, state, error_sqlstate, error_message"
+            enabled, state, sqlstate, message, table = self.status(
+                subscription, "enabled, state, error_sqlstate, error_message, error_table::text"
             )
             overdue = now - start > self.patience
             if sqlstate is None:
                 if overdue or not enabled:
                     raise Failure("stall", f"{subscription.name} is {state}, not current, and shows no error")
                 continue
+            stop = Stop(sqlstate, message, table)
             # An error with no excuse fails the seed, so it gets longer to go: its cause may just have been removed.
-            limit = standing if self.excuse_for(sqlstate) else self.patience / 5
+            limit = standing if self.excuse_for(stop) else self.patience / 5
             has_stood = now - first_seen.setdefault(sqlstate, now) >= limit and not sqlstate.startswith(PASSING)
             if overdue or has_stood or not enabled:
-                return Stop(sqlstate, message)
+                return stop
         return None
 
     def catch_up(self) -> bool:
@@ -228,6 +243,6 @@ class World:
 
     def judge(self, stop: Stop) -> str:
         """The reason that the script gave for this error."""
-        if reason := self.excuse_for(stop.sqlstate):
+        if reason := self.excuse_for(stop):
             return reason
         raise Failure(f"needless error {stop.sqlstate}", stop.message)

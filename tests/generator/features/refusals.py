@@ -9,7 +9,7 @@ import psycopg
 from ..plan import Feature, Plan
 from ..schema import Table
 from ..script import Script, step
-from ..world import Skip, World, action
+from ..world import Excuse, Skip, World, action
 from .writes import change
 
 CHECK_VIOLATION, UNIQUE_VIOLATION = "23514", "23505"
@@ -37,7 +37,7 @@ def constrain(world: World, table: str) -> None:
     if reason(table) in world.excuses:
         raise Skip
     alter_local(world, table, "ADD CONSTRAINT picky CHECK (code % 4 <> 2) NOT VALID")
-    world.excuses[reason(table)] = [CHECK_VIOLATION]
+    world.excuses[reason(table)] = Excuse([CHECK_VIOLATION])
 
     def remedy() -> None:
         if reason(table) in world.excuses:
@@ -73,7 +73,7 @@ def collide(world: World, table: str, id: int) -> None:
         raise Skip
     world.target.run(f"INSERT INTO {world.local_name(pair)} (id) VALUES ({id})")
     world.source.run(f"INSERT INTO {pair.provider_name} (id, code) VALUES ({id}, {id})")
-    world.excuses[COLLISION] = [UNIQUE_VIOLATION]
+    world.excuses[COLLISION] = Excuse([UNIQUE_VIOLATION])
 
     def remedy() -> None:
         if world.excuses.pop(COLLISION, None):
@@ -87,9 +87,12 @@ class Constraints(Feature):
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
+        self.table = self.rng.choice(plan.tables)
         # The quarantine has the most to get wrong where the identity is not all that tells rows apart.
-        weights = [1 + 8 * (table.key == "full") + 4 * bool(table.unique) for table in plan.tables]
-        self.table = self.rng.choices(plan.tables, weights)[0]
+        if plan.chance(0.5):
+            key, unique = self.rng.choice([("full", ""), ("full", ""), ("primary", "immediate")])
+            self.table = Table(f"t{len(plan.tables)}", ("text",), key=key, unique=unique)
+            plan.tables.append(self.table)
         if plan.chance(0.8):
             plan.first_options["on_error"] = "quarantine"
 

@@ -9,7 +9,7 @@ import psycopg
 
 from ..plan import Feature, Plan
 from ..script import Script, step
-from ..world import Pair, Skip, World, action
+from ..world import Excuse, Pair, Skip, World, action
 from .tables import create_local
 
 # When name and OID disagree, the subscriber does what the built-in would, or stops and says so.
@@ -53,7 +53,7 @@ def rotate(world: World, table: str, archive: str) -> None:
     new = pair.table.definition("provider", table, world.unused_name("identity"))
     run_ddl(world, f"TRUNCATE {table}; ALTER TABLE {table} RENAME TO {archive}; {new}")
     pair.kept_rows = None
-    world.excuses["a table whose name went to another"] = UNCLEAR_IDENTITY
+    world.excuses[f"a rotation of {table}"] = Excuse(UNCLEAR_IDENTITY, about=[pair, world.pairs[archive]])
 
     def subscribe_the_archive() -> None:
         if not world.request(world.subscription("main"), "refresh_subscription"):
@@ -83,7 +83,7 @@ def swap(world: World, table: str) -> None:
         INSERT INTO {shadow} ({columns}) SELECT {columns} FROM {table};
         DROP TABLE {table}; ALTER TABLE {shadow} RENAME TO {table}""",
     )
-    world.excuses["a table whose name went to another"] = UNCLEAR_IDENTITY
+    world.excuses[f"a swap of {table}"] = Excuse(UNCLEAR_IDENTITY, about=[pair])
 
 
 class NameChanges(Feature):

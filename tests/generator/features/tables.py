@@ -8,7 +8,7 @@ from ..lab import Session
 from ..plan import Feature, Plan
 from ..schema import OTHER_SOURCE, VALUES, WITHOUT_EXACT_EQUALITY, Table
 from ..script import Script, step
-from ..world import Pair, Skip, World, action
+from ..world import Excuse, Pair, Skip, World, action
 
 # A group that touches more than 32 tables is applied table by table.
 MANY_TABLES = 36
@@ -42,7 +42,7 @@ def table(world: World, name: str, **choices: Any) -> None:
         world.target.run(
             f"INSERT INTO {name} (source, id, code) SELECT 'other', i, {OTHER_SOURCE} FROM generate_series(1, 3) i"
         )
-        world.excuses["a key that fits two local rows"] = AMBIGUOUS_KEY
+        world.excuses[f"a wider local key on {name}"] = Excuse(AMBIGUOUS_KEY, about=[pair])
 
 
 def create_trigger(session: Session, relation: str, events: str, reads: str) -> None:
