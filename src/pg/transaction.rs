@@ -131,12 +131,6 @@ pub fn run<T, E: From<Error>>(
     }
 }
 
-/// For an error that a worker has caught outside any transaction.
-#[cfg(feature = "extension")]
-pub fn decode_between_transactions(caught: super::report::Caught) -> Error {
-    caught.into_error()
-}
-
 /// Commits or rolls back a prepared transaction.
 pub fn finish_prepared(gid: &str, commit: bool) -> Result<()> {
     let finish = || {
@@ -222,6 +216,7 @@ pub fn abandon() {
 }
 
 /// Runs `work` in the open transaction, or else in one of its own.
+#[cfg(feature = "extension")]
 pub fn ensure<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     if is_active() {
         work()
