@@ -1,5 +1,6 @@
 """ALTER EXTENSION UPDATE from each saved release."""
 
+import difflib
 import re
 import uuid
 from pathlib import Path
@@ -40,17 +41,19 @@ def catalog(database):
     lines = [
         line
         for line in ours.splitlines()
-        if not re.search(r"binary_upgrade|^--|restrict|relfrozenxid|^WHERE oid", line)
+        if not re.search(r"^$|binary_upgrade|^--|restrict|relfrozenxid|^WHERE oid", line)
     ]
-    return lines, database.column(
+    return lines + database.column(
         f"SELECT pg_describe_object(classid, objid, 0) {MEMBERS} AND pg_describe_object(classid, objid, 0) !~ 'tests' ORDER BY 1"
     )
 
 
 def test_an_upgraded_catalog_equals_a_fresh_one(db, released):
     released.target.run(UPDATE)
-    fresh = catalog(db)
-    assert catalog(released.target) == fresh and len(fresh[0]) > 500
+    fresh, upgraded = catalog(db), catalog(released.target)
+    differences = "\n".join(difflib.unified_diff(fresh, upgraded, "fresh", "upgraded", lineterm=""))
+    assert not differences, differences
+    assert len(fresh) > 500
 
 
 def test_grants_and_revocations_outlive_the_update(db, released):
