@@ -5,8 +5,33 @@
 
 \echo Use "ALTER EXTENSION pg_inflow UPDATE" to load this file. \quit
 
-ALTER TABLE inflow.subscription_config ADD provider_identity jsonb, ADD adopted_at bigint, ADD restored_at bigint;
+ALTER TABLE inflow.subscription_config ADD provider_identity jsonb, ADD took_over_at bigint;
 ALTER TABLE inflow.subscription_table ADD delete_extra boolean, ADD paired_at_lsn pg_lsn NOT NULL DEFAULT '0/0';
+
+CREATE INDEX ON inflow.subscription_table (relation);
+CREATE INDEX ON inflow.held_transaction (prepared_xid) WHERE prepared_xid IS NOT NULL;
+-- The worker now works these out from the held messages.
+DROP TABLE inflow.held_key;
+
+-- A rewrite gives every row the id of the transaction that alters the table, so all would pass for local writes.
+CREATE FUNCTION inflow.note_rewrite() RETURNS event_trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    -- Only a row that is written shows the id of a subtransaction.
+    INSERT INTO inflow.own_transaction
+    SELECT DISTINCT subscription_id, 0 FROM inflow.subscription_table, pg_event_trigger_table_rewrite_oid() AS rewritten
+    WHERE current_setting('track_commit_timestamp')::boolean
+        AND (relation = rewritten OR relation IN (SELECT relid FROM pg_partition_ancestors(rewritten)));
+    WITH noted AS (DELETE FROM inflow.own_transaction WHERE xid = 0 RETURNING subscription_id, xmin::text::bigint)
+    INSERT INTO inflow.own_transaction TABLE noted ON CONFLICT DO NOTHING;
+END
+$$;
+COMMENT ON FUNCTION inflow.note_rewrite IS 'Internal: keeps the rows of a rewritten table from passing for local writes.';
+
+CREATE EVENT TRIGGER inflow_note_rewrite ON table_rewrite EXECUTE FUNCTION inflow.note_rewrite();
+ALTER EVENT TRIGGER inflow_note_rewrite ENABLE ALWAYS;
+COMMENT ON EVENT TRIGGER inflow_note_rewrite IS 'Keeps the rows of a rewritten table from passing for local writes.';
+REVOKE ALL ON FUNCTION inflow.note_rewrite FROM PUBLIC;
 
 -- A function cannot gain arguments or columns in place. So the old one moves aside, and is dropped at the end, when its
 -- successor has its grants and no view of ours needs it.

@@ -30,8 +30,7 @@ CREATE TABLE inflow.subscription_config (
     on_error text NOT NULL,
     follow_schema boolean NOT NULL,
     provider_identity jsonb, -- what tells this provider from another; NULL until the worker has looked
-    adopted_at bigint, -- in microseconds since 2000, as is the next
-    restored_at bigint
+    took_over_at bigint -- in microseconds since 2000; rows that were committed earlier count as the provider's
 );
 -- With no policy, this keeps connection strings even from pg_read_all_data.
 ALTER TABLE inflow.subscription_config ENABLE ROW LEVEL SECURITY;
@@ -53,6 +52,7 @@ CREATE TABLE inflow.subscription_table (
     paired_at_lsn pg_lsn NOT NULL DEFAULT '0/0',
     UNIQUE (subscription_id, remote_oid)
 );
+CREATE INDEX ON inflow.subscription_table (relation);
 COMMENT ON TABLE inflow.subscription_table IS 'Internal: the subscribed tables. Read inflow.tables.';
 
 CREATE TABLE inflow.subscription_error (
@@ -94,6 +94,7 @@ CREATE TABLE inflow.held_transaction (
     held_at timestamptz NOT NULL DEFAULT clock_timestamp()
 );
 CREATE INDEX ON inflow.held_transaction (subscription_id, id);
+CREATE INDEX ON inflow.held_transaction (prepared_xid) WHERE prepared_xid IS NOT NULL;
 COMMENT ON TABLE inflow.held_transaction IS 'Internal: source transactions set aside. Read inflow.quarantine.';
 
 CREATE TABLE inflow.held_messages (
@@ -103,14 +104,6 @@ CREATE TABLE inflow.held_messages (
     PRIMARY KEY (transaction_id, part)
 );
 COMMENT ON TABLE inflow.held_messages IS 'Internal: the changes of the transactions set aside.';
-
-CREATE TABLE inflow.held_key (
-    transaction_id bigint NOT NULL,
-    hash bigint NOT NULL,
-    PRIMARY KEY (transaction_id, hash)
-);
-CREATE INDEX ON inflow.held_key (hash, transaction_id);
-COMMENT ON TABLE inflow.held_key IS 'Internal: the rows and tables that the transactions set aside touch.';
 
 CREATE TABLE inflow.conflict_log (
     id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
@@ -141,9 +134,27 @@ SELECT pg_catalog.pg_extension_config_dump('inflow.table_backlog', '');
 SELECT pg_catalog.pg_extension_config_dump('inflow.held_transaction', '');
 SELECT pg_catalog.pg_extension_config_dump('inflow.held_transaction_id_seq', '');
 SELECT pg_catalog.pg_extension_config_dump('inflow.held_messages', '');
-SELECT pg_catalog.pg_extension_config_dump('inflow.held_key', '');
 SELECT pg_catalog.pg_extension_config_dump('inflow.conflict_log', '');
 SELECT pg_catalog.pg_extension_config_dump('inflow.conflict_log_id_seq', '');
+
+-- A rewrite gives every row the id of the transaction that alters the table, so all would pass for local writes.
+CREATE FUNCTION inflow.note_rewrite() RETURNS event_trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    -- Only a row that is written shows the id of a subtransaction.
+    INSERT INTO inflow.own_transaction
+    SELECT DISTINCT subscription_id, 0 FROM inflow.subscription_table, pg_event_trigger_table_rewrite_oid() AS rewritten
+    WHERE current_setting('track_commit_timestamp')::boolean
+        AND (relation = rewritten OR relation IN (SELECT relid FROM pg_partition_ancestors(rewritten)));
+    WITH noted AS (DELETE FROM inflow.own_transaction WHERE xid = 0 RETURNING subscription_id, xmin::text::bigint)
+    INSERT INTO inflow.own_transaction TABLE noted ON CONFLICT DO NOTHING;
+END
+$$;
+COMMENT ON FUNCTION inflow.note_rewrite IS 'Internal: keeps the rows of a rewritten table from passing for local writes.';
+
+CREATE EVENT TRIGGER inflow_note_rewrite ON table_rewrite EXECUTE FUNCTION inflow.note_rewrite();
+ALTER EVENT TRIGGER inflow_note_rewrite ENABLE ALWAYS;
+COMMENT ON EVENT TRIGGER inflow_note_rewrite IS 'Keeps the rows of a rewritten table from passing for local writes.';
 
 CREATE FUNCTION inflow.worker_status(
     OUT id bigint, OUT pid integer, OUT streaming boolean, OUT lacks_worker boolean, OUT received_lsn pg_lsn,

@@ -12,6 +12,7 @@ use crate::lsn::Lsn;
 use crate::pg::backend::function::{Call, Reply};
 use crate::pg::backend::lock::Lock;
 use crate::quarantine;
+use crate::tablesync;
 
 pub fn refresh(call: &mut Call) -> Result<Reply> {
     let subscription = to_change(call)?;
@@ -42,21 +43,26 @@ pub(super) fn not_subscribed(subscription: &Subscription, relation: Oid) -> Resu
 }
 
 pub fn resync_table(call: &mut Call) -> Result<Reply> {
-    let (subscription, relation) = (to_change(call)?, call.oid("relation")?);
-    match tables::load(subscription.id)?
+    let subscription = to_change(call)?;
+    let relation = call.oid("relation")?;
+    let tables = tables::load(subscription.id)?;
+    let Some(table) = tables.iter().find(|table| table.local() == relation) else {
+        return Err(not_subscribed(&subscription, relation)?);
+    };
+    // The copy can wait for a provider that is away, and checks again for itself.
+    let published = match subscription.connect(Purpose::Check) {
+        Ok(mut provider) => provider.published_tables(&subscription.publications)?,
+        Err(_) => Vec::new(),
+    };
+    let remote = published
         .iter()
-        .find(|table| table.local() == relation)
-    {
-        Some(table) => {
-            table.copy_again(subscription.id)?;
-            transaction_end::log(
-                &subscription,
-                format!("will copy table \"{}\" again", table.label()),
-            );
-            Ok(Reply::Nothing)
-        }
-        None => Err(not_subscribed(&subscription, relation)?),
-    }
+        .find(|remote| remote.oid == table.remote_oid);
+    tablesync::request_resync(&subscription, table, remote, call.get("delete_extra")?)?;
+    transaction_end::log(
+        &subscription,
+        format!("will copy table \"{}\" again", table.label()),
+    );
+    Ok(Reply::Nothing)
 }
 
 pub fn skip_transaction(call: &mut Call) -> Result<Reply> {
@@ -79,19 +85,15 @@ pub fn skip_transaction(call: &mut Call) -> Result<Reply> {
 }
 
 pub fn replay_quarantined(call: &mut Call) -> Result<Reply> {
-    let subscription = owned(call)?;
-    transaction_end::announce(&subscription);
-    quarantine::replay(&subscription).map(Reply::of)
+    // The lock keeps a resync from taking its snapshot beside rows that have yet to commit.
+    quarantine::replay(&to_change(call)?).map(Reply::of)
 }
 
 pub fn discard_quarantined(call: &mut Call) -> Result<Reply> {
     let (subscription, id) = (owned(call)?, call.get::<i64>("id")?);
     transaction_end::announce(&subscription);
     Lock::Quarantine(subscription.id).take();
-    if !held::quarantined(subscription.id)?
-        .iter()
-        .any(|entry| entry.id == id)
-    {
+    if !held::is_quarantined(subscription.id, id)? {
         let (hint, name) = ("inflow.quarantine lists them.", &subscription.name);
         return Err(failure!(
             ERRCODE_UNDEFINED_OBJECT,

@@ -4,6 +4,7 @@ use pgrx::PgLogLevel;
 use pgrx::pg_sys::Oid;
 
 use super::{check_name, checks, owned, to_change, transaction_end};
+use crate::catalog::conflicts;
 use crate::catalog::errors::{self, STREAM};
 use crate::catalog::subscription::{Purpose, SlotState, Subscription};
 use crate::catalog::tables::{self, Table, TableState};
@@ -18,6 +19,7 @@ use crate::pg::backend::server;
 use crate::pg::{report, user};
 use crate::provider::Capability;
 use crate::shmem::{self, SharedState};
+use crate::tablesync;
 
 pub fn require_free_name(name: &str) -> Result<()> {
     check_name("subscription", name)?;
@@ -78,6 +80,9 @@ pub fn create(call: &mut Call) -> Result<Reply> {
     }
     problems.into_result(&subscription.name)?;
     subscription.save()?;
+    if !copy_data {
+        conflicts::take_over_present_rows(subscription.id)?;
+    }
     ReplicationOrigin::create(&subscription.origin_name())?;
     transaction_end::register(&subscription)?;
     Ok(Reply::Nothing)
@@ -189,6 +194,7 @@ fn start(mut subscription: Subscription) -> Result<Reply> {
     // has used the slot since, the worker finds the slot ahead of that position, and refuses.
     if let (None, Some(position)) = (subscription.origin()?, subscription.disabled_at_lsn) {
         ReplicationOrigin::create(&subscription.origin_name())?.advance(position)?;
+        conflicts::take_over_present_rows(subscription.id)?;
     }
     subscription.home_origin()?;
     (subscription.enabled, subscription.disabled_at_lsn) = (true, None);
@@ -322,11 +328,17 @@ pub fn restart(call: &mut Call) -> Result<Reply> {
     tables::delete_all(after.id)?;
     publication_sync::refresh(&after, &mut provider, copy_data, &mut problems)?;
     problems.into_result(&after.name)?;
-    for table in tables::load(after.id)?
-        .iter()
-        .filter(|table| table.state == TableState::Pending && followed.contains(&table.local()))
-    {
-        table.copy_again(after.id)?;
+    let published = provider.published_tables(&after.publications)?;
+    for table in tables::load(after.id)? {
+        if table.state == TableState::Pending && followed.contains(&table.local()) {
+            let remote = published
+                .iter()
+                .find(|remote| remote.oid == table.remote_oid);
+            tablesync::request_resync(&after, &table, remote, call.get("delete_extra")?)?;
+        }
+    }
+    if !copy_data {
+        conflicts::take_over_present_rows(after.id)?;
     }
     warn_of_prepared(&before)?;
     after.save()?;

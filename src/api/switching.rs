@@ -9,6 +9,7 @@ use serde::Deserialize;
 
 use super::subscriptions::{require_free_name, stopped};
 use super::{checks, transaction_end};
+use crate::catalog::conflicts;
 use crate::catalog::subscription::{
     Choice, Format, OnConflict, OnError, Options, OriginFilter, Purpose, SlotState, Subscription,
 };
@@ -192,6 +193,7 @@ pub fn adopt(call: &mut Call) -> Result<Reply> {
     }
     crash_point::reached("in_adoption");
     subscription.save()?;
+    conflicts::take_over_present_rows(subscription.id)?;
     transaction_end::register(&subscription).map(|()| Reply::Nothing)
 }
 

@@ -57,17 +57,15 @@ impl Applier {
         origin: RepOriginId,
         tables: Vec<Table>,
     ) -> Result<Self> {
-        let log_change: u32 =
-            catalog::value("SELECT 'inflow.log_change'::regproc::oid::int8", &[])?;
         Ok(Applier {
             config: Config {
                 options: subscription.options.clone(),
-                log_change: log_change.into(),
+                log_change: catalog::log_change()?,
                 binary_by_choice: false,
                 schema_known_to: u64::MAX.into(),
             },
             relmap: RelMap::new(tables, subscription.options.follow_schema),
-            authors: Authors::new(subscription, origin),
+            authors: Authors::load(subscription, origin)?,
         })
     }
 
@@ -98,7 +96,7 @@ impl Applier {
         let resolver = Resolver::new(&mut self.authors);
         // It outlives the rollback, so that its writers do not try to write what they have queued.
         let mut xact = LocalXact::new(&self.config, &mut self.relmap, resolver, mode);
-        let whole = || Ok((work(&mut xact)?, xact.finish()?));
+        let whole = || Ok((work(&mut xact)?, xact.finish(scope)?));
         let with_snapshot = |whole| move || transaction::with_snapshot(whole);
         let outcome = match scope {
             Scope::Transaction => transaction::run(with_snapshot(whole), None),

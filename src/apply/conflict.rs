@@ -3,15 +3,15 @@
 
 use std::slice;
 
-use pgrx::pg_sys::{RepOriginId, TransactionId};
+use pgrx::pg_sys::{Oid, RepOriginId, TransactionId};
 
 use super::policy::{Author, Policy};
 use crate::catalog::conflicts::{self, Conflict};
 use crate::catalog::subscription::{OnConflict, Subscription};
-use crate::cell::Cell;
 use crate::error::Result;
 use crate::pg::modify::Authorship;
 use crate::protocol::pgoutput::SourceXact;
+use crate::relmap::AttrMap;
 use crate::writer::{FoundRow, RelationWriter, ReplicatedRow};
 
 /// Tells the rows that a subscription wrote from those that others did.
@@ -22,11 +22,13 @@ pub struct Authors {
     /// The last transaction found to be a copy, a replay or a repair of ours. Those commit without
     /// the origin, and the next row is likely to be of the same one.
     last_own: Option<TransactionId>,
+    /// Rows that were committed before this time count as ours.
+    took_over_at: i64,
 }
 
 impl Authors {
-    pub fn new(subscription: &Subscription, origin: RepOriginId) -> Self {
-        Authors {
+    pub fn load(subscription: &Subscription, origin: RepOriginId) -> Result<Self> {
+        Ok(Authors {
             subscription: subscription.id,
             origin,
             policy: Policy {
@@ -34,13 +36,15 @@ impl Authors {
                 provider_wins_ties: subscription.provider_wins_ties,
             },
             last_own: None,
-        }
+            took_over_at: conflicts::took_over_at(subscription.id)?.unwrap_or(i64::MIN),
+        })
     }
 
     /// True without asking the catalog. A row with no commit time on record counts as ours.
     #[inline]
     fn is_plainly_ours(&self, row: &Authorship) -> bool {
-        row.commit_time.is_none()
+        row.commit_time
+            .is_none_or(|time| i64::from(time) < self.took_over_at)
             || row.commit_origin == Some(self.origin)
             || self.last_own == Some(row.xmin)
     }
@@ -64,6 +68,8 @@ pub struct Resolver<'a> {
     /// `None` in a copy, whose rows have no commit time.
     source: Option<SourceXact>,
     conflicts: u64,
+    /// The tables in which a row met another row, and not just its own earlier version.
+    contested: Vec<Oid>,
 }
 
 impl<'a> Resolver<'a> {
@@ -72,6 +78,7 @@ impl<'a> Resolver<'a> {
             authors,
             source: None,
             conflicts: 0,
+            contested: Vec::new(),
         }
     }
 
@@ -90,26 +97,48 @@ impl<'a> Resolver<'a> {
         self.authors.is_plainly_ours(row)
     }
 
-    pub fn insert(&mut self, writer: &mut RelationWriter, row: &ReplicatedRow) -> Result<()> {
+    pub fn contested_tables(&self) -> &[Oid] {
+        &self.contested
+    }
+
+    fn note_contest(&mut self, writer: &RelationWriter) {
+        let table = writer.descriptor().oid();
+        if !self.contested.contains(&table) {
+            self.contested.push(table);
+        }
+    }
+
+    /// `writer` must have the key of `map`.
+    pub fn insert(
+        &mut self,
+        writer: &mut RelationWriter,
+        map: &AttrMap,
+        row: &ReplicatedRow,
+    ) -> Result<()> {
         let conflicting = self.conflicting_rows(writer, row, None)?;
-        if conflicting.is_empty() {
+        let Some(first) = conflicting.first() else {
             return writer.insert(row);
+        };
+        // The same row is updated, and so keeps its local-only columns. The others only hold a
+        // unique value. With no key on either side, such a value is all that can name a row.
+        let found = if map.identifies_rows() {
+            writer.find(row)?
+        } else {
+            None
+        };
+        let same = found.as_ref().or((!map.identifies_rows()).then_some(first));
+        let is_other = |other: &&FoundRow| same.is_none_or(|same| !same.is_same_row(other));
+        if found.is_none() || conflicting.iter().any(|other| is_other(&other)) {
+            self.note_contest(writer);
         }
         if !self.resolve(writer, "insert_exists", &conflicting, row)? {
             return Ok(());
         }
-        // The row with the same key is updated, and so keeps its local-only columns. The others are
-        // other rows, which only hold a unique value.
-        let key = writer.descriptor().key();
-        let has_key = !key.is_empty() && key.iter().all(|&at| row.cells.get(at) != Cell::Unsent);
-        let same = if has_key { writer.find(row)? } else { None };
-        for other in &conflicting {
-            if same.as_ref().is_none_or(|same| !same.is_same_row(other)) {
-                writer.delete_found(other)?;
-            }
+        for other in conflicting.iter().filter(is_other) {
+            writer.delete_found(other)?;
         }
         match same {
-            Some(same) => writer.update_found(&same, row).map(|_| ()),
+            Some(same) => writer.update_found(same, row).map(|_| ()),
             None => writer.insert(row),
         }
     }
@@ -124,6 +153,9 @@ impl<'a> Resolver<'a> {
             return Ok(());
         }
         let conflicting = self.conflicting_rows(writer, row, Some(local))?;
+        if !conflicting.is_empty() {
+            self.note_contest(writer);
+        }
         if self.resolve(writer, "update_exists", &conflicting, row)? {
             for other in &conflicting {
                 writer.delete_found(other)?;
@@ -137,13 +169,14 @@ impl<'a> Resolver<'a> {
     pub fn update_missing(
         &mut self,
         writer: &mut RelationWriter,
+        map: &AttrMap,
         row: &ReplicatedRow,
     ) -> Result<()> {
         if !self.authors.policy.inserts_missing_rows() {
             return self.skip_update(writer, row);
         }
         self.record(writer, "update_missing", "apply_remote", None, row)?;
-        self.insert(writer, row)
+        self.insert(writer, map, row)
     }
 
     pub fn skip_update(&mut self, writer: &mut RelationWriter, row: &ReplicatedRow) -> Result<()> {

@@ -4,10 +4,11 @@ use pgrx::pg_sys::Oid;
 
 use crate::catalog::errors::ErrorReport;
 use crate::error::{Error, failure};
+use crate::error_class::ErrorClass;
 use crate::lsn::Lsn;
 use crate::protocol::Malformed;
 
-/// Each but the last is no fault of the data, and names what must change before the next try.
+/// Each but the last two is no fault of the data, and names what must change before the next try.
 #[derive(Debug)]
 pub enum ApplyError {
     /// We chose the binary format, and it does not suit this table.
@@ -20,6 +21,10 @@ pub enum ApplyError {
     },
     /// What a shortcut took for granted has turned out not to hold.
     ShortcutFailed(&'static str),
+    /// It has met a row that a held transaction may be about to change, and must be held too.
+    MustWait,
+    /// A constraint refuses the change, although the SQLSTATE does not say so.
+    Refused(Error),
     Other(Error),
 }
 
@@ -36,10 +41,20 @@ impl From<Malformed> for ApplyError {
 }
 
 impl ApplyError {
-    /// As a user would be shown it. Only the last kind outlasts the recovery from it.
+    /// `None` for those that are no fault of the data or of the set-up.
+    pub fn class(&self) -> Option<ErrorClass> {
+        match self {
+            ApplyError::Refused(_) => Some(ErrorClass::Data),
+            ApplyError::Other(error) => Some(ErrorClass::of(error.sqlstate())),
+            _ => None,
+        }
+    }
+
+    /// As a user would be shown it.
     fn into_error(self) -> Error {
         let problem = match self {
-            ApplyError::Other(error) => return error,
+            ApplyError::Refused(error) | ApplyError::Other(error) => return error,
+            ApplyError::MustWait => "it must wait behind a held transaction".to_owned(),
             ApplyError::NeedsText { table } => format!("table \"{table}\" needs the text format"),
             ApplyError::UnknownSchema { table } => format!("table \"{table}\" has changed"),
             ApplyError::ShortcutFailed(reason) => reason.to_owned(),
@@ -62,10 +77,10 @@ pub struct Failure {
 impl Failure {
     pub fn into_report(self) -> Box<ErrorReport> {
         Box::new(ErrorReport {
-            report: self.error.into_error().into_report(),
             relation: self.relation,
             row_key: self.row_key,
             lsn: Some(self.lsn),
+            ..*Box::from(self.error.into_error())
         })
     }
 }

@@ -7,16 +7,18 @@
 
 use std::rc::Rc;
 
+use pgrx::PgSqlErrorCode::ERRCODE_FEATURE_NOT_SUPPORTED;
+use pgrx::pg_sys::Oid;
 use rustc_hash::FxHashMap;
 
 use super::applier::Config;
 use super::backlog::{Backlogs, Disposal};
 use super::open_table::{OpenTable, Shortcuts, UserCode};
 use super::table_batches::TableBatches;
-use super::{ApplyError, ApplyMode, Failure, Resolver};
+use super::{ApplyError, ApplyMode, Failure, Resolver, Scope, deferred};
 use crate::catalog::subscription::OnConflict;
 use crate::catalog::tables::Table;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::inbox::log as inbox;
 use crate::pg::backend::{process, server};
 use crate::pg::transaction;
@@ -57,8 +59,10 @@ pub struct LocalXact<'a> {
     counts: Counts,
     /// The table of the change under way, to blame an error on.
     current: Option<RelationId>,
-    /// Whether a logical slot could see this transaction, once that has been asked.
-    may_be_decoded: Option<bool>,
+    /// The table of the last change that was written.
+    last_written: Option<RelationId>,
+    /// Which relation each local table was last written for.
+    writers: FxHashMap<Oid, RelationId>,
     must_commit: bool,
     /// How often a table was opened. Each stays locked until the transaction ends.
     tables_locked: usize,
@@ -80,6 +84,7 @@ impl<'a> LocalXact<'a> {
                 queues: mode != ApplyMode::RowByRow && settings::fast_paths(),
                 assumes_no_conflict: mode == ApplyMode::Fast || !has_policy,
                 ignores_authors: !server::tracks_commit_times(),
+                reorders: false,
             },
             source: SourceXact::default(),
             open: FxHashMap::default(),
@@ -87,7 +92,8 @@ impl<'a> LocalXact<'a> {
             backlogs: Backlogs::default(),
             counts: Counts::default(),
             current: None,
-            may_be_decoded: None,
+            last_written: None,
+            writers: FxHashMap::default(),
             must_commit: false,
             tables_locked: 0,
         }
@@ -108,6 +114,11 @@ impl<'a> LocalXact<'a> {
     /// Whether no further source transaction may join, since the user's code or a TRUNCATE has run.
     pub fn must_commit(&self) -> bool {
         self.must_commit
+    }
+
+    /// The tables in which a row has met another on a unique value.
+    pub fn contested_tables(&self) -> &[Oid] {
+        self.resolver.contested_tables()
     }
 
     /// About how many locks it will hold when it commits.
@@ -149,6 +160,14 @@ impl<'a> LocalXact<'a> {
 
     #[inline]
     fn write(&mut self, id: RelationId, change: RowChange) -> Result<(), ApplyError> {
+        // Whoever decodes this database must get the changes in the provider's order, a parent's
+        // row before its child's.
+        if !self.shortcuts.reorders
+            && let Some(last) = self.last_written.replace(id).filter(|&last| last != id)
+            && let Some(table) = self.open.get_mut(&last)
+        {
+            while table.flush_some()? {}
+        }
         let table = self.open.get_mut(&id).expect("the caller has opened it");
         if table.user_code() == UserCode::Any {
             process::begin_statement();
@@ -171,11 +190,13 @@ impl<'a> LocalXact<'a> {
 
     /// The subscribed table for a relation, and what is to become of its changes.
     fn dispose(&mut self, id: RelationId) -> Result<Option<(Rc<Table>, Disposal)>, ApplyError> {
-        let entry = self.relmap.entry(id)?;
-        if entry.take_surprise() && self.source.lsn >= self.config.schema_known_to {
-            let table = entry.remote().label();
+        if self.source.lsn >= self.config.schema_known_to
+            && let Some(remote) = self.relmap.surprise(id)?
+        {
+            let table = remote.label();
             return Err(ApplyError::UnknownSchema { table });
         }
+        let entry = self.relmap.entry(id, self.source.lsn)?;
         let disposal =
             |table: &Table| Disposal::of(table.state, table.copied_at_lsn, self.source.lsn);
         Ok(entry.table().map(|table| (table.clone(), disposal(table))))
@@ -195,8 +216,20 @@ impl<'a> LocalXact<'a> {
                 self.add_to_backlog(id, &table, message)?;
             }
             Some((table, Disposal::Apply)) => {
-                let is_crowded = self.open.len() >= FEW_OPEN_TABLES && self.shortcuts.queues;
-                let may_wait = is_crowded && self.relmap.entry(id)?.was_plain();
+                // The provider has put another table in the place of one whose changes may still
+                // wait.
+                if self
+                    .writers
+                    .insert(table.local(), id)
+                    .is_some_and(|other| other != id)
+                {
+                    self.close_all()?;
+                    self.current = Some(id);
+                }
+                let is_crowded = self.open.len() >= FEW_OPEN_TABLES
+                    && self.shortcuts.queues
+                    && self.shortcuts.reorders;
+                let may_wait = is_crowded && self.relmap.entry(id, self.source.lsn)?.was_plain();
                 if !may_wait && !self.batches.has(id) {
                     self.open_in_turn(id, &table)?;
                     return Ok(true);
@@ -211,7 +244,7 @@ impl<'a> LocalXact<'a> {
     }
 
     fn add_to_backlog(&mut self, id: RelationId, table: &Table, message: &[u8]) -> Result<()> {
-        let remote = self.relmap.entry(id)?.remote();
+        let remote = self.relmap.entry(id, self.source.lsn)?.remote();
         self.backlogs.add(table.id, self.source, remote, message)
     }
 
@@ -242,20 +275,17 @@ impl<'a> LocalXact<'a> {
         writer: RelationWriter,
         user_code: UserCode,
     ) -> Result<(), ApplyError> {
-        let entry = self.relmap.entry(id)?;
+        if self.tables_locked == 0 {
+            self.shortcuts.reorders = self.shortcuts.queues && !server::may_be_decoded();
+        }
+        let entry = self.relmap.entry(id, self.source.lsn)?;
         let map = entry.attr_map(&writer)?;
         if self.config.binary_by_choice && !map.binary_is_safe() {
             let table = entry.remote().label();
             return Err(ApplyError::NeedsText { table });
         }
-        let mut table = OpenTable::new(writer, entry.remote(), map, user_code, self.shortcuts)?;
-        if table.can_coalesce()
-            && !*self
-                .may_be_decoded
-                .get_or_insert_with(server::may_be_decoded)
-        {
-            table.start_coalescing();
-        }
+        let table = OpenTable::new(writer, entry.remote(), map, user_code, self.shortcuts)?;
+
         self.open.insert(id, table);
         self.tables_locked += 1;
         Ok(())
@@ -268,11 +298,11 @@ impl<'a> LocalXact<'a> {
     ) -> Result<(), ApplyError> {
         for (id, changes) in std::mem::take(&mut self.batches).by_table() {
             self.current = Some(id);
-            let table = self.relmap.entry(id)?.table();
+            let table = self.relmap.entry(id, self.source.lsn)?.table();
             let table = table.expect("only a subscribed table's changes are batched");
             let writer = relmap::open_table(&self.config.options, table)?;
             if !writer.traits().is_plain() {
-                self.relmap.entry(id)?.attr_map(&writer)?;
+                self.relmap.entry(id, self.source.lsn)?.attr_map(&writer)?;
                 return Err(ApplyError::ShortcutFailed("a table has gained code"));
             }
             self.keep_open(id, writer, UserCode::None)?;
@@ -342,7 +372,16 @@ impl<'a> LocalXact<'a> {
         }
         if !is_partial {
             let tables: Vec<_> = due.iter().map(|(_, table)| table.local()).collect();
-            relmap::writer_options(&self.config.options).truncate(&tables, restart_identity)?;
+            let options = relmap::writer_options(&self.config.options);
+            transaction::subtransaction(|| options.truncate(&tables, restart_identity)).map_err(
+                |error| match error {
+                    // This is how the server says that a foreign key stands in the way.
+                    Error::Postgres(_) if error.sqlstate() == ERRCODE_FEATURE_NOT_SUPPORTED => {
+                        ApplyError::Refused(error)
+                    }
+                    other => ApplyError::Other(other),
+                },
+            )?;
         }
         Ok(())
     }
@@ -359,9 +398,17 @@ impl<'a> LocalXact<'a> {
         Ok(())
     }
 
-    pub(super) fn finish(&mut self) -> Result<Counts, ApplyError> {
+    pub(super) fn finish(&mut self, scope: Scope) -> Result<Counts, ApplyError> {
         self.close_all()?;
         self.backlogs.write()?;
+        // A prepared transaction would keep the rows locked. The stream finds the same pairings
+        // again after a restart.
+        if !matches!(scope, Scope::Prepared(_)) {
+            self.relmap.save_pairings()?;
+        }
+        if matches!(scope, Scope::Savepoint) && self.must_commit {
+            deferred::fire_deferred_triggers()?;
+        }
         Ok(Counts {
             conflicts: self.resolver.conflicts(),
             ..self.counts
@@ -371,8 +418,7 @@ impl<'a> LocalXact<'a> {
     /// Says where `error` struck. The transaction or savepoint must have rolled back.
     pub(super) fn into_failure(mut self, error: ApplyError) -> Failure {
         inbox::end_batch();
-        let entry = self.current.and_then(|id| self.relmap.entry(id).ok());
-        let relation = entry.and_then(|entry| Some(entry.table()?.local()));
+        let relation = self.current.and_then(|id| self.relmap.local(id));
         // With rows queued, the error may well be an earlier row's.
         let open = self.current.and_then(|id| self.open.remove(&id));
         let key = open

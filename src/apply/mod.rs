@@ -11,19 +11,19 @@ mod applier;
 mod backlog;
 mod coalesce;
 mod conflict;
+mod deferred;
 mod error;
 mod local_xact;
 mod open_table;
 mod policy;
 mod table_batches;
-mod write_set;
+pub mod write_set;
 
 pub use applier::{Applier, ApplyMode, Scope};
 pub use conflict::{Authors, Resolver};
 pub use error::{ApplyError, Failure};
 pub use local_xact::{Counts, LocalXact};
 use pgrx::datum::TimestampWithTimeZone;
-pub use write_set::{WriteSet, WriteSetKey};
 
 use crate::error::Result;
 use crate::protocol::{Malformed, Micros};

@@ -47,6 +47,8 @@ pub struct Shortcuts {
     pub assumes_no_conflict: bool,
     /// Commit times are not tracked, so nobody knows who last wrote a row.
     pub ignores_authors: bool,
+    /// No logical slot decodes this transaction, so nobody sees in which order it writes.
+    pub reorders: bool,
 }
 
 pub struct OpenTable {
@@ -70,11 +72,11 @@ impl OpenTable {
         user_code: UserCode,
         shortcuts: Shortcuts,
     ) -> Result<Self> {
-        writer.set_key_columns(&map.key_positions().collect::<Vec<_>>())?;
+        map.set_key_of(&mut writer)?;
         if shortcuts.queues && user_code != UserCode::Any {
             writer.batch_index_entries();
         }
-        Ok(OpenTable {
+        let mut table = OpenTable {
             row: writer.new_replicated_row(),
             old_key: writer.new_replicated_row(),
             has_old_key: false,
@@ -84,7 +86,12 @@ impl OpenTable {
             map,
             user_code,
             shortcuts,
-        })
+        };
+        if table.can_coalesce() {
+            let local = table.map.local();
+            table.coalescer = Some(UpdateCoalescer::new(local.key(), local.columns().len()));
+        }
+        Ok(table)
     }
 
     #[inline]
@@ -93,11 +100,12 @@ impl OpenTable {
     }
 
     /// Whether leaving out a version of a row can change no outcome, as far as this table goes.
-    pub fn can_coalesce(&self) -> bool {
+    fn can_coalesce(&self) -> bool {
         let Shortcuts {
             queues,
             assumes_no_conflict,
             ignores_authors,
+            reorders,
         } = self.shortcuts;
         let traits = self.writer.traits();
         let key = self.map.local().key();
@@ -106,15 +114,11 @@ impl OpenTable {
         queues
             && assumes_no_conflict
             && ignores_authors
+            && reorders
             && has_same_key
             && self.user_code == UserCode::None
             && !traits.has_checks
             && !traits.has_other_unique_index
-    }
-
-    pub fn start_coalescing(&mut self) {
-        let local = self.map.local();
-        self.coalescer = Some(UpdateCoalescer::new(local.key(), local.columns().len()));
     }
 
     #[inline]
@@ -131,13 +135,19 @@ impl OpenTable {
             .into());
         }
         if !self.shortcuts.assumes_no_conflict {
-            resolver.insert(&mut self.writer, &self.row)?;
-        } else if self.shortcuts.queues {
+            resolver.insert(&mut self.writer, &self.map, &self.row)?;
+        } else if self.may_queue() {
             self.writer.queue_insert(&self.row)?;
         } else {
             self.writer.insert(&self.row)?;
         }
         Ok(())
+    }
+
+    /// Each partition has a queue of its own, so their rows would be written in another order.
+    #[inline]
+    fn may_queue(&self) -> bool {
+        self.shortcuts.queues && (self.shortcuts.reorders || !self.writer.traits().partitioned)
     }
 
     #[inline]
@@ -170,7 +180,9 @@ impl OpenTable {
         };
         match self.writer.find(key)? {
             Some(local) => resolver.update(&mut self.writer, &local, &self.row)?,
-            None if self.complete_row() => resolver.update_missing(&mut self.writer, &self.row)?,
+            None if self.complete_row() => {
+                resolver.update_missing(&mut self.writer, &self.map, &self.row)?
+            }
             None => resolver.skip_update(&mut self.writer, &self.row)?,
         }
         Ok(())

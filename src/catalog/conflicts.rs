@@ -2,7 +2,7 @@
 
 use pgrx::pg_sys::{Oid, TransactionId};
 
-use super::run;
+use super::{first, run};
 use crate::error::Result;
 use crate::lsn::Lsn;
 use crate::pg::backend::server;
@@ -62,4 +62,18 @@ pub fn mark_transaction_as_own(subscription: i64) -> Result<()> {
 pub fn is_own_transaction(subscription: i64, xid: TransactionId) -> Result<bool> {
     let sql = "SELECT FROM inflow.own_transaction WHERE (subscription_id, xid) = ($1, $2)";
     Ok(run(sql, &[&subscription, &i64::from(xid.into_inner())])? == 1)
+}
+
+/// Has the rows that exist now count as the provider's, whoever wrote them: they came by the
+/// built-in subscriber or by a restore, or the user has said that they need no copy.
+pub fn take_over_present_rows(subscription: i64) -> Result<()> {
+    let sql = "UPDATE inflow.subscription_config SET took_over_at = $2 WHERE id = $1";
+    run(sql, &[&subscription, &server::now()])?;
+    Ok(())
+}
+
+/// When `take_over_present_rows` was last called, in microseconds since 2000.
+pub fn took_over_at(subscription: i64) -> Result<Option<i64>> {
+    let sql = "SELECT took_over_at FROM inflow.subscription_config WHERE id = $1";
+    Ok(first(sql, &[&subscription])?.flatten())
 }

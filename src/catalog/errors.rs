@@ -21,8 +21,16 @@ pub struct ErrorReport {
 
 impl From<Error> for Box<ErrorReport> {
     fn from(error: Error) -> Self {
+        let mut report = error.into_report();
+        // An error with a context comes from inside a function. One that works for the application
+        // and finds no object here has almost always named it without its schema.
+        let is_undefined = ["42883", "42P01", "42704"].contains(&report.sqlstate.as_str());
+        if is_undefined && report.context.is_some() {
+            let hint = "Replicated changes are applied with an empty search_path. Name the object with its schema, or use ALTER FUNCTION ... SET search_path.";
+            report.hint = Some(hint.to_owned());
+        }
         Box::new(ErrorReport {
-            report: error.into_report(),
+            report,
             relation: None,
             row_key: None,
             lsn: None,
@@ -39,14 +47,14 @@ pub(super) fn storable(message: &str) -> String {
     .into_owned()
 }
 
-pub fn record(subscription: i64, table_id: i64, trouble: &ErrorReport) -> Result<()> {
+pub fn record(subscription: i64, table_id: i64, error: &ErrorReport) -> Result<()> {
     let Report {
         sqlstate,
         message,
         detail,
         hint,
         context,
-    } = &trouble.report;
+    } = &error.report;
     let detail = [detail, context]
         .into_iter()
         .flatten()
@@ -62,9 +70,9 @@ pub fn record(subscription: i64, table_id: i64, trouble: &ErrorReport) -> Result
             &storable(message),
             &detail.as_deref().map(storable),
             &hint.as_deref().map(storable),
-            &trouble.relation,
-            &trouble.row_key,
-            &trouble.lsn,
+            &error.relation,
+            &error.row_key,
+            &error.lsn,
         ],
     )
     .map(drop)

@@ -1,21 +1,44 @@
-//! SourceXact transactions that are stored whole: in quarantine, or until the provider commits what
-//! it prepared.
+//! Source transactions that are stored whole: in quarantine, or until the provider commits what it
+//! prepared.
 
 use serde::Deserialize;
 
 use super::errors::{ErrorReport, storable};
 use super::message_store::MessageStore;
-use super::{as_owner, first, query, run, value};
+use super::{first, query, run, value};
 use crate::error::Result;
 use crate::lsn::Lsn;
-use crate::pg::backend::spi::{self, Plan, Time};
+use crate::pg::backend::spi::Time;
 use crate::protocol::pgoutput::{SourceXact, Xid};
+
+const QUARANTINED: &str =
+    "FROM inflow.held_transaction WHERE subscription_id = $1 AND prepared_xid IS NULL";
 
 pub enum Reason<'a> {
     Failed(&'a ErrorReport),
     /// It touches a row that this earlier entry touches.
     Behind(i64),
     Prepared(Xid),
+}
+
+impl Reason<'_> {
+    pub fn message(&self) -> Option<&str> {
+        match self {
+            Reason::Failed(error) => Some(&error.report.message),
+            Reason::Behind(_) | Reason::Prepared(_) => None,
+        }
+    }
+}
+
+pub struct NewEntry<'a> {
+    pub id: i64,
+    pub subscription: i64,
+    pub source: SourceXact,
+    pub reason: Reason<'a>,
+    pub bytes: u64,
+    pub change_count: u64,
+    /// As JSON.
+    pub changes: String,
 }
 
 #[derive(Deserialize)]
@@ -34,72 +57,77 @@ impl Held {
     }
 }
 
-pub fn insert(subscription: i64, source: SourceXact, bytes: u64, reason: &Reason) -> Result<i64> {
-    let (trouble, behind, xid) = match *reason {
-        Reason::Failed(trouble) => (Some(trouble), None, None),
+/// An entry's messages are stored before its row, which can then be written once.
+pub fn new_id() -> Result<i64> {
+    value("SELECT nextval('inflow.held_transaction_id_seq')", &[])
+}
+
+pub fn insert(entry: &NewEntry) -> Result<()> {
+    let (error, behind, xid) = match entry.reason {
+        Reason::Failed(error) => (Some(error), None, None),
         Reason::Behind(id) => (None, Some(id), None),
         Reason::Prepared(xid) => (None, None, Some(i64::from(xid))),
     };
-    let id = value(
-        "INSERT INTO inflow.held_transaction (subscription_id, source_lsn, source_time, bytes, held_behind, prepared_xid)
-         VALUES ($1, $2, $3, $4, $5, $6) RETURNING id",
-        &[&subscription, &source.lsn, &Time(source.time), &(bytes as i64), &behind, &xid],
+    run(
+        "INSERT INTO inflow.held_transaction (
+             id, subscription_id, source_lsn, source_time, bytes, change_count, changes,
+             held_behind, prepared_xid, error_sqlstate, error_message, error_table
+         ) OVERRIDING SYSTEM VALUE VALUES ($1, $2, $3, $4, $5, $6, $7::jsonb, $8, $9, $10, $11, $12)",
+        &[
+            &entry.id,
+            &entry.subscription,
+            &entry.source.lsn,
+            &Time(entry.source.time),
+            &(entry.bytes as i64),
+            &(entry.change_count as i64),
+            &entry.changes,
+            &behind,
+            &xid,
+            &error.map(|error| error.report.sqlstate.as_str()),
+            &entry.reason.message().map(storable),
+            &error.and_then(|error| error.relation),
+        ],
     )?;
-    trouble.map_or(Ok(()), |trouble| set_error(id, trouble))?;
-    Ok(id)
+    Ok(())
 }
 
-pub fn set_error(id: i64, trouble: &ErrorReport) -> Result<()> {
+pub fn set_error(id: i64, error: &ErrorReport) -> Result<()> {
     run(
-        "UPDATE inflow.held_transaction SET (error_sqlstate, error_message, error_table, held_behind) = ($2, $3, $4, NULL)
+        "UPDATE inflow.held_transaction
+         SET (error_sqlstate, error_message, error_table, held_behind) = ($2, $3, $4, NULL)
          WHERE id = $1",
-        &[&id, &trouble.report.sqlstate.as_str(), &storable(&trouble.report.message), &trouble.relation],
-    )
-    .map(drop)
+        &[
+            &id,
+            &error.report.sqlstate.as_str(),
+            &storable(&error.report.message),
+            &error.relation,
+        ],
+    )?;
+    Ok(())
 }
 
-pub fn set_summary(id: i64, count: u64, changes: &str) -> Result<()> {
-    let sql = "UPDATE inflow.held_transaction SET (change_count, changes) = ($2, $3::jsonb) WHERE id = $1";
-    run(sql, &[&id, &(count as i64), &changes]).map(drop)
-}
-
-pub fn add_keys(id: i64, hashes: Vec<i64>) -> Result<()> {
-    run(
-        "INSERT INTO inflow.held_key SELECT $1, unnest($2) ON CONFLICT DO NOTHING",
-        &[&id, &hashes],
-    )
-    .map(drop)
-}
-
-/// The hashes of all that is in quarantine.
-pub fn keys(subscription: i64) -> Result<impl Iterator<Item = i64>> {
-    let sql = "SELECT string_agg(int8send(hash), '') FROM inflow.held_key
-               WHERE transaction_id IN (SELECT id FROM inflow.held_transaction WHERE subscription_id = $1)";
-    let packed = as_owner(|| spi::first_column(sql, &[&subscription], Plan::Keep))?
-        .pop()
-        .unwrap_or_default();
-    Ok((0..packed.len() / 8).map(move |at| i64::from_be_bytes(packed.as_chunks().0[at])))
-}
-
-/// The latest entry that has one of these hashes.
-pub fn latest_with(hashes: Vec<i64>) -> Result<Option<i64>> {
-    let sql = "SELECT max((SELECT max(transaction_id) FROM inflow.held_key WHERE hash = wanted)) FROM unnest($1) AS wanted";
-    value(sql, &[&hashes])
-}
-
-/// In order.
+/// In the provider's order. One that comes from a backlog is older than its id says.
 pub fn quarantined(subscription: i64) -> Result<Vec<Held>> {
-    query(
-        "SELECT id, source_lsn AS lsn, (extract(epoch FROM source_time) * 1000000)::int8 - 946684800000000 AS time
-         FROM inflow.held_transaction WHERE subscription_id = $1 AND prepared_xid IS NULL ORDER BY id",
-        &[&subscription],
-    )
+    let time = "(extract(epoch FROM source_time - '2000-01-01 00:00+00') * 1000000)::int8";
+    let sql = format!("SELECT id, source_lsn AS lsn, {time} AS time {QUARANTINED} ORDER BY 2, 1");
+    query(&sql, &[&subscription])
 }
 
-pub fn count_quarantined_before(subscription: i64, lsn: Lsn) -> Result<i64> {
-    let sql = "SELECT count(*) FROM inflow.held_transaction
-               WHERE subscription_id = $1 AND prepared_xid IS NULL AND source_lsn < $2";
-    value(sql, &[&subscription, &lsn])
+pub fn is_quarantined(subscription: i64, id: i64) -> Result<bool> {
+    // The plan is kept, and was perhaps made while the table was empty. With only the id to go by,
+    // it cannot come to read all of the subscription's entries.
+    let sql = "SELECT subscription_id = $1 AND prepared_xid IS NULL
+               FROM inflow.held_transaction WHERE id = $2";
+    Ok(first(sql, &[&subscription, &id])? == Some(true))
+}
+
+pub fn count_quarantined(subscription: i64) -> Result<u64> {
+    count_quarantined_before(subscription, u64::MAX.into())
+}
+
+pub fn count_quarantined_before(subscription: i64, lsn: Lsn) -> Result<u64> {
+    let sql = format!("SELECT count(*) {QUARANTINED} AND source_lsn < $2");
+    value(&sql, &[&subscription, &lsn])
 }
 
 /// Of everything held, prepared transactions included.
@@ -118,18 +146,15 @@ pub fn find_prepared(subscription: i64, xid: Xid) -> Result<Option<i64>> {
 
 pub fn delete(id: i64) -> Result<()> {
     MessageStore::Held.delete(id)?;
-    run(
-        "DELETE FROM inflow.held_key WHERE transaction_id = $1",
-        &[&id],
-    )?;
-    run("DELETE FROM inflow.held_transaction WHERE id = $1", &[&id]).map(drop)
+    run("DELETE FROM inflow.held_transaction WHERE id = $1", &[&id])?;
+    Ok(())
 }
 
 pub fn delete_all(subscription: i64) -> Result<()> {
-    query(
-        "SELECT id FROM inflow.held_transaction WHERE subscription_id = $1",
+    run(
+        "WITH gone AS (DELETE FROM inflow.held_transaction WHERE subscription_id = $1 RETURNING id)
+         DELETE FROM inflow.held_messages WHERE transaction_id IN (TABLE gone)",
         &[&subscription],
-    )?
-    .into_iter()
-    .try_for_each(delete)
+    )?;
+    Ok(())
 }

@@ -1,6 +1,6 @@
 //! Messages that are kept in a table, [framed](crate::protocol::framing) and in numbered parts.
 
-use super::{as_owner, run};
+use super::{as_owner, run, value};
 use crate::error::{Error, Result};
 use crate::pg::backend::process;
 use crate::pg::backend::spi::{self, Plan};
@@ -52,6 +52,13 @@ impl MessageStore {
             }
         }
         Ok(())
+    }
+
+    pub fn bytes(self, id: i64) -> Result<u64> {
+        let (table, key) = self.table_and_key();
+        let sql =
+            format!("SELECT coalesce(sum(length(messages)), 0) FROM {table} WHERE {key} = $1");
+        value(&sql, &[&id])
     }
 
     pub fn delete(self, id: i64) -> Result<()> {

@@ -83,6 +83,11 @@ pub fn table_name(table: Oid) -> Result<String> {
     })
 }
 
+/// The inbox's trigger function.
+pub fn log_change() -> Result<Oid> {
+    value::<u32>("SELECT 'inflow.log_change'::regproc::oid::int8", &[]).map(Oid::from)
+}
+
 /// Whether the current user has the rights of `pg_monitor`, as far as statistics go.
 pub fn is_monitor() -> Result<bool> {
     value(

@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 use super::message_store::MessageStore;
 use super::subscription::{Choice, choices};
 use super::{new_id, query, run, to_json};
-use crate::error::Result;
+use crate::error::{Result, failure};
 use crate::lsn::Lsn;
+use crate::provider::publications::PublishedTable;
 
 choices! {
     TableState {
@@ -56,9 +57,14 @@ pub struct Table {
     pub remote_name: String,
     pub remote_layout: KnownLayout,
     pub state: TableState,
+    /// It has had a copy before, whose rows this one replaces.
     pub replace_rows: bool,
+    /// The user's word on the rows that the provider lacks.
+    pub delete_extra: Option<bool>,
     /// Its copy holds the transactions that committed before this.
     pub copied_at_lsn: Lsn,
+    /// The provider's table had this OID and name at this point of its WAL.
+    pub paired_at_lsn: Lsn,
 }
 
 const SELECT: &str = "SELECT *, relation::oid::int8 AS local_oid FROM inflow.subscription_table WHERE subscription_id = $1";
@@ -100,12 +106,38 @@ impl Table {
         format!("{}.{}", self.remote_schema, self.remote_name)
     }
 
+    pub fn has_name_of(&self, remote: &PublishedTable) -> bool {
+        self.remote_schema == remote.schema && self.remote_name == remote.name
+    }
+
+    /// This table, as the partner of `remote`.
+    pub fn paired_with(self, remote: &PublishedTable) -> Table {
+        Table {
+            remote_oid: remote.oid,
+            remote_schema: remote.schema.clone(),
+            remote_name: remote.name.clone(),
+            paired_at_lsn: remote.seen_at,
+            ..self
+        }
+    }
+
     /// Stores it under a new id.
     pub fn insert(&self, subscription: i64) -> Result<()> {
+        let sql = "SELECT remote_schema || '.' || remote_name FROM inflow.subscription_table
+                   WHERE relation = $2 AND subscription_id = $1";
+        if let Some(other) = super::first::<String>(sql, &[&subscription, &self.local()])? {
+            return Err(failure!(
+                ERRCODE_DUPLICATE_OBJECT,
+                "Tables were renamed on the provider. Give ours the same names, and call inflow.refresh_subscription.",
+                "the local table for \"{}\" already follows the provider's \"{other}\"",
+                self.label()
+            ));
+        }
         run(
-            "INSERT INTO inflow.subscription_table
-                 (id, subscription_id, relation, remote_oid, remote_schema, remote_name, remote_layout, state, replace_rows)
-             VALUES ($1, $2, $3, $4, $5, $6, $7::jsonb, $8, $9)",
+            "INSERT INTO inflow.subscription_table (
+                 id, subscription_id, relation, remote_oid, remote_schema, remote_name,
+                 remote_layout, state, replace_rows, delete_extra, paired_at_lsn
+             ) VALUES ($1, $2, $3, $4, $5, $6, $7::jsonb, $8, $9, $10, $11)",
             &[
                 &new_id(),
                 &subscription,
@@ -116,24 +148,38 @@ impl Table {
                 &to_json(&self.remote_layout),
                 &self.state.word(),
                 &self.replace_rows,
+                &self.delete_extra,
+                &self.paired_at_lsn,
             ],
-        )
-        .map(drop)
+        )?;
+        Ok(())
     }
 
-    pub fn save_remote(&self) -> Result<()> {
-        run(
-            "UPDATE inflow.subscription_table
-             SET (remote_oid, remote_schema, remote_name, remote_layout) = ($2, $3, $4, $5::jsonb) WHERE id = $1",
+    /// Stores the provider's OID and name. False if a refresh has stored later ones meanwhile.
+    pub fn save_pairing(&self) -> Result<bool> {
+        let changed = run(
+            "UPDATE inflow.subscription_table AS t
+             SET (remote_oid, remote_schema, remote_name, paired_at_lsn) = ($2, $3, $4, $5)
+             WHERE id = $1 AND paired_at_lsn <= $5 AND NOT EXISTS (
+                 SELECT FROM inflow.subscription_table
+                 WHERE (subscription_id, remote_oid) = (t.subscription_id, $2) AND id <> $1)",
             &[
                 &self.id,
                 &i64::from(self.remote_oid),
                 &self.remote_schema,
                 &self.remote_name,
-                &to_json(&self.remote_layout),
+                &self.paired_at_lsn,
             ],
-        )
-        .map(drop)
+        )?;
+        Ok(changed == 1)
+    }
+
+    /// Stores all that we know of the provider's table.
+    pub fn save_remote(&self) -> Result<()> {
+        self.save_pairing()?;
+        let sql = "UPDATE inflow.subscription_table SET remote_layout = $2::jsonb WHERE id = $1";
+        run(sql, &[&self.id, &to_json(&self.remote_layout)])?;
+        Ok(())
     }
 
     pub fn delete(&self, subscription: i64) -> Result<()> {
@@ -146,11 +192,12 @@ impl Table {
     }
 
     /// Has it copied again, in place of the rows that it has.
-    pub fn copy_again(&self, subscription: i64) -> Result<()> {
+    pub fn copy_again(&self, subscription: i64, delete_extra: Option<bool>) -> Result<()> {
         self.delete(subscription)?;
         Table {
             state: TableState::Pending,
             replace_rows: true,
+            delete_extra,
             ..self.clone()
         }
         .insert(subscription)

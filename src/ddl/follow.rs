@@ -41,7 +41,10 @@ pub fn catch_up(subscription: &Subscription) -> Result<Lsn> {
     })?;
     // A transaction for each table holds few locks, and keeps what has been done if a later table
     // cannot be followed.
-    for (known, remote) in pairs.into_iter().zip(&published) {
+    // New tables come last, since one may take a name that another gives up.
+    let mut pairs: Vec<_> = pairs.into_iter().zip(&published).collect();
+    pairs.sort_by_key(|(known, _)| known.is_none());
+    for (known, remote) in pairs {
         let unchanged = known.as_ref().is_some_and(|table| {
             let live = table
                 .remote_layout
@@ -105,9 +108,8 @@ fn follow_table(
     if table.remote_oid != remote.oid {
         add_missing_columns(provider, remote)?;
         return Table {
-            remote_oid: remote.oid,
             remote_layout: align::first_sight(remote),
-            ..table
+            ..table.paired_with(remote)
         }
         .save_remote();
     }
@@ -188,10 +190,8 @@ fn follow_table(
         }
     }
     let table = Table {
-        remote_schema: remote.schema.clone(),
-        remote_name: remote.name.clone(),
         remote_layout: known,
-        ..table
+        ..table.paired_with(remote)
     };
     table.save_remote()?;
     // A copy that is under way has the old columns.
@@ -200,7 +200,7 @@ fn follow_table(
         && tables::load_one(subscription.id, remote.oid)?
             .is_some_and(|present| present.id == table.id)
     {
-        table.copy_again(subscription.id)?;
+        table.copy_again(subscription.id, None)?;
     }
     Ok(())
 }

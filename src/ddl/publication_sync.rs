@@ -2,13 +2,15 @@
 
 use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 
+use rustc_hash::FxHashSet;
+
 use super::create;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Table, TableState};
 use crate::error::{Error, Report, Result};
 use crate::pg::user::LocalSettings;
 use crate::provider::Provider;
-use crate::relmap::{align, pair, validate_table};
+use crate::relmap::{align, pair, pair_by_local_name, validate_table};
 
 /// Gathers what is wrong, to report all of it in one error.
 #[derive(Default)]
@@ -77,30 +79,66 @@ pub fn refresh(
         TableState::Ready
     };
     let published = provider.published_tables(&subscription.publications)?;
-    let (pairs, gone) = pair(tables::load(subscription.id)?, &published)?;
-    gone.iter()
-        .try_for_each(|table| table.delete(subscription.id))?;
+    let known = tables::load(subscription.id)?;
+    let followed: FxHashSet<u32> = known.iter().map(|table| table.remote_oid).collect();
+    // With `follow_schema` the worker renames our tables after the provider's. Until it has, their
+    // names would mislead, so all but dropping tables is left to it.
+    let is_renamed = |table: &Table| {
+        published
+            .iter()
+            .any(|remote| remote.oid == table.remote_oid && !table.has_name_of(remote))
+    };
+    if subscription.options.follow_schema && known.iter().any(is_renamed) {
+        let (_, gone) = pair(known, &published)?;
+        return gone
+            .iter()
+            .try_for_each(|table| table.delete(subscription.id));
+    }
+    let (pairs, gone) = pair_by_local_name(known, &published)?;
+    for table in &gone {
+        table.delete(subscription.id)?;
+    }
+    // Rows are added last, since one may take an OID that another gives up.
+    let mut added = Vec::new();
     for (known, remote) in pairs.into_iter().zip(&published) {
-        match known {
-            Some(table) if table.remote_oid == remote.oid => {}
+        let Some(table) = known else {
+            added.push((remote, None));
+            continue;
+        };
+
+        if table.remote_oid == remote.oid {
+            if !table.has_name_of(remote) {
+                table.paired_with(remote).save_pairing()?;
+            }
+        } else if followed.contains(&remote.oid) {
+            // It has the rows of one table and the name of another, which went elsewhere until now.
+            table.delete(subscription.id)?;
+            added.push((remote, Some(table)));
+        } else {
             // The provider's table was made again, so what we know of its columns no longer holds.
-            Some(table) => Table {
-                remote_oid: remote.oid,
-                remote_layout: align::first_sight(remote),
+            let remote_layout = align::first_sight(remote);
+
+            Table {
+                remote_layout,
+                ..table.paired_with(remote)
+            }
+            .save_remote()?;
+        }
+    }
+    for (remote, replaced) in added {
+        if subscription.options.create_tables {
+            create::table(provider, remote)?;
+        }
+        if subscription.options.follow_schema {
+            super::follow::add_missing_columns(provider, remote)?;
+        }
+        if let Some(table) = problems.check(validate_table(subscription, remote, state)) {
+            let replace_rows = replaced.is_some();
+            Table {
+                replace_rows,
                 ..table
             }
-            .save_remote()?,
-            None => {
-                if subscription.options.create_tables {
-                    create::table(provider, remote)?;
-                }
-                if subscription.options.follow_schema {
-                    crate::ddl::follow::add_missing_columns(provider, remote)?;
-                }
-                problems
-                    .check(validate_table(subscription, remote, state))
-                    .map_or(Ok(()), |table| table.insert(subscription.id))?;
-            }
+            .insert(subscription.id)?;
         }
     }
     Ok(())

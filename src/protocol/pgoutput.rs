@@ -81,6 +81,8 @@ pub struct Relation<'a> {
     pub id: RelationId,
     pub schema: &'a [u8],
     pub name: &'a [u8],
+    /// Its replica identity is FULL, so several rows may have the same one.
+    pub has_full_identity: bool,
     columns: Reader<'a>,
 }
 
@@ -230,7 +232,7 @@ fn two_phase_end(reader: &mut Reader) -> Result<(Xid, End), Malformed> {
 fn change<'a>(tag: u8, reader: &mut Reader<'a>) -> Result<Change<'a>, Malformed> {
     Ok(match tag {
         b'R' => {
-            let (id, schema, name, _identity) = (
+            let (id, schema, name, identity) = (
                 reader.u32()?,
                 reader.string()?,
                 reader.string()?,
@@ -247,6 +249,7 @@ fn change<'a>(tag: u8, reader: &mut Reader<'a>) -> Result<Change<'a>, Malformed>
                 id,
                 schema,
                 name,
+                has_full_identity: identity == b'f',
                 columns,
             })
         }

@@ -4,6 +4,7 @@ use serde::Deserialize;
 
 use super::{Capability, Provider};
 use crate::error::{Result, failure};
+use crate::lsn::Lsn;
 use crate::quote::{self, literal};
 
 #[derive(Clone, Deserialize)]
@@ -28,6 +29,8 @@ pub struct PublishedTable {
     pub storage: String,
     pub pages: u64,
     pub estimated_rows: u64,
+    /// Where the provider's WAL ended when its catalog was read.
+    pub seen_at: Lsn,
 }
 
 #[derive(Clone, Deserialize)]
@@ -111,6 +114,8 @@ impl Provider {
              )
              SELECT c.oid::int8, n.nspname AS schema, c.relname AS name, c.relkind = 'p' AS partitioned,
                  p.columns_disagree, p.publishes_deletes, p.row_filter, c.relnatts AS last_number,
+                 (SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
+                     ELSE pg_current_wal_insert_lsn() END) AS seen_at,
                  coalesce(leaves.storage, '') AS storage, coalesce(leaves.pages, 0) AS pages,
                  coalesce(leaves.estimated_rows, 0) AS estimated_rows,
                  ARRAY(SELECT attnum FROM pg_attribute WHERE attrelid = c.oid AND attisdropped) AS dropped_numbers,

@@ -1,71 +1,87 @@
-//! Reading a spooled transaction for what it touches, without applying it.
+//! Reading changes for what they touch, without applying them.
 
 use std::rc::Rc;
 
-use crate::apply::{WriteSet, WriteSetKey};
+use pgrx::pg_sys::Oid;
+use rustc_hash::FxHashMap;
+
+use super::keys;
+use crate::apply::write_set::{TableKeys, WriteSet};
 use crate::error::Result;
-use crate::pg::backend::server;
+use crate::lsn::Lsn;
+use crate::pg::watch::Watch;
 use crate::protocol::pgoutput::{Change, RelationId};
-use crate::receive::Spool;
 use crate::relmap::{RelMap, RelMapEntry, RemoteRelation};
 
-/// A change to one subscribed table, or for a TRUNCATE to several.
-pub(super) struct ScannedChange<'a> {
-    pub(super) message: &'a [u8],
-    pub(super) change: Change<'a>,
-    pub(super) relations: &'a [Rc<RemoteRelation>],
-    pub(super) keys: &'a [WriteSetKey],
+/// A table's keys, which hold until either side changes it.
+struct Cached {
+    remote: Rc<RemoteRelation>,
+    watch: Watch,
+    keys: TableKeys,
 }
 
-/// `None` for a table that is not subscribed.
-fn write_set(subscription: i64, entry: &RelMapEntry) -> Option<WriteSet> {
-    // The provider's OID survives a resync here, a dump and a rename.
-    let oid = entry.table()?.remote_oid;
-    let seed = server::stable_hash(&oid.to_be_bytes(), subscription as u64);
-    let columns = entry.remote().columns.iter().enumerate();
-    let identity = columns.filter_map(|(index, column)| column.in_key.then_some(index));
-    Some(WriteSet::new(server::stable_hash, seed, identity.collect()))
+/// What one change touches.
+#[derive(Default)]
+pub(super) struct Touched {
+    /// All that it names. A TRUNCATE may name several, and some that are not subscribed.
+    pub(super) relations: Vec<Rc<RemoteRelation>>,
+    /// One for each subscribed table.
+    pub(super) write_sets: Vec<WriteSet>,
 }
 
-/// Hands over each change to a subscribed table. It leaves `relmap` as applying them would.
-pub(super) fn scan(
-    subscription: i64,
-    relmap: &mut RelMap,
-    spool: &Spool,
-    mut each: impl FnMut(ScannedChange) -> Result<()>,
-) -> Result<()> {
-    let mut relations = Vec::new();
-    let mut keys = Vec::new();
-    spool.read(|message, change| {
-        let ids: Vec<RelationId> = match change {
+#[derive(Default)]
+pub(super) struct Scanner {
+    cache: FxHashMap<Oid, Cached>,
+}
+
+impl Scanner {
+    /// Takes a change of the transaction that committed at `lsn`, and leaves `relmap` as applying
+    /// it would.
+    pub(super) fn scan(
+        &mut self,
+        relmap: &mut RelMap,
+        lsn: Lsn,
+        message: &[u8],
+        change: Change,
+    ) -> Result<Touched> {
+        let (ids, row): (Vec<RelationId>, _) = match change {
             Change::Relation(relation) => {
                 relmap.define(message, relation);
-                return Ok(());
+                (Vec::new(), None)
             }
-            Change::Row(id, _) => vec![id],
-            Change::Truncate { relations, .. } => relations.collect(),
+            Change::Row(id, row) => (vec![id], Some(row)),
+            // A backlog describes only its own table.
+            Change::Truncate { relations, .. } => (
+                relations.filter(|&id| relmap.is_described(id)).collect(),
+                None,
+            ),
         };
-        relations.clear();
-        keys.clear();
+        let mut touched = Touched::default();
         for id in ids {
-            let entry = relmap.entry(id)?;
-            let Some(write_set) = write_set(subscription, entry) else {
-                continue;
-            };
-            relations.push(entry.remote().clone());
-            match change {
-                Change::Row(_, row) => write_set.add_row(row, &mut keys),
-                _ => write_set.add_truncate(&mut keys),
+            let entry = relmap.entry(id, lsn)?;
+            touched.relations.push(entry.remote().clone());
+            if let Some(table) = entry.table() {
+                let keys = self.keys(table.local(), entry)?;
+                touched.write_sets.push(keys.write_set(row));
             }
         }
-        if relations.is_empty() {
-            return Ok(());
+        Ok(touched)
+    }
+
+    fn keys(&mut self, table: Oid, entry: &RelMapEntry) -> Result<&TableKeys> {
+        let holds = |cached: &Cached| {
+            cached.watch.is_quiet() && cached.remote.message == entry.remote().message
+        };
+        if !self.cache.get(&table).is_some_and(holds) {
+            let watch = Watch::new();
+            watch.add(table);
+            let cached = Cached {
+                remote: entry.remote().clone(),
+                keys: keys::read(table, entry)?,
+                watch,
+            };
+            self.cache.insert(table, cached);
         }
-        each(ScannedChange {
-            message,
-            change,
-            relations: &relations,
-            keys: &keys,
-        })
-    })
+        Ok(&self.cache[&table].keys)
+    }
 }

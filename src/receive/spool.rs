@@ -46,10 +46,6 @@ impl Spool {
         self.live.split_off(&subxact);
     }
 
-    pub fn bytes(&self) -> u64 {
-        (self.files.bytes() + self.tail.len()) as u64
-    }
-
     /// Hands over each change that was not rolled back, with its bytes.
     pub fn read<E: From<Error> + From<Malformed>>(
         &self,

@@ -12,7 +12,7 @@ use crate::protocol::Malformed;
 use crate::protocol::pgoutput::Tuple;
 use crate::provider::publications::PublishedTable;
 use crate::quote;
-use crate::writer::ReplicatedRow;
+use crate::writer::{RelationWriter, ReplicatedRow};
 
 /// Built-in types whose binary form means the same on every server, and their arrays.
 #[rustfmt::skip]
@@ -52,6 +52,8 @@ pub struct AttrMap {
     positions: Vec<Option<usize>>,
     /// The same, but only for the columns of the provider's key.
     key_positions: Vec<Option<usize>>,
+    /// No two of the provider's rows have the same key, as they may with `REPLICA IDENTITY FULL`.
+    key_is_unique: bool,
     binary_is_safe: bool,
 }
 
@@ -68,19 +70,22 @@ impl AttrMap {
             type_oid: column.type_oid,
             in_key: column.in_key,
         });
-        Self::new(local, wanted.collect())
+        Self::new(local, wanted.collect(), !remote.has_full_identity)
     }
 
     pub fn for_published(remote: &PublishedTable, local: &Descriptor) -> Result<Self> {
+        // A column list may leave out a part of the key, where only inserts are published.
+        let is_sent = |name: &String| remote.columns.iter().any(|column| column.name == *name);
+        let has_key = remote.key.iter().all(is_sent);
         let wanted = remote.columns.iter().map(|column| Wanted {
             local_name: Some(&column.name),
             type_oid: column.type_oid,
-            in_key: remote.key.contains(&column.name),
+            in_key: has_key && remote.key.contains(&column.name),
         });
-        Self::new(local, wanted.collect())
+        Self::new(local, wanted.collect(), true)
     }
 
-    fn new(local: &Descriptor, wanted: Vec<Wanted>) -> Result<Self> {
+    fn new(local: &Descriptor, wanted: Vec<Wanted>, key_is_unique: bool) -> Result<Self> {
         check_columns(local, &wanted)?;
         let position = |column: &Wanted| local.position(column.local_name?);
         let key_position = |column: &Wanted| position(column).filter(|_| column.in_key);
@@ -91,6 +96,11 @@ impl AttrMap {
             local: local.clone(),
             positions: wanted.iter().map(position).collect(),
             key_positions: wanted.iter().map(key_position).collect(),
+            key_is_unique: key_is_unique
+                && wanted.iter().any(|column| column.in_key)
+                && wanted
+                    .iter()
+                    .all(|column| !column.in_key || column.local_name.is_some()),
             binary_is_safe: wanted.iter().all(fits_binary),
         })
     }
@@ -113,6 +123,35 @@ impl AttrMap {
     /// The local positions of the columns of the provider's key.
     pub fn key_positions(&self) -> impl Iterator<Item = usize> {
         self.key_positions.iter().flatten().copied()
+    }
+
+    /// Has `writer` find rows by the provider's key. Where that has none, the writer keeps its own.
+    pub fn set_key_of(&self, writer: &mut RelationWriter) -> Result<()> {
+        let key: Vec<usize> = self.key_positions().collect();
+        if self.key_is_unique {
+            writer.set_unique_key_columns(&key)
+        } else if key.is_empty() {
+            Ok(())
+        } else {
+            writer.set_key_columns(&key)
+        }
+    }
+
+    /// Whether a whole row of the provider's names one local row, by either side's key.
+    pub fn identifies_rows(&self) -> bool {
+        let local_key = self.local.key();
+        let is_sent = |position: &usize| self.positions.contains(&Some(*position));
+        self.key_is_unique || (!local_key.is_empty() && local_key.iter().all(is_sent))
+    }
+
+    /// Whether the table has no column with values of its own.
+    pub fn fills_every_column(&self) -> bool {
+        let stored = self
+            .local
+            .columns()
+            .iter()
+            .filter(|column| !column.is_generated());
+        self.positions().count() == stored.count()
     }
 
     pub fn binary_is_safe(&self) -> bool {

@@ -9,8 +9,8 @@ use crate::pg::modify::find_by_name;
 use crate::pg::transaction;
 use crate::pg::user::{Impersonation, LocalSettings};
 use crate::provider::publications::PublishedTable;
+use crate::settings;
 use crate::writer::{RelationWriter, WriterOptions};
-use crate::{catalog, settings};
 
 /// Runs `work` as a worker of this subscription would: as its owner, as a replica, and with none of
 /// the caller's settings that change what a name or a value means.
@@ -81,21 +81,13 @@ pub fn validate_table(
         remote_layout: align::first_sight(remote),
         state,
         replace_rows: false,
+        delete_extra: None,
         copied_at_lsn: Lsn::ZERO,
+        paired_at_lsn: remote.seen_at,
     };
     let check = || {
         let writer = open_table(&subscription.options, &table)?;
-        AttrMap::for_published(remote, writer.descriptor())?;
-        // A partition that cannot be written would otherwise show only when a row reaches it.
-        let sql = "SELECT relid::text FROM pg_partition_tree($1) JOIN pg_class ON oid = relid
-                   WHERE relkind = 'f'";
-        match catalog::first(sql, &[&local])? {
-            Some(table) => Err(Error::UnsupportedRelation {
-                table,
-                kind: "a foreign table",
-            }),
-            None => Ok(()),
-        }
+        AttrMap::for_published(remote, writer.descriptor())
     };
     // Rolling back lets go of the table's lock. Thousands of them would fill the server's lock
     // table.

@@ -1,14 +1,18 @@
 //! What each relation of a stream is here, kept from one transaction to the next.
 
-use std::collections::hash_map::Entry;
 use std::rc::Rc;
 
+use pgrx::pg_sys::Oid;
 use rustc_hash::FxHashMap;
 
 use super::remote::RemoteRelations;
-use super::{AttrMap, RemoteRelation, SubscribedTables, align};
+use super::{AttrMap, Pairing, RemoteRelation, Sighting, SubscribedTables, align};
+use crate::catalog;
 use crate::catalog::tables::Table;
-use crate::error::Result;
+use crate::error::{Result, failure};
+use crate::lsn::Lsn;
+use crate::pg::backend::log;
+use crate::pg::modify::find_by_name;
 use crate::protocol::pgoutput::{Relation, RelationId};
 use crate::writer::RelationWriter;
 
@@ -18,7 +22,7 @@ pub struct RelMapEntry {
     table: Option<Rc<Table>>,
     attr_map: Option<Rc<AttrMap>>,
     follows_schema: bool,
-    is_new: bool,
+
     was_plain: bool,
 }
 
@@ -32,14 +36,12 @@ impl RelMapEntry {
         self.table.as_ref()
     }
 
-    /// With `follow_schema`, true once for a relation that is not as we last saw it in the
-    /// provider's catalog.
-    pub fn take_surprise(&mut self) -> bool {
-        let is_explained = |table: &Rc<Table>| align::is_current(table, &self.remote);
-        std::mem::take(&mut self.is_new)
-            && self.follows_schema
-            && self.remote.schema != "inflow"
-            && !self.table.as_ref().is_some_and(is_explained)
+    /// The local name for each of the provider's columns. `None` for one that is not stored.
+    pub fn local_names(&self) -> Vec<Option<&str>> {
+        match self.table.as_ref().filter(|_| self.follows_schema) {
+            Some(table) => align::local_names(&table.remote_layout, &self.remote),
+            None => align::same_names(&self.remote),
+        }
     }
 
     /// Whether writing the table ran no code when it was last open. Only the lock that opening it
@@ -55,17 +57,19 @@ impl RelMapEntry {
         if let Some(map) = self.attr_map.as_ref().filter(|map| map.local() == local) {
             return Ok(map.clone());
         }
-        let names = match self.table.as_ref().filter(|_| self.follows_schema) {
-            Some(table) => align::local_names(&table.remote_layout, &self.remote),
-            None => align::same_names(&self.remote),
-        };
-        let map = Rc::new(AttrMap::for_stream(&self.remote, &names, local)?);
+        let map = Rc::new(AttrMap::for_stream(
+            &self.remote,
+            &self.local_names(),
+            local,
+        )?);
         Ok(self.attr_map.insert(map).clone())
     }
 }
 
 pub struct RelMap {
     tables: SubscribedTables,
+    /// The tables as of the last commit, if the stream has changed a pairing since.
+    committed_tables: Option<SubscribedTables>,
     relations: RemoteRelations,
     /// Made at a relation's first change, since the provider also describes partitions that it
     /// sends no change for.
@@ -77,6 +81,7 @@ impl RelMap {
     pub fn new(tables: Vec<Table>, follows_schema: bool) -> Self {
         RelMap {
             tables: SubscribedTables::new(tables),
+            committed_tables: None,
             relations: RemoteRelations::default(),
             entries: FxHashMap::default(),
             follows_schema,
@@ -109,32 +114,108 @@ impl RelMap {
         self.relations.get(id).is_ok()
     }
 
-    pub fn entry(&mut self, id: RelationId) -> Result<&mut RelMapEntry> {
-        Ok(match self.entries.entry(id) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(place) => {
-                let remote = self.relations.get(id)?.clone();
-                let table = self.tables.find(id, &remote.schema, &remote.name);
-                place.insert(RelMapEntry {
-                    table: table.cloned(),
-                    remote,
-                    attr_map: None,
-                    follows_schema: self.follows_schema,
-                    is_new: true,
-                    was_plain: false,
-                })
+    /// With `follow_schema`, the relation if this is its first change and it is not as we last saw
+    /// it in the provider's catalog.
+    pub fn surprise(&self, id: RelationId) -> Result<Option<&RemoteRelation>> {
+        if !self.follows_schema || self.entries.contains_key(&id) {
+            return Ok(None);
+        }
+        let remote = self.relations.get(id)?;
+        let known = self.tables.with_oid(id);
+        let is_expected =
+            remote.schema == "inflow" || known.is_some_and(|it| align::is_current(it, remote));
+        Ok((!is_expected).then_some(remote))
+    }
+
+    /// For a change of the transaction that committed at `lsn`.
+    pub fn entry(&mut self, id: RelationId, lsn: Lsn) -> Result<&mut RelMapEntry> {
+        if !self.entries.contains_key(&id) {
+            let remote = self.relations.get(id)?.clone();
+            let entry = RelMapEntry {
+                table: self.pair(&remote, lsn)?,
+                remote,
+                attr_map: None,
+                follows_schema: self.follows_schema,
+                was_plain: false,
+            };
+            self.entries.insert(id, entry);
+        }
+        Ok(self.entries.get_mut(&id).expect("it was just added"))
+    }
+
+    /// The local table of a relation that has had a change. This needs no transaction.
+    pub fn local(&self, id: RelationId) -> Option<Oid> {
+        Some(self.entries.get(&id)?.table()?.local())
+    }
+
+    fn pair(&mut self, remote: &RemoteRelation, lsn: Lsn) -> Result<Option<Rc<Table>>> {
+        let seen = Sighting {
+            oid: remote.id,
+            schema: &remote.schema,
+            name: &remote.name,
+            lsn,
+        };
+        let changed = match self
+            .tables
+            .pair(seen, || find_by_name(seen.schema, seen.name).ok())
+        {
+            Pairing::Known(table) => return Ok(Some(table.clone())),
+            Pairing::NotSubscribed => return Ok(None),
+            Pairing::Ambiguous(other) => {
+                return Err(failure!(
+                    ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+                    "Tables were renamed on the provider. Give ours the same names, create any that are missing, and call inflow.refresh_subscription.",
+                    "the provider's table \"{}\" is not the one that {} has followed",
+                    remote.label(),
+                    catalog::table_name(other.local())?
+                ));
             }
-        })
+            Pairing::Changed(table) => Table {
+                remote_oid: remote.id,
+                remote_schema: remote.schema.clone(),
+                remote_name: remote.name.clone(),
+                paired_at_lsn: lsn,
+                ..Table::clone(table)
+            },
+        };
+        let tables = self.tables.with(&changed);
+        let before = std::mem::replace(&mut self.tables, tables);
+        self.committed_tables.get_or_insert(before);
+        Ok(Some(Rc::new(changed)))
+    }
+
+    /// Stores the pairings that have changed, in the local transaction that has relied on them.
+    pub fn save_pairings(&self) -> Result<()> {
+        let committed = self
+            .committed_tables
+            .iter()
+            .flat_map(SubscribedTables::iter);
+        for (before, now) in committed.zip(self.tables.iter()) {
+            if before != now && now.save_pairing()? {
+                log::info(format!(
+                    "pg_inflow now applies the provider's table \"{}\" (OID {}) where it applied \"{}\" (OID {})",
+                    now.label(),
+                    now.remote_oid,
+                    before.label(),
+                    before.remote_oid
+                ));
+            }
+        }
+        Ok(())
     }
 
     pub fn commit(&mut self) {
         self.relations.commit();
+        self.committed_tables = None;
     }
 
-    /// Forgets the Relation messages since the last commit.
+    /// Forgets the Relation messages and the pairings since the last commit.
     pub fn roll_back(&mut self) {
-        if self.relations.roll_back() {
+        if self.relations.roll_back() || self.committed_tables.is_some() {
             self.entries.clear();
+        }
+        if let Some(tables) = self.committed_tables.take() {
+            self.tables = tables;
         }
     }
 }

@@ -7,11 +7,13 @@ mod local;
 mod map;
 mod ownership;
 mod pairing;
+mod published;
 mod remote;
 
 pub use attr_map::AttrMap;
 pub use local::{as_replica, open_table, validate_table, writer_options};
 pub use map::{RelMap, RelMapEntry};
 pub use ownership::ExtraRows;
-pub use pairing::{SubscribedTables, pair};
+pub use pairing::{Pairing, Sighting, SubscribedTables};
+pub use published::{pair, pair_by_local_name};
 pub use remote::RemoteRelation;

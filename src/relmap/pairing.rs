@@ -1,19 +1,43 @@
-//! Which subscribed table each of the provider's tables is.
+//! The rule of identity: which subscribed table a relation of the stream is. Tables are paired one
+//! to one, and only here and in `published.rs`.
+//!
+//! The provider's OID follows a table that is renamed there, and its name one that is made again.
+//! The hazard is a rotation or a swap, where the two point at different tables, and rows of one
+//! would land in the other. There we do what the built-in subscriber does, or stop.
 
 use std::rc::Rc;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use pgrx::pg_sys::Oid;
+use rustc_hash::FxHashMap;
 
-use crate::catalog;
 use crate::catalog::tables::{Table, TableState};
-use crate::error::Result;
+use crate::lsn::Lsn;
 use crate::protocol::pgoutput::RelationId;
-use crate::provider::publications::PublishedTable;
+
+/// A table of the provider, as it was called at one point of its WAL.
+#[derive(Clone, Copy)]
+pub struct Sighting<'a> {
+    pub oid: RelationId,
+    pub schema: &'a str,
+    pub name: &'a str,
+    pub lsn: Lsn,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Pairing<'a> {
+    Known(&'a Rc<Table>),
+    /// It is this table's partner from now on, under a new name or with a new OID.
+    Changed(&'a Rc<Table>),
+    NotSubscribed,
+    /// It cannot be told whether it is this table's partner.
+    Ambiguous(&'a Rc<Table>),
+}
 
 pub struct SubscribedTables {
     all: Vec<Rc<Table>>,
     by_oid: FxHashMap<RelationId, Rc<Table>>,
     by_name: FxHashMap<(String, String), Rc<Table>>,
+    by_local: FxHashMap<Oid, Rc<Table>>,
 }
 
 impl SubscribedTables {
@@ -23,6 +47,7 @@ impl SubscribedTables {
         SubscribedTables {
             by_oid: all.iter().map(|t| (t.remote_oid, t.clone())).collect(),
             by_name: all.iter().map(|t| (name(t), t.clone())).collect(),
+            by_local: all.iter().map(|t| (t.local(), t.clone())).collect(),
             all,
         }
     }
@@ -35,39 +60,107 @@ impl SubscribedTables {
         self.iter().filter(move |table| table.state == state)
     }
 
-    /// The OID follows a table that was renamed on the provider, and the name one that was made
-    /// again.
-    pub fn find(&self, oid: RelationId, schema: &str, name: &str) -> Option<&Rc<Table>> {
-        let by_name = || self.by_name.get(&(schema.to_owned(), name.to_owned()));
-        self.by_oid.get(&oid).or_else(by_name)
+    pub(super) fn with_oid(&self, oid: RelationId) -> Option<&Rc<Table>> {
+        self.by_oid.get(&oid)
+    }
+
+    /// These tables, with `changed` in place of the one that has its id.
+    pub(super) fn with(&self, changed: &Table) -> Self {
+        let pick = |table: &Rc<Table>| {
+            if table.id == changed.id {
+                changed
+            } else {
+                table
+            }
+            .clone()
+        };
+        Self::new(self.iter().map(pick).collect())
+    }
+
+    /// `namesake` gives the local table that has the sighted name, which is where the built-in
+    /// subscriber would write.
+    pub fn pair(&self, seen: Sighting, namesake: impl FnOnce() -> Option<Oid>) -> Pairing<'_> {
+        let by_oid = self.by_oid.get(&seen.oid);
+        let by_name = self
+            .by_name
+            .get(&(seen.schema.to_owned(), seen.name.to_owned()));
+        // A pairing that was made later than the change already allows for what happened between.
+        let is_history = |table: &Table| seen.lsn < table.paired_at_lsn;
+        if let Some(table) = by_oid.filter(|table| by_name == by_oid || is_history(table)) {
+            return Pairing::Known(table);
+        }
+        let namesake = namesake();
+        let by_namesake = namesake.and_then(|local| self.by_local.get(&local));
+        if by_oid.is_none()
+            && let Some(table) = by_name.or(by_namesake).filter(|table| is_history(table))
+        {
+            return Pairing::Known(table);
+        }
+        match (by_oid, by_name, by_namesake) {
+            // It was renamed on both sides.
+            (Some(table), _, Some(local)) if local.id == table.id => Pairing::Changed(table),
+            // It was made again, or another has taken its place.
+            (None, Some(table), Some(local)) if local.id == table.id => Pairing::Changed(table),
+            (_, _, Some(other)) => Pairing::Ambiguous(other),
+            // The name is that of a local table which is not subscribed, such as an archive.
+            _ if namesake.is_some() => Pairing::NotSubscribed,
+            (Some(_), Some(other), None) => Pairing::Ambiguous(other),
+            (Some(table), None, None) | (None, Some(table), None) => Pairing::Changed(table),
+            (None, None, None) => Pairing::NotSubscribed,
+        }
     }
 }
 
-/// Pairs each published table with the row that follows it, if any, and returns the rows that are
-/// left over.
-pub fn pair(
-    mut known: Vec<Table>,
-    published: &[PublishedTable],
-) -> Result<(Vec<Option<Table>>, Vec<Table>)> {
-    let sql = "SELECT oid::int8 FROM pg_class WHERE oid = ANY ($1)";
-    let locals: Vec<i64> = known.iter().map(|table| table.local_oid.into()).collect();
-    let existing: FxHashSet<u32> = catalog::query(sql, &[&locals])?.into_iter().collect();
-    let mut take = |wanted: &dyn Fn(&Table) -> bool| {
-        known
-            .iter()
-            .position(|table| wanted(table) && existing.contains(&table.local_oid))
-            .map(|at| known.swap_remove(at))
-    };
-    let mut pairs: Vec<Option<Table>> = published
-        .iter()
-        .map(|remote| take(&|table| table.remote_oid == remote.oid))
-        .collect();
-    for (pair, remote) in pairs.iter_mut().zip(published) {
-        if pair.is_none() {
-            *pair = take(&|table| {
-                table.remote_schema == remote.schema && table.remote_name == remote.name
-            });
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The provider's `a` has the OID 1 and goes to the local table 101, and `b` has 2 and 102.
+    /// Both were paired at 50.
+    fn tables() -> SubscribedTables {
+        let table = |(name, oid): (&str, u32)| Table {
+            id: oid.into(),
+            local_oid: 100 + oid,
+            remote_oid: oid,
+            remote_schema: "public".to_owned(),
+            remote_name: name.to_owned(),
+            remote_layout: Default::default(),
+            state: TableState::Ready,
+            replace_rows: false,
+            delete_extra: None,
+            copied_at_lsn: Lsn::ZERO,
+            paired_at_lsn: 50.into(),
+        };
+        SubscribedTables::new([("a", 1), ("b", 2)].map(table).into())
+    }
+
+    #[test]
+    #[rustfmt::skip]
+    fn a_relation_goes_to_one_table_or_to_none_or_stops_the_stream() {
+        for (story, oid, name, lsn, namesake, expected) in [
+            ("as ever", 1, "a", 60, Some(101), "known a"),
+            ("renamed here", 1, "a", 60, None, "known a"),
+            ("renamed there", 1, "c", 60, None, "changed a"),
+            ("renamed on both sides", 1, "c", 60, Some(101), "changed a"),
+            ("swapped on both sides", 1, "b", 60, Some(101), "changed a"),
+            ("swapped there", 1, "b", 60, Some(102), "ambiguous b"),
+            ("swapped there, and renamed here", 1, "b", 60, None, "ambiguous b"),
+            ("made again", 3, "a", 60, Some(101), "changed a"),
+            ("rotated out, with an archive here", 1, "c", 60, Some(103), "none"),
+            ("rotated in on both sides", 3, "a", 60, Some(103), "none"),
+            ("given a name that is taken here", 3, "c", 60, Some(101), "ambiguous a"),
+            ("under a name that it had before", 1, "b", 40, Some(102), "known a"),
+            ("an earlier table of the name", 3, "a", 40, Some(101), "known a"),
+            ("a stranger", 3, "c", 60, None, "none"),
+        ] {
+            let seen = Sighting { oid, schema: "public", name, lsn: lsn.into() };
+            let found = match tables().pair(seen, || namesake.map(Oid::from)) {
+                Pairing::Known(table) => format!("known {}", table.remote_name),
+                Pairing::Changed(table) => format!("changed {}", table.remote_name),
+                Pairing::Ambiguous(table) => format!("ambiguous {}", table.remote_name),
+                Pairing::NotSubscribed => "none".to_owned(),
+            };
+            assert_eq!(found, expected, "{story}");
         }
     }
-    Ok((pairs, known))
 }

@@ -16,6 +16,7 @@ pub struct RemoteRelation {
     pub id: RelationId,
     pub schema: String,
     pub name: String,
+    pub has_full_identity: bool,
     pub columns: Vec<RemoteColumn>,
 }
 
@@ -41,6 +42,7 @@ impl RemoteRelation {
             id: relation.id,
             schema: name(relation.schema),
             name: name(relation.name),
+            has_full_identity: relation.has_full_identity,
             columns: columns.collect(),
         }
     }

@@ -73,7 +73,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
         let (mut applier, quarantine) = transaction(|| {
             let tables = tables::load(subscription.id)?;
             let applier = Applier::new(subscription, session.origin().id(), tables)?;
-            Ok((applier, Quarantine::load(subscription.id)?))
+            Ok((applier, Quarantine::load(subscription)?))
         })?;
         applier.set_schema_known_to(retry.schema_known_to());
 
@@ -209,7 +209,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
     /// Takes in what SQL functions can change without stopping the worker.
     pub fn reload(&mut self, skip_lsn: Option<Lsn>) -> Result<()> {
         self.subscription.skip_lsn = skip_lsn;
-        self.quarantine = transaction(|| Quarantine::load(self.subscription.id))?;
+        transaction(|| self.quarantine.reload())?;
         self.reload_tables()
     }
 

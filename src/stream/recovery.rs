@@ -47,12 +47,13 @@ pub fn decide(error: &ApplyError, tries: Tries, options: &Options) -> Recovery {
             return Recovery::Stop;
         }
         ApplyError::ShortcutFailed(_) => return Recovery::Retry(ApplyMode::RowByRow),
-        ApplyError::Other(error) => error.sqlstate(),
+        ApplyError::MustWait => return Recovery::Retry(tries.mode),
+        ApplyError::Refused(cause) | ApplyError::Other(cause) => cause.sqlstate(),
     };
-    let class = ErrorClass::of(sqlstate);
+    let class = error.class();
     let policy_may_help =
         sqlstate == ERRCODE_UNIQUE_VIOLATION && options.on_conflict != OnConflict::Error;
-    if class == ErrorClass::Connection {
+    if class == Some(ErrorClass::Connection) {
         Recovery::Stop
     } else if policy_may_help && tries.mode == ApplyMode::Fast {
         Recovery::Retry(ApplyMode::CheckConflicts)
@@ -62,7 +63,7 @@ pub fn decide(error: &ApplyError, tries: Tries, options: &Options) -> Recovery {
         Recovery::RefreshSchema
     } else if policy_may_help && tries.row_by_row < MOST_TRIES_AFTER_A_DUPLICATE {
         Recovery::Retry(ApplyMode::RowByRow)
-    } else if options.on_error == OnError::Quarantine && class == ErrorClass::Data {
+    } else if options.on_error == OnError::Quarantine && class == Some(ErrorClass::Data) {
         Recovery::Quarantine
     } else {
         Recovery::Stop
@@ -179,6 +180,7 @@ mod tests {
     #[rustfmt::skip]
     fn each_error_has_its_recovery() {
         let table = String::new;
+        let refused = || ApplyError::Refused(Report::new(ERRCODE_FEATURE_NOT_SUPPORTED, "").into());
         let duplicate = || raised(ERRCODE_UNIQUE_VIOLATION);
         let check = || raised(ERRCODE_CHECK_VIOLATION);
         let no_column = || raised(ERRCODE_UNDEFINED_COLUMN);
@@ -189,6 +191,9 @@ mod tests {
             (ApplyError::UnknownSchema { table: table() }, (Fast, 0, false), "", RefreshSchema),
             (ApplyError::ShortcutFailed(""), (Fast, 0, true), "quarantine", Retry(RowByRow)),
             (ApplyError::ShortcutFailed(""), (RowByRow, 1, true), "quarantine", Stop),
+            (ApplyError::MustWait, (RowByRow, 1, true), "", Retry(RowByRow)),
+            (refused(), (RowByRow, 1, true), "quarantine", Quarantine),
+            (raised(ERRCODE_FEATURE_NOT_SUPPORTED), (RowByRow, 1, true), "quarantine", Stop),
             (raised(ERRCODE_CONNECTION_FAILURE), (Fast, 0, true), "quarantine", Stop),
             (duplicate(), (Fast, 0, true), "", Retry(RowByRow)),
             (duplicate(), (RowByRow, 1, true), "", Stop),

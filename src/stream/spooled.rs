@@ -119,19 +119,13 @@ impl<S: ChangeSource> ApplyLoop<S> {
                 self.session
                     .set_for_later(source.lsn, timestamp(source.time)?)?;
                 let mut blocker = None;
-                if !is_skipped {
-                    blocker = self.quarantine.blocker(xact.relmap(), spool)?;
-                }
                 if is_skipped {
                     pass_over(xact, spool)?;
-                } else if let Some(earlier) = blocker {
-                    let reason = Reason::Behind(earlier);
-                    self.quarantine.hold(xact.relmap(), spool, source, reason)?;
                 } else {
-                    spool.read(|message, change| {
-                        self.receiver.keep_alive();
-                        xact.apply(message, change)
-                    })?;
+                    let keep_alive = || self.receiver.keep_alive();
+                    blocker = self
+                        .quarantine
+                        .apply_or_hold(xact, spool, source, keep_alive)?;
                 }
                 ending.before_commit()?;
                 Self::stamp(&self.session, end)?;

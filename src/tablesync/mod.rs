@@ -1,30 +1,35 @@
 //! Copying a table. Its rows and its new state commit together, so a crash never leaves it half
 //! filled. `apply/backlog.rs` says how the copy and the stream meet.
 
+mod load;
 mod ranges;
 
 use std::time::Duration;
 
+use pgrx::PgLogLevel;
 use rustc_hash::FxHashMap;
 
+use self::load::Load;
 use self::ranges::RangeReaders;
 use crate::apply::{Authors, Resolver, timestamp};
-use crate::catalog::subscription::{Format, OnConflict, Purpose, Subscription};
+use crate::catalog::subscription::{Format, Purpose, Subscription};
 use crate::catalog::tables::{Table, TableState};
-use crate::catalog::{conflicts, errors};
+use crate::catalog::{conflicts, errors, tables};
 use crate::error::{Result, failure};
 use crate::inbox::log as inbox;
 use crate::lsn::Lsn;
 use crate::pg::backend::lock::Lock;
 use crate::pg::backend::server;
-use crate::pg::transaction::transaction;
+use crate::pg::modify::find_by_name;
+use crate::pg::report;
+use crate::pg::transaction::{self, transaction};
 use crate::protocol::copy::RowParser;
 use crate::provider::Provider;
 use crate::provider::publications::PublishedTable;
 use crate::provider::slot::Snapshot;
-use crate::relmap::{self, AttrMap, SubscribedTables};
+use crate::relmap::{self, AttrMap, ExtraRows, Pairing, Sighting, SubscribedTables};
 use crate::shmem::{SyncProgress, SyncSlot};
-use crate::writer::RelationWriter;
+use crate::writer::ReplicatedRow;
 use crate::{crash_point, settings};
 
 /// From this size, an empty table's indexes are built after its rows are in. It is a guess at where
@@ -70,11 +75,21 @@ impl<'a> TableSync<'a> {
 
     /// The tables that are due, with what the provider has for each. The largest comes first, so
     /// that the workers finish at about the same time.
-    pub fn plan(&self, tables: Vec<Table>) -> Vec<(Table, Option<PublishedTable>)> {
-        let tables = SubscribedTables::new(tables);
+    pub fn plan(&self) -> Result<Vec<(Table, Option<PublishedTable>)>> {
+        let tables = SubscribedTables::new(tables::load(self.subscription.id)?);
         let mut remotes = FxHashMap::default();
         for remote in &self.published {
-            if let Some(table) = tables.find(remote.oid, &remote.schema, &remote.name) {
+            let seen = Sighting {
+                oid: remote.oid,
+                schema: &remote.schema,
+                name: &remote.name,
+                lsn: remote.seen_at,
+            };
+            if let Pairing::Known(table) | Pairing::Changed(table) = tables.pair(seen, || find_by_name(seen.schema, seen.name).ok())
+                // After a rotation, the table that has taken the name is the one that the stream
+                // follows.
+                && (table.has_name_of(remote) || !remotes.contains_key(&table.id))
+            {
                 remotes.insert(table.id, remote);
             }
         }
@@ -83,7 +98,7 @@ impl<'a> TableSync<'a> {
             .map(|table| (Table::clone(table), remotes.remove(&table.id).cloned()))
             .collect();
         plan.sort_by_key(|(_, remote)| std::cmp::Reverse(remote.as_ref().map(|it| it.pages)));
-        plan
+        Ok(plan)
     }
 
     fn reader(&mut self) -> Result<Provider> {
@@ -132,7 +147,7 @@ impl<'a> TableSync<'a> {
             subscription.log(format_args!("has started to copy table \"{label}\""));
             crash_point::reached("before_copy");
             let origin = subscription.home_origin()?;
-            let mut authors = Authors::new(subscription, origin.id());
+            let mut authors = Authors::load(subscription, origin.id())?;
             let mut resolver = Resolver::new(&mut authors);
             let load = || inbox::during_copy(|| self.load(table, remote, &mut resolver));
             let rows = origin.attribute(Lsn::ZERO, timestamp(server::now())?, load)?;
@@ -160,13 +175,13 @@ impl<'a> TableSync<'a> {
         let options = &self.subscription.options;
         let mut writer = relmap::open_table(options, table)?;
         let map = AttrMap::for_published(remote, writer.descriptor())?;
-        if table.replace_rows {
-            writer.delete_all()?;
-        }
-        let merges = options.on_conflict != OnConflict::Error && !writer.is_empty()?;
+        map.set_key_of(&mut writer)?;
+        let load = Load::choose(options, table, remote, &mut writer, &map)?;
+        load.begin(&mut writer)?;
         // Only the server's own COPY fires statement triggers, as the built-in subscriber's does.
-        let by_server =
-            !merges && !writer.traits().trigger_functions.is_empty() && !remote.columns.is_empty();
+        let by_server = load.only_inserts()
+            && !writer.traits().trigger_functions.is_empty()
+            && !remote.columns.is_empty();
         let binary = map.binary_is_safe() && !by_server && options.format != Format::Text;
 
         let (mut ranges, size) = self.start_ranges(remote, binary)?;
@@ -191,12 +206,16 @@ impl<'a> TableSync<'a> {
         } else {
             // Readers of a table that is copied again must see its old rows throughout, so its
             // indexes stay in use.
-            if size >= LARGE_BYTES && !table.replace_rows && !merges {
+            if size >= LARGE_BYTES && load == Load::Insert {
                 writer.defer_indexes()?;
             }
             let parser = RowParser::new(binary, remote.columns.len());
-            insert_rows(&mut writer, &map, parser, merges.then_some(resolver), next)?
+            let row = writer.new_replicated_row();
+            read_rows(&map, parser, row, next, |row| {
+                load.write(&mut writer, &map, row, resolver)
+            })?
         };
+        load.end(&mut writer)?;
         crash_point::reached("before_index_build");
         writer.finish()?;
         for reader in ranges.into_finished() {
@@ -228,14 +247,14 @@ impl<'a> TableSync<'a> {
     }
 }
 
-fn insert_rows(
-    writer: &mut RelationWriter,
+/// Hands each row that `next` brings to `write`, and returns how many there were.
+fn read_rows(
     map: &AttrMap,
     mut parser: RowParser,
-    mut resolver: Option<&mut Resolver>,
+    mut row: ReplicatedRow,
     mut next: impl FnMut(&mut dyn FnMut(&[u8]) -> Result<()>) -> Result<bool>,
+    mut write: impl FnMut(&ReplicatedRow) -> Result<()>,
 ) -> Result<u64> {
-    let mut row = writer.new_replicated_row();
     let mut rows = 0;
     let mut insert = |message: &[u8]| {
         row.clear();
@@ -248,11 +267,44 @@ fn insert_rows(
             return Ok(());
         }
         rows += 1;
-        match &mut resolver {
-            Some(resolver) => resolver.insert(writer, &row),
-            None => writer.queue_insert(&row),
-        }
+        write(&row)
     };
     while next(&mut insert)? {}
     Ok(rows)
+}
+
+/// Has a table copied again. It refuses at once what the copy would, since a table that waits for
+/// its copy gets no changes.
+pub fn request_resync(
+    subscription: &Subscription,
+    table: &Table,
+    remote: Option<&PublishedTable>,
+    delete_extra: Option<bool>,
+) -> Result<()> {
+    if let Some(remote) = remote {
+        let again = Table {
+            replace_rows: true,
+            delete_extra,
+            ..table.clone()
+        };
+        let choose = || {
+            let mut writer = relmap::open_table(&subscription.options, table)?;
+            // Columns that are missing may yet be added, by `follow_schema` or by hand.
+            let Ok(map) = AttrMap::for_published(remote, writer.descriptor()) else {
+                return Ok(None);
+            };
+            Load::choose(&subscription.options, &again, remote, &mut writer, &map).map(Some)
+        };
+        let load = transaction::dry_run(|| relmap::as_replica(subscription, choose))?;
+        if let (Some(Load::Merge(ExtraRows::Keep(reason))), None) = (load, delete_extra) {
+            let notice = failure!(
+                ERRCODE_SUCCESSFUL_COMPLETION,
+                "To remove them, pass delete_extra => true.",
+                "table \"{}\" keeps the rows that the provider lacks, because {reason}",
+                table.label()
+            );
+            report::ereport(PgLogLevel::NOTICE, notice);
+        }
+    }
+    table.copy_again(subscription.id, delete_extra)
 }

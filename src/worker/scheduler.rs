@@ -5,8 +5,9 @@ use std::time::Instant;
 
 use super::apply::Stream;
 use super::{report_error, tablesync};
+use crate::catalog::message_store::MessageStore;
 use crate::catalog::subscription::Subscription;
-use crate::catalog::tables::{self, TableState};
+use crate::catalog::tables::{self, Table, TableState};
 use crate::error::{Result, failure};
 use crate::pg::backend::process::Child;
 use crate::pg::transaction::transaction;
@@ -89,6 +90,11 @@ impl SyncScheduler {
             && (has_changed || is_up_to_date)
             && let Some(first) = stream.tables().in_state(TableState::Copying).next()
         {
+            // The next snapshot will hold all that a failed batch has let pile up.
+            transaction(|| {
+                let mut due = stream.tables().in_state(TableState::Copying);
+                due.try_for_each(|table| MessageStore::Backlog.delete(table.id))
+            })?;
             self.start_batch(subscription, first.id)?;
         }
         Ok(())
@@ -109,6 +115,7 @@ impl SyncScheduler {
         for table in &copied {
             if let Err(error) = stream.hand_over(table) {
                 report_error(subscription, self.shared, table.id, &error)?;
+                require_room(table)?;
                 failures += 1;
             }
         }
@@ -142,4 +149,20 @@ impl SyncScheduler {
         self.attempts += 1;
         self.next_attempt = Instant::now() + settings::retry_delay(self.attempts);
     }
+}
+
+/// The backlog of a table that cannot be handed over would grow for ever. Past the limit the stream
+/// stops, and the provider keeps the changes.
+fn require_room(table: &Table) -> Result<()> {
+    let limit = settings::max_quarantine_bytes();
+    if transaction(|| MessageStore::Backlog.bytes(table.id))? <= limit {
+        return Ok(());
+    }
+    Err(failure!(
+        ERRCODE_CONFIGURATION_LIMIT_EXCEEDED,
+        "Mend the error that inflow.tables shows for it, or raise inflow.max_quarantine_size.",
+        "over {} kB of changes wait for table \"{}\", and cannot be applied",
+        limit >> 10,
+        table.label()
+    ))
 }

@@ -99,7 +99,7 @@ fn copy_tables(
         Ok(sync) => sync,
         Err(error) => return blame_batch(subscription, shared, error),
     };
-    for (table, remote) in sync.plan(transaction(|| tables::load(subscription.id))?) {
+    for (table, remote) in transaction(|| sync.plan())? {
         let label = table.label();
         process::report_activity(true, &text::to_server_c(&format!("copying {label}"))?);
         let outcome = sync.copy_table(&table, remote.as_ref());

@@ -323,7 +323,13 @@ impl RelationWriter {
     /// Deletes every row, and returns how many. Unlike a truncation, it lets readers go on seeing
     /// them until the commit.
     pub fn delete_all(&mut self) -> Result<u64> {
-        self.0.delete_all()
+        self.0.delete_rows(modify::Rows::All)
+    }
+
+    /// Deletes the rows that this transaction has neither written nor found.
+    #[cfg(feature = "extension")]
+    pub(crate) fn delete_untouched(&mut self) -> Result<u64> {
+        self.0.delete_rows(modify::Rows::Untouched)
     }
 
     /// Whether the table has no rows.

@@ -58,7 +58,7 @@ impl TempFiles {
         self.lengths.len()
     }
 
-    pub fn bytes(&self) -> usize {
+    fn bytes(&self) -> usize {
         self.lengths.iter().sum()
     }
 

@@ -35,6 +35,36 @@ unsafe fn each_row(rel: &mut ResultRel, mut visit: impl FnMut(&mut ResultRel, Ti
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Rows {
+    All,
+    /// Those that this transaction has neither written nor locked.
+    #[cfg_attr(not(feature = "extension"), allow(dead_code))]
+    Untouched,
+}
+
+/// Whether this transaction has written or locked the found row.
+unsafe fn is_touched(rel: &ResultRel) -> bool {
+    assert!(rel.is_heap, "only a heap shows who has locked a row");
+    // SAFETY: the caller has found a row, and a heap's slot holds a heap tuple.
+    unsafe {
+        let header = &*(*(*rel.found.cast::<pg_sys::HeapTupleTableSlot>()).tuple).t_data;
+        let fields = header.t_choice.t_heap;
+        let flags = u32::from(header.t_infomask);
+        let is_own = |xid| pg_sys::TransactionIdIsCurrentTransactionId(xid);
+        let is_locked = if flags & pg_sys::HEAP_XMAX_INVALID != 0 {
+            false
+        } else if flags & pg_sys::HEAP_XMAX_IS_MULTI != 0 {
+            // Its lockers may be several of our subtransactions. Keeping a row is the safe mistake.
+            flags & pg_sys::HEAP_XMAX_LOCK_ONLY != 0
+                && pg_sys::MultiXactIdIsRunning(fields.t_xmax, true)
+        } else {
+            is_own(fields.t_xmax)
+        };
+        is_locked || (flags & pg_sys::HEAP_XMIN_COMMITTED == 0 && is_own(fields.t_xmin))
+    }
+}
+
 /// Appends the next piece of a copy, and returns false if it is the last.
 pub type CopySource<'a> = &'a mut dyn FnMut(&mut Vec<u8>) -> Result<bool>;
 
@@ -78,7 +108,7 @@ unsafe extern "C-unwind" fn read_copy_input(into: *mut c_void, least: c_int, mos
 }
 
 impl Step<'_> {
-    pub fn delete_all(&mut self) -> Result<u64> {
+    pub fn delete_rows(&mut self, which: Rows) -> Result<u64> {
         let this = self.executor();
         let (mut deleted, direct) = (0, this.options.shortcuts);
         for &oid in &this.rel_info.clone().leaves {
@@ -93,11 +123,12 @@ impl Step<'_> {
                     each_row(&mut this.result_rels[index], |rel, tid| {
                         let present =
                             tuple_search::fetch(rel, tid, &raw mut pg_sys::SnapshotSelfData);
-                        let gone = present && memory::scratch(|| rel.delete(direct));
+                        let is_spared = present && which == Rows::Untouched && is_touched(rel);
+                        let gone = present && !is_spared && memory::scratch(|| rel.delete(direct));
                         rel.release_pins();
                         rel.reset_row_memory();
                         deleted += u64::from(gone);
-                        again |= !gone;
+                        again |= !gone && !is_spared;
                         true
                     });
                 }

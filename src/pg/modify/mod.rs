@@ -25,7 +25,7 @@ mod stored;
 mod tid_cache;
 mod tuple_search;
 
-pub use bulk::truncate;
+pub use bulk::{Rows, truncate};
 pub use cells::Cells;
 pub use descriptor::{Column, Descriptor};
 pub use executor::{Key, Locator, Modification, Options, Outcome};

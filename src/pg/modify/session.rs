@@ -16,6 +16,7 @@ use pgrx::pg_sys::{
 };
 
 use super::bulk::CopySource;
+use super::bulk::Rows;
 use super::cells::Cells;
 use super::descriptor::Descriptor;
 use super::executor::{Executor, Key, Locator, Modification, Options, Outcome, Privileges, Step};
@@ -284,8 +285,8 @@ impl Session {
         self.step(ACL_NO_RIGHTS, &[descriptor], |step| Ok(step.json(cells)))
     }
 
-    pub fn delete_all(&mut self) -> Result<u64> {
-        self.step(ACL_DELETE, &[], |step| step.delete_all())
+    pub fn delete_rows(&mut self, which: Rows) -> Result<u64> {
+        self.step(ACL_DELETE, &[], |step| step.delete_rows(which))
     }
 
     pub fn is_empty(&mut self) -> Result<bool> {
