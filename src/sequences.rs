@@ -1,91 +1,168 @@
 //! Moving local sequences up to the provider's, for a cut-over.
+//!
+//! A local sequence moves by whole steps of its own, as if `nextval` had been called. So two
+//! servers that share a key by taking odd and even numbers go on doing so.
 
+use std::collections::BTreeMap;
+
+use pgrx::PgLogLevel;
 use pgrx::pg_sys::Oid;
-use serde::Deserialize;
+use rustc_hash::FxHashMap;
 
 use crate::catalog::subscription::{Purpose, Subscription};
 use crate::catalog::{self, tables};
 use crate::error::{Result, failure};
 use crate::pg::backend::spi::{self, Plan};
-
-use crate::quote;
-
-/// A sequence that fills a column, as its identity or in its default.
-#[derive(Deserialize)]
-struct Feeder {
-    table: u32,
-    column: String,
-    sequence: u32,
-    name: String,
-    readable: bool,
-    /// `None` if it has never been used, or cannot be read.
-    last_value: Option<i64>,
-}
-
-/// A published partition takes its identity from a table above it.
-fn feeders_query(tables: impl Iterator<Item = u32>) -> String {
-    let tables = quote::list(tables, |oid| oid.to_string());
-    format!(
-        "SELECT DISTINCT t.oid::int8 AS table, a.attname AS column, s.seqrelid::int8 AS sequence, s.seqrelid::regclass::text AS name,
-             readable, CASE WHEN readable THEN pg_sequence_last_value(s.seqrelid) END AS last_value
-         FROM unnest(ARRAY[{tables}]::oid[]) AS t (oid)
-         JOIN pg_attribute AS a ON a.attrelid = ANY (ARRAY(SELECT relid::oid FROM pg_partition_ancestors(t.oid)) || t.oid) AND a.attnum > 0
-         JOIN pg_sequence AS s ON s.seqrelid IN (
-             SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass AND refclassid = 'pg_class'::regclass
-                 AND (refobjid, refobjsubid) = (a.attrelid, a.attnum)
-             UNION ALL
-             SELECT refobjid FROM pg_attrdef AS d JOIN pg_depend ON (classid, objid) = ('pg_attrdef'::regclass, d.oid)
-             WHERE (d.adrelid, d.adnum) = (a.attrelid, a.attnum) AND refclassid = 'pg_class'::regclass)
-         CROSS JOIN has_sequence_privilege(s.seqrelid, 'SELECT, USAGE') AS readable"
-    )
-}
+use crate::pg::report;
+use crate::provider::Provider;
+use crate::provider::sequences::{Feeder, Position, feeders_query};
+use crate::relmap;
 
 /// Returns how many moved. None ever moves backward.
 pub fn sync(subscription: &Subscription) -> Result<u64> {
-    let tables = tables::load(subscription.id)?;
     let mut provider = subscription.connect(Purpose::Sequences)?;
-    let remote: Vec<Feeder> =
-        provider.query(&feeders_query(tables.iter().map(|table| table.remote_oid)))?;
-    let local: Vec<Feeder> = catalog::as_owner(|| {
-        spi::query(
-            &feeders_query(tables.iter().map(|table| table.local_oid)),
-            &[],
-            Plan::Once,
-        )
-    })?;
-    let mut moved = 0;
-    for here in &local {
-        let remote_oid = tables
-            .iter()
-            .find(|table| table.local_oid == here.table)
-            .map(|table| table.remote_oid);
-        for there in remote
-            .iter()
-            .filter(|there| Some(there.table) == remote_oid && there.column == here.column)
-        {
-            if !there.readable {
-                let hint = "Grant SELECT on it there to the connection's role.";
-                return Err(failure!(
-                    ERRCODE_INSUFFICIENT_PRIVILEGE,
-                    hint,
-                    "permission denied for the provider's sequence {}",
-                    there.name
-                ));
-            }
-            // A sequence that has not been used yet would give its `last_value` itself next.
-            let sql = format!(
-                "SELECT setval(seqrelid, $2) FROM pg_sequence, {} AS now WHERE seqrelid = $1
-                 AND (sign(seqincrement) * ($2::numeric - now.last_value) > 0 OR ($2 = now.last_value AND NOT now.is_called))",
-                here.name
+    let tables = tables::load(subscription.id)?;
+    let query = feeders_query(tables.iter().map(|table| table.local_oid));
+    let local = by_table(catalog::as_owner(|| spi::query(&query, &[], Plan::Once))?);
+    let published = provider.published_tables(&subscription.publications)?;
+    let query = feeders_query(published.iter().map(|table| table.oid));
+    let remote = by_table(provider.query(&query)?);
+
+    let (paired, unpublished) = relmap::pair(tables, &published)?;
+    for table in unpublished {
+        if local.contains_key(&table.local_oid) {
+            let warning = failure!(
+                ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+                "Publish it again, or call inflow.refresh_subscription.",
+                "the sequences of table \"{}\" were not moved, because it is no longer published",
+                table.label()
             );
-            moved += catalog::with_safe_names(|| {
-                spi::run(
-                    &sql,
-                    &[&Oid::from(here.sequence), &there.last_value],
-                    Plan::Once,
-                )
-            })?;
+            report::ereport(PgLogLevel::WARNING, warning);
         }
     }
-    Ok(moved)
+    let mut pairs = Vec::new();
+    for (table, published) in paired.iter().zip(&published) {
+        let Some(table) = table else { continue };
+        let (Some(ours), Some(theirs)) = (local.get(&table.local_oid), remote.get(&published.oid))
+        else {
+            continue;
+        };
+        let map = relmap::map_published(subscription, table, published)?;
+        for there in theirs {
+            let index = published
+                .columns
+                .iter()
+                .position(|c| c.name == there.column);
+            if let Some(position) = index.and_then(|index| map.position(index)) {
+                let column = map.local().columns()[position].name();
+                let feeders = ours.iter().filter(|here| here.column == column);
+                pairs.extend(feeders.map(|here| (here, there)));
+            }
+        }
+    }
+    // No rollback undoes `setval`, so all are checked before the first moves.
+    let moves = plan(&mut provider, &pairs)?;
+    moves.values().map(|&(here, to)| advance(here, to)).sum()
+}
+
+fn by_table(feeders: Vec<Feeder>) -> FxHashMap<u32, Vec<Feeder>> {
+    let mut tables: FxHashMap<u32, Vec<Feeder>> = FxHashMap::default();
+    for feeder in feeders {
+        tables.entry(feeder.table).or_default().push(feeder);
+    }
+    tables
+}
+
+/// The new `last_value` of each local sequence that is behind, by its OID.
+fn plan<'a>(
+    provider: &mut Provider,
+    pairs: &[(&'a Feeder, &Feeder)],
+) -> Result<BTreeMap<u32, (&'a Feeder, i64)>> {
+    const GRANT: &str = "Grant SELECT on it there to the connection's role.";
+    let remote: Vec<&Feeder> = pairs.iter().map(|&(_, there)| there).collect();
+    if let Some(there) = remote.iter().find(|it| !it.may_select && !it.may_use) {
+        return Err(failure!(
+            ERRCODE_INSUFFICIENT_PRIVILEGE,
+            GRANT,
+            "permission denied for the provider's sequence {}",
+            there.name
+        ));
+    }
+    let positions = provider.sequence_positions(&remote)?;
+    let mut moves = BTreeMap::new();
+    for &(here, there) in pairs {
+        let Some(&theirs) = positions.get(&there.sequence) else {
+            let warning = failure!(
+                ERRCODE_INSUFFICIENT_PRIVILEGE,
+                GRANT,
+                "the provider's sequence {} is unused or was restarted, and cannot be read",
+                there.name
+            );
+            report::ereport(PgLogLevel::WARNING, warning);
+            continue;
+        };
+        if let Some(value) = target(here, there, theirs)? {
+            // One sequence may fill several columns, and must pass the furthest of their sources.
+            let (_, furthest) = moves.entry(here.sequence).or_insert((here, value));
+            if (value > *furthest) == (here.increment > 0) {
+                *furthest = value;
+            }
+        }
+    }
+    Ok(moves)
+}
+
+/// The `last_value` after which `here` gives nothing that `there` has given, if it must move.
+fn target(here: &Feeder, there: &Feeder, theirs: Position) -> Result<Option<i64>> {
+    // Sequences that run in opposite directions share a key by ranges. To follow would enter the
+    // provider's.
+    if here.increment.signum() != there.increment.signum() {
+        return Ok(None);
+    }
+    let sql = format!("SELECT last_value, is_called FROM {}", here.name);
+    let ours: Position = catalog::with_safe_names(|| spi::query(&sql, &[], Plan::Once))?.remove(0);
+    let step = i128::from(here.increment);
+    let next = i128::from(ours.last_value) + step * i128::from(ours.is_called);
+    let first_free = i128::from(theirs.last_value) + step.signum() * i128::from(theirs.is_called);
+    let behind = (first_free - next) * step.signum();
+    if behind <= 0 {
+        if there.cycles && -behind >= step.abs() {
+            let warning = failure!(
+                ERRCODE_WARNING,
+                "If it has, call setval here.",
+                "sequence {} is ahead of the provider's, which may have wrapped around",
+                here.name
+            );
+            report::ereport(PgLogLevel::WARNING, warning);
+        }
+        return Ok(None);
+    }
+    let last_value = next + (behind - 1) / step.abs() * step;
+    let is_unused = !theirs.is_called && theirs.last_value == there.start;
+    match i64::try_from(last_value) {
+        Ok(value) if (here.min..=here.max).contains(&value) => Ok(Some(value)),
+        _ if is_unused => Ok(None),
+        _ => Err(failure!(
+            ERRCODE_NUMERIC_VALUE_OUT_OF_RANGE,
+            "Widen it with ALTER SEQUENCE. No sequence has been moved.",
+            "the provider's value {} is out of bounds for sequence {} ({}..{})",
+            theirs.last_value,
+            here.name,
+            here.min,
+            here.max
+        )),
+    }
+}
+
+/// Returns 0 if a local session has taken the sequence that far meanwhile, and else 1.
+fn advance(here: &Feeder, last_value: i64) -> Result<u64> {
+    let sql = format!(
+        "SELECT setval($1, $2) FROM {}
+         WHERE ($2::numeric - last_value) * $3 > 0 OR ($2 = last_value AND NOT is_called)",
+        here.name
+    );
+    let sequence = Oid::from(here.sequence);
+    catalog::with_safe_names(|| {
+        spi::run(&sql, &[&sequence, &last_value, &here.increment], Plan::Once)
+    })
 }

@@ -4,8 +4,11 @@
 mod copy;
 pub mod definitions;
 pub mod publications;
+pub mod rows;
+pub mod sequences;
 pub mod slot;
 mod version;
+mod writers;
 
 use std::time::Duration;
 

@@ -51,6 +51,19 @@ pub fn open_table(options: &Options, table: &Table) -> Result<RelationWriter> {
     Ok(writer)
 }
 
+/// Pairs a subscribed table's columns with the provider's, and keeps no lock on it.
+pub fn map_published(
+    subscription: &Subscription,
+    table: &Table,
+    remote: &PublishedTable,
+) -> Result<AttrMap> {
+    let map = || {
+        let writer = open_table(&subscription.options, table)?;
+        AttrMap::for_published(remote, writer.descriptor())
+    };
+    transaction::dry_run(|| as_replica(subscription, map))
+}
+
 /// A new row for a published table, if the local table of that name can take its changes.
 pub fn validate_table(
     subscription: &Subscription,

@@ -11,7 +11,7 @@ mod published;
 mod remote;
 
 pub use attr_map::AttrMap;
-pub use local::{as_replica, open_table, validate_table, writer_options};
+pub use local::{as_replica, map_published, open_table, validate_table, writer_options};
 pub use map::{RelMap, RelMapEntry};
 pub use ownership::ExtraRows;
 pub use pairing::{Pairing, Sighting, SubscribedTables};

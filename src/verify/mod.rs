@@ -1,345 +1,228 @@
 //! Comparing tables with the provider's while both are busy.
 //!
-//! First only a sum for each bucket of keys travels. For buckets that differ, the rows' hashes and
-//! versions are read: here, then there. Then we wait until the stream has passed that moment, and
-//! read both again. A row that has changed on neither side in between must be equal, so if it is
-//! not, that is no change in flight. A row that has changed is looked at again, a few times.
+//! The hazard is a change in flight, which looks like a difference. Either side can be the one that
+//! is ahead: we apply a commit that still waits for the provider's synchronous standby before the
+//! provider shows it. A repair of such a row would undo the change for good.
+//!
+//! First only a sum for each bucket of keys travels. Where those differ, a *look* reads the rows'
+//! hashes and versions here, waits until the provider shows all that we had applied, and reads them
+//! there. Then the stream catches up, and we look again. A row that has changed on neither side
+//! between two looks must be equal, so if it is not, it truly differs. A repair looks once more,
+//! with the table locked, and writes only rows that have still not changed.
 
+mod columns;
+mod comparison;
+mod local_table;
+mod plan;
 mod repair;
 
-use pgrx::pg_sys::{self, Oid};
-use rustc_hash::{FxHashMap, FxHashSet};
-use serde::de::DeserializeOwned;
+use std::ffi::{CStr, CString};
+use std::time::Duration;
 
-use crate::catalog;
+use comparison::Comparison;
+pub use comparison::Findings;
+use pgrx::{PgLogLevel, PgSqlErrorCode};
+
 use crate::catalog::subscription::Subscription;
-use crate::catalog::tables::Table;
+use crate::catalog::tables::{Table, TableState};
 use crate::error::{Result, failure};
 use crate::pg::backend::server;
-use crate::pg::backend::spi::{self, Plan};
-use crate::pg::modify::Descriptor;
-use crate::pg::transaction;
-use crate::pg::user::{EXACT_TEXT, Impersonation, LocalSettings};
+use crate::pg::report;
+use crate::pg::user::{EXACT_TEXT, LocalSettings};
 use crate::provider::Provider;
 use crate::provider::publications::PublishedTable;
-use crate::quote::{self, identifier};
-use crate::relmap::{self, AttrMap, as_replica};
+use crate::provider::rows::milliseconds;
+use crate::relmap::ExtraRows;
 
-const BUCKETS: i64 = 1 << 14;
-/// Rows are listed this many at a time, and past the second figure a new copy is the better cure.
-const ROWS_AT_ONCE: u64 = 250_000;
-const MOST_SUSPECTS: usize = 1_000_000;
+/// A guess: a row that has changed between each two of this many looks will go on changing.
 const ROUNDS: usize = 3;
 
-/// Both sides print values alike under these, with [`EXACT_TEXT`].
-const NEUTRAL: [(&std::ffi::CStr, &std::ffi::CStr); 4] = [
+/// Both sides print values alike under these, with [`EXACT_TEXT`]. The names of objects, in the
+/// `reg*` types, follow the first two.
+const NEUTRAL: [(&CStr, &CStr); 7] = [
+    (c"search_path", c"pg_catalog, pg_temp"),
+    (c"quote_all_identifiers", c"off"),
     (c"TimeZone", c"UTC"),
     (c"bytea_output", c"hex"),
+    (c"lc_monetary", c"C"),
     (c"row_security", c"off"),
     (c"jit", c"off"),
 ];
 
-/// Types whose own hash tells apart all values that differ, on every version.
-const HASHED_AS_THEY_ARE: [Oid; 9] = {
-    use pg_sys::*;
-    [
-        BOOLOID,
-        INT2OID,
-        INT4OID,
-        INT8OID,
-        UUIDOID,
-        DATEOID,
-        TIMESTAMPOID,
-        TIMESTAMPTZOID,
-        BYTEAOID,
-    ]
-};
-
-#[derive(Default)]
-pub struct Findings {
-    pub compared: u64,
-    pub missing: u64,
-    pub extra: u64,
-    pub different: u64,
+#[derive(Clone, Copy)]
+pub enum Mode {
+    Report,
+    Repair { delete_extra: Option<bool> },
 }
 
-/// The rows with one key hash: how many, the sum of their hashes, and the sum of their `xmin`s.
-type Group = (u64, i64, i64);
-/// By key hash. A key that has no rows is absent.
-type Groups = FxHashMap<i64, Group>;
-
-/// One side's SQL.
-struct Side {
-    source: String,
-    key: String,
-    row: String,
+/// One call of `verify`. While it lives, both servers print values alike, and neither waits for a
+/// lock for longer than the timeout.
+pub struct Verifier<'a> {
+    subscription: &'a Subscription,
+    provider: Provider,
+    mode: Mode,
+    timeout: Duration,
+    /// The worker's.
+    time_zone: String,
+    /// With no synchronous standby, a commit stays unseen for far less than two looks take. That
+    /// is enough for a report, which then need not wait for the provider's long transactions.
+    awaits_committers: bool,
+    _settings: LocalSettings,
 }
 
-pub struct Comparison<'a> {
-    pub table: &'a Table,
-    remote: &'a PublishedTable,
-    local_owner: Oid,
-    here: Side,
-    there: Side,
-    /// The keys that differed when they were last read, with what each side had.
-    suspects: FxHashMap<i64, [Option<Group>; 2]>,
-    pub findings: Findings,
-}
-
-impl<'a> Comparison<'a> {
+impl<'a> Verifier<'a> {
     pub fn new(
-        subscription: &Subscription,
-        provider: &Provider,
-        table: &'a Table,
-        remote: &'a PublishedTable,
+        subscription: &'a Subscription,
+        mut provider: Provider,
+        mode: Mode,
+        timeout: Duration,
     ) -> Result<Self> {
-        let open = || {
-            relmap::open_table(&subscription.options, table)
-                .map(|w| (w.descriptor().clone(), w.traits().partitioned))
-        };
-        let (local, partitioned): (Descriptor, bool) =
-            transaction::dry_run(|| as_replica(subscription, open))?;
-        let map = AttrMap::for_published(remote, &local)?;
-        let same_encoding =
-            server::setting(c"server_encoding").as_deref() == Some(provider.encoding());
-        let mut expressions = Vec::new();
-        for (column, position) in remote.columns.iter().zip(map.positions()) {
-            let (local, name) = (&local.columns()[position], identifier(&column.name));
-            let (data_type, same_type) = (
-                local.type_oid(),
-                (local.type_oid().to_u32(), local.typmod()) == (column.type_oid, column.typmod),
-            );
-            let as_text = |value: &str| match same_encoding {
-                true => format!("{value}::text COLLATE \"C\""),
-                false => format!("convert_to({value}::text, 'UTF8')"),
-            };
-            expressions.push((
-                &column.name,
-                match () {
-                    () if same_type && HASHED_AS_THEY_ARE.contains(&data_type) => {
-                        [name.clone(), name]
-                    }
-                    // The provider reads its value as our type would, where it has that type.
-                    () if !same_type && data_type.to_u32() < pg_sys::FirstGenbkiObjectId => {
-                        let cast: String = catalog::value(
-                            "SELECT format_type($1, $2::int)",
-                            &[&data_type, &i64::from(local.typmod())],
-                        )?;
-                        [as_text(&name), as_text(&format!("{name}::text::{cast}"))]
-                    }
-                    () => [as_text(&name), as_text(&name)],
-                },
-            ));
+        let own_limit = server::timeout_setting(c"lock_timeout");
+        let lock_timeout = limit_setting(own_limit.map_or(timeout, |own| own.min(timeout)));
+        let mut wanted = vec![(c"lock_timeout", lock_timeout.as_c_str())];
+        wanted.extend(NEUTRAL);
+        wanted.extend(EXACT_TEXT);
+        provider.set_all(&wanted)?;
+        let awaits_committers =
+            matches!(mode, Mode::Repair { .. }) || provider.status()?.has_synchronous_standbys;
+        let settings = LocalSettings::begin();
+        for (name, value) in wanted {
+            settings.set(name, value);
         }
-        let has_key = !remote.key.is_empty()
-            && remote
-                .key
-                .iter()
-                .all(|name| expressions.iter().any(|column| column.0 == name));
-        let side = |which: usize, source: String| {
-            let hash = |key_only: bool| {
-                let chosen = expressions
-                    .iter()
-                    .filter(|(name, _)| !key_only || remote.key.contains(name));
-                format!(
-                    "hash_record_extended(ROW({}), 0)",
-                    quote::list(chosen, |(_, sides)| sides[which].clone())
-                )
-            };
-            // A record's hash is linear in its fields, so without the second one, rows could swap
-            // values unnoticed.
-            Side {
-                source,
-                key: hash(has_key),
-                row: format!("hashint8({})", hash(false)),
-            }
-        };
-        let only = if partitioned { "" } else { "ONLY " };
-        Ok(Comparison {
-            here: side(
-                0,
-                format!("{only}{} WHERE true", catalog::table_name(table.local())?),
-            ),
-            there: side(1, remote.source()),
-            local_owner: match subscription.options.run_as_owner {
-                true => subscription.owner(),
-                false => catalog::value::<u32>(
-                    "SELECT relowner::int8 FROM pg_class WHERE oid = $1",
-                    &[&table.local()],
-                )?
-                .into(),
-            },
-            suspects: FxHashMap::default(),
-            findings: Findings::default(),
-            table,
-            remote,
+        Ok(Verifier {
+            subscription,
+            provider,
+            mode,
+            timeout,
+            time_zone: columns::worker_time_zone(subscription)?,
+            awaits_committers,
+            _settings: settings,
         })
     }
 
-    fn query_here<T: DeserializeOwned>(&self, sql: &str) -> Result<Vec<T>> {
-        let _owner = Impersonation::restricted(self.local_owner);
-        catalog::with_safe_names(|| spi::query(sql, &[], Plan::Once))
+    pub fn provider(&mut self) -> &mut Provider {
+        &mut self.provider
     }
 
-    /// Runs a query here, and then there.
-    fn ask<T: DeserializeOwned>(
-        &self,
-        provider: &mut Provider,
-        sql: impl Fn(&Side) -> String,
-    ) -> Result<[Vec<T>; 2]> {
-        Ok([
-            self.query_here(&sql(&self.here))?,
-            provider.query(&sql(&self.there))?,
-        ])
-    }
-
-    /// The groups whose key hash, cut down by `mask`, is among `wanted`.
-    fn groups(&self, provider: &mut Provider, mask: i64, wanted: &[i64]) -> Result<[Groups; 2]> {
-        let wanted = quote::list(wanted, |hash| hash.to_string());
-        let sides: [Vec<(i64, Group)>; 2] = self.ask(provider, |Side { source, key, row }| {
-            format!(
-                "SELECT json_build_array({key}, json_build_array(count(*), sum({row}), sum(xmin::text::int8)))
-                 FROM {source} AND {key} & {mask} = ANY ('{{{wanted}}}'::int8[]) GROUP BY {key}"
-            )
-        })?;
-        Ok(sides.map(|side| side.into_iter().collect()))
-    }
-
-    fn first_look(&mut self, provider: &mut Provider) -> Result<()> {
-        let sides: [Vec<(i64, u64, i64)>; 2] = self.ask(provider, |Side { source, key, row }| {
-            format!(
-                "SELECT json_build_array({key} & {0}, count(*), sum({row})) FROM {source} GROUP BY {key} & {0}",
-                BUCKETS - 1
-            )
-        })?;
-        self.findings.compared = sides[1].iter().map(|bucket| bucket.1).sum();
-        let [here, there] = sides.map(|side| side.into_iter().collect::<FxHashSet<_>>());
-        let mut differing: Vec<_> = here.symmetric_difference(&there).copied().collect();
-        differing.sort_unstable();
-        let mut batches: Vec<(Vec<i64>, u64)> = Vec::new();
-        for sides in differing.chunk_by(|left, right| left.0 == right.0) {
-            if batches.last().is_none_or(|batch| batch.1 >= ROWS_AT_ONCE) {
-                batches.push((Vec::new(), 0));
-            }
-            let batch = batches.last_mut().expect("one was just added");
-            batch.0.push(sides[0].0);
-            batch.1 += sides.iter().map(|side| side.1).max().unwrap_or(0);
+    /// Returns the findings for each of `tables`. `catch_up` must return once all that the provider
+    /// has committed is visible here.
+    pub fn run(
+        &mut self,
+        tables: &[(Table, PublishedTable)],
+        mut catch_up: impl FnMut(&mut Provider) -> Result<()>,
+    ) -> Result<Vec<Findings>> {
+        let mut comparisons = Vec::new();
+        for (table, remote) in tables {
+            comparisons.push(name_lock_wait(table, Comparison::new(self, table, remote))?);
         }
-        for (buckets, _) in batches {
-            let [here, there] = self.groups(provider, BUCKETS - 1, &buckets)?;
-            let seen = here
-                .keys()
-                .chain(there.keys())
-                .map(|key| (*key, [here.get(key).copied(), there.get(key).copied()]));
-            self.suspects
-                .extend(seen.filter(|(_, sides)| differ(sides)));
-            if self.suspects.len() > MOST_SUSPECTS {
-                let (hint, name) = (
-                    "Copy it again with inflow.resync_table.",
-                    self.table.label(),
-                );
-                return Err(failure!(
-                    ERRCODE_PROGRAM_LIMIT_EXCEEDED,
-                    hint,
-                    "more than {MOST_SUSPECTS} rows of \"{name}\" differ"
-                ));
+        for comparison in &mut comparisons {
+            name_lock_wait(comparison.table(), comparison.first_look(self))?;
+        }
+        for _ in 0..ROUNDS {
+            if !comparisons.iter().any(Comparison::has_suspects) {
+                break;
             }
+            catch_up(&mut self.provider)?;
+            for comparison in &mut comparisons {
+                name_lock_wait(comparison.table(), comparison.look_again(self))?;
+            }
+        }
+        if let Mode::Repair { delete_extra } = self.mode {
+            self.repair(&mut comparisons, delete_extra)?;
+        }
+        comparisons.iter().for_each(Comparison::warn_of_unjudged);
+        Ok(comparisons.iter().map(Comparison::findings).collect())
+    }
+
+    fn repair(&mut self, comparisons: &mut [Comparison], delete_extra: Option<bool>) -> Result<()> {
+        let mut to_write = Vec::new();
+        for comparison in comparisons {
+            let findings = comparison.findings();
+            let extra_rows = ExtraRows::of(comparison.table(), comparison.remote(), delete_extra)?;
+            if let ExtraRows::Keep(reason) = &extra_rows
+                && findings.extra > 0
+            {
+                let notice = failure!(
+                    ERRCODE_SUCCESSFUL_COMPLETION,
+                    "Pass delete_extra => true to remove them.",
+                    "keeping {} rows of table \"{}\" that the provider lacks, because {reason}",
+                    findings.extra,
+                    comparison.table().label()
+                );
+                report::ereport(PgLogLevel::NOTICE, notice);
+            }
+            if comparison.needs_writing(&extra_rows) {
+                to_write.push((comparison, extra_rows));
+            }
+        }
+        if to_write.is_empty() {
+            return Ok(());
+        }
+        let local: Vec<_> = to_write.iter().map(|(it, _)| it.local()).collect();
+        local_table::lock_against_writes(&local, self.timeout)?;
+
+        // A write may cascade to another table, so all are judged before the first is written.
+        let mut wanted = Vec::new();
+        for (comparison, extra_rows) in &mut to_write {
+            let table = comparison.table();
+            wanted.push(name_lock_wait(
+                table,
+                comparison.last_look(self, extra_rows),
+            )?);
+        }
+        let publications = &self.subscription.publications;
+        let published = self.provider.published_tables(publications)?;
+        for (comparison, _) in &to_write {
+            require_unchanged(comparison.table(), comparison.remote(), &published)?;
+        }
+        let time_zone = CString::new(self.time_zone.as_str()).expect("text holds no zero byte");
+        for ((comparison, extra_rows), (keys, theirs)) in to_write.iter().zip(wanted) {
+            let plan = plan::Plan::new(comparison.local_rows(&keys)?, theirs);
+            let (table, remote) = (comparison.table(), comparison.remote());
+            // Values, defaults and triggers must come out as they would in the worker.
+            let settings = LocalSettings::begin();
+            settings.set(c"TimeZone", &time_zone);
+            repair::write(self.subscription, table, remote, plan, extra_rows)?;
         }
         Ok(())
     }
+}
 
-    /// Counts the suspects that have not changed, and returns their keys. Those that have stay
-    /// suspects if they differ.
-    fn look_again(&mut self, provider: &mut Provider) -> Result<Vec<i64>> {
-        let keys: Vec<i64> = self.suspects.keys().copied().collect();
-        let [here, there] = if keys.is_empty() {
-            Default::default()
-        } else {
-            self.groups(provider, -1, &keys)?
-        };
-        let mut confirmed = Vec::new();
-        for (key, before) in std::mem::take(&mut self.suspects) {
-            let now = [here.get(&key).copied(), there.get(&key).copied()];
-            if now == before {
-                let [here, there] = now.map(|group| group.map_or(0, |group| group.0));
-                self.findings.missing += there.saturating_sub(here);
-                self.findings.extra += here.saturating_sub(there);
-                self.findings.different += u64::from(here == there);
-                confirmed.push(key);
-            } else if differ(&now) {
-                self.suspects.insert(key, now);
-            }
+/// The server's own error for `lock_timeout` says neither which table it was, nor whose limit.
+fn name_lock_wait<T>(table: &Table, outcome: Result<T>) -> Result<T> {
+    match outcome {
+        Err(error) if error.sqlstate() == PgSqlErrorCode::ERRCODE_LOCK_NOT_AVAILABLE => {
+            Err(failure!(
+                ERRCODE_QUERY_CANCELED,
+                "See pg_locks on that server, or pass a longer timeout.",
+                "timed out waiting to read table \"{}\": {error}",
+                table.label()
+            ))
         }
-        Ok(confirmed)
+        other => other,
     }
 }
 
-fn differ(sides: &[Option<Group>; 2]) -> bool {
-    sides[0].map(|(count, hash, _)| (count, hash)) != sides[1].map(|(count, hash, _)| (count, hash))
+fn limit_setting(limit: Duration) -> CString {
+    CString::new(milliseconds(limit)).expect("digits hold no zero byte")
 }
 
-/// `catch_up` must return once all that the provider has committed is visible here.
-pub fn run(
-    subscription: &Subscription,
-    provider: &mut Provider,
-    comparisons: &mut [Comparison],
-    repair: bool,
-    mut catch_up: impl FnMut(&mut Provider) -> Result<()>,
-) -> Result<()> {
-    let settings = LocalSettings::begin();
-    for (name, value) in NEUTRAL.into_iter().chain(EXACT_TEXT) {
-        settings.set(name, value);
-        provider.run(&format!(
-            "SET {} = {}",
-            name.to_string_lossy(),
-            quote::literal(&value.to_string_lossy())
-        ))?;
+/// The provider's rows were read by the table's name and through its row filter. They are the right
+/// ones only if both still mean what they did.
+fn require_unchanged(table: &Table, then: &PublishedTable, now: &[PublishedTable]) -> Result<()> {
+    let shape = |table: &PublishedTable| {
+        let columns = table.columns.iter();
+        let columns: Vec<_> = columns.map(|it| (it.number, it.name.clone())).collect();
+        (table.source(), table.publishes_deletes, columns)
+    };
+    let now = now.iter().find(|now| now.oid == then.oid);
+    if now.map(shape) == Some(shape(then)) && table.is_in_state(TableState::Ready)? {
+        return Ok(());
     }
-    provider.set_patience(None);
-    comparisons
-        .iter_mut()
-        .try_for_each(|comparison| comparison.first_look(provider))?;
-    // A repair keeps the worker out of its tables until the commit, so it cannot wait for the
-    // stream a second time.
-    for _ in 0..if repair { 1 } else { ROUNDS } {
-        if comparisons
-            .iter()
-            .all(|comparison| comparison.suspects.is_empty())
-        {
-            break;
-        }
-        catch_up(provider)?;
-        let suspect = || {
-            comparisons
-                .iter()
-                .filter(|comparison| !comparison.suspects.is_empty())
-        };
-        for comparison in suspect().filter(|_| repair) {
-            let only = if comparison.here.source.starts_with("ONLY ") {
-                "ONLY "
-            } else {
-                ""
-            };
-            let _owner = Impersonation::restricted(comparison.local_owner);
-            catalog::run_as_user(&format!(
-                "LOCK TABLE {only}{} IN SHARE ROW EXCLUSIVE MODE",
-                catalog::table_name(comparison.table.local())?
-            ))?;
-        }
-        for comparison in comparisons.iter_mut() {
-            // A repair reads the provider twice, and both reads must see the same. Ours are locked,
-            // so order is moot.
-            provider.run(if repair {
-                "BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ"
-            } else {
-                "BEGIN READ ONLY"
-            })?;
-            let confirmed = comparison.look_again(provider)?;
-            if repair && !confirmed.is_empty() {
-                comparison.repair(subscription, provider, &confirmed)?;
-            }
-            provider.run("COMMIT")?;
-        }
-    }
-    Ok(())
+    Err(failure!(
+        ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+        "Nothing has been repaired. Call inflow.verify again.",
+        "table \"{}\" was altered or copied again while it was compared",
+        table.label()
+    ))
 }

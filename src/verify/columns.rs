@@ -1,0 +1,102 @@
+//! Expressions under which a column has the same value on both sides, whatever its types.
+
+use pgrx::pg_sys::{self, Oid};
+
+use crate::catalog;
+use crate::catalog::subscription::Subscription;
+use crate::error::Result;
+use crate::pg::backend::server;
+use crate::pg::modify::Column;
+use crate::provider::publications::{PublishedColumn, PublishedTable};
+use crate::provider::rows::{ComparedColumn, RowQueries, printed};
+use crate::quote::{identifier, literal};
+use crate::relmap::AttrMap;
+
+/// Types whose equal values are identical, and whose hash is the same on every version.
+#[rustfmt::skip]
+const HASHED_AS_THEY_ARE: [Oid; 9] = {
+    use pg_sys::*;
+    [BOOLOID, INT2OID, INT4OID, INT8OID, UUIDOID, DATEOID, TIMESTAMPOID, TIMESTAMPTZOID, BYTEAOID]
+};
+
+/// The zone in which the worker reads a time that has none. The caller's own may be another.
+pub(super) fn worker_time_zone(subscription: &Subscription) -> Result<String> {
+    let sql = "SELECT coalesce(
+        (SELECT substr(item, strpos(item, '=') + 1)
+         FROM pg_db_role_setting, unnest(setconfig) AS item
+         WHERE setdatabase IN (0, $1) AND setrole IN (0, $2) AND item ILIKE 'TimeZone=%'
+         ORDER BY setrole DESC, setdatabase DESC LIMIT 1),
+        (SELECT setting FROM pg_file_settings WHERE name ILIKE 'TimeZone' AND applied),
+        (SELECT reset_val FROM pg_settings WHERE name = 'TimeZone'))";
+    catalog::value(sql, &[&server::database(), &subscription.owner()])
+}
+
+/// The queries for this side, and those for the provider.
+pub(super) fn queries(
+    remote: &PublishedTable,
+    map: &AttrMap,
+    provider_encoding: &str,
+    time_zone: &str,
+) -> Result<[RowQueries; 2]> {
+    let same_encoding = server::setting(c"server_encoding").as_deref() == Some(provider_encoding);
+    let key: Vec<usize> = map.key_positions().collect();
+    let whole_key_is_stored = key.len() == remote.key.len();
+    let mut ours = Vec::new();
+    let mut theirs = Vec::new();
+    for (index, column) in remote.columns.iter().enumerate() {
+        let Some(position) = map.position(index) else {
+            continue;
+        };
+        let local = &map.local().columns()[position];
+        let compared = |name: &str, comparable: String| ComparedColumn {
+            name: identifier(name),
+            comparable: if is_hashed_as_it_is(local, column) {
+                identifier(name)
+            } else if same_encoding {
+                format!("({comparable}) COLLATE \"C\"")
+            } else {
+                format!("convert_to({comparable}, 'UTF8')")
+            },
+            in_key: whole_key_is_stored && key.contains(&position),
+        };
+        let [here, there] = texts(local, column, time_zone)?;
+        ours.push(compared(local.name(), here));
+        theirs.push(compared(&column.name, there));
+    }
+    Ok([RowQueries::new(&ours), RowQueries::new(&theirs)])
+}
+
+fn has_same_type(local: &Column, remote: &PublishedColumn) -> bool {
+    local.type_oid().to_u32() == remote.type_oid && local.typmod() == remote.typmod
+}
+
+fn is_hashed_as_it_is(local: &Column, remote: &PublishedColumn) -> bool {
+    has_same_type(local, remote) && HASHED_AS_THEY_ARE.contains(&local.type_oid())
+}
+
+/// The column as text, here and there.
+fn texts(local: &Column, remote: &PublishedColumn, time_zone: &str) -> Result<[String; 2]> {
+    let [here, there] = [local.name(), &remote.name].map(identifier);
+    let is_built_in = local.type_oid().to_u32() < pg_sys::FirstGenbkiObjectId;
+    // A user's type may have a cast to text on one side only. The cast of `xml` keeps a declaration
+    // that the stream drops.
+    if !is_built_in || local.type_oid() == pg_sys::XMLOID {
+        return Ok([printed(&here), printed(&there)]);
+    }
+    if has_same_type(local, remote) {
+        return Ok([format!("{here}::text"), format!("{there}::text")]);
+    }
+    let has_no_zone = [pg_sys::TIMESTAMPOID, pg_sys::DATEOID].contains(&remote.type_oid.into());
+    let there = if has_no_zone && local.type_oid() == pg_sys::TIMESTAMPTZOID {
+        format!("timezone({}, {there}::timestamp)", literal(time_zone))
+    } else {
+        there
+    };
+    // The provider has our type too, so it can read its value as the worker would.
+    let our_type: String = catalog::value(
+        "SELECT format_type($1, $2::int)",
+        &[&local.type_oid(), &i64::from(local.typmod())],
+    )?;
+    let converted = format!("({})::{our_type}::text", printed(&there));
+    Ok([format!("{here}::text"), converted])
+}
