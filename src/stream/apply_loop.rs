@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
+use super::lock_waits::LockWaits;
 use super::recovery::{Recovery, RetryState, Tries, decide};
 use super::spooled::Ending;
 use crate::apply::{Applier, ApplyMode, Counts, Failure, timestamp};
@@ -56,6 +57,7 @@ pub struct ApplyLoop<S> {
     pub(super) receiver: Receiver<S>,
     pub(super) applier: Applier,
     pub(super) quarantine: Quarantine,
+    pub(super) lock_waits: LockWaits,
     /// Large transactions that are still open on the provider.
     pub(super) streamed: FxHashMap<Xid, Spool>,
     committed_at: Instant,
@@ -102,7 +104,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
             request.start,
             if request.binary { "binary" } else { "text" }
         ));
-        Ok(ApplyLoop {
+        let mut apply_loop = ApplyLoop {
             subscription: subscription.clone(),
             receiver: Receiver::new(source, request.start),
             streamed: FxHashMap::default(),
@@ -112,7 +114,10 @@ impl<S: ChangeSource> ApplyLoop<S> {
             retry,
             applier,
             quarantine,
-        })
+            lock_waits: LockWaits::default(),
+        };
+        apply_loop.note_prepared()?;
+        Ok(apply_loop)
     }
 
     /// Ends the connection, and gives back what the next one should know.
@@ -166,7 +171,8 @@ impl<S: ChangeSource> ApplyLoop<S> {
             schema_is_known: lsn < self.retry.schema_known_to(),
         };
         let recovery = decide(&failure.error, tries, &self.subscription.options);
-        let report = failure.into_report();
+        let mut report = failure.into_report();
+        self.lock_waits.explain(&mut report.report);
         match recovery {
             Recovery::Retry(slower) => self.retry.slow_down(slower, lsn),
             Recovery::RefreshSchema => {

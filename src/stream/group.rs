@@ -5,7 +5,6 @@
 //! ones around it, and that a late error is blamed on the wrong one. So a failed group decides
 //! nothing: the buffer is rewound, and its transactions are applied again with fewer shortcuts.
 
-use std::ffi::CString;
 use std::time::{Duration, Instant};
 
 use super::apply_loop::{ApplyLoop, Halt, OUT_OF_PLACE};
@@ -14,7 +13,7 @@ use crate::apply::{ApplyError, LocalXact, Scope, timestamp};
 use crate::catalog::errors::ErrorReport;
 use crate::lsn::Lsn;
 use crate::pg::backend::server;
-use crate::pg::user::LocalSettings;
+
 use crate::protocol::pgoutput::{End, Message, SourceXact};
 use crate::quarantine::Quarantine;
 use crate::receive::{ChangeSource, Receiver};
@@ -73,7 +72,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
 
         let outcome = self.applier.run(Scope::Transaction, mode, |xact| {
             let mut source = first;
-            let mut impatience = None;
+
             loop {
                 xact.begin(source);
                 // The inbox reads from the session which source transaction a change belongs to.
@@ -90,7 +89,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
                     && began.elapsed() < GROUP_TIME;
                 if has_room && let Some(next) = take_next(&mut self.receiver, &gate)? {
                     source = next;
-                    impatience.get_or_insert_with(give_way);
+                    self.lock_waits.set_giving_way(true)?;
                     continue;
                 }
                 xact.flush(|| self.receiver.read_if_due())?;
@@ -98,6 +97,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
                 return Ok(end);
             }
         });
+        self.lock_waits.set_giving_way(false)?;
         let failure = match outcome {
             Ok((end, counts)) => {
                 self.receiver.buffer().clear_mark();
@@ -133,17 +133,6 @@ impl<S: ChangeSource> ApplyLoop<S> {
             ))
         }
     }
-}
-
-/// A group holds the locks of transactions that the built-in subscriber would have committed, and
-/// so can close a deadlock that it would not. Giving up a wait well before anybody checks for one
-/// makes us the victim, and not the application.
-fn give_way() -> LocalSettings {
-    let milliseconds = (server::number_setting(c"deadlock_timeout") / 10).max(1);
-    let timeout = CString::new(milliseconds.to_string()).expect("digits are no zero bytes");
-    let settings = LocalSettings::begin();
-    settings.set(c"lock_timeout", &timeout);
-    settings
 }
 
 #[inline]

@@ -12,6 +12,7 @@
 mod apply_loop;
 mod group;
 mod hand_over;
+mod lock_waits;
 mod recovery;
 mod spooled;
 mod two_phase;

@@ -28,6 +28,12 @@ enum Prepared {
 }
 
 impl<S: ChangeSource> ApplyLoop<S> {
+    /// Call this whenever a transaction has been prepared here, or has ended.
+    pub(super) fn note_prepared(&mut self) -> Result<()> {
+        let prepared = transaction(|| self.subscription.prepared())?;
+        self.lock_waits.set_has_prepared(!prepared.is_empty())
+    }
+
     fn find_prepared(&self, xid: Xid) -> Result<Option<Prepared>> {
         let subscription = &self.subscription;
         transaction(|| {
@@ -56,6 +62,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
             .all(|table| table.state == TableState::Ready && table.copied_at_lsn <= end.source.lsn);
         if copies_are_past && self.quarantine.is_empty() {
             self.apply_spooled(spool, end, Ending::Prepare(xid))?;
+            self.note_prepared()?;
         } else {
             self.store(spool, end, Ending::Prepare(xid), Reason::Prepared(xid))?;
         }
@@ -69,6 +76,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
             Some(Prepared::InServer) => {
                 let time = timestamp(end.source.time)?;
                 self.session.finish_prepared(&gid, true, end.next, time)?;
+                self.note_prepared()?;
                 inbox::wake::after_commit_prepared()?;
             }
             Some(Prepared::Stored(id)) => return self.apply_stored(id, end),
@@ -92,6 +100,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
                 let gid = self.subscription.gid(xid);
                 let time = timestamp(end.source.time)?;
                 self.session.finish_prepared(&gid, false, end.next, time)?;
+                self.note_prepared()?;
             }
             Some(Prepared::Stored(id)) => transaction(|| {
                 held::delete(id)?;

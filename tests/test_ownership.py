@@ -1,0 +1,77 @@
+"""A resync or a restart removes only the rows that can be nobody else's."""
+
+import pytest
+
+from harness import Link
+from support import TABLE, fails
+
+
+def copy_again(link, call, **options):
+    link.call(call, *(["t"] if call == "resync_table" else []), **options)
+    link.wait()
+    return link.target.rows("SELECT id, v FROM t ORDER BY 1")
+
+
+@pytest.mark.parametrize("call", ["resync_table", "restart_subscription"])
+@pytest.mark.parametrize(
+    "publish, delete_extra, kept",
+    [("insert, update", None, True), ("insert, update", True, False), ("delete", None, False), ("delete", False, True)],
+)
+def test_extra_rows_go_only_if_deletes_are_published_or_the_user_insists(link, call, publish, delete_extra, kept):
+    link.both(TABLE)
+    link.source.run("INSERT INTO t VALUES (1, 'right'), (2, 'right')")
+    link.start(f"FOR TABLE t WITH (publish = '{publish}')")
+    link.target.run("DELETE FROM t WHERE id = 1; UPDATE t SET v = 'wrong'; INSERT INTO t VALUES (3, 'extra')")
+    assert copy_again(link, call, delete_extra=delete_extra) == [(1, "right"), (2, "right")] + [(3, "extra")] * kept
+
+
+@pytest.mark.parametrize("built_in", [False, True])
+def test_the_rows_of_another_subscription_stay_also_in_a_partition(link, provider, built_in):
+    link.source.run(TABLE, "INSERT INTO t VALUES (1, 'ours')")
+    link.target.run(f"{TABLE} PARTITION BY LIST (id); CREATE TABLE part PARTITION OF t DEFAULT")
+    link.start()
+    other = Link(provider.new_database(), link.target, f"{link.name}_other")
+    other.source.run(
+        "CREATE TABLE part (id int PRIMARY KEY, v text); INSERT INTO part VALUES (2, 'theirs')",
+        "CREATE PUBLICATION pub FOR TABLE part",
+    )
+    if built_in:
+        link.target.run(f"CREATE SUBSCRIPTION {other.name} CONNECTION '{other.source.conninfo}' PUBLICATION pub")
+    else:
+        other.create()
+    link.target.until("SELECT count(*) = 2 FROM t")
+    assert copy_again(link, "resync_table") == [(1, "ours"), (2, "theirs")]
+
+
+def test_a_table_with_no_key_that_must_keep_its_rows_is_refused_by_the_call(link):
+    link.both("CREATE TABLE t (id int, v text)")
+    link.source.run("INSERT INTO t VALUES (1)")
+    link.start("FOR TABLE t WITH (publish = 'insert')")
+    with fails("55000", "has no key.*leave deletes out.*delete_extra"):
+        link.call("resync_table", "t")
+    assert copy_again(link, "resync_table", delete_extra=True) == [(1, None)]
+
+
+def test_a_resync_keeps_children_and_local_columns_and_still_removes_extra_rows(link):
+    link.both(TABLE)
+    link.source.run("INSERT INTO t VALUES (1, 'same'), (2, 'right')")
+    link.start()
+    link.target.run(
+        "ALTER TABLE t ADD note text DEFAULT 'lost'; UPDATE t SET note = 'kept'; UPDATE t SET v = 'wrong' WHERE id = 2",
+        "INSERT INTO t VALUES (3); CREATE TABLE child (id int REFERENCES t ON DELETE CASCADE)",
+        "INSERT INTO child VALUES (1), (2), (3)",
+        # It skips the update of a row that is right, which must not make that row look extra.
+        "CREATE TRIGGER z BEFORE UPDATE ON t FOR EACH ROW EXECUTE FUNCTION suppress_redundant_updates_trigger()",
+    )
+    for trigger in link.target.column("SELECT tgname FROM pg_trigger WHERE tgrelid = 't'::regclass"):
+        link.target.run(f'ALTER TABLE t ENABLE ALWAYS TRIGGER "{trigger}"')
+    assert copy_again(link, "resync_table") == [(1, "same"), (2, "right")]
+    assert link.target.rows("SELECT id, note FROM child JOIN t USING (id) ORDER BY 1") == [(1, "kept"), (2, "kept")]
+
+
+def test_a_merge_sorts_out_unique_values_that_have_changed_hands(link):
+    link.both("CREATE TABLE t (id int PRIMARY KEY, v text UNIQUE)")
+    link.source.run("INSERT INTO t VALUES (1, 'a'), (2, 'b'), (3, 'c')")
+    link.start()
+    link.target.run("ALTER TABLE t ADD note text; DELETE FROM t; INSERT INTO t VALUES (1, 'b'), (2, 'a'), (4, 'c')")
+    assert copy_again(link, "resync_table") == [(1, "a"), (2, "b"), (3, "c")]
