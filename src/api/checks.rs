@@ -15,16 +15,25 @@ use crate::quote;
 use crate::shmem::SharedState;
 use crate::worker::slot;
 
+/// The choice that a word names. As in the server's settings, case does not matter, and `on` and
+/// `off` have other spellings.
+pub fn spelled<T: Choice>(given: &str) -> Option<T> {
+    let given = given.to_ascii_lowercase();
+    let word = match given.as_str() {
+        "true" | "yes" | "1" => "on",
+        "false" | "no" | "0" => "off",
+        word => word,
+    };
+    T::ALL.iter().copied().find(|choice| choice.word() == word)
+}
+
 /// An option that is one of a few words. NULL keeps `present`, and without one is an error.
 fn choice<T: Choice>(call: &Call, name: &str, present: Option<T>) -> Result<T> {
     if let (None, Some(present)) = (call.get::<Option<String>>(name)?, present) {
         return Ok(present);
     }
     let given: String = call.get(name)?;
-    let found = T::ALL
-        .iter()
-        .find(|choice| choice.word().eq_ignore_ascii_case(&given));
-    found.copied().ok_or_else(|| {
+    spelled(&given).ok_or_else(|| {
         let words = quote::list(T::ALL, |choice| format!("'{}'", choice.word()));
         failure!(
             ERRCODE_INVALID_PARAMETER_VALUE,
@@ -221,8 +230,8 @@ pub fn check_there(
     // Servers that were cloned from one another share an identifier, but not the moment of their
     // start.
     let theirs = (
-        provider.system_identifier()?,
-        status.database,
+        provider.identity().system,
+        provider.identity().database,
         status.started_at,
     );
     let started_at = catalog::value(&format!("SELECT {STARTED_AT}"), &[])?;

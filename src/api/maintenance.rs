@@ -86,7 +86,9 @@ pub fn skip_transaction(call: &mut Call) -> Result<Reply> {
 
 pub fn replay_quarantined(call: &mut Call) -> Result<Reply> {
     // The lock keeps a resync from taking its snapshot beside rows that have yet to commit.
-    quarantine::replay(&to_change(call)?).map(Reply::of)
+    let subscription = to_change(call)?;
+    catalog::provider_record::require_readable_messages(&subscription)?;
+    quarantine::replay(&subscription).map(Reply::of)
 }
 
 pub fn discard_quarantined(call: &mut Call) -> Result<Reply> {

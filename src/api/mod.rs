@@ -5,6 +5,7 @@ mod checks;
 mod inbox;
 mod maintenance;
 mod origins;
+mod slots;
 mod status;
 mod subscriptions;
 mod switching;

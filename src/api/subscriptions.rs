@@ -3,21 +3,22 @@
 use pgrx::PgLogLevel;
 use pgrx::pg_sys::Oid;
 
+use super::slots::{self, Claim};
 use super::{check_name, checks, owned, to_change, transaction_end};
 use crate::catalog::conflicts;
 use crate::catalog::errors::{self, STREAM};
+use crate::catalog::provider_record::{Addition, ProviderRecord};
 use crate::catalog::subscription::{Purpose, SlotState, Subscription};
 use crate::catalog::tables::{self, Table, TableState};
 use crate::catalog::{self, held};
-use crate::crash_point;
 use crate::ddl::publication_sync::{self, Problems};
-use crate::error::{Error, Report, Result, failure};
+use crate::error::{Result, failure};
 use crate::origin::ReplicationOrigin;
 use crate::pg::backend::connection::check_connection_string;
 use crate::pg::backend::function::{Call, Reply};
 use crate::pg::backend::server;
 use crate::pg::{report, user};
-use crate::provider::Capability;
+use crate::provider::{Capability, Provider, usual_patience};
 use crate::shmem::{self, SharedState};
 use crate::tablesync;
 
@@ -65,7 +66,9 @@ pub fn create(call: &mut Call) -> Result<Reply> {
     let mut problems = Problems::default();
     checks::check_here(&subscription, &mut problems)?;
     checks::check_capacity(subscription.enabled, &mut problems)?;
+    let mut record = None;
     if let Some(mut provider) = problems.check(subscription.connect(Purpose::Check)) {
+        record = Some(ProviderRecord::new(&provider));
         let status = checks::check_there(&mut subscription, &mut provider, &mut problems)?;
         match create_slot {
             true => checks::check_new_slot(
@@ -83,7 +86,11 @@ pub fn create(call: &mut Call) -> Result<Reply> {
     if !copy_data {
         conflicts::take_over_present_rows(subscription.id)?;
     }
+    record.map_or(Ok(()), |record| record.save(subscription.id))?;
     ReplicationOrigin::create(&subscription.origin_name())?;
+    if !subscription.enabled && subscription.options.failover {
+        slots::set_failover_at_commit(&subscription)?;
+    }
     transaction_end::register(&subscription)?;
     Ok(Reply::Nothing)
 }
@@ -137,11 +144,11 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
     let demands =
         |of: &Subscription| (of.options.two_phase, of.options.origin, of.options.failover);
     let asks_provider = refreshes || demands(&after) != demands(&before);
-    if let Some(mut provider) = asks_provider
+    let mut provider = asks_provider
         .then(|| problems.check(after.connect(Purpose::Check)))
-        .flatten()
-    {
-        checks::check_there(&mut after, &mut provider, &mut problems)?;
+        .flatten();
+    if let Some(provider) = &mut provider {
+        checks::check_there(&mut after, provider, &mut problems)?;
         if before.options.two_phase
             && !after.options.two_phase
             && (!provider.has(Capability::TwoPhaseOff) || !before.prepared()?.is_empty())
@@ -156,7 +163,7 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
         }
         if refreshes {
             let copy_data = call.get::<Option<bool>>("copy_data")?.unwrap_or(true);
-            publication_sync::refresh(&after, &mut provider, copy_data, &mut problems)?;
+            publication_sync::refresh(&after, provider, copy_data, &mut problems)?;
         }
     }
     problems.into_result(&after.name)?;
@@ -173,8 +180,15 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
             ));
         }
         after.save()?;
+        if let Some(provider) = &mut provider {
+            note_added_publications(&before, &after, provider)?;
+        }
     }
-    match call.get("enabled")? {
+    let enabled: Option<bool> = call.get("enabled")?;
+    if after.options.failover != before.options.failover && !enabled.unwrap_or(after.enabled) {
+        slots::set_failover_at_commit(&after)?;
+    }
+    match enabled {
         Some(true) => start(after),
         Some(false) => stop(after),
         None if after.owner_oid != before.owner_oid && after.origin()?.is_some() => {
@@ -182,6 +196,26 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
         }
         None => Ok(Reply::Nothing),
     }
+}
+
+/// The stream may have yet to pass WAL that is older than they are. The worker must be stopped.
+fn note_added_publications(
+    before: &Subscription,
+    after: &Subscription,
+    provider: &mut Provider,
+) -> Result<()> {
+    let mut added = provider.require_publications(&after.publications)?;
+    added.retain(|name, _| !before.publications.contains(name));
+    if added.is_empty() {
+        return Ok(());
+    }
+    let mut record = ProviderRecord::load_or_learn(after, provider)?;
+    record.additions.push(Addition {
+        lsn: provider.position_after_commits()?,
+        added,
+        earlier: before.publications.clone(),
+    });
+    record.save(after.id)
 }
 
 pub fn enable(call: &mut Call) -> Result<Reply> {
@@ -220,35 +254,6 @@ fn stop(mut subscription: Subscription) -> Result<Reply> {
     subscription.save().map(|()| Reply::Nothing)
 }
 
-/// Connects now, so that a provider that is away is an error of the call, and drops the slot just
-/// before the commit.
-fn drop_slot_at_commit(subscription: &Subscription) -> Result<()> {
-    if subscription.slot_state == SlotState::Wanted {
-        return Ok(());
-    }
-    let slot = subscription.slot_name.clone();
-    let explain = move |error: Error| -> Error {
-        let report = error.into_report();
-        let message = format!(
-            "could not drop replication slot \"{slot}\": {}",
-            report.message
-        );
-        let hint = "To leave the slot, pass drop_slot => false. It holds WAL on the provider until it is dropped there.";
-        Report { message, ..report }.hint(hint).into()
-    };
-    let (mut provider, slot) = (
-        subscription.connect(Purpose::Check).map_err(&explain)?,
-        subscription.slot_name.clone(),
-    );
-    transaction_end::before_commit(move || {
-        crash_point::reached("before_slot_drop");
-        provider.drop_slot(&slot).map_err(explain)?;
-        crash_point::reached("after_slot_drop");
-        Ok(())
-    });
-    Ok(())
-}
-
 fn warn_of_prepared(subscription: &Subscription) -> Result<()> {
     for gid in subscription.prepared()? {
         let hint = "It holds its locks until you run COMMIT PREPARED or ROLLBACK PREPARED.";
@@ -273,7 +278,7 @@ pub fn drop(call: &mut Call) -> Result<Reply> {
     match subscription.origin()? {
         Some(origin) => {
             if drop_slot {
-                drop_slot_at_commit(&subscription)?;
+                slots::drop_at_commit(&subscription)?;
             }
             // A rollback would not bring back its progress.
             transaction_end::before_commit(move || origin.drop());
@@ -312,15 +317,20 @@ pub fn restart(call: &mut Call) -> Result<Reply> {
         disabled_at_lsn: None,
         ..before.clone()
     };
-    let (mut provider, mut problems) = (after.connect(Purpose::Check)?, Problems::default());
+    let mut provider = after.connect_to_any(Purpose::Check, usual_patience())?;
+    let mut problems = Problems::default();
     let status = checks::check_there(&mut after, &mut provider, &mut problems)?;
-    let owns_slot = before.origin()?.is_some() && before.slot_state != SlotState::Wanted;
-    if !owns_slot || after.slot_name != before.slot_name {
+    let claim = match before.origin()? {
+        Some(_) => slots::drop_at_commit(&before)?,
+        None => Claim::Absent,
+    };
+    if matches!(claim, Claim::Doubtful(_)) && call.get::<Option<String>>("slot_name")?.is_none() {
+        after.slot_name = slots::name_after(&before.slot_name);
+    }
+    if claim != Claim::Ours || after.slot_name != before.slot_name {
         checks::check_new_slot(&after.slot_name, &mut provider, &status, &mut problems)?;
     }
-    if owns_slot {
-        drop_slot_at_commit(&before)?;
-    }
+    ProviderRecord::new(&provider).save(after.id)?;
     held::delete_all(after.id)?;
     errors::clear(after.id, STREAM)?;
     // The provider may be a new one, on which the old OIDs mean nothing.

@@ -10,6 +10,7 @@ use serde::Deserialize;
 use super::subscriptions::{require_free_name, stopped};
 use super::{checks, transaction_end};
 use crate::catalog::conflicts;
+use crate::catalog::provider_record::ProviderRecord;
 use crate::catalog::subscription::{
     Choice, Format, OnConflict, OnError, Options, OriginFilter, Purpose, SlotState, Subscription,
 };
@@ -68,12 +69,6 @@ impl BuiltIn {
         let slot_name = self
             .subslotname
             .ok_or_else(|| cannot("adopt", &name, "it has no slot", "Set its slot_name first."))?;
-        // The setting also takes the many spellings of true and false.
-        let synchronous_commit = match self.subsynccommit.to_lowercase().as_str() {
-            "true" | "yes" | "1" => "on".into(),
-            "false" | "no" | "0" => "off".into(),
-            word => word.into(),
-        };
         let options = Options {
             create_tables: false,
             format: if self.subbinary {
@@ -86,7 +81,7 @@ impl BuiltIn {
             origin: self.suborigin.unwrap_or(OriginFilter::Any),
             failover: self.subfailover == Some(true),
             run_as_owner: self.subrunasowner == Some(true),
-            synchronous_commit: serde_json::from_value(synchronous_commit)
+            synchronous_commit: checks::spelled(&self.subsynccommit)
                 .expect("the server has checked it"),
             group_transactions: true,
             on_conflict: OnConflict::Error,
@@ -194,6 +189,7 @@ pub fn adopt(call: &mut Call) -> Result<Reply> {
     crash_point::reached("in_adoption");
     subscription.save()?;
     conflicts::take_over_present_rows(subscription.id)?;
+    ProviderRecord::new(&provider).save(subscription.id)?;
     transaction_end::register(&subscription).map(|()| Reply::Nothing)
 }
 
@@ -295,6 +291,10 @@ pub fn release(call: &mut Call) -> Result<Reply> {
         "INSERT INTO pg_subscription_rel SELECT $1, oid, 'r', NULL FROM pg_class WHERE oid = ANY ($2)",
         &[&id, &relations],
     )?;
+    let pending_skip = subscription.skip_lsn.filter(|&lsn| lsn >= position);
+    if let Some(lsn) = pending_skip.filter(|_| compat::MAJOR >= 15) {
+        run_as_user(&format!("ALTER SUBSCRIPTION {quoted} SKIP (lsn = '{lsn}')"))?;
+    }
     let built_in_origin = format!("pg_{}", id.to_u32());
     ReplicationOrigin::get(&built_in_origin)?.drop()?;
     rename_origin(origin.name(), &built_in_origin)?;

@@ -131,6 +131,9 @@ fn on_event(event: Event) -> Result<()> {
             _ => {}
         }
     }
+    // After a savepoint's rollback, an outer level may hold changes that a worker could not see
+    // yet. It would take a new subscription for one that is gone.
+    announcements.retain(|&id| !has_changed(id));
     for entry in announcements.into_iter().filter_map(entry) {
         entry.reset_backoff();
         entry.announce_change();

@@ -4,13 +4,13 @@ use std::time::{Duration, Instant};
 
 use super::{duration, named, transaction_end};
 use crate::catalog::subscription::{Purpose, Subscription};
-use crate::catalog::{self, held, tables};
+use crate::catalog::{self, held};
 use crate::error::{Error, Report, Result, failure};
 use crate::error_class::ErrorClass;
 use crate::lsn::Lsn;
 use crate::pg::backend::function::{Call, Reply};
 use crate::pg::backend::spi::{self, Plan};
-use crate::pg::backend::{process, server};
+use crate::pg::backend::{process, server, snapshot};
 use crate::provider::{Provider, usual_patience};
 use crate::shmem::{self, Shared, SharedState};
 
@@ -103,13 +103,23 @@ impl<'a> Wait<'a> {
         .into())
     }
 
+    /// Whether every table is ready, and the origin's position covers each copy.
+    fn is_past_copies(&self) -> Result<bool> {
+        let (id, Some(origin)) = (self.subscription.id, self.subscription.origin()?) else {
+            return Ok(false);
+        };
+        let sql = "SELECT NOT EXISTS (SELECT FROM inflow.subscription_table
+                       WHERE subscription_id = $1 AND (state <> 'ready' OR copied_at_lsn > $2))";
+        catalog::value(sql, &[&id, &origin.progress(false)?])
+    }
+
     fn reach(&self, since: Instant, position: Lsn) -> Result<()> {
         let (id, name) = (self.subscription.id, &self.subscription.name);
         self.poll(since, || {
             let streamed = self
                 .entry()
                 .is_some_and(|entry| entry.statistics().applied() >= Some(position));
-            Ok((streamed && tables::all_ready(id)?).then_some(()))
+            Ok((streamed && self.is_past_copies()?).then_some(()))
         })?;
         match if self.allow_quarantined {
             0
@@ -143,6 +153,10 @@ impl<'a> Wait<'a> {
 }
 
 pub fn until_current(call: &mut Call) -> Result<Reply> {
+    snapshot::released(call, || wait_until_current(call))
+}
+
+fn wait_until_current(call: &Call) -> Result<Reply> {
     let subscription = named(call)?;
     let (wait, since) = (
         Wait::new(call, &subscription, call.get("allow_quarantined")?)?,
@@ -178,7 +192,7 @@ pub fn until_current(call: &mut Call) -> Result<Reply> {
 
 pub fn for_lsn(call: &mut Call) -> Result<Reply> {
     let subscription = named(call)?;
-    Wait::new(call, &subscription, call.get("allow_quarantined")?)?
-        .reach(Instant::now(), call.get("lsn")?)
-        .map(|()| Reply::Nothing)
+    let wait = Wait::new(call, &subscription, call.get("allow_quarantined")?)?;
+    snapshot::released(call, || wait.reach(Instant::now(), call.get("lsn")?))?;
+    Ok(Reply::Nothing)
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use pgrx::pg_sys::Oid;
 use serde::{Deserialize, Serialize};
 
+use super::provider_record::ProviderRecord;
 use super::{first, query, run, to_json, value};
 use crate::error::{Result, failure};
 use crate::lsn::Lsn;
@@ -152,6 +153,18 @@ impl Subscription {
         purpose: Purpose,
         patience: Option<Duration>,
     ) -> Result<Provider> {
+        let mut provider = self.connect_to_any(purpose, patience)?;
+        transaction::ensure(|| {
+            if let Some(record) = ProviderRecord::load(self.id)? {
+                record.recognize(self, &mut provider)?;
+            }
+            Ok(())
+        })?;
+        Ok(provider)
+    }
+
+    /// Connects even to a server that is not the provider that the subscription has followed.
+    pub fn connect_to_any(&self, purpose: Purpose, patience: Option<Duration>) -> Result<Provider> {
         // The provider knows a synchronous standby by its name, so only the stream may go by ours.
         let application_name = match purpose {
             Purpose::Stream => self.name.clone(),

@@ -91,10 +91,11 @@ impl Drop for Impersonation {
 /// Under these, a value is read from text as it was written, by this server or by a provider. Under
 /// others, `{NULL}` may be an array of a word, and a time's zone another of the same abbreviation.
 #[cfg(feature = "extension")]
-pub const EXACT_TEXT: [(&CStr, &CStr); 5] = [
+pub const EXACT_TEXT: [(&CStr, &CStr); 6] = [
     (c"DateStyle", c"ISO"),
     (c"IntervalStyle", c"postgres"),
     (c"extra_float_digits", c"3"),
+    (c"lc_monetary", c"C"),
     (c"array_nulls", c"on"),
     (c"xmloption", c"content"),
 ];

@@ -3,7 +3,9 @@
 
 mod copy;
 pub mod definitions;
+pub mod identity;
 pub mod publications;
+mod refusal;
 pub mod rows;
 pub mod sequences;
 pub mod slot;
@@ -12,15 +14,16 @@ mod writers;
 
 use std::time::Duration;
 
+pub use refusal::Refusal;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 pub use version::Capability;
 
+use self::identity::Identity;
 use crate::error::{Error, Result, failure};
 use crate::lsn::Lsn;
 use crate::pg::backend::connection::Connection;
 use crate::pg::backend::{server, spi};
-use crate::pg::transaction;
 use crate::protocol::Malformed;
 use crate::quote;
 
@@ -40,12 +43,16 @@ impl From<Malformed> for Error {
 /// passed over.
 const SESSION_SETTINGS: &str = "
     SELECT count(set_config(name, wanted, false)) AS applied, current_setting('server_version_num')::int / 10000 AS major,
-        current_setting('server_encoding') AS encoding
+        current_setting('server_encoding') AS encoding, pg_is_in_recovery() AS is_standby,
+        (SELECT oid::int8 FROM pg_database WHERE datname = current_database()) AS database
     FROM pg_settings JOIN (VALUES
         ('DateStyle', 'ISO'), ('IntervalStyle', 'postgres'), ('extra_float_digits', '3'), ('row_security', 'off'),
         ('standard_conforming_strings', 'on'), ('statement_timeout', '0'), ('lock_timeout', '0'), ('jit', 'off'),
         ('idle_in_transaction_session_timeout', '0'), ('idle_session_timeout', '0'), ('transaction_timeout', '0'),
-        ('default_transaction_isolation', 'read committed')
+        ('default_transaction_isolation', 'read committed'), ('client_min_messages', 'warning'),
+        ('lc_monetary', 'C'), ('lc_numeric', 'C'), ('lc_time', 'C'), ('TimeZone', 'UTC'), ('bytea_output', 'hex'),
+        ('quote_all_identifiers', 'off'), ('search_path', ''), ('xmlbinary', 'base64'), ('xmloption', 'content'),
+        ('array_nulls', 'on'), ('transform_null_equals', 'off')
     ) AS fixed (name, wanted) USING (name)";
 
 pub struct ConnectOptions<'a> {
@@ -60,7 +67,7 @@ pub struct ConnectOptions<'a> {
 /// A replication connection, which takes SQL too.
 pub struct Provider {
     connection: Connection,
-    major: u32,
+    identity: Identity,
     encoding: String,
     patience: Option<Duration>,
 }
@@ -74,7 +81,6 @@ pub struct ProviderStatus {
     pub position: Lsn,
     /// Its commits may be waiting for us.
     pub has_synchronous_standbys: bool,
-    pub database: u32,
     /// When the server started, as [`STARTED_AT`] gives it.
     pub started_at: i64,
 }
@@ -91,18 +97,18 @@ impl Provider {
         struct Greeting {
             major: u32,
             encoding: String,
+            is_standby: bool,
+            database: u32,
         }
-        let connection = transaction::ensure(|| {
-            Connection::open(
-                options.conninfo,
-                options.application_name,
-                options.needs_password,
-                options.patience,
-            )
-        })?;
+        let connection = Connection::open(
+            options.conninfo,
+            options.application_name,
+            options.needs_password,
+            options.patience,
+        )?;
         let mut provider = Provider {
             connection,
-            major: 0,
+            identity: Identity::default(),
             encoding: String::new(),
             patience: options.patience,
         };
@@ -110,7 +116,15 @@ impl Provider {
         // possible.
         provider.run("SET statement_timeout = 0")?;
         let greeting: Greeting = provider.value(SESSION_SETTINGS)?;
-        provider.major = greeting.major;
+        let [system, timeline, ..] = provider.command_row::<4>("IDENTIFY_SYSTEM")?;
+        let no_number = |_| Malformed::Invalid("the system's identifier or timeline is no number");
+        provider.identity = Identity {
+            system: system.parse().map_err(no_number)?,
+            timeline: timeline.parse().map_err(no_number)?,
+            database: greeting.database,
+            major: greeting.major,
+            is_standby: greeting.is_standby,
+        };
         provider.encoding = greeting.encoding;
         provider.require(Capability::Basics)?;
         Ok(provider)
@@ -174,16 +188,26 @@ impl Provider {
             "SELECT current_setting('wal_level') AS wal_level, {STARTED_AT} AS started_at,
                  current_setting('max_replication_slots')::int - (SELECT count(*) FROM pg_replication_slots) AS free_slots,
                  CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END AS position,
-                 current_setting('synchronous_standby_names') <> '' AS has_synchronous_standbys,
-                 (SELECT oid::int8 FROM pg_database WHERE datname = current_database()) AS database",
+                 current_setting('synchronous_standby_names') <> '' AS has_synchronous_standbys",
         ))
     }
 
-    pub fn system_identifier(&mut self) -> Result<u64> {
-        let [system, ..] = self.command_row::<4>("IDENTIFY_SYSTEM")?;
-        Ok(system
-            .parse()
-            .map_err(|_| Malformed::Invalid("the system identifier is no number"))?)
+    /// The ids of the transactions that are writing, or whose commits wait for a standby.
+    pub fn writing_transactions(&mut self) -> Result<Vec<String>> {
+        self.query(
+            "SELECT transactionid::text FROM pg_locks
+             WHERE locktype = 'transactionid' AND granted",
+        )
+    }
+
+    /// Whether the provider's own `lc_monetary` prints amounts as the one that we pin does.
+    pub fn prints_money_plainly(&mut self) -> Result<bool> {
+        let sample = "SELECT ARRAY[1234567::money, (-1234567)::money]::text";
+        let pinned: String = self.value(sample)?;
+        self.run("BEGIN; SET LOCAL lc_monetary = DEFAULT")?;
+        let own: String = self.value(sample)?;
+        self.run("COMMIT")?;
+        Ok(own == pinned)
     }
 
     /// A position that lies after every commit so far, and that the stream will soon reach.

@@ -1,5 +1,7 @@
 //! The tables that publications hold.
 
+use std::collections::BTreeMap;
+
 use serde::Deserialize;
 
 use super::{Capability, Provider};
@@ -65,19 +67,28 @@ impl PublishedTable {
 }
 
 impl Provider {
-    /// PostgreSQL 18 streams on without a publication that is missing, and only warns in its own
-    /// log.
-    pub fn require_publications(&mut self, names: &[String]) -> Result<()> {
-        let present: Vec<String> = self.query("SELECT pubname FROM pg_publication")?;
-        let missing = quote::list(
-            names.iter().filter(|name| !present.contains(name)),
-            |name| format!("\"{name}\""),
-        );
+    /// Fails unless all of these exist. Returns their OIDs, by name.
+    pub fn require_publications(&mut self, names: &[String]) -> Result<BTreeMap<String, u32>> {
+        let sql = "SELECT json_build_array(pubname, oid::int8) FROM pg_publication";
+        let mut present: BTreeMap<String, u32> = self.query(sql)?.into_iter().collect();
+        let mut missing = names.to_vec();
+        missing.retain(|name| !present.contains_key(name));
         if missing.is_empty() {
-            return Ok(());
+            present.retain(|name, _| names.contains(name));
+            return Ok(present);
         }
-        let hint =
-            "Create it there with CREATE PUBLICATION, in the database that the connection names.";
+        let folded = |name: &str| name.trim().trim_matches('"').to_lowercase();
+        let is_alike = |there: &&String| missing.iter().any(|name| folded(name) == folded(there));
+        let alike = quote::list(present.keys().filter(is_alike), |name| {
+            format!("\"{name}\"")
+        });
+        let hint = if alike.is_empty() {
+            "Create it there with CREATE PUBLICATION, in the database that the connection names."
+                .to_owned()
+        } else {
+            format!("The provider has {alike}. Names are taken as they are given, case and all.")
+        };
+        let missing = quote::list(&missing, |name| format!("\"{name}\""));
         Err(failure!(
             ERRCODE_UNDEFINED_OBJECT,
             hint,

@@ -1,12 +1,14 @@
 //! Replication slots on the provider, and starting the stream.
 
+use std::time::{Duration, Instant};
+
 use serde::{Deserialize, Serialize};
 
 use super::Provider;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, failure};
 use crate::lsn::Lsn;
 use crate::pg::backend::connection::Connection;
-use crate::pg::backend::server;
+use crate::pg::backend::{process, server};
 use crate::quote::{self, identifier, literal, replication_literal};
 
 #[derive(Deserialize)]
@@ -29,7 +31,16 @@ pub struct Snapshot {
     pub lsn: Lsn,
 }
 
+#[derive(Clone, Copy)]
+pub enum SlotKind {
+    Temporary,
+    Lasting,
+    /// It lasts, and the provider's standbys may keep a copy of it.
+    Failover,
+}
+
 /// What a stream is to hold.
+#[derive(Clone, Copy)]
 pub struct StreamRequest<'a> {
     pub slot_name: &'a str,
     pub publications: &'a [String],
@@ -56,16 +67,37 @@ impl Provider {
         Ok(self.query(&sql)?.pop())
     }
 
+    /// The slot once nobody uses it. An earlier connection of ours takes a moment to let go, so it
+    /// is an error only if that takes longer than `limit`.
+    pub fn released_slot(&mut self, name: &str, limit: Duration) -> Result<Option<Slot>> {
+        let since = Instant::now();
+        loop {
+            let slot = self.slot(name)?;
+            if !slot.as_ref().is_some_and(|slot| slot.active) {
+                return Ok(slot);
+            }
+            if since.elapsed() >= limit {
+                return Err(failure!(
+                    ERRCODE_OBJECT_IN_USE,
+                    "An earlier connection of ours ends by itself. If it is another subscriber, \
+                     one of the two must stop.",
+                    "replication slot \"{name}\" on the provider is in use"
+                ));
+            }
+            process::wait(Duration::from_millis(10), None);
+        }
+    }
+
     /// Waits for the provider's running transactions, and leaves a transaction open.
-    pub fn create_slot(&mut self, name: &str, temporary: bool) -> Result<Snapshot> {
+    pub fn create_slot(&mut self, name: &str, kind: SlotKind) -> Result<Snapshot> {
         self.run("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ")?;
-        let kind = if temporary {
-            "TEMPORARY LOGICAL"
-        } else {
-            "LOGICAL"
+        let kind = match kind {
+            SlotKind::Temporary => "TEMPORARY LOGICAL pgoutput USE_SNAPSHOT",
+            SlotKind::Lasting => "LOGICAL pgoutput USE_SNAPSHOT",
+            SlotKind::Failover => "LOGICAL pgoutput (SNAPSHOT 'use', FAILOVER)",
         };
         let [_, lsn, ..] = self.command_row::<4>(&format!(
-            "CREATE_REPLICATION_SLOT {} {kind} pgoutput USE_SNAPSHOT",
+            "CREATE_REPLICATION_SLOT {} {kind}",
             identifier(name)
         ))?;
         Ok(Snapshot {
@@ -78,15 +110,16 @@ impl Provider {
     /// no WAL.
     pub fn take_snapshot(&mut self) -> Result<Snapshot> {
         let name = format!("inflow_copy_{}", server::random());
-        let snapshot = self.create_slot(&name, true)?;
+        let snapshot = self.create_slot(&name, SlotKind::Temporary)?;
         self.drop_slot(&name)?;
         Ok(snapshot)
     }
 
-    /// Waits for whoever uses it. One that does not exist is no error.
+    /// One that is in use is an error: a drop that waited would take it from its user at their next
+    /// disconnection. One that does not exist is no error.
     pub fn drop_slot(&mut self, name: &str) -> Result<()> {
         let is_absent = |error: &Error| error.sqlstate() == "42704";
-        self.run(&format!("DROP_REPLICATION_SLOT {} WAIT", identifier(name)))
+        self.run(&format!("DROP_REPLICATION_SLOT {}", identifier(name)))
             .or_else(|e| if is_absent(&e) { Ok(()) } else { Err(e) })
     }
 

@@ -13,12 +13,20 @@ pub enum Capability {
     Filters,
     OriginFilter,
     Failover,
+    /// `pg_upgrade` takes logical slots along from this version.
+    SlotsOutliveUpgrade,
+    /// A stream leaves out the changes of a publication that is missing, and only warns.
+    SkipsMissingPublications,
     GeneratedColumns,
     /// A slot can stop decoding prepared transactions.
     TwoPhaseOff,
 }
 
 impl Capability {
+    pub fn is_in(self, major: u32) -> bool {
+        major >= self.since().0
+    }
+
     /// The first major version that has it, and what a message calls it.
     fn since(self) -> (u32, &'static str) {
         match self {
@@ -27,6 +35,8 @@ impl Capability {
             Capability::Filters => (15, "a row filter"),
             Capability::OriginFilter => (16, "origin => 'none'"),
             Capability::Failover => (17, "failover"),
+            Capability::SlotsOutliveUpgrade => (17, "upgrading a slot"),
+            Capability::SkipsMissingPublications => (18, "skipping a publication"),
             Capability::GeneratedColumns => (18, "publishing generated columns"),
             Capability::TwoPhaseOff => (18, "turning two_phase off"),
         }
@@ -35,7 +45,7 @@ impl Capability {
 
 impl Provider {
     pub fn has(&self, capability: Capability) -> bool {
-        self.major >= capability.since().0
+        capability.is_in(self.identity.major)
     }
 
     pub fn require(&self, capability: Capability) -> Result<()> {
@@ -47,7 +57,7 @@ impl Provider {
             ERRCODE_FEATURE_NOT_SUPPORTED,
             "Upgrade the provider, or do without it.",
             "{name} needs PostgreSQL {least} on the provider, which runs {}",
-            self.major
+            self.identity.major
         ))
     }
 }

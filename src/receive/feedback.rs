@@ -13,8 +13,19 @@ use std::time::Duration;
 use crate::lsn::Lsn;
 use crate::protocol::frame::Status;
 
+/// How soon a stretch with no change should be confirmed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Urgency {
+    None,
+    /// Someone may be waiting for it.
+    Soon,
+    Now,
+}
+
 pub struct Feedback {
     status: Status,
+    /// The end of the local commit that holds `status.flushed`.
+    flushed_by: Lsn,
     /// The position in the origin.
     recorded: Lsn,
     /// Recorded positions, each with the end of its local commit.
@@ -30,6 +41,7 @@ impl Feedback {
         };
         Feedback {
             status,
+            flushed_by: Lsn::ZERO,
             recorded: position,
             unflushed: VecDeque::new(),
         }
@@ -57,32 +69,36 @@ impl Feedback {
         }
     }
 
+    pub fn flushed_by(&self) -> Lsn {
+        self.flushed_by
+    }
+
     pub fn awaits_flush(&self) -> bool {
         !self.unflushed.is_empty()
     }
 
     pub fn status(&mut self, flushed_here: Lsn) -> Status {
-        while let Some((position, _)) = self
+        while let Some((position, local_end)) = self
             .unflushed
             .pop_front_if(|(_, local_end)| *local_end <= flushed_here)
         {
             self.status.flushed = position;
+            self.flushed_by = local_end;
         }
         self.status
     }
 
     /// Whether to spend a commit on a stretch with no change. Where our own WAL reaches the
     /// provider, each such commit makes another stretch, so small ones wait.
-    pub fn should_record(&self, since_last_commit: Duration, urgent: bool) -> bool {
+    pub fn should_record(&self, since_last_commit: Duration, urgency: Urgency) -> bool {
         let gap = u64::from(self.status.applied) - u64::from(self.recorded);
-        let wait = if urgent {
-            0
-        } else if gap >= 1 << 20 {
-            1
-        } else {
-            10
+        let milliseconds = match urgency {
+            Urgency::Now => 0,
+            Urgency::Soon => 200,
+            Urgency::None if gap >= 1 << 20 => 1000,
+            Urgency::None => 10_000,
         };
-        gap > 0 && since_last_commit >= Duration::from_secs(wait)
+        gap > 0 && since_last_commit >= Duration::from_millis(milliseconds)
     }
 }
 
@@ -120,10 +136,10 @@ mod tests {
     #[test]
     fn a_small_idle_stretch_waits_unless_the_provider_does() {
         let mut progress = Feedback::starting_at(100.into());
-        assert!(!progress.should_record(Duration::MAX, true));
+        assert!(!progress.should_record(Duration::MAX, Urgency::Now));
         progress.caught_up(200.into());
-        assert!(!progress.should_record(Duration::from_secs(9), false));
-        assert!(progress.should_record(Duration::from_secs(10), false));
-        assert!(progress.should_record(Duration::ZERO, true));
+        assert!(!progress.should_record(Duration::from_secs(9), Urgency::None));
+        assert!(progress.should_record(Duration::from_secs(10), Urgency::None));
+        assert!(progress.should_record(Duration::ZERO, Urgency::Now));
     }
 }

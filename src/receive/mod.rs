@@ -15,6 +15,7 @@ mod walsender;
 
 use std::time::Duration;
 
+pub use feedback::Urgency;
 pub use receiver::{REPORT_INTERVAL, Receiver};
 pub use spool::Spool;
 pub use walsender::WalSenderSource;

@@ -214,7 +214,9 @@ impl<S: ChangeSource> Receiver<S> {
 
     fn send_status(&mut self) {
         let status = self.feedback.status(server::flushed_wal());
-        if status.flushed > self.told.flushed && self.told.flushed != Lsn::ZERO {
+        if status.flushed > self.told.flushed && self.feedback.flushed_by() != Lsn::ZERO {
+            // The commit's own wait for our standbys may have been cancelled.
+            server::wait_for_standbys(self.feedback.flushed_by());
             crash_point::reached("before_feedback");
         }
         self.source.send_status(status);

@@ -4,11 +4,13 @@ use std::time::{Duration, Instant};
 
 use super::ChangeSource;
 use crate::error::{Result, failure};
-use crate::pg::backend::connection::{self, Connection, Received};
+use crate::lsn::Lsn;
+use crate::pg::backend::connection::{self, Connection, Notices, Received};
 use crate::pg::backend::{process, server};
 use crate::protocol::frame::{Frame, Status};
-use crate::provider::Provider;
+use crate::protocol::pgoutput::Message;
 use crate::provider::slot::StreamRequest;
+use crate::provider::{Provider, Refusal};
 
 pub struct WalSenderSource {
     connection: Connection,
@@ -19,6 +21,12 @@ pub struct WalSenderSource {
     has_heard: bool,
     heard_at: Instant,
     pinged_at: Option<Instant>,
+    notices: Notices,
+    /// The provider may warn that these did not exist yet.
+    young_publications: Vec<String>,
+    /// Nothing that commits from here on is passed on.
+    end: Option<Lsn>,
+    has_ended: bool,
 }
 
 impl WalSenderSource {
@@ -32,12 +40,28 @@ impl WalSenderSource {
         }
         Ok(WalSenderSource {
             patience: provider.patience(),
+            notices: provider.connection().listen_closely(),
             connection: provider.start_replication(request)?,
             status_interval,
             has_heard: false,
             heard_at: Instant::now(),
             pinged_at: None,
+            young_publications: Vec::new(),
+            end: None,
+            has_ended: false,
         })
+    }
+
+    pub fn overlooking(self, young_publications: Vec<String>) -> Self {
+        WalSenderSource {
+            young_publications,
+            ..self
+        }
+    }
+
+    /// The last frame is then a keepalive at `end`. It must not be asked to stream transactions.
+    pub fn ending_at(self, end: Option<Lsn>) -> Self {
+        WalSenderSource { end, ..self }
     }
 
     /// Asks for a reply after half of `patience` in silence, and fails after the other half.
@@ -58,13 +82,63 @@ impl WalSenderSource {
     }
 }
 
+/// A warning comes ahead of the frames that would take us past the changes that it is about.
+#[cold]
+fn check_notices(notices: Vec<String>, young_publications: &[String]) -> Result<()> {
+    for notice in notices {
+        let is_named = |name: &String| notice.contains(&format!("\"{name}\""));
+        if Refusal::in_message(&notice) == Some(Refusal::MissingPublication)
+            && !young_publications.iter().any(is_named)
+        {
+            return Err(failure!(
+                ERRCODE_PROTOCOL_VIOLATION,
+                "The provider's log may say more.",
+                "the provider leaves changes out: {}",
+                notice.trim_end()
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// Whether the frame shows that all that committed before `position` has been sent.
+fn reaches(frame: &Frame, position: Lsn) -> Result<bool> {
+    Ok(match *frame {
+        Frame::Keepalive { position: sent, .. } => sent >= position,
+        Frame::Data { message, .. } => match Message::parse(message)? {
+            Message::Begin(source) | Message::BeginPrepare(source) => source.lsn >= position,
+            Message::CommitPrepared(_, end) | Message::RollbackPrepared(_, end) => {
+                end.next > position
+            }
+            _ => false,
+        },
+    })
+}
+
 impl ChangeSource for WalSenderSource {
     #[inline]
     fn next_frame(&mut self) -> Result<Option<Frame<'_>>> {
-        match self.connection.receive() {
+        if self.has_ended {
+            return Ok(None);
+        }
+        let received = self.connection.receive();
+        if !self.notices.borrow().is_empty() {
+            check_notices(self.notices.take(), &self.young_publications)?;
+        }
+        match received {
             Received::Message(frame) => {
                 self.has_heard = true;
-                Ok(Some(Frame::parse(frame)?))
+                let frame = Frame::parse(frame)?;
+                if let Some(position) = self.end
+                    && reaches(&frame, position)?
+                {
+                    self.has_ended = true;
+                    return Ok(Some(Frame::Keepalive {
+                        position,
+                        wants_reply: true,
+                    }));
+                }
+                Ok(Some(frame))
             }
             Received::NothingYet => Ok(None),
             Received::End => Err(failure!(

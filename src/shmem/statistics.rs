@@ -31,6 +31,14 @@ impl Counter {
     ];
 }
 
+/// A figure that is older than this, in microseconds, is shown as unknown. It is as often as
+/// monitoring systems commonly scrape.
+const FRESH_FOR: i64 = 15_000_000;
+
+fn is_fresh(noted_at: &AtomicI64) -> bool {
+    server::now().saturating_sub(noted_at.load(SeqCst)) <= FRESH_FOR
+}
+
 /// A position that may be unknown. No record of a WAL is at 0, so that stands for it.
 #[derive(Default)]
 struct AtomicLsn(AtomicU64);
@@ -57,6 +65,9 @@ pub struct Statistics {
     /// Where the provider's WAL ended when we last asked, and where our slot began to hold it.
     provider_end: AtomicLsn,
     slot_restart: AtomicLsn,
+    asked_at: AtomicI64,
+    /// When the worker last found nothing to apply.
+    idle_at: AtomicI64,
     /// The commit time of the oldest transaction that is known and not applied, or 0 for none.
     behind_since: AtomicI64,
     counters: [AtomicU64; Counter::ALL.len()],
@@ -96,7 +107,7 @@ impl Statistics {
     }
 
     pub fn provider_end(&self) -> Option<Lsn> {
-        self.provider_end.get()
+        self.provider_end.get().filter(|_| is_fresh(&self.asked_at))
     }
 
     /// How much WAL the slot holds on the provider.
@@ -108,7 +119,7 @@ impl Statistics {
     /// In microseconds. It is unknown while nothing streams and nothing is known to wait.
     pub fn lag(&self) -> Option<i64> {
         match self.behind_since.load(SeqCst) {
-            0 => self.is_streaming().then_some(0),
+            0 => (self.is_streaming() && is_fresh(&self.idle_at)).then_some(0),
             since => Some(server::now().saturating_sub(since).max(0)),
         }
     }
@@ -131,6 +142,7 @@ impl Statistics {
 
     /// All that has arrived is applied.
     pub fn note_idle(&self) {
+        self.idle_at.store(server::now(), SeqCst);
         self.behind_since.store(0, SeqCst);
     }
 
@@ -142,5 +154,6 @@ impl Statistics {
     pub fn note_provider(&self, end: Lsn, slot_restart: Option<Lsn>) {
         self.slot_restart.set(slot_restart);
         self.provider_end.set(Some(end));
+        self.asked_at.store(server::now(), SeqCst);
     }
 }

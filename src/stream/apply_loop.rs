@@ -21,7 +21,7 @@ use crate::protocol::Malformed;
 use crate::protocol::pgoutput::{End, Message, SourceXact, Xid};
 use crate::provider::slot::StreamRequest;
 use crate::quarantine::Quarantine;
-use crate::receive::{ChangeSource, REPORT_INTERVAL, Receiver, Spool};
+use crate::receive::{ChangeSource, REPORT_INTERVAL, Receiver, Spool, Urgency};
 use crate::relmap::SubscribedTables;
 use crate::shmem::{Counter, Shared};
 use crate::{crash_point, ddl, settings};
@@ -270,20 +270,27 @@ impl<S: ChangeSource> ApplyLoop<S> {
     }
 
     /// Does what is due once all that has arrived is committed. `is_awaited` says that the
-    /// provider's commits may be waiting for our word. Returns how soon to call it again, if that
+    /// provider's commits may be waiting for our word, and `urgency` how soon to confirm a stretch
+    /// with no change, from its start and its end. Returns how soon to call it again, if that
     /// matters.
-    pub fn rest(&mut self, is_awaited: bool) -> Result<Option<Duration>> {
+    pub fn rest(
+        &mut self,
+        is_awaited: bool,
+        urgency: impl FnOnce(Lsn, Lsn) -> Urgency,
+    ) -> Result<Option<Duration>> {
         self.receiver.note_idle();
         self.shared.statistics().note_idle();
         self.show_progress()?;
         // A provider that shuts down asks again and again, until it hears that all is flushed.
-        let is_urgent = is_awaited || self.receiver.is_reply_wanted();
-        let since_commit = self.committed_at.elapsed();
-        if self
-            .receiver
-            .feedback()
-            .should_record(since_commit, is_urgent)
-        {
+        let is_asked = self.receiver.is_reply_wanted();
+        let is_urgent = is_awaited || is_asked;
+        let feedback = self.receiver.feedback();
+        let urgency = if is_asked || feedback.applied() == feedback.recorded() {
+            Urgency::Now
+        } else {
+            urgency(feedback.recorded(), feedback.applied())
+        };
+        if feedback.should_record(self.committed_at.elapsed(), urgency) {
             self.record_position()?;
         }
         if is_urgent {
@@ -297,7 +304,11 @@ impl<S: ChangeSource> ApplyLoop<S> {
         Ok(if !has_reported || feedback.awaits_flush() {
             Some(REPORT_INTERVAL)
         } else if feedback.applied() > feedback.recorded() {
-            Some(Duration::from_secs(1))
+            Some(if urgency == Urgency::Soon {
+                REPORT_INTERVAL
+            } else {
+                Duration::from_secs(1)
+            })
         } else {
             None
         })

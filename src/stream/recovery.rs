@@ -126,7 +126,7 @@ impl RetryState {
         self.needs_text
     }
 
-    pub(super) fn note_needs_text(&mut self) {
+    pub fn note_needs_text(&mut self) {
         self.needs_text = true;
     }
 

@@ -6,22 +6,25 @@
 
 use std::ffi::CStr;
 use std::rc::Rc;
-use std::time::Duration;
 
 use super::monitor::ProviderMonitor;
+use super::owner::OwnerWatch;
 use super::scheduler::SyncScheduler;
-use super::{Assignment, enter, long_patience, report_error, slot, tablesync};
+use super::{Assignment, enter, long_patience, publications, report_error, slot, tablesync};
 use crate::catalog::errors::{self, ErrorReport, STREAM};
 use crate::catalog::message_store;
-use crate::catalog::subscription::{Purpose, SlotState, Subscription};
+use crate::catalog::provider_record::{Addition, ProviderRecord};
+use crate::catalog::subscription::{Format, Purpose, SlotState, Subscription};
 use crate::ddl;
 use crate::error::Result;
+use crate::lsn::Lsn;
 use crate::origin::{OriginSession, ReplicationOrigin};
-use crate::pg::backend::process;
+use crate::pg::backend::{process, server};
 use crate::pg::report::catch;
 use crate::pg::transaction::{self, transaction};
-use crate::provider::{Provider, usual_patience};
-use crate::receive::{REPORT_INTERVAL, WalSenderSource};
+use crate::provider::slot::StreamRequest;
+use crate::provider::{Provider, Refusal, usual_patience};
+use crate::receive::{REPORT_INTERVAL, Urgency, WalSenderSource};
 use crate::shmem::Shared;
 use crate::stream::{ApplyLoop, Halt, RetryState, Step};
 
@@ -44,6 +47,9 @@ pub fn main(argument: &str) -> Result<()> {
         return Ok(());
     }
     let mut worker = ApplyWorker {
+        owner: OwnerWatch::new(subscription.owner())?,
+        detour: None,
+        copied_to: Lsn::ZERO,
         subscription,
         shared,
         session: None,
@@ -76,6 +82,18 @@ struct ApplyWorker {
     session: Option<Rc<OriginSession>>,
     scheduler: SyncScheduler,
     monitor: ProviderMonitor,
+    owner: OwnerWatch,
+    /// The stream must reach this addition without the publications that it adds.
+    detour: Option<Addition>,
+    /// The position of the latest copy.
+    copied_to: Lsn,
+}
+
+/// What the present connection was opened with.
+struct Terms {
+    record: ProviderRecord,
+    /// We chose the binary format, which the user did not ask for.
+    chose_binary: bool,
 }
 
 impl ApplyWorker {
@@ -106,17 +124,51 @@ impl ApplyWorker {
         }
         let mut retry = RetryState::new(transaction(|| errors::standing(id))?);
         loop {
-            let mut stream = self.start_stream(&origin, provider, retry)?;
-            match self.follow(&mut stream) {
+            let (mut stream, terms) = self.start_stream(&origin, provider, retry)?;
+            let outcome = catch(|| self.follow(&mut stream, &terms.record));
+            let outcome = outcome.unwrap_or_else(|caught| {
+                transaction::abandon();
+                Err(caught.into_error().into())
+            });
+            let position = stream.applied();
+            retry = stream.stop();
+            let reason = match outcome {
                 Ok(()) => return Ok(Exit::SettingsChanged),
-                Err(Halt::Failed(error)) => return Err(error),
-                Err(Halt::Reconnect(reason)) => {
-                    self.subscription
-                        .log(format_args!("connects again, because {reason}"));
+                Err(Halt::Reconnect(reason)) => reason,
+                Err(Halt::Failed(error)) => self.get_past(error, position, &terms, &mut retry)?,
+            };
+            self.subscription
+                .log(format_args!("connects again, because {reason}"));
+            provider = self.connect()?;
+        }
+    }
+
+    /// If the provider has refused a stream that we can ask for in another way, gets ready for that
+    /// and says why. Otherwise it gives the error back.
+    fn get_past(
+        &mut self,
+        error: Box<ErrorReport>,
+        position: Lsn,
+        terms: &Terms,
+        retry: &mut RetryState,
+    ) -> Result<&'static str, Box<ErrorReport>> {
+        match Refusal::of(&error.report) {
+            Some(Refusal::MissingPublication) => {
+                let session = self.session.as_ref().expect("a stream has a session");
+                let start = session.progress();
+                match terms.record.additions.iter().find(|it| it.lsn > start) {
+                    Some(addition) if self.detour.is_none() => {
+                        self.detour = Some(addition.clone());
+                        Ok("a publication is younger than its position")
+                    }
+                    _ => Err(publications::missing(error.report, position)),
                 }
             }
-            retry = stream.stop();
-            provider = self.connect()?;
+            Some(Refusal::Other) if terms.chose_binary => {
+                retry.note_needs_text();
+                Ok("the provider could not send a change in binary")
+            }
+            _ => Err(error),
         }
     }
 
@@ -149,9 +201,13 @@ impl ApplyWorker {
         origin: &ReplicationOrigin,
         mut provider: Provider,
         mut retry: RetryState,
-    ) -> Result<Stream> {
-        let (slot, status) = slot::check(&mut self.subscription, origin, &mut provider)?;
+    ) -> Result<(Stream, Terms)> {
+        let (slot, status, record) = slot::check(&mut self.subscription, origin, &mut provider)?;
+        // The stream begins by confirming the origin's position. The worker that committed it may
+        // have been stopped while it waited for our own standbys.
+        server::wait_for_standbys(server::flushed_wal());
         self.monitor.note(&status, Some(&slot));
+        self.monitor.post_lookout(&self.subscription);
         if self.subscription.options.follow_schema {
             retry.note_schema_known_to(ddl::follow::catch_up(&self.subscription)?);
         }
@@ -159,17 +215,37 @@ impl ApplyWorker {
             Some(session) => session,
             None => self.session.insert(Rc::new(origin.setup_session()?)),
         };
-        ApplyLoop::start(
+        let mut is_binary = false;
+        let open = |request: &StreamRequest| {
+            let mut request = *request;
+            is_binary = request.binary;
+            if let Some(addition) = &self.detour {
+                request.publications = &addition.earlier;
+                request.streaming = false;
+            }
+            Ok(WalSenderSource::start(provider, &request)?
+                .overlooking(publications::young(&record))
+                .ending_at(self.detour.as_ref().map(|addition| addition.lsn)))
+        };
+        let stream = ApplyLoop::start(
             &self.subscription,
             self.shared,
             session.clone(),
             retry,
-            |request| WalSenderSource::start(provider, request),
-        )
+            open,
+        )?;
+        let chose_binary = is_binary && self.subscription.options.format == Format::Auto;
+        Ok((
+            stream,
+            Terms {
+                record,
+                chose_binary,
+            },
+        ))
     }
 
     /// Returns `Ok` when the subscription has changed in a way that needs a new worker.
-    fn follow(&mut self, stream: &mut Stream) -> Result<(), Halt> {
+    fn follow(&mut self, stream: &mut Stream, record: &ProviderRecord) -> Result<(), Halt> {
         transaction(message_store::delete_orphaned_backlogs)?;
         process::report_activity(false, WAITING);
         let mut generation_read = None;
@@ -177,6 +253,9 @@ impl ApplyWorker {
         loop {
             process::check_interrupts();
             process::reload_settings();
+            if self.owner.has_changed()? {
+                return Ok(());
+            }
             let ticket = self.shared.waiting_ticket();
             if ticket.is_some() && self.subscription.options.follow_schema {
                 stream.refresh_schema()?;
@@ -191,7 +270,8 @@ impl ApplyWorker {
             self.shared.statistics().set_streaming(true);
             self.scheduler
                 .run_if_due(&self.subscription, stream, generation)?;
-            self.monitor.probe_if_due(&self.subscription, stream)?;
+            self.monitor
+                .probe_if_due(&self.subscription, record, stream)?;
 
             let step = stream.step()?;
             match (&last_step, &step) {
@@ -218,11 +298,27 @@ impl ApplyWorker {
         }
         stream.reload(stored.skip_lsn)?;
         self.scheduler.note_tables(stream.tables());
+        let copies = stream.tables().iter().map(|table| table.copied_at_lsn);
+        self.copied_to = copies.max().unwrap_or_default();
         Ok(true)
     }
 
-    fn rest(&mut self, stream: &mut Stream, generation: u64) -> Result<()> {
-        let mut limit = stream.rest(self.monitor.is_awaited())?;
+    fn rest(&mut self, stream: &mut Stream, generation: u64) -> Result<(), Halt> {
+        // Only once the origin is past a copy can the subscription be handed to the built-in.
+        let mut limit = stream.rest(self.monitor.is_awaited(), |from, to| {
+            if from < self.copied_to && self.copied_to <= to {
+                Urgency::Now
+            } else {
+                self.monitor.urgency(to)
+            }
+        })?;
+        if self
+            .detour
+            .take_if(|it| it.lsn <= stream.applied())
+            .is_some()
+        {
+            return Err(Halt::Reconnect("it has reached its new publications"));
+        }
         if self.scheduler.has_work() {
             limit = Some(REPORT_INTERVAL);
         }
@@ -233,6 +329,7 @@ impl ApplyWorker {
         if self.shared.waiting_ticket().is_some() || self.shared.generation() != generation {
             return Ok(());
         }
-        stream.wait(limit.unwrap_or(Duration::MAX))
+        let until_probe = self.monitor.time_until_probe();
+        Ok(stream.wait(limit.map_or(until_probe, |limit| limit.min(until_probe)))?)
     }
 }

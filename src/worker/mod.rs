@@ -3,7 +3,10 @@
 
 pub mod apply;
 pub mod launcher;
+mod lineage;
 mod monitor;
+mod owner;
+mod publications;
 mod scheduler;
 pub mod slot;
 pub mod tablesync;

@@ -1,15 +1,17 @@
 //! Making a subscription's slot, once, and making sure that it still holds all that we lack.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use super::{lineage, publications};
+use crate::catalog::provider_record::ProviderRecord;
 use crate::catalog::subscription::{SlotState, Subscription};
 use crate::catalog::tables;
 use crate::crash_point;
 use crate::error::{Error, Result, failure};
 use crate::origin::ReplicationOrigin;
-use crate::pg::backend::{process, server};
+use crate::pg::backend::server;
 use crate::pg::transaction::transaction;
-use crate::provider::slot::{Slot, Snapshot};
+use crate::provider::slot::{Slot, SlotKind, Snapshot};
 use crate::provider::{Capability, Provider, ProviderStatus};
 
 /// How long an earlier connection of ours may take to let go of the slot before that is an error.
@@ -42,14 +44,20 @@ pub fn create(
     provider: &mut Provider,
 ) -> Result<Snapshot> {
     let name = subscription.slot_name.clone();
+    let known = transaction(|| ProviderRecord::load_or_learn(subscription, provider))?;
+    let record = ProviderRecord::new(provider);
     match (subscription.slot_state, provider.slot(&name)?) {
-        (SlotState::Creating, Some(slot)) if slot.fits => provider.drop_slot(&name)?,
+        (SlotState::Creating, Some(slot)) if slot.fits && known.slot_user == record.slot_user => {
+            provider.released_slot(&name, SLOT_RELEASE)?;
+            provider.drop_slot(&name)?;
+        }
         (_, Some(_)) => return Err(name_is_taken(&name)),
         (_, None) => {}
     }
     // The slot will survive a crash here, so the record that it is ours must be durable first.
     transaction(|| {
         subscription.set_slot_state(SlotState::Creating)?;
+        record.save(subscription.id)?;
         if subscription.enabled {
             tables::begin_copying(subscription.id)
         } else {
@@ -58,7 +66,12 @@ pub fn create(
     })?;
     server::flush_last_commit();
     crash_point::reached("before_slot");
-    let snapshot = provider.create_slot(&name, false)?;
+    let kind = if subscription.options.failover {
+        SlotKind::Failover
+    } else {
+        SlotKind::Lasting
+    };
+    let snapshot = provider.create_slot(&name, kind)?;
     crash_point::reached("after_slot");
     start_at(subscription, || origin.move_to(snapshot.lsn))?;
     crash_point::reached("after_slot_recorded");
@@ -81,14 +94,11 @@ pub fn check(
     subscription: &mut Subscription,
     origin: &ReplicationOrigin,
     provider: &mut Provider,
-) -> Result<(Slot, ProviderStatus)> {
+) -> Result<(Slot, ProviderStatus, ProviderRecord)> {
     let name = subscription.slot_name.clone();
-    let since = Instant::now();
-    let mut slot = provider.slot(&name)?;
-    while slot.as_ref().is_some_and(|slot| slot.active) && since.elapsed() < SLOT_RELEASE {
-        process::wait(Duration::from_millis(10), None);
-        slot = provider.slot(&name)?;
-    }
+    let mut record = lineage::check(subscription, origin, provider)?;
+    publications::require_unchanged(subscription, &record, provider)?;
+    let slot = provider.released_slot(&name, SLOT_RELEASE)?;
     let slot = slot.ok_or_else(|| unusable(subscription, "does not exist"))?;
     let confirmed = match slot.confirmed {
         _ if slot.invalidated => {
@@ -105,31 +115,21 @@ pub fn check(
             ));
         }
     };
-    if slot.active {
-        let hint = "An earlier connection of ours ends by itself. If it is another subscriber, one of the two must stop.";
-        return Err(failure!(
-            ERRCODE_OBJECT_IN_USE,
-            hint,
-            "replication slot \"{name}\" on the provider is in use"
-        ));
-    }
     if subscription.slot_state == SlotState::Given {
         start_at(subscription, || origin.advance(confirmed))?;
     }
     let (position, status) = (origin.progress(true)?, provider.status()?);
-    let end = status.position;
     if confirmed > position {
         let problem = format!(
             "has moved on to {confirmed}, while this database has its changes only up to {position}"
         );
         return Err(unusable(subscription, &problem));
     }
-    if position > end {
-        return Err(unusable(
-            subscription,
-            &format!("has WAL only up to {end}, while this database is at {position}"),
-        ));
-    }
+    record.slot_user = server::fingerprint();
+    record
+        .additions
+        .retain(|it| !publications::is_past(it, &slot));
+    transaction(|| record.save(subscription.id))?;
     if slot.two_phase && !subscription.options.two_phase {
         if !provider.has(Capability::TwoPhaseOff) {
             let hint = "Set two_phase => true. Before PostgreSQL 18, a slot cannot turn it off.";
@@ -144,5 +144,5 @@ pub fn check(
     if slot.failover != subscription.options.failover {
         provider.alter_slot(&name, "failover", subscription.options.failover)?;
     }
-    Ok((slot, status))
+    Ok((slot, status, record))
 }

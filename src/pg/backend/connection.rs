@@ -1,15 +1,16 @@
 //! A logical replication connection, through the server's `libpqwalreceiver`.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, c_char, c_int, c_void};
-
 use std::ptr::null_mut;
+use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use pgrx::pg_sys::ffi::pg_guard_ffi_boundary as guarded;
 use pgrx::pg_sys::{self, WalRcvExecStatus, WalReceiverConn, WalReceiverFunctionsType};
 
+use super::{cancel, server};
 use crate::error::{Error, Report, Result, SqlState, failure};
 use crate::pg::report::catch;
 use crate::pg::{compat, memory, sys, text, transaction};
@@ -20,7 +21,12 @@ pub struct Connection {
     raw: *mut WalReceiverConn,
     library: &'static WalReceiverFunctionsType,
     socket: Option<c_int>,
+    /// libpq holds a pointer to this for as long as it is connected.
+    notices: Notices,
 }
+
+/// The warnings that the provider has sent, as libpq words them.
+pub type Notices = Rc<RefCell<Vec<String>>>;
 
 pub enum Received<'a> {
     Message(&'a [u8]),
@@ -44,7 +50,7 @@ fn library() -> &'static WalReceiverFunctionsType {
 ///
 /// # Safety
 /// `F` must be that function's type.
-unsafe fn libpq<F>(name: &CStr) -> F {
+pub(super) unsafe fn libpq<F>(name: &CStr) -> F {
     // SAFETY: by the caller's promise; a missing function raises an error.
     unsafe {
         let function = pg_sys::load_external_function(
@@ -140,6 +146,7 @@ fn within<T>(limit: Option<Duration>, call: impl FnOnce() -> T) -> Result<T> {
                 limit.as_millis().clamp(1, c_int::MAX as u128) as c_int,
             );
         }
+        server::release_catalog_snapshot();
         let outcome = catch(call);
         sys::disable_timeout(timer, false);
         let timed_out = TIMED_OUT.swap(false, Ordering::Relaxed);
@@ -176,8 +183,27 @@ unsafe fn libpq_message(message: *const c_char) -> String {
     String::from_utf8_lossy(&text::convert_lossily(bytes, false)).into_owned()
 }
 
+/// The library needs a transaction, but no snapshot. One would hold back VACUUM for as long as the
+/// provider takes, and a slot that is made in this same cluster can take very long.
+fn in_transaction<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    if transaction::is_active() {
+        work()
+    } else {
+        transaction::run(work, None)
+    }
+}
+
 impl Connection {
     pub fn open(
+        conninfo: &str,
+        name: &str,
+        needs_password: bool,
+        limit: Option<Duration>,
+    ) -> Result<Self> {
+        in_transaction(|| Self::connect(conninfo, name, needs_password, limit))
+    }
+
+    fn connect(
         conninfo: &str,
         name: &str,
         needs_password: bool,
@@ -223,6 +249,7 @@ impl Connection {
             raw,
             library,
             socket: None,
+            notices: Notices::default(),
         };
         // SAFETY: the function is of that type.
         let unchecked = needs_password
@@ -235,12 +262,45 @@ impl Connection {
         }
     }
 
+    /// libpq's `PGconn`.
+    fn inner(&self) -> *mut c_void {
+        // SAFETY: in every supported version, the library's struct starts with that pointer.
+        unsafe { *self.raw.cast() }
+    }
+
     /// # Safety
     /// `function` must be one of libpq's that takes a connection and gives an `int`.
     unsafe fn ask(&self, function: &CStr) -> c_int {
-        // SAFETY: by the caller's promise. In every supported version, the library's struct starts
-        // with libpq's.
-        unsafe { libpq::<unsafe extern "C" fn(*mut c_void) -> c_int>(function)(*self.raw.cast()) }
+        // SAFETY: by the caller's promise.
+        unsafe { libpq::<unsafe extern "C" fn(*mut c_void) -> c_int>(function)(self.inner()) }
+    }
+
+    /// From here on, the provider's errors and warnings name their SQLSTATE and their C function,
+    /// and the warnings are kept for the caller to take.
+    pub fn listen_closely(&mut self) -> Notices {
+        type Processor = unsafe extern "C" fn(*mut c_void, *const c_char);
+        type SetProcessor = unsafe extern "C" fn(*mut c_void, Processor, *mut c_void) -> usize;
+        type SetVerbosity = unsafe extern "C" fn(*mut c_void, c_int) -> c_int;
+        const PQERRORS_VERBOSE: c_int = 2;
+        unsafe extern "C" fn keep(notices: *mut c_void, message: *const c_char) {
+            // SAFETY: libpq passes a string, and the pointer that it was given.
+            let (notices, message) = unsafe {
+                (
+                    &*notices.cast::<RefCell<Vec<String>>>(),
+                    CStr::from_ptr(message),
+                )
+            };
+            notices
+                .borrow_mut()
+                .push(message.to_string_lossy().into_owned());
+        }
+        // SAFETY: the types are libpq's, and `self.notices` is dropped after the disconnection.
+        unsafe {
+            let notices = Rc::as_ptr(&self.notices).cast_mut().cast();
+            libpq::<SetVerbosity>(c"PQsetErrorVerbosity")(self.inner(), PQERRORS_VERBOSE);
+            libpq::<SetProcessor>(c"PQsetNoticeProcessor")(self.inner(), keep, notices);
+        }
+        self.notices.clone()
     }
 
     /// Runs a command that gives `width` columns of text, or none. After `COPY` or
@@ -255,14 +315,14 @@ impl Connection {
             self.library.walrcv_exec.expect(FILLED_IN),
             vec![pg_sys::TEXTOID; width],
         );
-        transaction::ensure(|| {
+        in_transaction(|| {
             // SAFETY: there is a transaction, which the library needs for rows. They are copied
             // before their memory goes.
             memory::scratch(|| unsafe {
                 let command = text::to_server_c(command)?;
-                let result = &*within(limit, || {
-                    guarded(|| exec(self.raw, command.as_ptr(), width as c_int, types.as_ptr()))
-                })?;
+                let send = || exec(self.raw, command.as_ptr(), width as c_int, types.as_ptr());
+                let result =
+                    &*cancel::unless_answered(self.inner(), || within(limit, || guarded(send)))?;
                 if result.status == WalRcvExecStatus::WALRCV_ERROR {
                     let lost = pgrx::PgSqlErrorCode::ERRCODE_CONNECTION_FAILURE.into();
                     let sqlstate = if result.sqlstate == 0 {

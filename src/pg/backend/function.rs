@@ -98,6 +98,12 @@ impl Call {
         self.get::<u32>(name).map(Oid::from)
     }
 
+    /// The node of the plan that makes this call, or null.
+    pub(super) fn expression(&self) -> *mut pg_sys::Node {
+        // SAFETY: a call from SQL has its function's lookup data.
+        unsafe { (*(*self.info).flinfo).fn_expr }
+    }
+
     pub fn trigger(&self) -> Option<TriggerCall<'_>> {
         // SAFETY: a context that is tagged as a trigger's is one, and lasts for the call.
         unsafe {

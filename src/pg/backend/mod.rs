@@ -1,5 +1,6 @@
 //! What only the extension needs of the server, and the library does not.
 
+mod cancel;
 pub mod connection;
 pub mod entry;
 pub mod function;
@@ -10,6 +11,7 @@ pub mod process;
 pub mod queue;
 pub mod server;
 pub mod shared_memory;
+pub mod snapshot;
 pub mod spi;
 pub mod temp_files;
 pub mod trigger;

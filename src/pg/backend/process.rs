@@ -53,7 +53,14 @@ impl Launch<'_> {
     }
 
     /// Has the postmaster keep such a worker running. Only while the library is preloaded.
+    ///
+    /// It does nothing in a server that `pg_upgrade` has started. That has noted the next
+    /// transaction id already, so rows that were written now would seem to come from the future.
     pub fn keep_running(&self) {
+        // SAFETY: the postmaster sets this from its command line, before it loads libraries.
+        if unsafe { pg_sys::IsBinaryUpgrade } {
+            return;
+        }
         let mut worker = BackgroundWorker {
             bgw_restart_time: 1,
             ..self.describe()
@@ -164,6 +171,7 @@ pub fn at_exit(action: impl FnOnce() + 'static) {
 /// Sleeps until the process is woken, `socket` has data or `limit` has passed. Raises a pending
 /// cancel, and exits if told to.
 pub fn wait(limit: Duration, socket: Option<c_int>) {
+    super::server::release_catalog_snapshot();
     let readable = if socket.is_some() {
         pg_sys::WL_SOCKET_READABLE
     } else {

@@ -18,6 +18,30 @@ pub fn system_identifier() -> u64 {
     plain::GetSystemIdentifier()
 }
 
+/// Tells this database from each copy of it. A base backup has the same identifiers, but its files
+/// are other files.
+pub fn fingerprint() -> String {
+    use std::os::unix::fs::MetadataExt;
+    // A backend works in the data directory, where this file is never written again.
+    let file = std::fs::metadata("PG_VERSION").map(|file| (file.ino(), file.mtime()));
+    let (inode, written_at) = file.unwrap_or_default();
+    let (system, database) = (system_identifier(), database().to_u32());
+    format!("{system}/{database}/{inode}/{written_at}")
+}
+
+/// A look into the catalog leaves a snapshot behind, which would hold back VACUUM during a wait.
+pub fn release_catalog_snapshot() {
+    // SAFETY: the server does this at any invalidation, and a scan has its own registration.
+    unsafe { pg_sys::InvalidateCatalogSnapshot() }
+}
+
+/// Hears of changes to the catalog, as the start of a transaction would.
+pub fn accept_invalidations() {
+    assert!(!transaction::is_active());
+    // SAFETY: no transaction is open, so no cached entry is in use.
+    unsafe { pg_sys::AcceptInvalidationMessages() }
+}
+
 /// Microseconds since 2000.
 pub fn now() -> i64 {
     plain::GetCurrentTimestamp()
@@ -84,6 +108,31 @@ pub fn flushed_wal() -> Lsn {
 pub fn flush_last_commit() {
     // SAFETY: the position is one that was written.
     unsafe { pg_sys::XLogFlush(pg_sys::XactLastCommitEnd) }
+}
+
+/// Waits until the synchronous standbys have the WAL up to `position`, which must be flushed, if
+/// `synchronous_commit` asks for that. Unlike a commit's own wait, it cannot be cancelled.
+pub fn wait_for_standbys(position: Lsn) {
+    unsafe extern "C-unwind" {
+        fn SyncRepWaitForLSN(position: pg_sys::XLogRecPtr, is_commit: bool);
+    }
+    // The server does not say how a wait has ended. But it clears `waitLSN` only if it has had to
+    // wait, so the standbys are there once a call leaves that alone.
+    loop {
+        // SAFETY: interrupts are held, as the function demands. Others read `waitLSN` only while
+        // this process is in the queue, which it leaves before the function returns.
+        let has_waited = unsafe {
+            (*pg_sys::MyProc).waitLSN = pg_sys::XLogRecPtr::MAX;
+            pg_sys::InterruptHoldoffCount += 1;
+            pg_sys::ffi::pg_guard_ffi_boundary(|| SyncRepWaitForLSN(position.into(), false));
+            pg_sys::InterruptHoldoffCount -= 1;
+            std::mem::take(&mut (*pg_sys::MyProc).waitLSN) == 0
+        };
+        if !has_waited {
+            return;
+        }
+        super::process::check_interrupts();
+    }
 }
 
 /// Whether a logical slot could decode the open transaction. A slot that is made later waits for

@@ -1,0 +1,189 @@
+//! What a subscription remembers of its provider, in `subscription_config.provider_identity`.
+//!
+//! The apply worker writes it, and a SQL function only once it has stopped the worker.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::subscription::{Purpose, Subscription};
+use super::{first, run, tables, to_json, value};
+use crate::error::{Error, Result, failure};
+use crate::lsn::Lsn;
+use crate::pg::backend::server;
+use crate::provider::identity::Identity;
+use crate::provider::{Capability, Provider};
+use crate::quote;
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct ProviderRecord {
+    pub identity: Identity,
+    /// The [`server::fingerprint`] of the database that made the slot, or last streamed from it.
+    pub slot_user: String,
+    /// The provider's WAL was seen to end here, before our position. It will grow past that
+    /// position again, with other contents, so this must be remembered.
+    pub rewound_to: Option<Lsn>,
+    /// In order, for as long as the slot may decode WAL from before them.
+    pub additions: Vec<Addition>,
+}
+
+/// Publications that were added to a subscription, and may be younger than its position.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Addition {
+    /// They existed at this position.
+    pub lsn: Lsn,
+    /// Their OIDs, by name.
+    pub added: BTreeMap<String, u32>,
+    /// The subscription's publications until then.
+    pub earlier: Vec<String>,
+}
+
+/// How a server stands to the one that a subscription has followed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kinship {
+    Same,
+    /// `pg_upgrade` has made it of that one.
+    Upgraded,
+    Stranger,
+}
+
+impl ProviderRecord {
+    pub fn new(provider: &Provider) -> Self {
+        ProviderRecord {
+            identity: provider.identity().clone(),
+            slot_user: server::fingerprint(),
+            rewound_to: None,
+            additions: Vec::new(),
+        }
+    }
+
+    /// `None` for a subscription of version 0.1.0 that has not connected since.
+    pub fn load(subscription: i64) -> Result<Option<Self>> {
+        let sql = "SELECT provider_identity FROM inflow.subscription_config
+                   WHERE id = $1 AND provider_identity IS NOT NULL";
+        first(sql, &[&subscription])
+    }
+
+    /// With nothing stored, this provider is taken for the subscription's own.
+    pub fn load_or_learn(subscription: &Subscription, provider: &mut Provider) -> Result<Self> {
+        if let Some(record) = Self::load(subscription.id)? {
+            return Ok(record);
+        }
+        if may_hold_unpinned_money(subscription.id)? {
+            require_plain_money(subscription, provider)?;
+        }
+        Ok(Self::new(provider))
+    }
+
+    /// It takes no lock on the row if nothing has changed.
+    pub fn save(&self, subscription: i64) -> Result<()> {
+        let sql = "UPDATE inflow.subscription_config SET provider_identity = $2::jsonb
+                   WHERE id = $1 AND provider_identity IS DISTINCT FROM $2::jsonb";
+        run(sql, &[&subscription, &to_json(self)])?;
+        Ok(())
+    }
+
+    pub fn kinship(&self, subscription: i64, provider: &mut Provider) -> Result<Kinship> {
+        let (known, seen) = (&self.identity, provider.identity());
+        if known.is_same_database(seen) {
+            return Ok(Kinship::Same);
+        }
+        // pg_upgrade makes a new system identifier, and keeps the OIDs of databases and tables.
+        let may_be_upgraded = Capability::SlotsOutliveUpgrade.is_in(known.major)
+            && seen.major > known.major
+            && seen.database == known.database;
+        if may_be_upgraded && has_our_tables(subscription, provider)? {
+            Ok(Kinship::Upgraded)
+        } else {
+            Ok(Kinship::Stranger)
+        }
+    }
+
+    /// Like [`Self::kinship`], but a stranger is an error.
+    pub fn recognize(
+        &self,
+        subscription: &Subscription,
+        provider: &mut Provider,
+    ) -> Result<Kinship> {
+        match self.kinship(subscription.id, provider)? {
+            Kinship::Stranger => Err(self.stranger(subscription, provider)),
+            kinship => Ok(kinship),
+        }
+    }
+
+    pub fn stranger(&self, subscription: &Subscription, provider: &Provider) -> Error {
+        let (known, seen) = (&self.identity, provider.identity());
+        failure!(
+            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            "Correct the connection with inflow.alter_subscription. To follow this provider, start \
+             over with inflow.restart_subscription.",
+            "the connection of subscription \"{}\" leads to another provider: database {} of \
+             system {}, where it has followed database {} of system {}",
+            subscription.name,
+            seen.database,
+            seen.system,
+            known.database,
+            known.system
+        )
+    }
+}
+
+/// Each of our tables that the provider has, by OID or by name, must agree in both.
+fn has_our_tables(subscription: i64, provider: &mut Provider) -> Result<bool> {
+    let ours = tables::load(subscription)?;
+    if ours.is_empty() {
+        return Ok(true);
+    }
+    let rows = quote::list(&ours, |table| {
+        let name = quote::qualified(&table.remote_schema, &table.remote_name);
+        format!("({}::oid, {})", table.remote_oid, quote::literal(&name))
+    });
+    provider.value(&format!(
+        "SELECT coalesce(bool_and(to_regclass(name)::oid IS NOT DISTINCT FROM known), false)
+         FROM (VALUES {rows}) AS ours (known, name)
+         WHERE to_regclass(name) IS NOT NULL OR known IN (SELECT oid FROM pg_class)"
+    ))
+}
+
+/// Version 0.1.0 stored changes as the provider's own `lc_monetary` printed them, and we read
+/// them under `C`. This fails if that could change an amount.
+pub fn require_readable_messages(subscription: &Subscription) -> Result<()> {
+    let id = subscription.id;
+    if ProviderRecord::load(id)?.is_none() && may_hold_unpinned_money(id)? {
+        require_plain_money(subscription, &mut subscription.connect(Purpose::Check)?)?;
+    }
+    Ok(())
+}
+
+fn may_hold_unpinned_money(subscription: i64) -> Result<bool> {
+    value(
+        "WITH RECURSIVE used (type) AS (
+             SELECT a.atttypid FROM inflow.subscription_table AS t JOIN pg_attribute AS a ON a.attrelid = t.relation
+             WHERE t.subscription_id = $1 AND (
+                 EXISTS (SELECT FROM inflow.table_backlog WHERE table_id = t.id)
+                 OR EXISTS (SELECT FROM inflow.held_transaction WHERE subscription_id = $1))
+             UNION
+             SELECT part FROM used JOIN pg_type AS y ON y.oid = used.type, LATERAL (
+                 VALUES (y.typelem), (y.typbasetype)
+                 UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = y.typrelid
+                 UNION ALL SELECT rngsubtype FROM pg_range WHERE y.oid IN (rngtypid, rngmultitypid)
+             ) AS parts (part)
+         )
+         SELECT 'money'::regtype::oid IN (TABLE used) AS found",
+        &[&subscription],
+    )
+}
+
+fn require_plain_money(subscription: &Subscription, provider: &mut Provider) -> Result<()> {
+    if provider.prints_money_plainly()? {
+        return Ok(());
+    }
+    Err(failure!(
+        ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+        "Give them up with inflow.discard_quarantined, and call inflow.resync_table for their \
+         tables and for each that is not ready. Or start over with inflow.restart_subscription.",
+        "subscription \"{}\" has changes that pg_inflow 0.1.0 stored under the provider's \
+         lc_monetary, whose amounts of money could be misread",
+        subscription.name
+    ))
+}

@@ -1,0 +1,40 @@
+//! Why the provider itself gave up a stream.
+//!
+//! The server's library raises all such errors with one SQLSTATE. But a stream's connection asks
+//! libpq for verbose messages, which name the provider's own SQLSTATE and C function in any
+//! language.
+
+use pgrx::PgSqlErrorCode::ERRCODE_PROTOCOL_VIOLATION;
+
+use crate::error::Report;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// A publication did not exist when a change was made.
+    MissingPublication,
+    /// Any other error that is not about the connection or the server's going down.
+    Other,
+}
+
+impl Refusal {
+    pub fn of(report: &Report) -> Option<Refusal> {
+        if report.sqlstate != ERRCODE_PROTOCOL_VIOLATION {
+            return None;
+        }
+        Self::in_message(&report.message)
+    }
+
+    pub fn in_message(message: &str) -> Option<Refusal> {
+        let (sqlstate, _) = message.split_once(":  ")?.1.split_once(": ")?;
+        let location = message.trim_end().lines().last()?;
+        // Before 18 the first of these raises an error. From 18 the second only warns.
+        let functions = ["get_publication_oid", "LoadPublications"];
+        if functions.iter().any(|name| location.contains(name)) {
+            Some(Refusal::MissingPublication)
+        } else if sqlstate.len() == 5 && !["08", "57"].iter().any(|c| sqlstate.starts_with(c)) {
+            Some(Refusal::Other)
+        } else {
+            None
+        }
+    }
+}
