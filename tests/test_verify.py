@@ -120,7 +120,7 @@ def test_the_timeout_bounds_a_wait_to_read(link, side):
     started(link)
     with getattr(link, side).connect() as session, session.transaction():
         session.execute("LOCK t")
-        with fails("57014", 'to read table "public.t"'):
+        with fails("57014", 'to read (table "public.t"|the published tables)'):
             counts(link, timeout="500 ms")
 
 

@@ -10,7 +10,7 @@ use crate::catalog::tables::{self, Table};
 use crate::error::{Error, Result, failure};
 use crate::pg::backend::function::{Call, Reply};
 use crate::provider::publications::PublishedTable;
-use crate::provider::{Provider, usual_patience};
+use crate::provider::usual_patience;
 use crate::verify::{Findings, Mode, Verifier};
 use crate::{quote, relmap, sequences};
 
@@ -42,11 +42,11 @@ pub fn verify(call: &mut Call) -> Result<Reply> {
     let mut verifier = Verifier::new(&subscription, provider, mode, timeout)?;
 
     wait.until_current(verifier.provider())?;
-    let mut tables = choose(&subscription, verifier.provider(), only)?;
+    let mut tables = choose(&subscription, verifier.published_tables()?, only)?;
     if tables.is_err() && subscription.options.follow_schema {
         // The table may have come or gone just now, and the worker follows while we wait.
         wait.until_current(verifier.provider())?;
-        tables = choose(&subscription, verifier.provider(), only)?;
+        tables = choose(&subscription, verifier.published_tables()?, only)?;
     }
     let tables = tables?;
     let findings = verifier.run(&tables, |provider| wait.until_current(provider))?;
@@ -69,10 +69,9 @@ pub fn verify(call: &mut Call) -> Result<Reply> {
 /// for finding it equal.
 fn choose(
     subscription: &Subscription,
-    provider: &mut Provider,
+    published: Vec<PublishedTable>,
     only: Option<u32>,
 ) -> Result<Result<Vec<(Table, PublishedTable)>>> {
-    let published = provider.published_tables(&subscription.publications)?;
     let (paired, left_over) = relmap::pair(tables::load(subscription.id)?, &published)?;
     let is_wanted = |table: &Table| only.is_none_or(|only| table.local_oid == only);
     let mut chosen = Vec::new();

@@ -25,7 +25,7 @@ use pgrx::{PgLogLevel, PgSqlErrorCode};
 
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{Table, TableState};
-use crate::error::{Result, failure};
+use crate::error::{Error, Result, failure};
 use crate::pg::backend::server;
 use crate::pg::report;
 use crate::pg::user::{EXACT_TEXT, LocalSettings};
@@ -104,6 +104,13 @@ impl<'a> Verifier<'a> {
         &mut self.provider
     }
 
+    /// A newer provider locks the tables to list them.
+    pub fn published_tables(&mut self) -> Result<Vec<PublishedTable>> {
+        let publications = &self.subscription.publications;
+        let tables = self.provider.published_tables(publications);
+        tables.map_err(|error| as_timeout(error, "the published tables"))
+    }
+
     /// Returns the findings for each of `tables`. `catch_up` must return once all that the provider
     /// has committed is visible here.
     pub fn run(
@@ -170,8 +177,7 @@ impl<'a> Verifier<'a> {
                 comparison.last_look(self, extra_rows),
             )?);
         }
-        let publications = &self.subscription.publications;
-        let published = self.provider.published_tables(publications)?;
+        let published = self.published_tables()?;
         for (comparison, _) in &to_write {
             require_unchanged(comparison.table(), comparison.remote(), &published)?;
         }
@@ -188,19 +194,20 @@ impl<'a> Verifier<'a> {
     }
 }
 
-/// The server's own error for `lock_timeout` says neither which table it was, nor whose limit.
 fn name_lock_wait<T>(table: &Table, outcome: Result<T>) -> Result<T> {
-    match outcome {
-        Err(error) if error.sqlstate() == PgSqlErrorCode::ERRCODE_LOCK_NOT_AVAILABLE => {
-            Err(failure!(
-                ERRCODE_QUERY_CANCELED,
-                "See pg_locks on that server, or pass a longer timeout.",
-                "timed out waiting to read table \"{}\": {error}",
-                table.label()
-            ))
-        }
-        other => other,
+    outcome.map_err(|error| as_timeout(error, &format!("table \"{}\"", table.label())))
+}
+
+/// The server's own error for `lock_timeout` says neither what was awaited, nor whose limit it was.
+fn as_timeout(error: Error, awaited: &str) -> Error {
+    if error.sqlstate() != PgSqlErrorCode::ERRCODE_LOCK_NOT_AVAILABLE {
+        return error;
     }
+    failure!(
+        ERRCODE_QUERY_CANCELED,
+        "See pg_locks on that server, or pass a longer timeout.",
+        "timed out waiting to read {awaited}: {error}"
+    )
 }
 
 fn limit_setting(limit: Duration) -> CString {
