@@ -250,6 +250,7 @@ def test_values_of_another_type_are_converted_as_the_stream_does(link):
     link.source.run(
         "CREATE TABLE t (id int PRIMARY KEY, b bool, c char(3), plain timestamp, zoned timestamptz)",
         "INSERT INTO t SELECT i, true, 'a', '2020-01-01', '2020-01-01' FROM generate_series(1, 2) i",
+        f"ALTER DATABASE {link.source.name} SET TimeZone = 'America/Lima'",
     )
     link.target.run(
         "CREATE TABLE t (id int PRIMARY KEY, b text, c text, plain timestamptz, zoned timestamp)",
