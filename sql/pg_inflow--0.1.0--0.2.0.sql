@@ -6,7 +6,10 @@
 \echo Use "ALTER EXTENSION pg_inflow UPDATE" to load this file. \quit
 
 ALTER TABLE inflow.subscription_config ADD provider_identity jsonb, ADD took_over_at bigint;
-ALTER TABLE inflow.subscription_table ADD delete_extra boolean, ADD paired_at_lsn pg_lsn NOT NULL DEFAULT '0/0';
+ALTER TABLE inflow.subscription_table
+    ADD delete_extra boolean,
+    ADD paired_at_lsn pg_lsn NOT NULL DEFAULT '0/0',
+    ADD oid_changed_at_lsn pg_lsn NOT NULL DEFAULT '0/0';
 
 CREATE INDEX ON inflow.subscription_table (relation);
 CREATE INDEX ON inflow.held_transaction (prepared_xid) WHERE prepared_xid IS NOT NULL;

@@ -50,6 +50,7 @@ CREATE TABLE inflow.subscription_table (
     rows_copied bigint NOT NULL DEFAULT 0,
     delete_extra boolean,
     paired_at_lsn pg_lsn NOT NULL DEFAULT '0/0',
+    oid_changed_at_lsn pg_lsn NOT NULL DEFAULT '0/0',
     UNIQUE (subscription_id, remote_oid)
 );
 CREATE INDEX ON inflow.subscription_table (relation);

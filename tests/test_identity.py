@@ -69,6 +69,18 @@ def test_changes_from_before_a_rotation_on_both_sides_reach_the_archive(link):
     link.assert_same("t", "old")
 
 
+def test_a_refresh_after_a_rotation_leaves_earlier_changes_to_the_live_table(link):
+    link.both(TABLE)
+    link.source.run("INSERT INTO t VALUES (1)")
+    link.target.run("CREATE TABLE old (LIKE t INCLUDING ALL)")
+    link.start()
+    link.call("disable_subscription")
+    link.source.run("TRUNCATE t", ROTATE, "INSERT INTO t VALUES (2); INSERT INTO old VALUES (3)")
+    link.call("refresh_subscription")
+    link.call("enable_subscription")
+    link.assert_same("t", "old")
+
+
 def test_a_table_that_is_made_again_within_a_group_gets_its_changes_in_order(link):
     link.both(TABLE)
     link.start()

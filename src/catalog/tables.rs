@@ -65,6 +65,28 @@ pub struct Table {
     pub copied_at_lsn: Lsn,
     /// The provider's table had this OID and name at this point of its WAL.
     pub paired_at_lsn: Lsn,
+    /// Before this, it followed a table with another OID.
+    pub oid_changed_at_lsn: Lsn,
+}
+
+/// A table of the provider, as it was called at one point of its WAL.
+#[derive(Clone, Copy)]
+pub struct Sighting<'a> {
+    pub oid: u32,
+    pub schema: &'a str,
+    pub name: &'a str,
+    pub lsn: Lsn,
+}
+
+impl<'a> From<&'a PublishedTable> for Sighting<'a> {
+    fn from(remote: &'a PublishedTable) -> Self {
+        Sighting {
+            oid: remote.oid,
+            schema: &remote.schema,
+            name: &remote.name,
+            lsn: remote.seen_at,
+        }
+    }
 }
 
 const SELECT: &str = "SELECT *, relation::oid::int8 AS local_oid FROM inflow.subscription_table WHERE subscription_id = $1";
@@ -110,13 +132,18 @@ impl Table {
         self.remote_schema == remote.schema && self.remote_name == remote.name
     }
 
-    /// This table, as the partner of `remote`.
-    pub fn paired_with(self, remote: &PublishedTable) -> Table {
+    /// This table, as the partner of the one that was seen.
+    pub fn paired_with(self, seen: Sighting) -> Table {
         Table {
-            remote_oid: remote.oid,
-            remote_schema: remote.schema.clone(),
-            remote_name: remote.name.clone(),
-            paired_at_lsn: remote.seen_at,
+            remote_oid: seen.oid,
+            remote_schema: seen.schema.to_owned(),
+            remote_name: seen.name.to_owned(),
+            paired_at_lsn: seen.lsn,
+            oid_changed_at_lsn: if seen.oid == self.remote_oid {
+                self.oid_changed_at_lsn
+            } else {
+                seen.lsn
+            },
             ..self
         }
     }
@@ -136,8 +163,8 @@ impl Table {
         run(
             "INSERT INTO inflow.subscription_table (
                  id, subscription_id, relation, remote_oid, remote_schema, remote_name,
-                 remote_layout, state, replace_rows, delete_extra, paired_at_lsn
-             ) VALUES ($1, $2, $3, $4, $5, $6, $7::jsonb, $8, $9, $10, $11)",
+                 remote_layout, state, replace_rows, delete_extra, paired_at_lsn, oid_changed_at_lsn
+             ) VALUES ($1, $2, $3, $4, $5, $6, $7::jsonb, $8, $9, $10, $11, $12)",
             &[
                 &new_id(),
                 &subscription,
@@ -150,6 +177,7 @@ impl Table {
                 &self.replace_rows,
                 &self.delete_extra,
                 &self.paired_at_lsn,
+                &self.oid_changed_at_lsn,
             ],
         )?;
         Ok(())
@@ -159,7 +187,7 @@ impl Table {
     pub fn save_pairing(&self) -> Result<bool> {
         let changed = run(
             "UPDATE inflow.subscription_table AS t
-             SET (remote_oid, remote_schema, remote_name, paired_at_lsn) = ($2, $3, $4, $5)
+             SET (remote_oid, remote_schema, remote_name, paired_at_lsn, oid_changed_at_lsn) = ($2, $3, $4, $5, $6)
              WHERE id = $1 AND paired_at_lsn <= $5 AND NOT EXISTS (
                  SELECT FROM inflow.subscription_table
                  WHERE (subscription_id, remote_oid) = (t.subscription_id, $2) AND id <> $1)",
@@ -169,6 +197,7 @@ impl Table {
                 &self.remote_schema,
                 &self.remote_name,
                 &self.paired_at_lsn,
+                &self.oid_changed_at_lsn,
             ],
         )?;
         Ok(changed == 1)

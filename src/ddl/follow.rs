@@ -109,7 +109,7 @@ fn follow_table(
         add_missing_columns(provider, remote)?;
         return Table {
             remote_layout: align::first_sight(remote),
-            ..table.paired_with(remote)
+            ..table.paired_with(remote.into())
         }
         .save_remote();
     }
@@ -191,7 +191,7 @@ fn follow_table(
     }
     let table = Table {
         remote_layout: known,
-        ..table.paired_with(remote)
+        ..table.paired_with(remote.into())
     };
     table.save_remote()?;
     // A copy that is under way has the old columns.

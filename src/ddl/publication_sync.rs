@@ -108,7 +108,7 @@ pub fn refresh(
 
         if table.remote_oid == remote.oid {
             if !table.has_name_of(remote) {
-                table.paired_with(remote).save_pairing()?;
+                table.paired_with(remote.into()).save_pairing()?;
             }
         } else if followed.contains(&remote.oid) {
             // It has the rows of one table and the name of another, which went elsewhere until now.
@@ -120,7 +120,7 @@ pub fn refresh(
 
             Table {
                 remote_layout,
-                ..table.paired_with(remote)
+                ..table.paired_with(remote.into())
             }
             .save_remote()?;
         }

@@ -97,6 +97,7 @@ pub fn validate_table(
         delete_extra: None,
         copied_at_lsn: Lsn::ZERO,
         paired_at_lsn: remote.seen_at,
+        oid_changed_at_lsn: Lsn::ZERO,
     };
     let check = || {
         let writer = open_table(&subscription.options, &table)?;

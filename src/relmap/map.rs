@@ -6,10 +6,9 @@ use pgrx::pg_sys::Oid;
 use rustc_hash::FxHashMap;
 
 use super::remote::RemoteRelations;
-use super::{AttrMap, Pairing, RemoteRelation, Sighting, SubscribedTables, align};
-use crate::catalog;
-use crate::catalog::tables::Table;
-use crate::error::{Result, failure};
+use super::{AttrMap, Pairing, RemoteRelation, SubscribedTables, align, ambiguity};
+use crate::catalog::tables::{Sighting, Table};
+use crate::error::Result;
 use crate::lsn::Lsn;
 use crate::pg::backend::log;
 use crate::pg::modify::find_by_name;
@@ -22,7 +21,6 @@ pub struct RelMapEntry {
     table: Option<Rc<Table>>,
     attr_map: Option<Rc<AttrMap>>,
     follows_schema: bool,
-
     was_plain: bool,
 }
 
@@ -161,22 +159,8 @@ impl RelMap {
         {
             Pairing::Known(table) => return Ok(Some(table.clone())),
             Pairing::NotSubscribed => return Ok(None),
-            Pairing::Ambiguous(other) => {
-                return Err(failure!(
-                    ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
-                    "Tables were renamed on the provider. Give ours the same names, create any that are missing, and call inflow.refresh_subscription.",
-                    "the provider's table \"{}\" is not the one that {} has followed",
-                    remote.label(),
-                    catalog::table_name(other.local())?
-                ));
-            }
-            Pairing::Changed(table) => Table {
-                remote_oid: remote.id,
-                remote_schema: remote.schema.clone(),
-                remote_name: remote.name.clone(),
-                paired_at_lsn: lsn,
-                ..Table::clone(table)
-            },
+            Pairing::Ambiguous(other) => return Err(ambiguity(seen, other)),
+            Pairing::Changed(table) => Table::clone(table).paired_with(seen),
         };
         let tables = self.tables.with(&changed);
         let before = std::mem::replace(&mut self.tables, tables);

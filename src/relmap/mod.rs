@@ -14,6 +14,6 @@ pub use attr_map::AttrMap;
 pub use local::{as_replica, map_published, open_table, validate_table, writer_options};
 pub use map::{RelMap, RelMapEntry};
 pub use ownership::ExtraRows;
-pub use pairing::{Pairing, Sighting, SubscribedTables};
+pub use pairing::{Pairing, SubscribedTables, ambiguity};
 pub use published::{pair, pair_by_local_name};
 pub use remote::RemoteRelation;

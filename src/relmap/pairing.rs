@@ -10,18 +10,10 @@ use std::rc::Rc;
 use pgrx::pg_sys::Oid;
 use rustc_hash::FxHashMap;
 
-use crate::catalog::tables::{Table, TableState};
-use crate::lsn::Lsn;
+use crate::catalog;
+use crate::catalog::tables::{Sighting, Table, TableState};
+use crate::error::{Error, failure};
 use crate::protocol::pgoutput::RelationId;
-
-/// A table of the provider, as it was called at one point of its WAL.
-#[derive(Clone, Copy)]
-pub struct Sighting<'a> {
-    pub oid: RelationId,
-    pub schema: &'a str,
-    pub name: &'a str,
-    pub lsn: Lsn,
-}
 
 #[derive(Debug, PartialEq)]
 pub enum Pairing<'a> {
@@ -84,6 +76,10 @@ impl SubscribedTables {
         let by_name = self
             .by_name
             .get(&(seen.schema.to_owned(), seen.name.to_owned()));
+        // The table that had this name then may have been subscribed since, under its new one.
+        if let Some(table) = by_name.filter(|table| seen.lsn < table.oid_changed_at_lsn) {
+            return Pairing::Known(table);
+        }
         // A pairing that was made later than the change already allows for what happened between.
         let is_history = |table: &Table| seen.lsn < table.paired_at_lsn;
         if let Some(table) = by_oid.filter(|table| by_name == by_oid || is_history(table)) {
@@ -111,12 +107,27 @@ impl SubscribedTables {
     }
 }
 
+/// The error for `Pairing::Ambiguous`.
+pub fn ambiguity(seen: Sighting, table: &Table) -> Error {
+    match catalog::table_name(table.local()) {
+        Err(error) => error,
+        Ok(local) => failure!(
+            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            "Tables were renamed on the provider. Give ours the same names, create any that are missing, and call inflow.refresh_subscription.",
+            "the provider's table \"{}.{}\" is not the one that {local} has followed",
+            seen.schema,
+            seen.name
+        ),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::lsn::Lsn;
 
     /// The provider's `a` has the OID 1 and goes to the local table 101, and `b` has 2 and 102.
-    /// Both were paired at 50.
+    /// Both were paired at 50, and until 30 both followed other tables of their names.
     fn tables() -> SubscribedTables {
         let table = |(name, oid): (&str, u32)| Table {
             id: oid.into(),
@@ -130,6 +141,7 @@ mod tests {
             delete_extra: None,
             copied_at_lsn: Lsn::ZERO,
             paired_at_lsn: 50.into(),
+            oid_changed_at_lsn: 30.into(),
         };
         SubscribedTables::new([("a", 1), ("b", 2)].map(table).into())
     }
@@ -151,6 +163,7 @@ mod tests {
             ("given a name that is taken here", 3, "c", 60, Some(101), "ambiguous a"),
             ("under a name that it had before", 1, "b", 40, Some(102), "known a"),
             ("an earlier table of the name", 3, "a", 40, Some(101), "known a"),
+            ("the archive, while it was the live table", 2, "a", 20, Some(101), "known a"),
             ("a stranger", 3, "c", 60, None, "none"),
         ] {
             let seen = Sighting { oid, schema: "public", name, lsn: lsn.into() };

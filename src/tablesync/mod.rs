@@ -13,7 +13,7 @@ use self::load::Load;
 use self::ranges::RangeReaders;
 use crate::apply::{Authors, Resolver, timestamp};
 use crate::catalog::subscription::{Format, Purpose, Subscription};
-use crate::catalog::tables::{Table, TableState};
+use crate::catalog::tables::{Sighting, Table, TableState};
 use crate::catalog::{conflicts, errors, tables};
 use crate::error::{Result, failure};
 use crate::inbox::log as inbox;
@@ -27,7 +27,7 @@ use crate::protocol::copy::RowParser;
 use crate::provider::Provider;
 use crate::provider::publications::PublishedTable;
 use crate::provider::slot::Snapshot;
-use crate::relmap::{self, AttrMap, ExtraRows, Pairing, Sighting, SubscribedTables};
+use crate::relmap::{self, AttrMap, ExtraRows, Pairing, SubscribedTables};
 use crate::shmem::{SyncProgress, SyncSlot};
 use crate::writer::ReplicatedRow;
 use crate::{crash_point, settings};
@@ -75,29 +75,41 @@ impl<'a> TableSync<'a> {
 
     /// The tables that are due, with what the provider has for each. The largest comes first, so
     /// that the workers finish at about the same time.
-    pub fn plan(&self) -> Result<Vec<(Table, Option<PublishedTable>)>> {
+    pub fn plan(&self) -> Result<Vec<(Table, Result<PublishedTable>)>> {
         let tables = SubscribedTables::new(tables::load(self.subscription.id)?);
         let mut remotes = FxHashMap::default();
+        let mut ambiguous = FxHashMap::default();
         for remote in &self.published {
-            let seen = Sighting {
-                oid: remote.oid,
-                schema: &remote.schema,
-                name: &remote.name,
-                lsn: remote.seen_at,
-            };
-            if let Pairing::Known(table) | Pairing::Changed(table) = tables.pair(seen, || find_by_name(seen.schema, seen.name).ok())
+            let seen = Sighting::from(remote);
+            match tables.pair(seen, || find_by_name(seen.schema, seen.name).ok()) {
                 // After a rotation, the table that has taken the name is the one that the stream
                 // follows.
-                && (table.has_name_of(remote) || !remotes.contains_key(&table.id))
-            {
-                remotes.insert(table.id, remote);
+                Pairing::Known(table) | Pairing::Changed(table)
+                    if table.has_name_of(remote) || !remotes.contains_key(&table.id) =>
+                {
+                    remotes.insert(table.id, remote);
+                }
+                Pairing::Ambiguous(table) => {
+                    ambiguous.insert(table.id, seen);
+                }
+                _ => {}
             }
         }
+        let source_of = |table: &Table| match (remotes.get(&table.id), ambiguous.get(&table.id)) {
+            (Some(&remote), _) => Ok(remote.clone()),
+            (None, Some(&seen)) => Err(relmap::ambiguity(seen, table)),
+            (None, None) => Err(failure!(
+                ERRCODE_UNDEFINED_TABLE,
+                "Call inflow.refresh_subscription.",
+                "table \"{}\" is no longer published",
+                table.label()
+            )),
+        };
         let mut plan: Vec<_> = tables
             .in_state(TableState::Copying)
-            .map(|table| (Table::clone(table), remotes.remove(&table.id).cloned()))
+            .map(|table| (Table::clone(table), source_of(table)))
             .collect();
-        plan.sort_by_key(|(_, remote)| std::cmp::Reverse(remote.as_ref().map(|it| it.pages)));
+        plan.sort_by_key(|(_, remote)| std::cmp::Reverse(remote.as_ref().map_or(0, |it| it.pages)));
         Ok(plan)
     }
 
@@ -129,7 +141,7 @@ impl<'a> TableSync<'a> {
     pub fn copy_table(
         &mut self,
         table: &Table,
-        remote: Option<&PublishedTable>,
+        remote: Result<PublishedTable>,
     ) -> Result<Option<Copied>> {
         let subscription = self.subscription;
         let label = table.label();
@@ -137,13 +149,7 @@ impl<'a> TableSync<'a> {
             if !Lock::Copy(table.id).try_take() || !table.is_in_state(TableState::Copying)? {
                 return Ok(None);
             }
-            let remote = remote.ok_or_else(|| {
-                failure!(
-                    ERRCODE_UNDEFINED_TABLE,
-                    "Call inflow.refresh_subscription.",
-                    "table \"{label}\" is no longer published"
-                )
-            })?;
+            let remote = &remote?;
             subscription.log(format_args!("has started to copy table \"{label}\""));
             crash_point::reached("before_copy");
             let origin = subscription.home_origin()?;

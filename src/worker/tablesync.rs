@@ -102,7 +102,7 @@ fn copy_tables(
     for (table, remote) in transaction(|| sync.plan())? {
         let label = table.label();
         process::report_activity(true, &text::to_server_c(&format!("copying {label}"))?);
-        let outcome = sync.copy_table(&table, remote.as_ref());
+        let outcome = sync.copy_table(&table, remote);
         sync_slot.clear();
         match outcome {
             Ok(None) => {}

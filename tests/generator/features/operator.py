@@ -29,31 +29,36 @@ def refresh(world: World, name: str) -> None:
     world.request(world.subscription(name), "refresh_subscription")
 
 
-def copy_again(world: World, name: str, pairs: list[Pair], function: str, *arguments: str) -> None:
+def copy_again(
+    world: World, name: str, pairs: list[Pair], function: str, *arguments: str, delete_extra: bool | None = None
+) -> None:
     subscription = world.subscription(name)
-    # A copy must leave a shared table's extra rows alone, so a delete that it overtakes is rightly lost.
     shared = any(pair.other_sources for pair in pairs)
-    if shared and (world.excuses or not world.catch_up()):
+    # A copy that leaves extra rows alone rightly loses a delete that it overtakes.
+    keeps = shared or delete_extra is False
+    if (shared and delete_extra) or (keeps and (world.excuses or not world.catch_up())):
         raise Skip
-    for pair in pairs:
-        pair.kept_rows = None
-    if world.request(subscription, function, *arguments) and function == "restart_subscription":
+    if not keeps:
+        for pair in pairs:
+            pair.kept_rows = None
+    options = {} if delete_extra is None else {"delete_extra": delete_extra}
+    if world.request(subscription, function, *arguments, **options) and function == "restart_subscription":
         world.roll_back_local_prepared()
-    if shared:
+    if keeps:
         world.catch_up()
 
 
 @action
-def resync(world: World, name: str, table: str) -> None:
+def resync(world: World, name: str, table: str, delete_extra: bool | None = None) -> None:
     pair = world.pair(table)
     if name != "main" and not pair.other_sources:
         raise Skip
-    copy_again(world, name, [pair], "resync_table", world.local_name(pair))
+    copy_again(world, name, [pair], "resync_table", world.local_name(pair), delete_extra=delete_extra)
 
 
 @action
-def restart(world: World, name: str) -> None:
-    copy_again(world, name, list(world.pairs.values()), "restart_subscription")
+def restart(world: World, name: str, delete_extra: bool | None = None) -> None:
+    copy_again(world, name, list(world.pairs.values()), "restart_subscription", delete_extra=delete_extra)
 
 
 @action
@@ -107,9 +112,10 @@ class Recopies(Feature):
 
     def move(self) -> Script:
         name = self.rng.choice(self.plan.subscriptions)
+        options = {"delete_extra": self.plan.chance(0.5)} if self.plan.chance(0.3) else {}
         if self.plan.chance(0.25):
-            return [step("restart", name)]
-        return [step("resync", name, self.rng.choice(self.plan.tables).name)]
+            return [step("restart", name, **options)]
+        return [step("resync", name, self.rng.choice(self.plan.tables).name, **options)]
 
 
 class Verifications(Feature):
