@@ -63,15 +63,6 @@ CREATE TABLE inflow.inbox_source (
 );
 COMMENT ON TABLE inflow.inbox_source IS 'Internal: the options given to enable_inbox. Read inflow.inboxes.';
 
-SELECT pg_catalog.pg_extension_config_dump('inflow.event_inbox', '');
-SELECT pg_catalog.pg_extension_config_dump('inflow.event_inbox_id_seq', '');
-SELECT pg_catalog.pg_extension_config_dump('inflow.dead_events',
-    'WHERE inbox IN (SELECT oid FROM pg_catalog.pg_class)');
-SELECT pg_catalog.pg_extension_config_dump('inflow.inbox_config',
-    'WHERE inbox IN (SELECT oid FROM pg_catalog.pg_class)');
-SELECT pg_catalog.pg_extension_config_dump('inflow.inbox_source',
-    'WHERE inbox IN (SELECT oid FROM pg_catalog.pg_class) AND relation IN (SELECT oid FROM pg_catalog.pg_class)');
-
 CREATE FUNCTION inflow.follow_column_changes() RETURNS event_trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE

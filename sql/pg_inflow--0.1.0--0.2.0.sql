@@ -36,6 +36,324 @@ ALTER EVENT TRIGGER inflow_note_rewrite ENABLE ALWAYS;
 COMMENT ON EVENT TRIGGER inflow_note_rewrite IS 'Keeps the rows of a rewritten table from passing for local writes.';
 REVOKE ALL ON FUNCTION inflow.note_rewrite FROM PUBLIC;
 
+CREATE DOMAIN inflow.subscription_owner AS oid;
+COMMENT ON DOMAIN inflow.subscription_owner IS 'Internal: a role with "privileges" for this type owns a subscription.';
+ALTER TABLE inflow.subscription_config ALTER owner DROP NOT NULL, ALTER connection DROP NOT NULL,
+    ADD owning_role inflow.subscription_owner, ADD sealed_connection text;
+
+-- No command takes a table off pg_dump's list and leaves its grants as they are.
+UPDATE pg_catalog.pg_extension SET extconfig = NULL, extcondition = NULL WHERE extname = 'pg_inflow';
+
+-- As in secrets.sql.
+
+CREATE FUNCTION inflow.sealing_key() RETURNS text LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    present text;
+BEGIN
+    -- The view is filled from here, so a REFRESH keeps the key that it has.
+    IF (SELECT relispopulated FROM pg_class WHERE oid = 'inflow.connection_key'::regclass) THEN
+        present := (SELECT key FROM inflow.connection_key);
+    END IF;
+    RETURN COALESCE(present, encode(sha256(uuid_send(gen_random_uuid()) || uuid_send(gen_random_uuid())), 'hex'));
+END
+$$;
+COMMENT ON FUNCTION inflow.sealing_key IS 'Internal: the key of the connection strings, or a new one if there is none.';
+
+CREATE MATERIALIZED VIEW inflow.connection_key AS SELECT inflow.sealing_key() AS key;
+COMMENT ON MATERIALIZED VIEW inflow.connection_key IS 'Internal: the key of this database''s connection strings.';
+
+CREATE FUNCTION inflow.seal(plain text, key text) RETURNS text LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_seal';
+COMMENT ON FUNCTION inflow.seal IS 'Internal: encrypts a connection string.';
+
+CREATE FUNCTION inflow.unseal(sealed text, key text) RETURNS text
+LANGUAGE c STRICT AS 'MODULE_PATHNAME', 'inflow_unseal';
+COMMENT ON FUNCTION inflow.unseal IS 'Internal: decrypts a connection string. NULL if the key does not fit.';
+
+CREATE FUNCTION inflow.record_owner(id bigint, owner regrole) RETURNS void
+LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_record_owner';
+COMMENT ON FUNCTION inflow.record_owner IS 'Internal: tells DROP ROLE who owns a subscription. NULL is nobody.';
+
+CREATE FUNCTION inflow.store_subscription() RETURNS trigger LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF TG_WHEN = 'AFTER' THEN
+        IF NEW.owning_role IS DISTINCT FROM OLD.owning_role THEN
+            PERFORM inflow.record_owner(COALESCE(NEW.id, OLD.id), NEW.owning_role::regrole);
+        END IF;
+        RETURN NULL;
+    END IF;
+    IF NEW.connection IS NOT NULL THEN
+        NEW.sealed_connection := inflow.seal(NEW.connection, (SELECT key FROM inflow.connection_key));
+    END IF;
+    NEW.owning_role := COALESCE(NEW.owner::oid, NEW.owning_role);
+    NEW.connection := NULL;
+    NEW.owner := NULL;
+    RETURN NEW;
+END
+$$;
+COMMENT ON FUNCTION inflow.store_subscription IS
+    'Internal: moves a connection string and an owner to the columns that store them, and records the owner.';
+
+CREATE TRIGGER store BEFORE INSERT OR UPDATE OF connection, owner ON inflow.subscription_config
+FOR EACH ROW EXECUTE FUNCTION inflow.store_subscription();
+CREATE TRIGGER store_owner AFTER INSERT OR UPDATE OF owner, owning_role OR DELETE ON inflow.subscription_config
+FOR EACH ROW EXECUTE FUNCTION inflow.store_subscription();
+ALTER TABLE inflow.subscription_config ENABLE ALWAYS TRIGGER store, ENABLE ALWAYS TRIGGER store_owner;
+
+CREATE FUNCTION inflow.is_built_in_worker() RETURNS boolean
+LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_is_built_in_worker';
+COMMENT ON FUNCTION inflow.is_built_in_worker IS 'Internal: whether this process applies a built-in subscription.';
+
+CREATE FUNCTION inflow.ignore_row() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
+COMMENT ON FUNCTION inflow.ignore_row IS 'Internal: a trigger that leaves its table as it is.';
+
+DO $$
+DECLARE
+    ours regclass;
+    revealing name;
+BEGIN
+    FOR ours IN
+        SELECT c.oid FROM pg_catalog.pg_class AS c
+        JOIN pg_catalog.pg_depend AS d ON (d.classid, d.objid, d.deptype) = (c.tableoid, c.oid, 'e')
+        WHERE c.relnamespace = 'inflow'::regnamespace AND c.relkind IN ('r', 'm')
+    LOOP
+        -- ANALYZE would put samples of these in pg_statistic. No plan depends on them.
+        FOR revealing IN
+            SELECT attname FROM pg_catalog.pg_attribute
+            WHERE attrelid = ours AND (atttypid IN ('jsonb'::regtype, 'bytea'::regtype)
+                OR attname ~ '^key$|connection$|message$|^detail$|^hint$|^last_error$')
+        LOOP
+            EXECUTE pg_catalog.format('ALTER TABLE %s ALTER %I SET STATISTICS 0', ours, revealing);
+        END LOOP;
+        -- A built-in subscription must not bring us the state of its publisher's pg_inflow. Events are the user's data.
+        CONTINUE WHEN ours IN (
+            'inflow.event_inbox'::regclass, 'inflow.dead_events'::regclass, 'inflow.connection_key'::regclass
+        );
+        EXECUTE pg_catalog.format('CREATE TRIGGER ignore_published BEFORE INSERT OR UPDATE OR DELETE ON %s
+            FOR EACH ROW WHEN (inflow.is_built_in_worker()) EXECUTE FUNCTION inflow.ignore_row()', ours);
+        EXECUTE pg_catalog.format('ALTER TABLE %s ENABLE ALWAYS TRIGGER ignore_published', ours);
+    END LOOP;
+END
+$$;
+
+CREATE FUNCTION inflow.warn_of_publication(publication text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE WARNING 'publication "%" includes the tables of extension pg_inflow', publication USING
+        DETAIL = 'A built-in subscriber that lacks them cannot subscribe to it.',
+        HINT = 'Publish FOR TABLES IN SCHEMA instead, or install pg_inflow on that subscriber too.';
+END
+$$;
+COMMENT ON FUNCTION inflow.warn_of_publication IS 'Internal: warns that a publication includes our tables.';
+
+CREATE FUNCTION inflow.check_new_publication() RETURNS event_trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    PERFORM inflow.warn_of_publication(p.pubname) FROM pg_event_trigger_ddl_commands() AS c
+    JOIN pg_publication AS p ON (p.tableoid, p.oid) = (c.classid, c.objid) WHERE p.puballtables;
+END
+$$;
+COMMENT ON FUNCTION inflow.check_new_publication IS 'Internal: warns of a new FOR ALL TABLES publication.';
+
+CREATE EVENT TRIGGER inflow_check_new_publication ON ddl_command_end WHEN TAG IN ('CREATE PUBLICATION')
+EXECUTE FUNCTION inflow.check_new_publication();
+COMMENT ON EVENT TRIGGER inflow_check_new_publication IS 'Warns that FOR ALL TABLES includes pg_inflow''s tables.';
+
+SELECT inflow.warn_of_publication(pubname) FROM pg_catalog.pg_publication WHERE puballtables;
+
+-- The triggers convert what is stored.
+UPDATE inflow.subscription_config SET owner = owner, connection = connection;
+ALTER TABLE inflow.subscription_config ALTER owning_role SET NOT NULL;
+
+-- ANALYZE leaves the old samples of a column that it skips.
+DELETE FROM pg_catalog.pg_statistic WHERE (starelid, staattnum) IN (
+    SELECT attrelid, attnum FROM pg_catalog.pg_attribute JOIN pg_catalog.pg_class AS c ON c.oid = attrelid
+    WHERE c.relnamespace = 'inflow'::regnamespace AND attstattarget = 0
+);
+
+-- As in dumps.sql.
+
+CREATE TABLE inflow.dump (relation text, batch json NOT NULL, CONSTRAINT stays_empty CHECK (false));
+COMMENT ON TABLE inflow.dump IS 'Internal: always empty. In a dump it stands for the extension''s other tables.';
+
+CREATE FUNCTION inflow.dumped_rows(OUT relation text, OUT batch json) RETURNS SETOF record
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET row_security = on AS $$
+DECLARE
+    -- A restore plans one statement for each batch, and holds one batch in memory.
+    batch_bytes CONSTANT integer := 65536;
+    of_inboxes CONSTANT regclass[] := '{inflow.event_inbox, inflow.dead_events, inflow.inbox_config, inflow.inbox_source}';
+    -- The others mean nothing on another server, or at a later time.
+    of_subscriptions CONSTANT regclass[] := ARRAY(
+        SELECT c.oid FROM pg_class AS c JOIN pg_depend AS d ON (d.classid, d.objid, d.deptype) = (c.tableoid, c.oid, 'e')
+        WHERE c.relnamespace = 'inflow'::regnamespace AND c.relkind = 'r' AND c.oid <> ALL (of_inboxes)
+            AND c.relname NOT IN ('dump', 'held_key', 'subscription_error', 'own_transaction')
+        ORDER BY c.relname
+    );
+    -- Part of a subscription would be worse than none.
+    sees_subscriptions CONSTANT boolean := (
+        SELECT bool_and(has_table_privilege(t, 'SELECT') AND NOT row_security_active(t))
+        FROM unnest(of_subscriptions || 'inflow.connection_key'::regclass) AS t
+    );
+    left_out text[];
+    source regclass;
+    one_row text;
+    gathered text[];
+    bytes bigint;
+BEGIN
+    IF NOT sees_subscriptions AND pg_relation_size('inflow.subscription_config') > 0 THEN
+        left_out := '{inflow.subscriptions}';
+    END IF;
+    FOREACH source IN ARRAY of_inboxes || CASE WHEN sees_subscriptions THEN of_subscriptions END LOOP
+        IF (row_security_active(source) OR NOT has_table_privilege(source, 'SELECT')) AND pg_relation_size(source) > 0 THEN
+            left_out := left_out || source::text;
+        END IF;
+        CONTINUE WHEN NOT has_table_privilege(source, 'SELECT');
+        relation := source;
+        gathered := '{}';
+        bytes := 0;
+        FOR one_row IN EXECUTE format('SELECT (%s)::text FROM ONLY %s AS stored WHERE true %s',
+            CASE source WHEN 'inflow.subscription_config'::regclass THEN
+                -- The key stays behind, and a role has another OID elsewhere.
+                $row$to_jsonb(stored) - 'sealed_connection' - 'owning_role' || jsonb_build_object(
+                    'connection', inflow.unseal(sealed_connection, (SELECT key FROM inflow.connection_key)),
+                    'owner', owning_role::regrole)$row$
+            ELSE 'to_json(stored)' END,
+            source,
+            -- What belongs to a table that was dropped is left out.
+            (SELECT string_agg(format('AND %I IN (SELECT oid FROM pg_class)', attname), ' ') FROM pg_attribute
+             WHERE attrelid = source AND atttypid = 'regclass'::regtype AND attnotnull)
+        ) LOOP
+            gathered := gathered || one_row;
+            bytes := bytes + octet_length(one_row);
+            CONTINUE WHEN bytes < batch_bytes;
+            batch := '[' || array_to_string(gathered, ',') || ']';
+            RETURN NEXT;
+            gathered := '{}';
+            bytes := 0;
+        END LOOP;
+        IF bytes > 0 THEN
+            batch := '[' || array_to_string(gathered, ',') || ']';
+            RETURN NEXT;
+        END IF;
+    END LOOP;
+    -- pg_dump shows a server's warning only with --verbose, so the dump holds it too, in a row with no relation.
+    IF left_out IS NOT NULL THEN
+        relation := NULL;
+        batch := to_json(format('this dump lacks what role "%s" cannot read of %s', current_user,
+            array_to_string(left_out, ', ')));
+        RAISE WARNING '%', batch #>> '{}' USING HINT = 'Dump as a superuser to include it.';
+        RETURN NEXT;
+    END IF;
+END
+$$;
+COMMENT ON FUNCTION inflow.dumped_rows IS 'Internal: the rows of our tables that the user may read, for pg_dump.';
+
+CREATE FUNCTION inflow.restore_rows() RETURNS trigger LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    target CONSTANT regclass := NEW.relation;
+    statement text;
+    restored bigint;
+    lost_owner text;
+BEGIN
+    IF target IS NULL THEN
+        RAISE WARNING '%', NEW.batch #>> '{}' USING HINT = 'Dump as a superuser to include it.';
+        RETURN NULL;
+    END IF;
+    -- A column that the dump lacks gets its default. Tables and roles are looked up leniently, since one that is missing
+    -- here must not cost the rows of all our tables.
+    SELECT format('INSERT INTO %s (%s) OVERRIDING SYSTEM VALUE SELECT %s FROM json_to_recordset($1) AS dumped (%s) WHERE true %s',
+        target,
+        string_agg(quote_ident(attname), ', '),
+        string_agg(format(CASE atttypid
+            WHEN 'regclass'::regtype THEN 'to_regclass(%I)'
+            WHEN 'regrole'::regtype THEN 'COALESCE(to_regrole(%I), to_regrole(quote_ident(current_user)))'
+            ELSE '%I' END, attname), ', '),
+        string_agg(format('%I %s', attname, CASE WHEN atttypid IN ('regclass'::regtype, 'regrole'::regtype) THEN 'text'
+            ELSE format_type(atttypid, atttypmod) END), ', '),
+        string_agg(format('AND to_regclass(%I) IS NOT NULL', attname), ' ')
+            FILTER (WHERE atttypid = 'regclass'::regtype AND attnotnull))
+    INTO statement
+    FROM pg_attribute WHERE attrelid = target AND attname IN (SELECT json_object_keys(NEW.batch -> 0));
+    EXECUTE statement USING NEW.batch;
+    GET DIAGNOSTICS restored = ROW_COUNT;
+    IF restored < json_array_length(NEW.batch) THEN
+        RAISE WARNING '% row(s) of % are not restored, because they belong to tables that do not exist here',
+            json_array_length(NEW.batch) - restored, target
+        USING HINT = 'To keep them, restore those tables first.';
+    END IF;
+    IF target = 'inflow.subscription_config'::regclass THEN
+        FOR lost_owner IN
+            SELECT DISTINCT owner FROM json_to_recordset(NEW.batch) AS dumped (owner text) WHERE to_regrole(owner) IS NULL
+        LOOP
+            RAISE WARNING 'role % does not exist, so its subscriptions now belong to "%"', lost_owner, current_user
+            USING HINT = 'Create the role, and pass it to inflow.alter_subscription as the owner.';
+        END LOOP;
+    END IF;
+    RETURN NULL;
+END
+$$;
+COMMENT ON FUNCTION inflow.restore_rows IS 'Internal: puts the rows of a dump in their tables.';
+
+CREATE TRIGGER restore BEFORE INSERT ON inflow.dump FOR EACH ROW EXECUTE FUNCTION inflow.restore_rows();
+ALTER TABLE inflow.dump ENABLE ALWAYS TRIGGER restore;
+
+CREATE TABLE inflow.held_key (transaction_id bigint, hash bigint);
+COMMENT ON TABLE inflow.held_key IS 'Internal: always empty. A dump of version 0.1.0 has rows for it, which are not needed.';
+CREATE TRIGGER discard BEFORE INSERT ON inflow.held_key FOR EACH ROW EXECUTE FUNCTION inflow.ignore_row();
+ALTER TABLE inflow.held_key ENABLE ALWAYS TRIGGER discard;
+
+CREATE FUNCTION inflow.keep_triggers_enabled() RETURNS event_trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    statement text;
+BEGIN
+    FOR statement IN
+        SELECT format('ALTER TABLE %s %s', tgrelid::regclass, string_agg(format('ENABLE ALWAYS TRIGGER %I', tgname), ', '))
+        FROM pg_trigger
+        WHERE tgrelid IN (SELECT objid FROM pg_event_trigger_ddl_commands() WHERE schema_name = 'inflow')
+            AND tgfoid IN ('inflow.restore_rows'::regproc, 'inflow.store_subscription'::regproc, 'inflow.ignore_row'::regproc)
+            AND tgenabled <> 'A'
+        GROUP BY tgrelid
+    LOOP
+        EXECUTE statement;
+    END LOOP;
+END
+$$;
+COMMENT ON FUNCTION inflow.keep_triggers_enabled IS 'Internal: undoes DISABLE TRIGGER for the triggers of our tables.';
+
+CREATE EVENT TRIGGER inflow_keep_triggers_enabled ON ddl_command_end WHEN TAG IN ('ALTER TABLE')
+EXECUTE FUNCTION inflow.keep_triggers_enabled();
+ALTER EVENT TRIGGER inflow_keep_triggers_enabled ENABLE ALWAYS;
+COMMENT ON EVENT TRIGGER inflow_keep_triggers_enabled IS 'Lets a restore with --disable-triggers fill pg_inflow''s tables.';
+
+-- These tell no more than pg_trigger and pg_stat_all_tables do, and a dump of an inbox's triggers needs them.
+GRANT SELECT ON inflow.dump, inflow.inbox_config, inflow.inbox_source,
+    inflow.held_transaction_id_seq, inflow.conflict_log_id_seq, inflow.event_inbox_id_seq TO PUBLIC;
+
+SELECT pg_catalog.pg_extension_config_dump('inflow.dump', 'UNION ALL SELECT * FROM inflow.dumped_rows()');
+SELECT pg_catalog.pg_extension_config_dump('inflow.held_transaction_id_seq', '');
+SELECT pg_catalog.pg_extension_config_dump('inflow.conflict_log_id_seq', '');
+SELECT pg_catalog.pg_extension_config_dump('inflow.event_inbox_id_seq', '');
+
+CREATE FUNCTION inflow.worker_failure(
+    id bigint, OUT sqlstate text, OUT message text, OUT hint text, OUT microseconds_since_2000 bigint
+) RETURNS SETOF record LANGUAGE c ROWS 1 AS 'MODULE_PATHNAME', 'inflow_worker_failure';
+COMMENT ON FUNCTION inflow.worker_failure IS 'Internal: what keeps a worker from running. Read inflow.subscriptions.';
+
+REVOKE ALL ON FUNCTION inflow.sealing_key, inflow.seal, inflow.record_owner, inflow.store_subscription, inflow.ignore_row,
+    inflow.warn_of_publication, inflow.check_new_publication, inflow.restore_rows, inflow.keep_triggers_enabled,
+    inflow.worker_failure, inflow.dumped_rows, inflow.unseal, inflow.is_built_in_worker FROM PUBLIC;
+GRANT EXECUTE ON FUNCTION inflow.worker_failure, inflow.dumped_rows, inflow.unseal, inflow.is_built_in_worker TO PUBLIC;
+
+CREATE OR REPLACE VIEW inflow.visible_subscription WITH (security_barrier) AS
+SELECT s.id, s.name, s.owning_role::regrole AS owner, s.enabled AND o.roname IS NOT NULL AS enabled,
+    o.roname AS origin_name, s.publications,
+    s.slot_name, s.create_tables, s.format, s.streaming, s.two_phase, s.origin, s.failover, s.run_as_owner,
+    s.synchronous_commit, s.group_transactions, s.on_conflict, s.on_error, s.follow_schema,
+    pg_catalog.pg_has_role(s.owning_role::oid, 'USAGE') AS is_own
+FROM inflow.subscription_config AS s
+JOIN pg_catalog.pg_database AS d ON d.datname = pg_catalog.current_database()
+LEFT JOIN pg_catalog.pg_replication_origin AS o ON o.roname = pg_catalog.format('inflow_%s_%s', d.oid, s.id)
+WHERE pg_catalog.pg_has_role(s.owning_role::oid, 'USAGE') OR pg_catalog.pg_has_role('pg_read_all_stats', 'USAGE');
+
 -- A function cannot gain arguments or columns in place. So the old one moves aside, and is dropped at the end, when its
 -- successor has its grants and no view of ours needs it.
 ALTER FUNCTION inflow.worker_status RENAME TO worker_status_0_1_0;
@@ -84,7 +402,7 @@ CREATE OR REPLACE VIEW inflow.subscriptions AS
 SELECT s.name, s.enabled,
     CASE
         WHEN NOT s.enabled THEN 'disabled'
-        WHEN e.message IS NOT NULL OR w.lacks_worker THEN 'retrying'
+        WHEN e.message IS NOT NULL THEN 'retrying'
         WHEN w.pid IS NULL THEN 'starting'
         WHEN EXISTS (SELECT FROM inflow.subscription_table WHERE subscription_id = s.id AND state <> 'ready')
             THEN 'copying'
@@ -99,24 +417,28 @@ SELECT s.name, s.enabled,
     w.lag, w.retained_bytes AS slot_retained_bytes, h.quarantined, h.quarantined_bytes,
     COALESCE(w.transactions, 0) AS transactions, COALESCE(w.inserts, 0) AS inserts, COALESCE(w.updates, 0) AS updates,
     COALESCE(w.deletes, 0) AS deletes, COALESCE(w.conflicts, 0) AS conflicts, COALESCE(w.errors, 0) AS errors,
-    COALESCE(other.message, e.message) AS error_message, COALESCE(other.sqlstate, e.sqlstate) AS error_sqlstate,
+    e.message AS error_message, e.sqlstate AS error_sqlstate,
     e.relation AS error_table, e.source_lsn AS error_lsn, e.occurred_at AS error_at, e.row_key AS error_key,
-    e.detail AS error_detail, COALESCE(other.hint, e.hint) AS error_hint,
+    e.detail AS error_detail, e.hint AS error_hint,
     COALESCE(w.groups, 0) AS groups, COALESCE(w.group_retries, 0) AS group_retries
 FROM inflow.visible_subscription AS s
 LEFT JOIN inflow.worker_status() AS w ON w.id = s.id
 LEFT JOIN LATERAL (
-    SELECT * FROM inflow.subscription_error WHERE subscription_id = s.id
-    ORDER BY table_id <> 0, occurred_at DESC LIMIT 1
-) AS e ON true
-LEFT JOIN LATERAL (
-    SELECT '55000', 'the subscription came here by a restore, a clone or pg_upgrade',
-        'Resume it with inflow.enable_subscription, start over with inflow.restart_subscription, or drop it.'
-    WHERE s.origin_name IS NULL
+    -- What keeps the worker from running comes first, then the stream's error, then a copy's.
+    SELECT CASE table_id WHEN 0 THEN 1 ELSE 2 END AS rank, sqlstate, message, hint, occurred_at, detail, relation, row_key,
+        source_lsn
+    FROM inflow.subscription_error WHERE subscription_id = s.id
     UNION ALL
-    SELECT '53400', 'no background worker is free', 'Raise max_worker_processes and restart the server.'
-    WHERE s.enabled AND w.lacks_worker
-) AS other (sqlstate, message, hint) ON true
+    SELECT 0, sqlstate, message, hint,
+        timestamptz '2000-01-01 00:00+00' + microseconds_since_2000 * interval '1 microsecond', NULL, NULL, NULL, NULL
+    FROM inflow.worker_failure(s.id) WHERE s.enabled
+    UNION ALL
+    SELECT 0, '55000', 'the subscription came here by a restore, a clone or pg_upgrade',
+        'Resume it with inflow.enable_subscription, start over with inflow.restart_subscription, or drop it.',
+        NULL, NULL, NULL, NULL, NULL
+    WHERE s.origin_name IS NULL
+    ORDER BY rank, occurred_at DESC LIMIT 1
+) AS e ON true
 CROSS JOIN LATERAL (
     SELECT pg_catalog.count(*) AS quarantined, COALESCE(pg_catalog.sum(bytes), 0)::bigint AS quarantined_bytes
     FROM inflow.held_transaction WHERE subscription_id = s.id AND prepared_xid IS NULL

@@ -5,11 +5,16 @@
 
 GRANT USAGE ON SCHEMA inflow TO PUBLIC;
 
+CREATE DOMAIN inflow.subscription_owner AS oid;
+COMMENT ON DOMAIN inflow.subscription_owner IS 'Internal: a role with "privileges" for this type owns a subscription.';
+
+-- owner and connection only take values in. A trigger moves them to owning_role and sealed_connection, because a
+-- publication would send a role's name, which a subscriber may lack, and a password.
 CREATE TABLE inflow.subscription_config (
     id bigint PRIMARY KEY,
     name text NOT NULL UNIQUE,
-    owner regrole NOT NULL,
-    connection text NOT NULL,
+    owner regrole,
+    connection text,
     publications text[] NOT NULL,
     enabled boolean NOT NULL,
     slot_name text NOT NULL,
@@ -30,7 +35,9 @@ CREATE TABLE inflow.subscription_config (
     on_error text NOT NULL,
     follow_schema boolean NOT NULL,
     provider_identity jsonb, -- what tells this provider from another; NULL until the worker has looked
-    took_over_at bigint -- in microseconds since 2000; rows that were committed earlier count as the provider's
+    took_over_at bigint, -- in microseconds since 2000; rows that were committed earlier count as the provider's
+    owning_role inflow.subscription_owner NOT NULL,
+    sealed_connection text
 );
 -- With no policy, this keeps connection strings even from pg_read_all_data.
 ALTER TABLE inflow.subscription_config ENABLE ROW LEVEL SECURITY;
@@ -128,16 +135,6 @@ CREATE TABLE inflow.own_transaction (
 COMMENT ON TABLE inflow.own_transaction IS
     'Internal: copies, replays and repairs, whose rows are the provider''s though their commits carry no origin.';
 
-SELECT pg_catalog.pg_extension_config_dump('inflow.subscription_config', '');
-SELECT pg_catalog.pg_extension_config_dump('inflow.subscription_table',
-    'WHERE relation IN (SELECT oid FROM pg_catalog.pg_class)');
-SELECT pg_catalog.pg_extension_config_dump('inflow.table_backlog', '');
-SELECT pg_catalog.pg_extension_config_dump('inflow.held_transaction', '');
-SELECT pg_catalog.pg_extension_config_dump('inflow.held_transaction_id_seq', '');
-SELECT pg_catalog.pg_extension_config_dump('inflow.held_messages', '');
-SELECT pg_catalog.pg_extension_config_dump('inflow.conflict_log', '');
-SELECT pg_catalog.pg_extension_config_dump('inflow.conflict_log_id_seq', '');
-
 -- A rewrite gives every row the id of the transaction that alters the table, so all would pass for local writes.
 CREATE FUNCTION inflow.note_rewrite() RETURNS event_trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -165,27 +162,33 @@ CREATE FUNCTION inflow.worker_status(
 ) RETURNS SETOF record LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_worker_status';
 COMMENT ON FUNCTION inflow.worker_status IS 'Internal: the workers'' counters. Read inflow.subscriptions.';
 
+CREATE FUNCTION inflow.worker_failure(
+    id bigint, OUT sqlstate text, OUT message text, OUT hint text, OUT microseconds_since_2000 bigint
+) RETURNS SETOF record LANGUAGE c ROWS 1 AS 'MODULE_PATHNAME', 'inflow_worker_failure';
+COMMENT ON FUNCTION inflow.worker_failure IS 'Internal: what keeps a worker from running. Read inflow.subscriptions.';
+
 CREATE FUNCTION inflow.copy_status(OUT table_id bigint, OUT rows_copied bigint, OUT rows_expected bigint)
 RETURNS SETOF record LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_copy_status';
 COMMENT ON FUNCTION inflow.copy_status IS 'Internal: the copies under way. Read inflow.tables.';
 
 -- A subscription runs only in the database that holds its origin. A dump, a clone and pg_upgrade leave that behind.
 CREATE VIEW inflow.visible_subscription WITH (security_barrier) AS
-SELECT s.id, s.name, s.owner, s.enabled AND o.roname IS NOT NULL AS enabled, o.roname AS origin_name, s.publications,
+SELECT s.id, s.name, s.owning_role::regrole AS owner, s.enabled AND o.roname IS NOT NULL AS enabled,
+    o.roname AS origin_name, s.publications,
     s.slot_name, s.create_tables, s.format, s.streaming, s.two_phase, s.origin, s.failover, s.run_as_owner,
     s.synchronous_commit, s.group_transactions, s.on_conflict, s.on_error, s.follow_schema,
-    pg_catalog.pg_has_role(s.owner::oid, 'USAGE') AS is_own
+    pg_catalog.pg_has_role(s.owning_role::oid, 'USAGE') AS is_own
 FROM inflow.subscription_config AS s
 JOIN pg_catalog.pg_database AS d ON d.datname = pg_catalog.current_database()
 LEFT JOIN pg_catalog.pg_replication_origin AS o ON o.roname = pg_catalog.format('inflow_%s_%s', d.oid, s.id)
-WHERE pg_catalog.pg_has_role(s.owner::oid, 'USAGE') OR pg_catalog.pg_has_role('pg_read_all_stats', 'USAGE');
+WHERE pg_catalog.pg_has_role(s.owning_role::oid, 'USAGE') OR pg_catalog.pg_has_role('pg_read_all_stats', 'USAGE');
 COMMENT ON VIEW inflow.visible_subscription IS 'Internal: the subscriptions that the current user may see.';
 
 CREATE VIEW inflow.subscriptions AS
 SELECT s.name, s.enabled,
     CASE
         WHEN NOT s.enabled THEN 'disabled'
-        WHEN e.message IS NOT NULL OR w.lacks_worker THEN 'retrying'
+        WHEN e.message IS NOT NULL THEN 'retrying'
         WHEN w.pid IS NULL THEN 'starting'
         WHEN EXISTS (SELECT FROM inflow.subscription_table WHERE subscription_id = s.id AND state <> 'ready')
             THEN 'copying'
@@ -200,24 +203,28 @@ SELECT s.name, s.enabled,
     w.lag, w.retained_bytes AS slot_retained_bytes, h.quarantined, h.quarantined_bytes,
     COALESCE(w.transactions, 0) AS transactions, COALESCE(w.inserts, 0) AS inserts, COALESCE(w.updates, 0) AS updates,
     COALESCE(w.deletes, 0) AS deletes, COALESCE(w.conflicts, 0) AS conflicts, COALESCE(w.errors, 0) AS errors,
-    COALESCE(other.message, e.message) AS error_message, COALESCE(other.sqlstate, e.sqlstate) AS error_sqlstate,
+    e.message AS error_message, e.sqlstate AS error_sqlstate,
     e.relation AS error_table, e.source_lsn AS error_lsn, e.occurred_at AS error_at, e.row_key AS error_key,
-    e.detail AS error_detail, COALESCE(other.hint, e.hint) AS error_hint,
+    e.detail AS error_detail, e.hint AS error_hint,
     COALESCE(w.groups, 0) AS groups, COALESCE(w.group_retries, 0) AS group_retries
 FROM inflow.visible_subscription AS s
 LEFT JOIN inflow.worker_status() AS w ON w.id = s.id
 LEFT JOIN LATERAL (
-    SELECT * FROM inflow.subscription_error WHERE subscription_id = s.id
-    ORDER BY table_id <> 0, occurred_at DESC LIMIT 1
-) AS e ON true
-LEFT JOIN LATERAL (
-    SELECT '55000', 'the subscription came here by a restore, a clone or pg_upgrade',
-        'Resume it with inflow.enable_subscription, start over with inflow.restart_subscription, or drop it.'
-    WHERE s.origin_name IS NULL
+    -- What keeps the worker from running comes first, then the stream's error, then a copy's.
+    SELECT CASE table_id WHEN 0 THEN 1 ELSE 2 END AS rank, sqlstate, message, hint, occurred_at, detail, relation, row_key,
+        source_lsn
+    FROM inflow.subscription_error WHERE subscription_id = s.id
     UNION ALL
-    SELECT '53400', 'no background worker is free', 'Raise max_worker_processes and restart the server.'
-    WHERE s.enabled AND w.lacks_worker
-) AS other (sqlstate, message, hint) ON true
+    SELECT 0, sqlstate, message, hint,
+        timestamptz '2000-01-01 00:00+00' + microseconds_since_2000 * interval '1 microsecond', NULL, NULL, NULL, NULL
+    FROM inflow.worker_failure(s.id) WHERE s.enabled
+    UNION ALL
+    SELECT 0, '55000', 'the subscription came here by a restore, a clone or pg_upgrade',
+        'Resume it with inflow.enable_subscription, start over with inflow.restart_subscription, or drop it.',
+        NULL, NULL, NULL, NULL, NULL
+    WHERE s.origin_name IS NULL
+    ORDER BY rank, occurred_at DESC LIMIT 1
+) AS e ON true
 CROSS JOIN LATERAL (
     SELECT pg_catalog.count(*) AS quarantined, COALESCE(pg_catalog.sum(bytes), 0)::bigint AS quarantined_bytes
     FROM inflow.held_transaction WHERE subscription_id = s.id AND prepared_xid IS NULL

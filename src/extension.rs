@@ -1,13 +1,16 @@
 //! What makes the library an extension: its magic block, its start-up, its workers' entry points
 //! and its SQL.
 
-use crate::catalog::subscription;
+use pgrx::pg_sys::Oid;
+
+use crate::catalog::subscription::{self, Subscription};
 use crate::error::{Result, failure};
 use crate::pg::backend::entry::worker_functions;
 use crate::pg::backend::hooks::{self, Dropping};
 use crate::pg::backend::server;
-use crate::worker::{apply, launcher, tablesync};
-use crate::{settings, shmem};
+use crate::pg::user;
+use crate::worker::{self, launcher, scout};
+use crate::{catalog, settings, shmem};
 
 #[allow(
     unsafe_code,
@@ -24,10 +27,12 @@ mod module {
         name = "inbox",
         requires = ["subscriptions"]
     );
+    pgrx::extension_sql_file!("../sql/secrets.sql", name = "secrets", requires = ["inbox"]);
+    pgrx::extension_sql_file!("../sql/dumps.sql", name = "dumps", requires = ["secrets"]);
     pgrx::extension_sql_file!(
         "../sql/functions.sql",
         name = "functions",
-        requires = ["inbox"]
+        requires = ["dumps"]
     );
 
     #[pgrx::pg_guard]
@@ -38,33 +43,52 @@ mod module {
 
 worker_functions! {
     inflow_launcher_main => launcher::main;
-    inflow_scout_main => launcher::scout;
-    inflow_worker_main => apply::main;
-    inflow_copier_main => tablesync::main;
+    inflow_scout_main => scout::main;
+    inflow_worker_main => worker::apply_main;
+    inflow_copier_main => worker::tablesync_main;
 }
 
 fn initialize() {
     let preloading = hooks::is_being_preloaded();
     settings::define(preloading);
     if preloading {
-        hooks::install(
-            shmem::segment(),
-            settings::max_subscriptions(),
-            refuse_to_orphan_slots,
-        );
+        hooks::install(shmem::segment(), settings::max_subscriptions(), before_drop);
         launcher::register();
     }
 }
 
-/// A slot that nobody reads would fill the provider's disk.
-fn refuse_to_orphan_slots(dropping: Dropping) -> Result<()> {
-    let (database, what) = match dropping {
-        Dropping::Database(database) => (database, "the database"),
+fn before_drop(dropping: Dropping) -> Result<()> {
+    match dropping {
+        Dropping::Database(database) => refuse_to_orphan_slots(database, "the database"),
         Dropping::Extension(name) if name == "pg_inflow" => {
-            (server::database(), "extension pg_inflow")
+            refuse_to_orphan_slots(server::database(), "extension pg_inflow")
         }
-        Dropping::Extension(_) => return Ok(()),
+        Dropping::Extension(_) => Ok(()),
+        Dropping::Role(role) => refuse_to_drop_owner(role),
+    }
+}
+
+/// The server would refuse too, as it does for other databases, but without naming the
+/// subscription.
+fn refuse_to_drop_owner(role: Oid) -> Result<()> {
+    if catalog::owner().is_none() {
+        return Ok(());
+    }
+    let summaries = Subscription::summaries()?;
+    let Some(owned) = summaries.iter().find(|found| found.owner() == role) else {
+        return Ok(());
     };
+    Err(failure!(
+        ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST,
+        "Give it to another role with inflow.alter_subscription(name, owner => ...), or drop it.",
+        "role \"{}\" cannot be dropped because it owns subscription \"{}\"",
+        user::name(role),
+        owned.name()
+    ))
+}
+
+/// A slot that nobody reads would fill the provider's disk.
+fn refuse_to_orphan_slots(database: Oid, what: &str) -> Result<()> {
     match subscription::count_in(database)? {
         0 => Ok(()),
         count => {

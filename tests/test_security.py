@@ -3,7 +3,7 @@
 import psycopg
 import pytest
 
-from harness import Link
+from harness import Link, eventually
 from support import TABLE, fails, new_role
 
 WHO = """ALTER TABLE t ADD who text DEFAULT current_user; CREATE TABLE seen (who text); GRANT ALL ON seen TO PUBLIC;
@@ -147,8 +147,12 @@ def test_a_caller_with_no_rights_can_change_nothing(db):
     functions = db.rows(FUNCTIONS)
     assert sorted(name for name, _, public in functions if public) == [
         "copy_status",
+        "dumped_rows",
         "inbox_status",
+        "is_built_in_worker",
         "origin_find",
+        "unseal",
+        "worker_failure",
         "worker_status",
     ]
     for function, types, public in functions:
@@ -156,3 +160,126 @@ def test_a_caller_with_no_rights_can_change_nothing(db):
             with fails("42501"):
                 nobody.run(f"SELECT inflow.{function}({', '.join(f'NULL::{type}' for type in types)})")
     assert nobody.rows("TABLE inflow.inboxes") == []
+
+
+def test_an_owner_cannot_be_dropped_from_any_database(provider, new_server):
+    server = new_server()
+    link, elsewhere = Link(provider.new_database(), server.new_database()), server.database("postgres")
+    link.start()
+    first, second = (new_role(elsewhere, "SUPERUSER LOGIN") for _ in range(2))
+    link.call("alter_subscription", owner=first, enabled=False)
+    with fails("2BP01", f'owns subscription "{link.name}".*alter_subscription'):
+        link.target.run(f"DROP ROLE {first}")
+    link.target.run(f"REASSIGN OWNED BY {first} TO postgres", f"DROP OWNED BY {first}")
+    with link.target.connect() as session, session.transaction(force_rollback=True):
+        session.execute(link.statement("alter_subscription", owner=second))
+    server.configure(shared_preload_libraries="")
+    server.restart()
+    with fails("2BP01", link.name):
+        elsewhere.run(f"DROP ROLE {first}")
+
+    # pg_upgrade leaves these rows behind.
+    elsewhere.run("DELETE FROM pg_shdepend WHERE objsubid <> 0")
+    server.configure(shared_preload_libraries="pg_inflow")
+    server.restart()
+    elsewhere.until("SELECT count(*) FROM pg_shdepend WHERE objsubid <> 0")
+    with fails("2BP01", link.name):
+        elsewhere.run(f"DROP ROLE {first}")
+
+    link.call("alter_subscription", owner=second)
+    elsewhere.run(f"DROP ROLE {first}")
+    clone = eventually(lambda: server.new_database(f"TEMPLATE {link.name}"))
+    link.call("drop_subscription")
+    with fails("2BP01", clone.name):
+        elsewhere.run(f"DROP ROLE {second}")
+    clone.run("DROP EXTENSION pg_inflow")
+    elsewhere.run(f"DROP ROLE {second}")
+
+
+def test_analyze_keeps_no_password_and_no_rows_value(link):
+    link.both(TABLE)
+    link.source.run("CREATE PUBLICATION pub FOR TABLE t")
+    link.target.run("ALTER TABLE t ADD CHECK (id > 0)", "SELECT inflow.enable_inbox('t')")
+    link.create(link.source.conninfo + " password=sesame", on_error="quarantine")
+    link.wait()
+    link.target.run("ALTER TABLE t REPLICA IDENTITY FULL")
+    link.source.run(*(f"INSERT INTO t VALUES ({id}, 'sesame')" for id in (-2, -1, 1, 2)))
+    link.wait(allow_quarantined=True)
+    link.target.run("DELETE FROM t")
+    link.source.run("UPDATE t SET v = v WHERE id > 0")
+    link.wait(allow_quarantined=True)
+    link.target.run("ANALYZE")
+    samples = link.target.rows("SELECT tablename, attname, s::text FROM pg_stats AS s WHERE schemaname = 'inflow'")
+    assert {"conflict_log", "held_transaction", "event_inbox", "subscription_config"} <= {row[0] for row in samples}
+    assert [row for row in samples if "sesame" in row[2] or b"sesame".hex() in row[2]] == []
+    assert not {"connection", "sealed_connection", "key"} & {row[1] for row in samples}
+
+
+def test_a_connection_string_that_cannot_be_decrypted_can_be_set_again(link):
+    link.both(TABLE)
+    link.start()
+    link.target.run("REFRESH MATERIALIZED VIEW inflow.connection_key")
+    assert link.call("subscription_connection") == link.source.conninfo
+    link.call("disable_subscription")
+    link.target.run(*(f"REFRESH MATERIALIZED VIEW inflow.connection_key WITH {data}" for data in ("NO DATA", "DATA")))
+    with fails("XX001", "cannot be decrypted.*alter_subscription"):
+        link.call("subscription_connection")
+    link.call("enable_subscription")
+    assert link.until("error_sqlstate") == "XX001"
+    link.call("alter_subscription", connection=link.source.conninfo)
+    link.source.run("INSERT INTO t VALUES (1)")
+    link.assert_same("t")
+
+
+def warnings(database, statement):
+    with database.connect() as session:
+        heard = []
+        session.add_notice_handler(lambda notice: heard.append(f"{notice.message_primary} {notice.message_hint}"))
+        session.execute(statement)
+        return "\n".join(heard)
+
+
+def test_a_publication_of_all_tables_is_warned_of(db):
+    assert warnings(db, "CREATE PUBLICATION nothing") == ""
+    for statement in (
+        "CREATE PUBLICATION everything FOR ALL TABLES",
+        "DROP EXTENSION pg_inflow; CREATE EXTENSION pg_inflow",
+    ):
+        heard = warnings(db, statement)
+        assert '"everything" includes' in heard and "FOR TABLES IN SCHEMA" in heard and "nothing" not in heard
+
+
+def test_a_publication_of_all_tables_sends_no_password_and_no_subscription(link, new_server):
+    middle, last = link.target, new_server().new_database()
+    link.both(TABLE)
+    link.source.run("CREATE PUBLICATION pub FOR TABLE t")
+    middle.run("CREATE PUBLICATION onward FOR ALL TABLES", "SELECT inflow.enable_inbox('t')")
+    middle.run(f"SELECT pg_create_logical_replication_slot('{link.name}_watch', 'pgoutput')")
+    link.create(link.source.conninfo + " password=sesame", on_conflict="apply_remote")
+    # The last server lacks this role, and has a subscription of its own with the same name.
+    link.call("alter_subscription", owner=new_role(middle, "SUPERUSER LOGIN"))
+    own = Link(link.source.server.new_database(), last, link.name)
+    own.source.run("CREATE PUBLICATION pub")
+    own.create(slot_name=last.name)
+    last.run(TABLE, f"CREATE SUBSCRIPTION onward CONNECTION '{middle.conninfo}' PUBLICATION onward")
+    last.until("SELECT bool_and(srsubstate = 'r') FROM pg_subscription_rel")
+
+    link.call("alter_subscription", connection=link.source.conninfo + " password=sesame2")
+    link.wait()
+    middle.run("INSERT INTO t VALUES (1, 'local')")
+    link.source.run("INSERT INTO t VALUES (1, 'remote')")
+    link.wait()
+    assert "sesame" not in str(middle.rows("TABLE inflow.subscription_config"))
+    link.call("drop_subscription")
+    middle.run("INSERT INTO t VALUES (2)")
+    last.until("SELECT count(*) = 2 FROM t")
+    assert last.rows("SELECT slot_name, conflicts FROM inflow.subscriptions") == [(last.name, 0)]
+    assert last.rows("TABLE inflow.conflict_log") == [] and "ERROR" not in last.server.log_text()
+
+    changes = f"""SELECT data FROM pg_logical_slot_get_binary_changes('{link.name}_watch', NULL, NULL,
+        'proto_version', '1', 'publication_names', 'onward')"""
+    sent = b"".join(middle.column(changes))
+    assert b"subscription_config" in sent and b"sesame" not in sent and b"connection_key" not in sent
+    middle.run(f"SELECT pg_drop_replication_slot('{link.name}_watch')")
+    last.run("DROP SUBSCRIPTION onward")
+    own.call("drop_subscription")

@@ -113,3 +113,51 @@ def test_views_over_our_views_outlive_the_update(released):
         assert mine == ours
     assert old.as_user(reader).rows("SELECT name, state FROM my_subscriptions") == [(released.name, "disabled")]
     assert old.as_user(reader).rows("SELECT relation::text, state FROM my_tables") == [("t", "ready")]
+
+
+def store_subscription(link):
+    """Leaves what version 0.1.0 stored for a new subscription, whose functions this library does not serve."""
+    owner, connection = new_role(link.target, "SUPERUSER LOGIN"), link.source.conninfo + " password=sesame"
+    link.source.run("CREATE PUBLICATION pub")
+    link.target.run(
+        f"""INSERT INTO inflow.subscription_config
+            SELECT n, '{link.name}_' || n, '{owner}', '{connection}', '{{pub}}', n = 1, '{link.name}', 'wanted', NULL, NULL,
+                false, false, 'auto', false, false, 'any', false, false, 'off', true, 'error', 'retry', false
+            FROM generate_series(1, 2) AS n""",
+        "SELECT pg_replication_origin_create(format('inflow_%s_1', oid)) FROM pg_database WHERE datname = current_database()",
+    )
+    link.name += "_1"
+    return owner, connection
+
+
+def test_a_stored_subscription_asks_for_the_update_and_is_protected_after_it(released):
+    old = released.target
+    owner, connection = store_subscription(released)
+    sampled = "SELECT count(*) FROM pg_stats AS s WHERE schemaname = 'inflow' AND s::text ~ 'sesame'"
+    old.run("ANALYZE inflow.subscription_config")
+    assert old.value(sampled) == 1
+    # A new launcher sends its scouts again.
+    old.run("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE backend_type = 'pg_inflow launcher'")
+    released.until("state = 'retrying' AND error_sqlstate = '55000' AND error_hint ~ 'ALTER EXTENSION'")
+
+    old.run(UPDATE)
+    released.until("state = 'streaming' AND error_message IS NULL")
+    assert old.value(sampled) == 0 and "sesame" not in str(old.rows("TABLE inflow.subscription_config"))
+    assert released.call("subscription_connection") == connection
+    with fails("2BP01"):
+        old.server.database("postgres").run(f"DROP ROLE {owner}")
+    assert "sesame" not in old.server.program("pg_dump", old.as_user(new_role(old)).conninfo)
+
+
+def test_a_dump_of_a_release_restores(released, subscriber):
+    owner, connection = store_subscription(released)
+    released.target.run("INSERT INTO inflow.event_inbox (table_name, operation) VALUES ('t', 'INSERT')")
+    restored, dump = subscriber.new_database(), subscriber.home / f"{released.name}.sql"
+    subscriber.program("pg_dump", "-f", dump, released.target.conninfo)
+    released.target.run(UPDATE)
+    subscriber.program("psql", "-v", "ON_ERROR_STOP=1", "-f", dump, restored.conninfo)
+    shown = "SELECT owner::text, inflow.subscription_connection(name) FROM inflow.subscriptions"
+    assert restored.rows(shown) == [(owner, connection)] * 2
+    assert "sesame" not in str(restored.rows("TABLE inflow.subscription_config"))
+    assert restored.value("SELECT count(*) FROM inflow.event_inbox") == 1
+    restored.drop()

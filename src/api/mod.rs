@@ -2,9 +2,11 @@
 //! `sql/functions.sql` declares them.
 
 mod checks;
+mod failure;
 mod inbox;
 mod maintenance;
 mod origins;
+mod secrets;
 mod slots;
 mod status;
 mod subscriptions;
@@ -40,6 +42,11 @@ sql_functions! {
     inflow_adopt_subscription => switching::adopt;
     inflow_release_subscription => switching::release;
     inflow_worker_status => status::workers;
+    inflow_worker_failure => failure::of_subscription;
+    inflow_seal => secrets::seal, secret;
+    inflow_unseal => secrets::unseal, secret;
+    inflow_record_owner => secrets::record_owner;
+    inflow_is_built_in_worker => secrets::is_built_in_worker;
     inflow_copy_status => status::copies;
     inflow_inbox_status => inbox::status;
     inflow_log_change => inbox::log_change;

@@ -43,7 +43,7 @@ pub fn create(call: &mut Call) -> Result<Reply> {
     let mut subscription = Subscription {
         id: catalog::new_id(),
         owner_oid: user::current().into(),
-        connection: call.get("connection")?,
+        connection: Some(call.get("connection")?),
         publications: call.get("publications")?,
         enabled: call.get("enabled")?,
         slot_name: call
@@ -107,7 +107,7 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
     after.options = checks::read_options(call, Some(&before.options))?;
     after.connection = call
         .get::<Option<String>>("connection")?
-        .unwrap_or(after.connection);
+        .or(after.connection);
     let publications: Option<Vec<String>> = call.get("publications")?;
     let refreshes = publications.is_some();
     after.publications = publications.unwrap_or(after.publications);
@@ -136,7 +136,7 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
             "must be able to SET ROLE \"{role}\""
         ));
     }
-    check_connection_string(&after.connection, !server::is_superuser(after.owner()))?;
+    check_connection_string(after.connection()?, !server::is_superuser(after.owner()))?;
 
     let mut problems = Problems::default();
     checks::check_here(&after, &mut problems)?;
@@ -270,6 +270,7 @@ fn warn_of_prepared(subscription: &Subscription) -> Result<()> {
 }
 
 pub fn drop(call: &mut Call) -> Result<Reply> {
+    catalog::require_matching_version()?;
     let (drop_slot, if_exists): (bool, bool) = (call.get("drop_slot")?, call.get("if_exists")?);
     if if_exists && Subscription::by_name(&call.get::<String>("name")?)?.is_none() {
         return Ok(Reply::Nothing);
@@ -365,5 +366,5 @@ pub fn restart(call: &mut Call) -> Result<Reply> {
 }
 
 pub fn connection(call: &mut Call) -> Result<Reply> {
-    Ok(Reply::of(owned(call)?.connection))
+    Ok(Reply::of(owned(call)?.connection()?))
 }

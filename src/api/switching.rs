@@ -95,7 +95,7 @@ impl BuiltIn {
         Ok(Subscription {
             id: catalog::new_id(),
             owner_oid: self.owner,
-            connection: self.subconninfo,
+            connection: Some(self.subconninfo),
             publications: self.subpublications,
             enabled: self.subenabled,
             // The built-in confirms stretches with no change without recording them, so its slot
@@ -284,7 +284,7 @@ pub fn release(call: &mut Call) -> Result<Reply> {
     )?);
     catalog::run(
         "UPDATE pg_subscription SET subconninfo = $2 WHERE oid = $1",
-        &[&id, &subscription.connection],
+        &[&id, &subscription.connection()?],
     )?;
     let relations: Vec<i64> = tables.iter().map(|table| table.local_oid.into()).collect();
     catalog::run(

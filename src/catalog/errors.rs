@@ -39,7 +39,7 @@ impl From<Error> for Box<ErrorReport> {
 }
 
 /// An error's text can quote characters that the database's encoding cannot hold.
-pub(super) fn storable(message: &str) -> String {
+pub fn storable(message: &str) -> String {
     text::from_server(&text::convert_lossily(
         message.replace('\0', "").as_bytes(),
         true,

@@ -5,7 +5,9 @@ pub mod conflicts;
 pub mod errors;
 pub mod held;
 pub mod message_store;
+pub mod owners;
 pub mod provider_record;
+pub mod sealing;
 pub mod subscription;
 pub mod tables;
 
@@ -97,14 +99,18 @@ pub fn is_monitor() -> Result<bool> {
     )
 }
 
+pub fn installed_version() -> Result<String> {
+    value(
+        "SELECT extversion FROM pg_extension WHERE extname = 'pg_inflow'",
+        &[],
+    )
+}
+
 /// The extension's version is that of the stored format. A library works only on the one that it
 /// was built for.
 pub fn require_matching_version() -> Result<()> {
     const LIBRARY: &str = env!("CARGO_PKG_VERSION");
-    let installed: String = value(
-        "SELECT extversion FROM pg_extension WHERE extname = 'pg_inflow'",
-        &[],
-    )?;
+    let installed = installed_version()?;
     if installed != LIBRARY {
         let hint = "Run ALTER EXTENSION pg_inflow UPDATE. If the library is the older one, restart the server.";
         return Err(failure!(

@@ -83,7 +83,9 @@ pub struct Subscription {
     pub id: i64,
     pub name: String,
     pub owner_oid: u32,
-    pub connection: String,
+    /// `None` if the stored one cannot be decrypted. Saving then leaves that as it is.
+    #[serde(rename(deserialize = "unsealed_connection"))]
+    pub connection: Option<String>,
     pub publications: Vec<String>,
     pub enabled: bool,
     pub slot_name: String,
@@ -98,7 +100,41 @@ pub struct Subscription {
     pub options: Options,
 }
 
-const SELECT: &str = "SELECT *, owner::oid::int8 AS owner_oid FROM inflow.subscription_config";
+/// What can be read of a subscription in every version of the catalog.
+#[derive(Deserialize)]
+pub struct Summary {
+    id: i64,
+    name: String,
+    owner: u32,
+    enabled: bool,
+    is_at_home: bool,
+}
+
+impl Summary {
+    pub fn id(&self) -> i64 {
+        self.id
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn owner(&self) -> Oid {
+        self.owner.into()
+    }
+
+    pub fn is_enabled(&self) -> bool {
+        self.enabled
+    }
+
+    /// Whether this database holds its origin.
+    pub fn is_at_home(&self) -> bool {
+        self.is_at_home
+    }
+}
+
+const SELECT: &str = "SELECT *, owning_role::int8 AS owner_oid,
+    inflow.unseal(sealed_connection, inflow.sealing_key()) AS unsealed_connection FROM inflow.subscription_config";
 
 impl Subscription {
     pub fn by_id(id: i64) -> Result<Option<Self>> {
@@ -129,14 +165,25 @@ impl Subscription {
         .map(drop)
     }
 
-    /// The id and owner of each subscription that belongs here. This must work on every version of
-    /// the catalog.
-    pub fn at_home() -> Result<Vec<(i64, u32)>> {
+    /// Those that are enabled come first.
+    pub fn summaries() -> Result<Vec<Summary>> {
         query(
-            "SELECT json_build_array(id, owner::oid::int8) AS pair FROM inflow.subscription_config
-             WHERE $1 || id IN (SELECT roname FROM pg_replication_origin)",
+            "SELECT id, name, enabled, coalesce(owner::oid::int8, (to_jsonb(s) ->> 'owning_role')::int8) AS owner,
+                 $1 || id IN (SELECT roname FROM pg_replication_origin) AS is_at_home
+             FROM inflow.subscription_config AS s ORDER BY enabled DESC, name",
             &[&origin_prefix(server::database())],
         )
+    }
+
+    pub fn connection(&self) -> Result<&str> {
+        self.connection.as_deref().ok_or_else(|| {
+            failure!(
+                ERRCODE_DATA_CORRUPTED,
+                "Set it again with inflow.alter_subscription(name, connection => ...).",
+                "the connection string of subscription \"{}\" cannot be decrypted",
+                self.name
+            )
+        })
     }
 
     pub fn owner(&self) -> Oid {
@@ -171,7 +218,7 @@ impl Subscription {
             other => format!("pg_inflow {} {}", other.word(), self.name),
         };
         Provider::connect(&ConnectOptions {
-            conninfo: &self.connection,
+            conninfo: self.connection()?,
             application_name: &application_name,
             needs_password: transaction::ensure(|| Ok(!server::is_superuser(self.owner())))?,
             patience,

@@ -1,6 +1,8 @@
 //! What the launcher, the workers and the SQL functions share in memory: an entry for each
 //! subscription of the server. A crash loses all of it, so nothing here is needed to resume.
 
+mod failure;
+mod launcher;
 mod pid_slot;
 mod statistics;
 mod sync_slot;
@@ -8,41 +10,47 @@ mod sync_slot;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
+pub use failure::FailureSlot;
+pub use launcher::LauncherState;
 use pgrx::pg_sys::Oid;
 pub use statistics::{Counter, Statistics};
 pub use sync_slot::{SyncProgress, SyncSlot};
 
 use self::pid_slot::PidSlot;
-use crate::error::{Result, failure};
+use crate::error::{Error, Result, failure};
 use crate::pg::backend::process::{self, Pid};
 use crate::pg::backend::server;
 use crate::pg::backend::shared_memory::{Segment, SharedMemory};
 use crate::settings::{self, MOST_COPY_WORKERS};
 
-/// The header is the launcher's pid.
-static MEMORY: SharedMemory<PidSlot, SharedState> = SharedMemory::new(c"pg_inflow");
+static MEMORY: SharedMemory<LauncherState, SharedState> = SharedMemory::new(c"pg_inflow");
 
 pub fn segment() -> &'static dyn Segment {
     &MEMORY
 }
 
-pub fn require_preload() -> Result<()> {
-    if MEMORY.header().is_none() {
-        return Err(failure!(
+pub fn launcher() -> Result<&'static LauncherState> {
+    MEMORY.header().ok_or_else(|| {
+        failure!(
             ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
             "Add the line shared_preload_libraries = 'pg_inflow' to postgresql.conf, and restart \
              the server.",
             "subscriptions need pg_inflow to be preloaded"
-        ));
-    }
-    Ok(())
+        )
+    })
 }
 
-pub fn become_launcher() {
-    let launcher = MEMORY.header().expect("a launcher is preloaded");
-    if launcher.claim() {
-        process::at_exit(|| launcher.release());
-    }
+pub fn require_preload() -> Result<()> {
+    launcher().map(drop)
+}
+
+pub fn too_many_subscriptions() -> Error {
+    failure!(
+        ERRCODE_CONFIGURATION_LIMIT_EXCEEDED,
+        "Raise inflow.max_subscriptions and restart the server.",
+        "this server has {} subscriptions already",
+        settings::max_subscriptions()
+    )
 }
 
 fn wake_launcher() {
@@ -70,6 +78,10 @@ pub struct SharedState {
     /// The earliest time for the next start, in microseconds since 2000.
     next_launch: AtomicI64,
     lacks_worker: AtomicBool,
+    /// Whether the worker that was started last has come as far as to run our code.
+    has_arrived: AtomicBool,
+    /// It stands until one of the subscription's processes has connected and read the catalog.
+    failure: FailureSlot,
     /// Those who wait for the subscription take a ticket, and the worker serves it once it has read
     /// the catalog and, with `follow_schema`, compared the schemas.
     tickets_taken: AtomicU64,
@@ -98,14 +110,11 @@ impl SharedState {
         };
         MEMORY
             .exclusively(|| Self::find(database, id).or_else(add))
-            .ok_or_else(|| {
-                failure!(
-                    ERRCODE_CONFIGURATION_LIMIT_EXCEEDED,
-                    "Raise inflow.max_subscriptions and restart the server.",
-                    "this server has {} subscriptions already",
-                    settings::max_subscriptions()
-                )
-            })
+            .ok_or_else(too_many_subscriptions)
+    }
+
+    pub fn is_full() -> bool {
+        Self::in_use().count() == MEMORY.entries().len()
     }
 
     fn assign(&self, database: Oid, id: i64, owner: Oid) {
@@ -113,6 +122,7 @@ impl SharedState {
         self.tickets_served
             .store(self.tickets_taken.load(SeqCst), SeqCst);
         self.lacks_worker.store(false, SeqCst);
+        self.failure.clear();
         self.reset_backoff();
         self.statistics.reset();
         self.database.store(database.to_u32(), SeqCst);
@@ -191,6 +201,7 @@ impl SharedState {
         // The delay is set before the worker runs, so that it holds however the worker ends.
         let delay = settings::retry_delay(self.launches()).as_micros() as i64;
         self.next_launch.store(server::now() + delay, SeqCst);
+        self.has_arrived.store(false, SeqCst);
         let started = start();
         self.lacks_worker.store(started.is_none(), SeqCst);
         self.launches.fetch_add(started.is_some().into(), SeqCst);
@@ -199,6 +210,18 @@ impl SharedState {
 
     pub fn lacks_worker(&self) -> bool {
         self.lacks_worker.load(SeqCst)
+    }
+
+    pub fn note_arrival(&self) {
+        self.has_arrived.store(true, SeqCst);
+    }
+
+    pub fn has_arrived(&self) -> bool {
+        self.has_arrived.load(SeqCst)
+    }
+
+    pub fn failure(&self) -> &FailureSlot {
+        &self.failure
     }
 
     pub fn take_ticket(&self) -> u64 {

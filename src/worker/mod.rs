@@ -1,25 +1,28 @@
 //! The background processes: one launcher for the server, and for each subscription an apply worker
 //! and its tablesync workers.
 
-pub mod apply;
+mod apply;
 pub mod launcher;
 mod lineage;
 mod monitor;
 mod owner;
 mod publications;
 mod scheduler;
+pub mod scout;
 pub mod slot;
-pub mod tablesync;
+mod tablesync;
 
 use std::ffi::CStr;
 use std::time::Duration;
 
+use pgrx::PgSqlErrorCode;
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::errors::{self, ErrorReport};
-use crate::catalog::subscription::{Choice, OnError, Subscription};
-use crate::error::{Report, Result};
+use crate::catalog::subscription::{Choice, OnError, Subscription, Summary};
+use crate::error::{Error, Report, Result};
 use crate::error_class::ErrorClass;
+use crate::pg::backend::fatal;
 use crate::pg::backend::lock::Lock;
 use crate::pg::backend::log;
 use crate::pg::backend::process::{self, Child, Launch};
@@ -82,10 +85,7 @@ const PINNED: [(&CStr, &CStr); 7] = [
     (c"transaction_timeout", c"0"),
 ];
 
-/// Connects as the subscription's owner, and reads it. `None` if it is gone. Until the process
-/// exits, whoever wants the subscription stopped must wait for it.
-fn enter(shared: Shared, id: i64) -> Result<Option<Subscription>> {
-    process::connect(Some(shared.database()), Some(shared.owner()));
+fn pin_settings() -> Result<()> {
     for (name, value) in PINNED
         .into_iter()
         .chain(EXACT_TEXT)
@@ -93,16 +93,97 @@ fn enter(shared: Shared, id: i64) -> Result<Option<Subscription>> {
     {
         process::pin_setting(name, &value.to_string_lossy())?;
     }
-    transaction(|| {
+    Ok(())
+}
+
+pub fn apply_main(argument: &str) -> Result<()> {
+    run_assigned(argument, apply::main)
+}
+
+pub fn tablesync_main(argument: &str) -> Result<()> {
+    run_assigned(argument, tablesync::main)
+}
+
+/// An error that `main` could not record goes to the subscription's shared entry.
+fn run_assigned(argument: &str, main: fn(&str) -> Result<()>) -> Result<()> {
+    let assignment = Assignment::read(argument);
+    if let Some(shared) = assignment.shared() {
+        shared.note_arrival();
+    }
+    supervise(
+        || main(argument),
+        move |report| {
+            if let Some(shared) = assignment.shared() {
+                shared.failure().set(report);
+            }
+        },
+    )
+}
+
+/// Has `record` called with the error that ends this process, unless it was asked to stop.
+fn supervise(
+    work: impl FnOnce() -> Result<()>,
+    record: impl FnOnce(&Report) + 'static,
+) -> Result<()> {
+    fatal::run_worker(work, |mut report| {
+        if report.sqlstate != PgSqlErrorCode::ERRCODE_ADMIN_SHUTDOWN {
+            let usual = usual_hint(&report);
+            report.hint.get_or_insert_with(|| usual.to_owned());
+            record(&report);
+        }
+    })
+}
+
+/// The server gives no hint when it refuses a connection.
+fn usual_hint(report: &Report) -> &'static str {
+    match report.sqlstate.as_str() {
+        "28000" | "42501" | "53300" => {
+            "The subscription's owner needs LOGIN, and CONNECT on the database. \
+             inflow.alter_subscription(name, owner => ...) chooses another."
+        }
+        "55000" => {
+            "Check that the database allows connections. The subscription tries again by itself."
+        }
+        _ => "The server's log may say more. The subscription tries again by itself.",
+    }
+}
+
+/// The view of version 0.1.0 knows only the errors that are in its table.
+fn show_in_old_view(id: i64, mismatch: &Report) -> Result<()> {
+    let is_waiting = |found: &Summary| found.id() == id && found.is_enabled();
+    if catalog::installed_version()? == "0.1.0" && Subscription::summaries()?.iter().any(is_waiting)
+    {
+        errors::record(
+            id,
+            errors::STREAM,
+            &Box::from(Error::from(mismatch.clone())),
+        )?;
+    }
+    Ok(())
+}
+
+/// Connects as the subscription's owner, and reads it. `None` if it is gone. Until the process
+/// exits, whoever wants the subscription stopped must wait for it.
+fn enter(shared: Shared, id: i64) -> Result<Option<Subscription>> {
+    process::connect(Some(shared.database()), Some(shared.owner()));
+    pin_settings()?;
+    let is_installed = transaction(|| {
         process::pin_setting(
             c"client_encoding",
             &server::setting(c"server_encoding").unwrap_or_default(),
         )?;
         Lock::Run(id).share_for_session();
-        if catalog::owner().is_none() {
-            return Ok(None);
-        }
-        catalog::require_matching_version()?;
+        Ok(catalog::owner().is_some())
+    })?;
+    if !is_installed {
+        return Ok(None);
+    }
+    if let Err(mismatch) = transaction(catalog::require_matching_version) {
+        let mismatch = mismatch.into_report();
+        transaction(|| show_in_old_view(id, &mismatch))?;
+        return Err(mismatch.into());
+    }
+    transaction(|| {
         let subscription = Subscription::by_id(id)?;
         if let Some(subscription) = &subscription {
             process::pin_setting(
@@ -111,6 +192,7 @@ fn enter(shared: Shared, id: i64) -> Result<Option<Subscription>> {
             )?;
             process::pin_setting(c"application_name", &subscription.name)?;
         }
+        shared.failure().clear();
         Ok(subscription)
     })
 }

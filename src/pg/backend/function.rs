@@ -58,10 +58,10 @@ pub unsafe fn run(info: FunctionCallInfo, body: fn(&mut Call) -> Result<Reply>) 
                 let (store, row_type) = call.begin_rows()?;
                 let inputs = pg_sys::TupleDescGetAttInMetadata(row_type);
                 for row in rows {
-                    assert_eq!(
-                        row.len(),
-                        (*row_type).natts as usize,
-                        "the function's SQL declares other columns"
+                    // Until the extension is updated, its SQL may lack the last columns.
+                    assert!(
+                        row.len() >= (*row_type).natts as usize,
+                        "the function's SQL declares more columns"
                     );
                     let row = row
                         .iter()

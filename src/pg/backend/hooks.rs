@@ -13,6 +13,7 @@ use crate::pg::{compat, plain, text};
 pub enum Dropping {
     Database(Oid),
     Extension(String),
+    Role(Oid),
 }
 
 struct Hooks {
@@ -86,6 +87,7 @@ unsafe extern "C-unwind" fn on_access(
         match class {
             _ if access != ObjectAccessType::OAT_DROP => return,
             pg_sys::DatabaseRelationId => Dropping::Database(object),
+            pg_sys::AuthIdRelationId => Dropping::Role(object),
             pg_sys::ExtensionRelationId => Dropping::Extension(
                 text::from_server_c(pg_sys::get_extension_name(object)).unwrap_or_default(),
             ),

@@ -2,7 +2,9 @@
 
 mod cancel;
 pub mod connection;
+pub mod dependency;
 pub mod entry;
+pub mod fatal;
 pub mod function;
 pub mod hooks;
 pub mod lock;

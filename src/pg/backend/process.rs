@@ -134,6 +134,16 @@ pub fn connect(database: Option<Oid>, role: Option<Oid>) {
     }
 }
 
+/// As the bootstrap superuser, whatever `ALLOW_CONNECTIONS` says.
+pub fn connect_even_if_closed(database: Oid) {
+    let flags = pg_sys::BGWORKER_BYPASS_ALLOWCONN;
+    // SAFETY: as in `connect`.
+    unsafe {
+        pg_sys::BackgroundWorkerInitializeConnectionByOid(database, Oid::INVALID, flags);
+        pg_sys::CurrentMemoryContext = pg_sys::TopMemoryContext;
+    }
+}
+
 /// Fixes a setting for the life of the process, above every other source.
 pub fn pin_setting(name: &CStr, value: &str) -> Result<()> {
     let value = text::to_server_c(value)?;

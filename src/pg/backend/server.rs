@@ -190,7 +190,7 @@ pub fn owner_of_own_table(name: &CStr) -> Option<Oid> {
     }
 }
 
-/// The databases that accept connections.
+/// Those that are closed to connections too.
 pub fn databases() -> Vec<Oid> {
     /// `datconnlimit` of a database whose drop was interrupted.
     const INVALID: i32 = -2;
@@ -205,7 +205,7 @@ pub fn databases() -> Vec<Oid> {
             pg_sys::heap_getnext(scan, pg_sys::ScanDirection::ForwardScanDirection).as_mut()
         {
             let database = &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_database>(row);
-            if database.datallowconn && database.datconnlimit != INVALID {
+            if database.datconnlimit != INVALID {
                 databases.push(database.oid);
             }
         }
@@ -213,6 +213,16 @@ pub fn databases() -> Vec<Oid> {
         pg_sys::table_close(catalog, pg_sys::AccessShareLock as c_int);
     }
     databases
+}
+
+pub fn is_standby() -> bool {
+    // SAFETY: reads shared memory.
+    unsafe { pg_sys::RecoveryInProgress() }
+}
+
+pub fn is_built_in_worker() -> bool {
+    // SAFETY: reads a variable of this process.
+    unsafe { sys::IsLogicalWorker() }
 }
 
 /// Whether this process is a built-in subscription's worker that is copying a table, and not yet
