@@ -45,7 +45,13 @@ def test_money_keeps_its_value_under_any_locales(locales, new_server):
         link.both("CREATE TABLE t (id int PRIMARY KEY, m money, a money[])")
         insert = "INSERT INTO t SELECT {}, m, ARRAY[m] FROM CAST(-1234.56 AS money) AS m"
         link.source.run(insert.format(1))
-        link.start(on_error="quarantine")
+        link.source.run("CREATE PUBLICATION pub FOR ALL TABLES")
+        warnings = []
+        with link.target.connect() as session:
+            session.add_notice_handler(lambda notice, into=warnings: into.append(notice.message_primary))
+            session.execute(link.statement("create_subscription", link.source.conninfo, "{pub}", on_error="quarantine"))
+        assert any("0 decimals" in warning for warning in warnings) == ours.startswith("is_IS")
+        link.wait()
         link.target.run("ALTER TABLE t ADD CONSTRAINT small CHECK (id < 3)")
         link.source.run(insert.format(2), insert.format(3))
         link.wait(allow_quarantined=True)

@@ -87,7 +87,7 @@ pub fn skip_transaction(call: &mut Call) -> Result<Reply> {
 pub fn replay_quarantined(call: &mut Call) -> Result<Reply> {
     // The lock keeps a resync from taking its snapshot beside rows that have yet to commit.
     let subscription = to_change(call)?;
-    catalog::provider_record::require_readable_messages(&subscription)?;
+    catalog::money::require_readable(&subscription)?;
     quarantine::replay(&subscription).map(Reply::of)
 }
 

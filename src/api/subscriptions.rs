@@ -80,6 +80,7 @@ pub fn create(call: &mut Call) -> Result<Reply> {
             false => checks::check_given_slot(&mut subscription, &mut provider, &mut problems)?,
         }
         publication_sync::refresh(&subscription, &mut provider, copy_data, &mut problems)?;
+        catalog::money::warn_of_decimals(&subscription, &mut provider)?;
     }
     problems.into_result(&subscription.name)?;
     subscription.save()?;

@@ -5,6 +5,7 @@ pub mod conflicts;
 pub mod errors;
 pub mod held;
 pub mod message_store;
+pub mod money;
 pub mod owners;
 pub mod provider_record;
 pub mod sealing;

@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::subscription::{Purpose, Subscription};
-use super::{first, run, tables, to_json, value};
+use super::subscription::Subscription;
+use super::{first, money, run, tables, to_json};
 use crate::error::{Error, Result, failure};
 use crate::lsn::Lsn;
 use crate::pg::backend::server;
@@ -69,9 +69,7 @@ impl ProviderRecord {
         if let Some(record) = Self::load(subscription.id)? {
             return Ok(record);
         }
-        if may_hold_unpinned_money(subscription.id)? {
-            require_plain_money(subscription, provider)?;
-        }
+        money::check_stored(subscription, provider)?;
         Ok(Self::new(provider))
     }
 
@@ -142,48 +140,5 @@ fn has_our_tables(subscription: i64, provider: &mut Provider) -> Result<bool> {
         "SELECT coalesce(bool_and(to_regclass(name)::oid IS NOT DISTINCT FROM known), false)
          FROM (VALUES {rows}) AS ours (known, name)
          WHERE to_regclass(name) IS NOT NULL OR known IN (SELECT oid FROM pg_class)"
-    ))
-}
-
-/// Version 0.1.0 stored changes as the provider's own `lc_monetary` printed them, and we read
-/// them under `C`. This fails if that could change an amount.
-pub fn require_readable_messages(subscription: &Subscription) -> Result<()> {
-    let id = subscription.id;
-    if ProviderRecord::load(id)?.is_none() && may_hold_unpinned_money(id)? {
-        require_plain_money(subscription, &mut subscription.connect(Purpose::Check)?)?;
-    }
-    Ok(())
-}
-
-fn may_hold_unpinned_money(subscription: i64) -> Result<bool> {
-    value(
-        "WITH RECURSIVE used (type) AS (
-             SELECT a.atttypid FROM inflow.subscription_table AS t JOIN pg_attribute AS a ON a.attrelid = t.relation
-             WHERE t.subscription_id = $1 AND (
-                 EXISTS (SELECT FROM inflow.table_backlog WHERE table_id = t.id)
-                 OR EXISTS (SELECT FROM inflow.held_transaction WHERE subscription_id = $1))
-             UNION
-             SELECT part FROM used JOIN pg_type AS y ON y.oid = used.type, LATERAL (
-                 VALUES (y.typelem), (y.typbasetype)
-                 UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = y.typrelid
-                 UNION ALL SELECT rngsubtype FROM pg_range WHERE y.oid IN (rngtypid, rngmultitypid)
-             ) AS parts (part)
-         )
-         SELECT 'money'::regtype::oid IN (TABLE used) AS found",
-        &[&subscription],
-    )
-}
-
-fn require_plain_money(subscription: &Subscription, provider: &mut Provider) -> Result<()> {
-    if provider.prints_money_plainly()? {
-        return Ok(());
-    }
-    Err(failure!(
-        ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
-        "Give them up with inflow.discard_quarantined, and call inflow.resync_table for their \
-         tables and for each that is not ready. Or start over with inflow.restart_subscription.",
-        "subscription \"{}\" has changes that pg_inflow 0.1.0 stored under the provider's \
-         lc_monetary, whose amounts of money could be misread",
-        subscription.name
     ))
 }

@@ -200,14 +200,12 @@ impl Provider {
         )
     }
 
-    /// Whether the provider's own `lc_monetary` prints amounts as the one that we pin does.
-    pub fn prints_money_plainly(&mut self) -> Result<bool> {
-        let sample = "SELECT ARRAY[1234567::money, (-1234567)::money]::text";
-        let pinned: String = self.value(sample)?;
+    /// Like `value`, but under the provider's own `lc_monetary` and not the one that we pin.
+    pub fn value_in_own_locale<T: DeserializeOwned>(&mut self, sql: &str) -> Result<T> {
         self.run("BEGIN; SET LOCAL lc_monetary = DEFAULT")?;
-        let own: String = self.value(sample)?;
+        let value = self.value(sql)?;
         self.run("COMMIT")?;
-        Ok(own == pinned)
+        Ok(value)
     }
 
     /// A position that lies after every commit so far, and that the stream will soon reach.
