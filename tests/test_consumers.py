@@ -61,6 +61,17 @@ def test_a_failed_event_backs_off_then_dies_and_lets_its_row_go_on(box):
     assert box.rows("SELECT id, attempts FROM inflow.claim_events()") == [(1, 0)]
 
 
+def test_more_dead_events_than_fit_in_one_batch_are_requeued(box):
+    box.run(
+        "INSERT INTO t SELECT generate_series(1, 450)",
+        "UPDATE inflow.event_inbox SET attempts = 9",
+        "SELECT inflow.fail_event(i, 'no') FROM generate_series(1, 450) AS i",
+    )
+    chosen = "ARRAY(SELECT generate_series(2, 500, 2))::int8[] || 2::int8"
+    assert [box.value(f"SELECT inflow.requeue_dead_events({ids})") for ids in (chosen, "")] == [225, 225]
+    assert lease(box, 1000) == list(range(1, 451))
+
+
 def test_an_event_dies_and_returns_unchanged_whatever_the_sessions_date_style(box):
     box.run("INSERT INTO t VALUES (1)", "UPDATE inflow.event_inbox SET attempts = 9")
     created = box.value("SELECT created_at FROM inflow.event_inbox")

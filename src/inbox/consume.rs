@@ -9,6 +9,8 @@ use crate::{catalog, quote};
 
 const FIRST_RETRY: i64 = 1_000_000;
 const LONGEST_RETRY: i64 = 3_600_000_000;
+/// This many events are in memory at once. It is a guess at enough to hide a statement's own cost.
+const REQUEUED_AT_ONCE: usize = 100;
 
 /// Microseconds: doubling with each attempt, and then anywhere between half of that and all of it.
 fn backoff(attempts: i64, random: u64) -> i64 {
@@ -86,8 +88,32 @@ pub(super) fn dead_letter(inbox: &Inbox, id: i64, error: &str) -> Result<()> {
 /// They keep their ids, and so come before the later events of their rows that still wait.
 pub fn requeue(inbox: &Inbox, ids: Option<Vec<i64>>) -> Result<u64> {
     let _exact = LocalSettings::exact_text();
+    let mut count = 0;
+    if let Some(ids) = ids {
+        for batch in ids.chunks(REQUEUED_AT_ONCE) {
+            count += requeue_batch(inbox, batch.to_vec())?;
+        }
+    } else {
+        let sql = format!(
+            "SELECT id FROM inflow.dead_events WHERE inbox = $1 AND id > $2 ORDER BY id LIMIT {REQUEUED_AT_ONCE}"
+        );
+        let mut after = i64::MIN;
+        loop {
+            let batch: Vec<i64> = catalog::query(&sql, &[&inbox.oid, &after])?;
+            let Some(&last) = batch.last() else { break };
+            after = last;
+            count += requeue_batch(inbox, batch)?;
+        }
+    }
+    if count > 0 {
+        wake::at_commit(&inbox.name);
+    }
+    Ok(count)
+}
+
+fn requeue_batch(inbox: &Inbox, ids: Vec<i64>) -> Result<u64> {
     let sql = format!(
-        "DELETE FROM inflow.dead_events WHERE inbox = $1 AND ($2 IS NULL OR id = ANY ($2))
+        "DELETE FROM inflow.dead_events WHERE inbox = $1 AND id = ANY ($2)
          RETURNING ROW({COLUMNS})::inflow.event_inbox::text"
     );
     let events: Vec<String> = catalog::query(&sql, &[&inbox.oid, &ids])?;
@@ -96,11 +122,7 @@ pub fn requeue(inbox: &Inbox, ids: Option<Vec<i64>>) -> Result<u64> {
         "INSERT INTO {} ({COLUMNS}) OVERRIDING SYSTEM VALUE SELECT {columns} FROM unnest($1::inflow.event_inbox[])",
         inbox.name
     );
-    let count = as_consumer(|| spi::run(&sql, &[&events], Plan::Keep))?;
-    if count > 0 {
-        wake::at_commit(&inbox.name);
-    }
-    Ok(count)
+    as_consumer(|| spi::run(&sql, &[&events], Plan::Keep))
 }
 
 #[cfg(test)]
