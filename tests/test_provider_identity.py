@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from harness import Link, Server
-from support import ROOT, TABLE, fails, needs, slots
+from support import ROOT, TABLE, fails, needs, new_role, slots
 
 RELEASED = "SELECT NOT bool_or(active) FROM pg_replication_slots WHERE database = current_database()"
 
@@ -55,38 +55,101 @@ def test_another_database_with_a_slot_of_that_name_is_refused(link, provider, le
     assert len(slots(other)) == 2 and other.name in slots(other)
 
 
-@pytest.mark.parametrize("timeline", ["the same", "a new one"])
-def test_a_restored_provider_stays_an_error_when_its_wal_has_grown(link, new_server, timeline):
-    server = new_server()
-    link = Link(server.new_database(), link.target)
-    link.both(TABLE)
-    link.start()
+def back_up(server):
+    """Returns what restores the server's files, and leaves it stopped."""
     server.stop()
     backup = server.home / "backup"
     subprocess.run(["cp", "-a", server.data, backup], check=True)
     server.start()
+
+    def restore():
+        server.stop()
+        shutil.rmtree(server.data)
+        backup.rename(server.data)
+
+    return restore
+
+
+@pytest.mark.parametrize("story", ["seen while short", "seen only later", "on a new timeline"])
+def test_a_restored_provider_stays_an_error_when_its_wal_has_grown(link, new_server, story):
+    server = new_server()
+    link = Link(server.new_database(), link.target)
+    link.both(TABLE)
+    link.start()
+    restore = back_up(server)
     link.source.run("INSERT INTO t VALUES (1)", "SELECT pg_switch_wal()", "INSERT INTO t VALUES (2)")
     link.wait()
     pause(link)
     position = link.status("applied_lsn")
-    server.stop()
-    shutil.rmtree(server.data)
-    backup.rename(server.data)
-    if timeline == "a new one":
+    restore()
+    if story == "on a new timeline":
         (server.data / "standby.signal").touch()
     server.start()
-    if timeline == "a new one":
+    if story == "on a new timeline":
         link.source.run("SELECT pg_promote()")
-    else:
+    elif story == "seen while short":
         link.call("enable_subscription")
         link.until("error_message ~ 'WAL only up to'")
     link.source.run("INSERT INTO t VALUES (3)")
     outgrow(link.source, position)
     link.call("enable_subscription")
-    fails_again(link, "WAL only up to" if timeline == "the same" else "has left timeline 1")
+    message = "has left timeline 1" if story == "on a new timeline" else "WAL only up to"
+    fails_again(link, message)
+    link.source.run("CHECKPOINT")
+    fails_again(link, message)
     link.call("restart_subscription")
     link.assert_same("t")
     assert slots(link.source) == [link.name]
+    link.call("drop_subscription")
+
+
+def test_a_provider_that_hides_its_checkpoints_may_restart(link, new_server):
+    link = Link(new_server().new_database(), link.target)
+    link.both(TABLE)
+    role = new_role(link.source, "LOGIN REPLICATION IN ROLE pg_read_all_data")
+    link.source.run("REVOKE EXECUTE ON FUNCTION pg_control_checkpoint FROM PUBLIC")
+    link.start(connection=link.source.as_user(role).conninfo)
+    link.source.server.restart()
+    link.source.run("INSERT INTO t VALUES (1)")
+    link.assert_same("t")
+    link.call("drop_subscription")
+
+
+@pytest.mark.parametrize("rename", ["there", "there, and streamed", "here"])
+def test_a_restart_keeps_a_table_that_was_renamed_on_one_side(link, rename):
+    link.both(TABLE)
+    link.start(create_tables=rename == "here")
+    theirs, ours = ("t", "u") if rename == "here" else ("u", "t")
+    (link.target if rename == "here" else link.source).run("ALTER TABLE t RENAME TO u")
+    if rename == "there, and streamed":
+        link.source.run("INSERT INTO u VALUES (1)")
+        link.wait()
+    link.target.run(f"INSERT INTO {ours} VALUES (9)")
+    link.call("restart_subscription")
+    link.wait()
+    link.source.run(f"INSERT INTO {theirs} VALUES (2)")
+    link.wait()
+    assert link.target.digest(ours) == link.source.digest(theirs)
+    assert link.target.column("SELECT relation::text FROM inflow.tables") == [ours]
+
+
+def test_a_restart_does_not_go_by_an_oid_that_a_restored_provider_gave_out_again(link, new_server):
+    server = new_server()
+    link = Link(server.new_database(), link.target)
+    link.start()
+    restore = back_up(server)
+    link.both(TABLE)
+    oid = link.source.value("SELECT 't'::regclass::oid")
+    link.source.run("SELECT pg_switch_wal()", "INSERT INTO t VALUES (1)")
+    link.call("refresh_subscription")
+    link.wait()
+    pause(link)
+    restore()
+    server.start()
+    link.source.run("CREATE TABLE other (id int PRIMARY KEY, v text)")
+    assert link.source.value("SELECT 'other'::regclass::oid") == oid
+    with fails("42P01", "public.other. does not exist here"):
+        link.call("restart_subscription")
     link.call("drop_subscription")
 
 

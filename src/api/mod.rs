@@ -6,6 +6,7 @@ mod failure;
 mod inbox;
 mod maintenance;
 mod origins;
+mod restart;
 mod secrets;
 mod slots;
 mod status;
@@ -28,7 +29,7 @@ sql_functions! {
     inflow_enable_subscription => subscriptions::enable;
     inflow_disable_subscription => subscriptions::disable;
     inflow_drop_subscription => subscriptions::drop;
-    inflow_restart_subscription => subscriptions::restart;
+    inflow_restart_subscription => restart::restart;
     inflow_subscription_connection => subscriptions::connection;
     inflow_refresh_subscription => maintenance::refresh;
     inflow_resync_table => maintenance::resync_table;

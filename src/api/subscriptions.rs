@@ -1,16 +1,11 @@
 //! A subscription's life: creating, altering, starting, stopping and dropping it.
 
 use pgrx::PgLogLevel;
-use pgrx::pg_sys::Oid;
 
-use super::slots::{self, Claim};
-use super::{check_name, checks, owned, to_change, transaction_end};
-use crate::catalog::conflicts;
-use crate::catalog::errors::{self, STREAM};
+use super::{check_name, checks, owned, slots, to_change, transaction_end};
 use crate::catalog::provider_record::{Addition, ProviderRecord};
 use crate::catalog::subscription::{Purpose, SlotState, Subscription};
-use crate::catalog::tables::{self, Table, TableState};
-use crate::catalog::{self, held};
+use crate::catalog::{self, conflicts};
 use crate::ddl::publication_sync::{self, Problems};
 use crate::error::{Result, failure};
 use crate::origin::ReplicationOrigin;
@@ -18,9 +13,8 @@ use crate::pg::backend::connection::check_connection_string;
 use crate::pg::backend::function::{Call, Reply};
 use crate::pg::backend::server;
 use crate::pg::{report, user};
-use crate::provider::{Capability, Provider, usual_patience};
-use crate::shmem::{self, SharedState};
-use crate::tablesync;
+use crate::provider::{Capability, Provider};
+use crate::shmem;
 
 pub fn require_free_name(name: &str) -> Result<()> {
     check_name("subscription", name)?;
@@ -255,7 +249,7 @@ fn stop(mut subscription: Subscription) -> Result<Reply> {
     subscription.save().map(|()| Reply::Nothing)
 }
 
-fn warn_of_prepared(subscription: &Subscription) -> Result<()> {
+pub fn warn_of_prepared(subscription: &Subscription) -> Result<()> {
     for gid in subscription.prepared()? {
         let hint = "It holds its locks until you run COMMIT PREPARED or ROLLBACK PREPARED.";
         report::ereport(
@@ -301,68 +295,6 @@ pub fn drop(call: &mut Call) -> Result<Reply> {
     warn_of_prepared(&subscription)?;
     subscription.delete()?;
     transaction_end::unregister(&subscription);
-    Ok(Reply::Nothing)
-}
-
-pub fn restart(call: &mut Call) -> Result<Reply> {
-    shmem::require_preload()?;
-    let (before, copy_data) = (stopped(call)?, call.get::<bool>("copy_data")?);
-    let slot_name = call
-        .get::<Option<String>>("slot_name")?
-        .unwrap_or(before.slot_name.clone());
-    checks::check_slot_name(&slot_name)?;
-    let mut after = Subscription {
-        slot_name,
-        slot_state: SlotState::Wanted,
-        enabled: true,
-        skip_lsn: None,
-        disabled_at_lsn: None,
-        ..before.clone()
-    };
-    let mut provider = after.connect_to_any(Purpose::Check, usual_patience())?;
-    let mut problems = Problems::default();
-    let status = checks::check_there(&mut after, &mut provider, &mut problems)?;
-    let claim = match before.origin()? {
-        Some(_) => slots::drop_at_commit(&before)?,
-        None => Claim::Absent,
-    };
-    if matches!(claim, Claim::Doubtful(_)) && call.get::<Option<String>>("slot_name")?.is_none() {
-        after.slot_name = slots::name_after(&before.slot_name);
-    }
-    if claim != Claim::Ours || after.slot_name != before.slot_name {
-        checks::check_new_slot(&after.slot_name, &mut provider, &status, &mut problems)?;
-    }
-    ProviderRecord::new(&provider).save(after.id)?;
-    held::delete_all(after.id)?;
-    errors::clear(after.id, STREAM)?;
-    // The provider may be a new one, on which the old OIDs mean nothing.
-    let followed: Vec<Oid> = tables::load(after.id)?.iter().map(Table::local).collect();
-    tables::delete_all(after.id)?;
-    publication_sync::refresh(&after, &mut provider, copy_data, &mut problems)?;
-    problems.into_result(&after.name)?;
-    let published = provider.published_tables(&after.publications)?;
-    for table in tables::load(after.id)? {
-        if table.state == TableState::Pending && followed.contains(&table.local()) {
-            let remote = published
-                .iter()
-                .find(|remote| remote.oid == table.remote_oid);
-            tablesync::request_resync(&after, &table, remote, call.get("delete_extra")?)?;
-        }
-    }
-    if !copy_data {
-        conflicts::take_over_present_rows(after.id)?;
-    }
-    warn_of_prepared(&before)?;
-    after.save()?;
-    ReplicationOrigin::find_or_create(&after.origin_name())?;
-    transaction_end::register(&after)?;
-    if let Some(shared) = SharedState::find(server::database(), after.id) {
-        shared.statistics().forget_positions();
-    }
-    transaction_end::log(
-        &after,
-        format!("starts over, with a new slot \"{}\"", after.slot_name),
-    );
     Ok(Reply::Nothing)
 }
 

@@ -23,6 +23,8 @@ pub struct ProviderRecord {
     /// The provider's WAL was seen to end here, before our position. It will grow past that
     /// position again, with other contents, so this must be remembered.
     pub rewound_to: Option<Lsn>,
+    /// When the server started that we last streamed from.
+    pub started_at: Option<i64>,
     /// In order, for as long as the slot may decode WAL from before them.
     pub additions: Vec<Addition>,
 }
@@ -53,6 +55,7 @@ impl ProviderRecord {
             identity: provider.identity().clone(),
             slot_user: server::fingerprint(),
             rewound_to: None,
+            started_at: None,
             additions: Vec::new(),
         }
     }

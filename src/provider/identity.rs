@@ -29,6 +29,17 @@ impl Provider {
         &self.identity
     }
 
+    /// `None` where our role may not ask.
+    pub fn last_checkpoint(&mut self) -> Result<Option<Lsn>> {
+        if !self
+            .value::<bool>("SELECT has_function_privilege('pg_control_checkpoint()', 'EXECUTE')")?
+        {
+            return Ok(None);
+        }
+        self.value("SELECT checkpoint_lsn FROM pg_control_checkpoint()")
+            .map(Some)
+    }
+
     /// Where the provider's history leaves an earlier timeline. `None` if it never was on it.
     pub fn end_of_timeline(&mut self, timeline: u32) -> Result<Option<Lsn>> {
         let present = self.identity.timeline;

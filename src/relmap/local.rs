@@ -81,7 +81,7 @@ pub fn validate_table(
     let local = find_by_name(&remote.schema, &remote.name).map_err(|_| {
         failure!(
             ERRCODE_UNDEFINED_TABLE,
-            "Create it, or set create_tables => true.",
+            "Create it, or set create_tables => true. If it has another name here, rename it.",
             "table \"{label}\" does not exist here"
         )
     })?;

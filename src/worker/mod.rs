@@ -3,7 +3,7 @@
 
 mod apply;
 pub mod launcher;
-mod lineage;
+pub mod lineage;
 mod monitor;
 mod owner;
 mod publications;
