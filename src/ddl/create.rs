@@ -5,7 +5,9 @@ use super::bound;
 use super::types::{self, Types};
 use crate::catalog::{self, run_as_user};
 use crate::error::Result;
+use crate::pg::backend::new_objects::{self, Standbys};
 use crate::pg::modify::find_by_name;
+use crate::protocol::Malformed;
 use crate::provider::Provider;
 use crate::provider::definitions::TableDefinition;
 use crate::provider::publications::{PublishedColumn, PublishedTable};
@@ -65,7 +67,7 @@ pub fn table(provider: &mut Provider, published: &PublishedTable) -> Result<()> 
         .iter()
         .position(|member| member.oid == published.oid)
         .unwrap_or(0);
-    let mut columns = None;
+    let standbys = standbys()?;
     // The provider's OID and the local name of each member that can take partitions.
     let mut parents: Vec<(u32, String)> = Vec::new();
     for (place, member) in members.iter().enumerate() {
@@ -89,49 +91,62 @@ pub fn table(provider: &mut Provider, published: &PublishedTable) -> Result<()> 
         {
             continue;
         }
-        if columns.is_none() {
-            let types = Types::fetch(
-                provider,
-                published.columns.iter().map(|column| column.type_oid),
-            )?;
-            let define = |column: &PublishedColumn| {
-                Ok(column_definition(&types, column)?
-                    + if column.not_null { " NOT NULL" } else { "" })
-            };
-            columns = Some(
-                published
-                    .columns
-                    .iter()
-                    .map(define)
-                    .collect::<Result<Vec<_>>>()?
-                    .join(", "),
-            );
-        }
-        types::ensure_schema(&member.schema)?;
-        // A partition must have its parent's columns, which by now may be more than the provider's.
-        let body = parent
-            .as_ref()
-            .map_or(columns.clone().unwrap_or_default(), |parent| {
-                format!(
+        new_objects::unlocking(standbys, || {
+            let body = match &parent {
+                // A partition must have its parent's columns, which by now may be more than the
+                // provider's.
+                Some(parent) => format!(
                     "LIKE {parent} INCLUDING DEFAULTS INCLUDING CONSTRAINTS INCLUDING GENERATED"
-                )
-            });
-        let partition_by = partitioning
-            .as_ref()
-            .map_or(String::new(), |by| format!(" PARTITION BY {by}"));
-        run_as_user(&format!("CREATE TABLE {name} ({body}){partition_by}"))?;
-        add_identity(&name, member, published)?;
-        if let Some(parent) = parent {
-            let bound = member.bound.as_deref().and_then(bound::rebuild);
-            let bound = bound.ok_or(crate::protocol::Malformed::Invalid(
-                "a partition's bound holds more than constants",
-            ))?;
-            run_as_user(&format!(
-                "ALTER TABLE {parent} ATTACH PARTITION {name} {bound}"
-            ))?;
-        }
+                ),
+                None => column_definitions(provider, published)?,
+            };
+            types::ensure_schema(&member.schema)?;
+            let partition_by = partitioning
+                .as_ref()
+                .map_or(String::new(), |by| format!(" PARTITION BY {by}"));
+            run_as_user(&format!("CREATE TABLE {name} ({body}){partition_by}"))?;
+            add_identity(&name, member, published)?;
+            parent.map_or(Ok(()), |parent| attach(&parent, &name, member))
+        })?;
         parents.extend(partitioning.map(|_| (member.oid, name)));
     }
+    Ok(())
+}
+
+/// WAL that is archived or kept counts, since a standby that reads it need not be connected now.
+fn standbys() -> Result<Standbys> {
+    let sql = "SELECT current_setting('archive_mode') <> 'off' OR current_setting('wal_keep_size') <> '0'
+        OR EXISTS (SELECT FROM pg_replication_slots WHERE slot_type = 'physical')
+        OR EXISTS (SELECT FROM pg_stat_replication JOIN pg_stat_activity USING (pid) WHERE datid IS NULL)";
+    Ok(if catalog::value(sql, &[])? {
+        Standbys::Possible
+    } else {
+        Standbys::None
+    })
+}
+
+/// Creates the types that are missing.
+fn column_definitions(provider: &mut Provider, published: &PublishedTable) -> Result<String> {
+    let columns = &published.columns;
+    let types = Types::fetch(provider, columns.iter().map(|column| column.type_oid))?;
+    let define = |column: &PublishedColumn| {
+        Ok(column_definition(&types, column)? + if column.not_null { " NOT NULL" } else { "" })
+    };
+    Ok(columns
+        .iter()
+        .map(define)
+        .collect::<Result<Vec<_>>>()?
+        .join(", "))
+}
+
+fn attach(parent: &str, name: &str, member: &TableDefinition) -> Result<()> {
+    let bound = member.bound.as_deref().and_then(bound::rebuild);
+    let bound = bound.ok_or(Malformed::Invalid(
+        "a partition's bound holds more than constants",
+    ))?;
+    run_as_user(&format!(
+        "ALTER TABLE {parent} ATTACH PARTITION {name} {bound}"
+    ))?;
     Ok(())
 }
 

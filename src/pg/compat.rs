@@ -252,6 +252,12 @@ pub unsafe fn after_delete(estate: *mut EState, target: *mut ResultRelInfo, old:
     )
 }
 
+pub unsafe fn holds_lock(tag: &LOCKTAG, mode: LOCKMODE) -> bool {
+    since!(17, { LockHeldByMe(tag, mode, false) }, {
+        LockHeldByMe(tag, mode)
+    })
+}
+
 /// The row that has the same values as `slot` in one of the unique `indexes`.
 pub unsafe fn index_conflict(
     target: *mut ResultRelInfo,

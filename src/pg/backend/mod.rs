@@ -9,6 +9,7 @@ pub mod function;
 pub mod hooks;
 pub mod lock;
 pub mod log;
+pub mod new_objects;
 pub mod process;
 pub mod queue;
 pub mod server;
