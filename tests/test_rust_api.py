@@ -57,6 +57,15 @@ def test_a_writer_lasts_from_statement_to_statement(db):
     assert db.column("SELECT name FROM users ORDER BY id") == ["kept", "later"]
 
 
+@pytest.mark.parametrize("by_raise", [True, False])
+def test_an_error_that_is_passed_on_keeps_a_sqlstate_of_the_users_own(db, by_raise):
+    with db.connect() as session:
+        for code in ("AB123", "XX000", "AB124", "23505"):
+            statement = f"DO $$ BEGIN RAISE 'mine' USING ERRCODE = '{code}', HINT = 'kept'; END $$"
+            with fails(code, "mine.*kept"):
+                session.execute("SELECT tests.pass_on_error(%s, %s)", [statement, by_raise])
+
+
 def test_strings_are_converted_and_replicated_bytes_are_not(new_link):
     db = new_link(target="TEMPLATE template0 ENCODING LATIN1").target
     db.run(USERS)

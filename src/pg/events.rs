@@ -30,6 +30,7 @@ pub enum Listener {
     Inbox,
     Notifications,
     Subscriptions,
+    SpiResults,
     Writers,
     Origin,
 }

@@ -9,6 +9,7 @@
 #![allow(unsafe_code)]
 
 pub mod compat;
+mod custom_sqlstate;
 pub mod events;
 pub mod json;
 mod lsn;
@@ -17,6 +18,7 @@ pub mod modify;
 pub mod origin;
 mod plain;
 pub mod report;
+mod spi_results;
 mod sys;
 pub mod text;
 pub mod transaction;

@@ -10,7 +10,7 @@ use pgrx::pg_sys::{self, ErrorData};
 use pgrx::{PgLogLevel, PgSqlErrorCode, PgTryBuilder};
 
 use super::sys::raw;
-use super::{memory, text};
+use super::{custom_sqlstate, memory, text};
 use crate::error::{Error, Report, Result, SqlState};
 
 impl Error {
@@ -37,7 +37,11 @@ impl From<Error> for ErrorReport {
                 )
             }
         };
-        let mut converted = ErrorReport::new(code, safe(report.message), "pg_inflow");
+        let message = safe(report.message);
+        if report.sqlstate != code {
+            custom_sqlstate::remember(report.sqlstate, &message);
+        }
+        let mut converted = ErrorReport::new(code, message, "pg_inflow");
         if let Some(detail) = report.detail {
             converted = converted.set_detail(safe(detail));
         }
@@ -98,14 +102,19 @@ unsafe extern "C-unwind" fn keep_error(_argument: *mut c_void) {
     }
 }
 
-/// Runs `work`, and catches what it raises, Rust's panics included.
+/// Runs `work` with `callback` hearing of each report, and stops the unwinding of what it raises.
 ///
-/// After a raised error the caller must roll back before it uses the server again, and only then
-/// call `into_error`.
-pub fn catch<T>(work: impl FnOnce() -> T) -> Result<T, Caught> {
+/// # Safety
+/// `callback` must be fit for `error_context_stack`, with this argument.
+#[inline]
+unsafe fn overhear<T>(
+    callback: unsafe extern "C-unwind" fn(*mut c_void),
+    arg: *mut c_void,
+    work: impl FnOnce() -> T,
+) -> std::thread::Result<T> {
     // SAFETY: the frame is taken off the stack again before it goes out of scope. The counters are
     // put back as they were, because raising an error zeroes them.
-    let outcome = unsafe {
+    unsafe {
         let previous = pg_sys::error_context_stack;
         let holdoff = (
             pg_sys::InterruptHoldoffCount,
@@ -113,8 +122,8 @@ pub fn catch<T>(work: impl FnOnce() -> T) -> Result<T, Caught> {
         );
         let mut frame = pg_sys::ErrorContextCallback {
             previous,
-            callback: Some(keep_error),
-            arg: null_mut(),
+            callback: Some(callback),
+            arg,
         };
         pg_sys::error_context_stack = &raw mut frame;
         let outcome = catch_unwind(AssertUnwindSafe(work));
@@ -126,13 +135,52 @@ pub fn catch<T>(work: impl FnOnce() -> T) -> Result<T, Caught> {
             ) = holdoff;
         }
         outcome
-    };
-    outcome.map_err(|payload| {
+    }
+}
+
+/// Runs `work`, and catches what it raises, Rust's panics included.
+///
+/// After a raised error the caller must roll back before it uses the server again, and only then
+/// call `into_error`.
+pub fn catch<T>(work: impl FnOnce() -> T) -> Result<T, Caught> {
+    // SAFETY: the callback takes no argument.
+    unsafe { overhear(keep_error, null_mut(), work) }.map_err(|payload| {
         let payload = AssertUnwindSafe(payload);
         PgTryBuilder::new(move || resume_unwind({ payload }.0))
             .catch_others(Caught::from)
             .execute()
     })
+}
+
+/// Runs `work`, and gives `None` if the server raises `code` in it. The same code from a function
+/// or statement that it has called, which shows in the error's context, is raised like any other.
+///
+/// # Safety
+/// Nothing is rolled back, so the server must hold nothing where it raises that code.
+#[inline]
+pub unsafe fn unless_refused<T>(code: PgSqlErrorCode, work: impl FnOnce() -> T) -> Option<T> {
+    type Raised = Cell<Option<c_int>>;
+    #[pgrx::pg_guard]
+    unsafe extern "C-unwind" fn note(raised: *mut c_void) {
+        // SAFETY: this is on the stack only while its argument lives.
+        unsafe {
+            let raised = &*raised.cast::<Raised>();
+            if_raising(|error| raised.set(error.context.is_null().then_some(error.sqlerrcode)));
+        }
+    }
+    let raised = Raised::new(None);
+    // SAFETY: the argument is the one that the callback expects, and the caller vouches for the
+    // rest.
+    unsafe {
+        match overhear(note, (&raw const raised).cast_mut().cast(), work) {
+            Ok(value) => Some(value),
+            Err(_) if raised.get() == Some(code as c_int) => {
+                pg_sys::FlushErrorState();
+                None
+            }
+            Err(payload) => resume_unwind(payload),
+        }
+    }
 }
 
 impl From<CaughtError> for Caught {
@@ -154,7 +202,10 @@ impl From<CaughtError> for Caught {
             .take()
             .filter(is_this_one)
             .unwrap_or_else(|| Caught {
-                sqlstate: report.sql_error_code().into(),
+                sqlstate: custom_sqlstate::restore(
+                    report.sql_error_code().into(),
+                    report.message().as_bytes(),
+                ),
                 parts: [Some(report.message()), report.detail(), report.hint(), None]
                     .map(|part| part.map(Vec::from)),
             })

@@ -6,7 +6,7 @@ use pgrx::pg_sys::{self, SubTransactionId};
 
 use super::memory::Switched;
 use super::report::catch;
-use super::{origin, plain, sys, text};
+use super::{modify, origin, plain, spi_results, sys, text};
 use crate::error::{Error, Result};
 
 pub fn is_active() -> bool {
@@ -41,7 +41,8 @@ pub fn require_idle_worker(action: &'static str) -> Result<()> {
             && !pg_sys::MyBgworkerEntry.is_null()
             && !pg_sys::MyBEEntry.is_null()
     };
-    if idle {
+    // The end of a transaction would free the cursors of an `SpiClient` from outside it.
+    if idle && !spi_results::is_connected() {
         Ok(())
     } else {
         Err(Error::InTransaction { action })
@@ -68,6 +69,9 @@ pub fn with_snapshot<T>(work: impl FnOnce() -> T) -> T {
 /// commit raises an error, it rolls back and the error is returned; the worker can go on. With an
 /// [`OriginSession`](crate::OriginSession), the origin's position commits with the rows, and a
 /// rollback never moves it.
+///
+/// What pgrx allocates in the server's memory inside `work` ends with the transaction, as under
+/// pgrx's `BackgroundWorker::transaction`. So read a `String` from SPI, and not a `&str`.
 ///
 /// ```no_run
 /// # use pg_inflow::*;
@@ -149,6 +153,9 @@ pub fn finish_prepared(gid: &str, commit: bool) -> Result<()> {
 ///
 /// A cancel (57014) is returned like any other error; pass on what you do not handle.
 ///
+/// `work` may use an `SpiClient` from outside. After a rollback, the rows that it has read stay
+/// readable, and fetching from a cursor that it has opened raises 55000.
+///
 /// ```no_run
 /// # use pg_inflow::*;
 /// # fn upsert(writer: &mut RelationWriter, row: &Row) -> Result<()> {
@@ -179,6 +186,7 @@ fn under_savepoint<T, E: From<Error>>(
     keep: bool,
 ) -> Result<T, E> {
     require("a subtransaction")?;
+    let (outside, has_spi_client) = (current_level(), spi_results::is_connected());
     // SAFETY: the subtransaction is ended on every path, and then the caller's context and resource
     // owner, which belong to an outer level, are put back.
     unsafe {
@@ -197,9 +205,15 @@ fn under_savepoint<T, E: From<Error>>(
             })
         });
         while pg_sys::GetCurrentTransactionNestLevel() > depth {
-            pg_sys::RollbackAndReleaseCurrentSubTransaction();
+            let roll_back = || pg_sys::RollbackAndReleaseCurrentSubTransaction();
+            if has_spi_client {
+                spi_results::keep_through(outside, roll_back);
+            } else {
+                roll_back();
+            }
         }
         (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner) = (context, owner);
+        modify::close_dropped_writers();
         outcome.unwrap_or_else(|caught| Err(caught.into_error().into()))
     }
 }

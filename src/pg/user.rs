@@ -90,7 +90,6 @@ impl Drop for Impersonation {
 
 /// Under these, a value is read from text as it was written, by this server or by a provider. Under
 /// others, `{NULL}` may be an array of a word, and a time's zone another of the same abbreviation.
-#[cfg(feature = "extension")]
 pub const EXACT_TEXT: [(&CStr, &CStr); 6] = [
     (c"DateStyle", c"ISO"),
     (c"IntervalStyle", c"postgres"),
@@ -109,7 +108,6 @@ impl LocalSettings {
     }
 
     /// Begins with [`EXACT_TEXT`].
-    #[cfg(feature = "extension")]
     pub fn exact_text() -> Self {
         let settings = Self::begin();
         EXACT_TEXT

@@ -89,6 +89,35 @@ mod tests {
     }
 
     #[pg_test]
+    fn a_key_outside_every_partition_finds_no_row() {
+        run(
+            "CREATE TABLE t (id int PRIMARY KEY, name text) PARTITION BY RANGE (id);
+             CREATE TABLE low PARTITION OF t FOR VALUES FROM (0) TO (10) PARTITION BY LIST (id);
+             CREATE TABLE one PARTITION OF low FOR VALUES IN (1); INSERT INTO t VALUES (1, 'a')",
+        );
+        for table in ["t", "low", "one"] {
+            let mut writer = open(table);
+            for row in [2, 10, 2, 10].map(|id| user(&writer, id, "b")) {
+                assert!(!writer.update(&row, &row).unwrap() && !writer.delete(&row).unwrap());
+                assert!(writer.find(&row).unwrap().is_none());
+                assert_eq!(failure(|| writer.upsert(&row)), "23514");
+            }
+            let row = user(&writer, 1, table);
+            assert!(writer.update(&row, &row).unwrap());
+        }
+        assert_eq!(show("TABLE t"), "(1,one)");
+    }
+
+    #[pg_test]
+    fn an_error_in_a_partition_key_is_no_missing_row() {
+        run("CREATE FUNCTION refuse(int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS $$ BEGIN RAISE check_violation; END $$;
+             CREATE TABLE t (id int, name text) PARTITION BY LIST (refuse(id));
+             CREATE TABLE one PARTITION OF t FOR VALUES IN (1)");
+        let mut writer = open("t");
+        assert_eq!(failure(|| writer.delete(&user(&writer, 1, "a"))), "23514");
+    }
+
+    #[pg_test]
     fn upsert_inserts_and_then_updates() {
         let mut writer = users();
         for name in ["a", "b"] {

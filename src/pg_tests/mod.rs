@@ -10,6 +10,7 @@
     reason = "what pgrx's macros make"
 )]
 
+mod closures;
 mod keys;
 mod origins;
 mod probes;

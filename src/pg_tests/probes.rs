@@ -103,6 +103,16 @@ mod tests {
         })
     }
 
+    /// Passes on the error of `statement`, by `raise` or by `?`.
+    #[pg_extern]
+    fn pass_on_error(statement: &str, raise: bool) -> Result<(), ErrorReport> {
+        let outcome = crate::subtransaction(|| Ok(Spi::run(statement).is_ok()));
+        match outcome {
+            Err(error) if raise => error.raise(),
+            other => Ok(other.map(drop)?),
+        }
+    }
+
     /// Tries each call just after this transaction has committed.
     #[pg_extern]
     fn try_origin_outside_a_transaction(name: &str) -> Result<(), ErrorReport> {

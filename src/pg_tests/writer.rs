@@ -272,6 +272,41 @@ mod tests {
     }
 
     #[pg_test]
+    fn grants_on_columns_count() {
+        run("CREATE TABLE t (gone int, id int PRIMARY KEY, name text, secret text); ALTER TABLE t DROP gone;
+             CREATE ROLE clerk; GRANT INSERT (id, name), SELECT (id), UPDATE (name) ON t TO clerk; SET ROLE clerk");
+        let mut writer = open("t");
+        let (key, mut name) = (user(&writer, 1, "a"), writer.new_row());
+        name.set("name", "b").unwrap();
+        writer.insert(&key).unwrap();
+        assert!(writer.update(&key, &name).unwrap() && !writer.is_empty().unwrap());
+        let copied = writer.copy_from(&[0], |buffer| {
+            buffer.extend(b"2\n");
+            Ok(false)
+        });
+        assert_eq!(copied.unwrap(), 1);
+        let refused = [
+            writer.insert(user(&writer, 3, "c").set_null("secret").unwrap()),
+            writer.update(&key, &key).map(drop),
+            writer.delete(&key).map(drop),
+            writer.find(&key).map(drop),
+            writer.copy_from(&[0, 2], |_| Ok(false)).map(drop),
+            writer.copy_from(&[], |_| Ok(false)).map(drop),
+            writer
+                .set_unique_key_columns(&[1])
+                .and_then(|()| writer.update(&name, &name).map(drop)),
+        ];
+        for (place, outcome) in refused.into_iter().enumerate() {
+            assert!(
+                matches!(outcome, Err(Error::PermissionDenied { .. })),
+                "{place}"
+            );
+        }
+        run("RESET ROLE");
+        assert_eq!(show("TABLE t"), "(1,b,) (2,,)");
+    }
+
+    #[pg_test]
     fn a_table_whose_policies_apply_is_refused() {
         drop(users());
         run(
@@ -323,6 +358,21 @@ mod tests {
         ));
         drop(writer);
         assert_eq!(show("TABLE users"), "(1,a)");
+    }
+
+    #[pg_test]
+    fn a_writer_that_is_dropped_in_a_later_savepoint_writes_its_rows() {
+        drop(users());
+        for (id, ending) in [(1, Ok(())), (2, Err(Error::NoSessionOrigin))] {
+            let mut writer = open("users");
+            writer.queue_insert(&user(&writer, id, "a")).unwrap();
+            let _ = subtransaction(|| {
+                drop(writer);
+                ending
+            });
+            assert_eq!(show("SELECT count(*) FROM users"), format!("({id})"));
+        }
+        run("TRUNCATE users");
     }
 
     #[pg_test]
@@ -593,6 +643,30 @@ mod tests {
         assert_eq!(
             show("SELECT count(*), count(DISTINCT during) FROM t"),
             "(2,1)"
+        );
+    }
+
+    #[pg_test]
+    fn a_found_value_is_written_back_under_any_settings() {
+        run("CREATE SCHEMA other; CREATE TABLE other.t ();
+             CREATE TABLE t (id int PRIMARY KEY, name text, words text[], tab regclass, span interval, sizes float8[]);
+             INSERT INTO t VALUES (1, 'a', '{NULL}', 't', '-1 day -2 hours', ARRAY[0.1::float8 + 0.2]);
+             SET LOCAL IntervalStyle = sql_standard; SET LOCAL extra_float_digits = -5");
+        let mut writer = open("t");
+        let mut copy = writer
+            .find(&user(&writer, 1, ""))
+            .unwrap()
+            .unwrap()
+            .to_row();
+        run(
+            "SET LOCAL array_nulls = off; SET LOCAL search_path = other; SET LOCAL IntervalStyle = postgres",
+        );
+        writer.insert(copy.set_str("id", "2").unwrap()).unwrap();
+        assert_eq!(
+            show(
+                "SELECT count(*), current_setting('array_nulls') FROM public.t GROUP BY words, tab, span, sizes"
+            ),
+            "(2,off)"
         );
     }
 

@@ -50,6 +50,9 @@ impl FoundRow {
     }
 
     /// A column's value. Ask for an `Option` if it may be NULL.
+    ///
+    /// `serde_json` rounds a number that an `f64` cannot hold. For every digit, pass
+    /// [`to_row`](Self::to_row) to [`to_json`](crate::RelationWriter::to_json).
     pub fn get<'row, T: FromColumn<'row>>(&'row self, column: impl ColumnRef) -> Result<T> {
         let position = column.position(self.descriptor())?;
         let column = &self.descriptor().columns()[position];
@@ -74,7 +77,8 @@ impl FoundRow {
         })
     }
 
-    /// All its values, whatever their types, as a row that a writer takes.
+    /// All its values, whatever their types, as a row that a writer takes. They are written as they
+    /// were found, whatever the session's settings are, then or now.
     pub fn to_row(&self) -> ReplicatedRow {
         ReplicatedRow {
             descriptor: self.descriptor().clone(),

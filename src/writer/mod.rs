@@ -75,10 +75,17 @@ impl WriterOptions {
 /// 0A000, where it would set off a foreign key's ON DELETE action. Each
 /// change is visible to the next, and to SQL that may write.
 ///
+/// A writer leaves `session_replication_role` alone. Where the source has checked its foreign keys
+/// and run its triggers, as a PostgreSQL provider has, set it to `replica`, as the built-in
+/// subscriber does: otherwise they run a second time here. A worker sets it once, by `SET` through
+/// SPI in its first transaction, and a SQL function by a `SET` clause. Either needs a superuser.
+///
 /// A writer must be [finished](Self::finish) or dropped before its transaction commits, or the
 /// commit fails with 25000. It can be used inside later savepoints. Once the transaction or
 /// savepoint in which it was opened has rolled back, every call returns
-/// [`Error::WriterExpired`](crate::Error::WriterExpired).
+/// [`Error::WriterExpired`](crate::Error::WriterExpired). If it is dropped in a later
+/// [`subtransaction`](crate::subtransaction), the rows that it queued before are written when that
+/// ends, even by a rollback.
 ///
 /// ```no_run
 /// # fn example() -> pg_inflow::Result<()> {
@@ -105,7 +112,8 @@ impl RelationWriter {
     ///
     /// Views, foreign tables, system catalogs, tables whose row-level security applies to the user,
     /// and read-only transactions are refused. Privileges are checked by each operation, as its SQL
-    /// statement would, so finding a row by its key needs SELECT.
+    /// statement would, so finding a row by its key needs SELECT. Grants on columns count: those
+    /// that are set, those of the key, and for [`find`](Self::find) all.
     pub fn open(table: Oid) -> Result<Self> {
         WriterOptions::default().open(table)
     }
@@ -238,6 +246,15 @@ impl RelationWriter {
 
     /// Like [`update`](Self::update), if `condition` accepts who wrote the row. This costs far less
     /// than a `find`.
+    ///
+    /// What `condition` is shown lasts only for its call:
+    ///
+    /// ```compile_fail,E0521
+    /// # fn example(writer: &mut pg_inflow::RelationWriter, row: &pg_inflow::Row) {
+    /// let mut authors = Vec::new();
+    /// writer.update_if(row, row, |author| { authors.push(author); true });
+    /// # }
+    /// ```
     pub fn update_if(
         &mut self,
         key: &impl AsRow,
@@ -248,6 +265,14 @@ impl RelationWriter {
     }
 
     /// Like [`delete`](Self::delete), if `condition` accepts who wrote the row.
+    ///
+    /// `condition` cannot use this writer:
+    ///
+    /// ```compile_fail,E0499
+    /// # fn example(writer: &mut pg_inflow::RelationWriter, row: &pg_inflow::Row) {
+    /// writer.delete_if(row, |_| writer.flush().is_ok());
+    /// # }
+    /// ```
     pub fn delete_if(
         &mut self,
         key: &impl AsRow,
@@ -360,7 +385,14 @@ impl RelationWriter {
     ///
     /// `source` appends the next piece of data to its buffer, in `COPY`'s text format and the
     /// database's encoding, for the columns at `positions`. It returns false with the last piece,
-    /// or after it. An error that it returns is raised.
+    /// or after it. An error that it returns is raised. It cannot keep the buffer:
+    ///
+    /// ```compile_fail,E0521
+    /// # fn example(writer: &mut pg_inflow::RelationWriter) {
+    /// let mut kept = None;
+    /// writer.copy_from(&[0], |buffer| { kept = Some(buffer); Ok(false) });
+    /// # }
+    /// ```
     pub fn copy_from(
         &mut self,
         positions: &[usize],

@@ -80,7 +80,15 @@ impl ReplicatedRow {
         self.set(column, Cell::Text(&text::to_server(text)))
     }
 
-    /// What a column holds.
+    /// What a column holds, until the row changes:
+    ///
+    /// ```compile_fail,E0502
+    /// # fn example(mut row: pg_inflow::ReplicatedRow) {
+    /// let cell = row.get(0);
+    /// row.clear();
+    /// println!("{cell:?}");
+    /// # }
+    /// ```
     pub fn get(&self, column: impl ColumnRef) -> Result<Cell<'_>> {
         Ok(self.cells.get(column.position(&self.descriptor)?))
     }

@@ -10,6 +10,8 @@ pub(super) enum Form {
     Unsent,
     Null,
     Text,
+    /// Text that was written under `EXACT_TEXT`, and must be read under it.
+    ExactText,
     Binary,
     /// A `jsonb` as the server stores it. Only [`Jsonb`](crate::pg::json::Jsonb) makes one, so it
     /// is sound.
@@ -75,6 +77,10 @@ impl Cells {
         }
     }
 
+    pub(super) fn set_exact_text(&mut self, position: usize, bytes: &[u8]) {
+        self.store(position, Form::ExactText, bytes);
+    }
+
     #[cfg(feature = "extension")]
     pub fn set_jsonb(&mut self, position: usize, value: &crate::pg::json::Jsonb) {
         self.store(position, Form::Jsonb, value.bytes());
@@ -121,7 +127,7 @@ impl Cells {
         match self.raw(position) {
             (Form::Unsent | Form::Jsonb, _) => Cell::Unsent,
             (Form::Null, _) => Cell::Null,
-            (Form::Text, bytes) => Cell::Text(bytes),
+            (Form::Text | Form::ExactText, bytes) => Cell::Text(bytes),
             (Form::Binary, bytes) => Cell::Binary(bytes),
         }
     }

@@ -9,6 +9,7 @@ use pgrx::pg_sys::{self, Datum, FmgrInfo, MemoryContext, Oid};
 use super::cells::{Cells, Form};
 use super::descriptor::Column;
 use crate::error::{Error, Report};
+use crate::pg::user::LocalSettings;
 use crate::pg::{memory, text};
 
 /// A datum, or `None` for NULL.
@@ -64,6 +65,10 @@ impl Converter {
                 }
                 Form::Text => {
                     check_encoding(bytes);
+                    self.input(column, terminated, lasting)
+                }
+                Form::ExactText => {
+                    let _exact = LocalSettings::exact_text();
                     self.input(column, terminated, lasting)
                 }
                 Form::Binary => {

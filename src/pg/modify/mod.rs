@@ -31,6 +31,7 @@ pub use descriptor::{Column, Descriptor};
 pub use executor::{Key, Locator, Modification, Options, Outcome};
 pub use rel_info::{Traits, find_by_name};
 pub use session::Session;
+pub(super) use session::close_dropped_writers;
 pub(super) use stored::text_form;
 pub use stored::{Authorship, StoredRow};
 pub use tuple_search::KeyKind;

@@ -19,7 +19,9 @@ use super::bulk::CopySource;
 use super::bulk::Rows;
 use super::cells::Cells;
 use super::descriptor::Descriptor;
-use super::executor::{Executor, Key, Locator, Modification, Options, Outcome, Privileges, Step};
+use super::executor::{
+    Columns, Executor, Key, Locator, Modification, Needs, Options, Outcome, Step, privileges_of,
+};
 use super::rel_info::{RelInfo, Traits};
 use super::stored::{Authorship, StoredRow};
 use crate::error::{Error, Report, Result};
@@ -88,6 +90,8 @@ impl Session {
         transaction::require_writable("open a writer")?;
         text::prepare_conversions();
         events::listen(Listener::Writers, on_event);
+        // No rows can be written while a savepoint of SQL's ends, so this is the next chance.
+        close_dropped_writers();
         // SAFETY: there is a transaction, and the executor is registered, or closed, before
         // anything can end it.
         let executor = unsafe { Executor::open(table, &options)? };
@@ -106,7 +110,7 @@ impl Session {
             rel_info,
             options,
         };
-        session.step(ACL_NO_RIGHTS, &[], |_| Ok(()))?;
+        session.step(&[], &[], |_| Ok(()))?;
         Ok(session)
     }
 
@@ -180,11 +184,11 @@ impl Session {
     #[inline]
     fn step<T>(
         &mut self,
-        needs: Privileges,
+        needs: Needs,
         descriptors: &[&Descriptor],
         work: impl FnOnce(&mut Step) -> Result<T>,
     ) -> Result<T> {
-        self.with_executor(needs == ACL_INSERT, |executor| {
+        self.with_executor(privileges_of(needs) == ACL_INSERT, |executor| {
             if descriptors
                 .iter()
                 .any(|&descriptor| *descriptor != executor.rel_info.descriptor)
@@ -232,9 +236,11 @@ impl Session {
         cells: &Cells,
         may_queue: bool,
     ) -> Result<()> {
-        self.step(ACL_INSERT, &[descriptor], |step| {
-            step.insert(cells, may_queue)
-        })
+        self.step(
+            &[(ACL_INSERT, Columns::Sent(cells))],
+            &[descriptor],
+            |step| step.insert(cells, may_queue),
+        )
     }
 
     #[inline]
@@ -246,8 +252,8 @@ impl Session {
         condition: Option<&mut dyn FnMut(&Authorship) -> bool>,
     ) -> Result<Outcome> {
         let to_change = match modification {
-            Modification::Update(_) => ACL_UPDATE,
-            Modification::Delete => ACL_DELETE,
+            Modification::Update(cells) => (ACL_UPDATE, Columns::Sent(cells)),
+            Modification::Delete => (ACL_DELETE, Columns::All),
         };
         // Searching reads the table, as a WHERE clause does.
         let to_find = match locator {
@@ -262,14 +268,16 @@ impl Session {
                 accepts(author)
             }
         });
-        self.step(to_change | to_find, descriptors, |step| {
+        self.step(&[to_change, (to_find, Columns::Key)], descriptors, |step| {
             let condition = condition.as_mut().map(|accepts| accepts as _);
             step.modify(locator, modification, condition)
         })
     }
 
     pub fn find(&mut self, descriptor: &Descriptor, key: &Cells) -> Result<Option<StoredRow>> {
-        self.step(ACL_SELECT, &[descriptor], |step| step.find(key))
+        self.step(&[(ACL_SELECT, Columns::All)], &[descriptor], |step| {
+            step.find(key)
+        })
     }
 
     pub fn conflicts(
@@ -278,23 +286,29 @@ impl Session {
         cells: &Cells,
         old: Option<&StoredRow>,
     ) -> Result<Vec<StoredRow>> {
-        self.step(ACL_SELECT, &[descriptor], |step| step.conflicts(cells, old))
+        self.step(&[(ACL_SELECT, Columns::All)], &[descriptor], |step| {
+            step.conflicts(cells, old)
+        })
     }
 
     pub fn json(&mut self, descriptor: &Descriptor, cells: &Cells) -> Result<String> {
-        self.step(ACL_NO_RIGHTS, &[descriptor], |step| Ok(step.json(cells)))
+        self.step(&[], &[descriptor], |step| Ok(step.json(cells)))
     }
 
     pub fn delete_rows(&mut self, which: Rows) -> Result<u64> {
-        self.step(ACL_DELETE, &[], |step| step.delete_rows(which))
+        self.step(&[(ACL_DELETE, Columns::All)], &[], |step| {
+            step.delete_rows(which)
+        })
     }
 
     pub fn is_empty(&mut self) -> Result<bool> {
-        self.step(ACL_SELECT, &[], |step| step.is_empty())
+        self.step(&[(ACL_SELECT, Columns::Any)], &[], |step| step.is_empty())
     }
 
     pub fn defer_indexes(&mut self) -> Result<bool> {
-        self.step(ACL_INSERT, &[], |step| step.defer_indexes())
+        self.step(&[(ACL_INSERT, Columns::Any)], &[], |step| {
+            step.defer_indexes()
+        })
     }
 
     pub fn copy_from(&mut self, columns: &[usize], source: CopySource) -> Result<u64> {
@@ -304,7 +318,15 @@ impl Session {
             let _callers = unsafe { Switched::to(caller) };
             source(buffer)
         };
-        self.step(ACL_INSERT, &[], |step| step.copy_from(columns, &mut source))
+        // To COPY, a list of no columns means all of them.
+        let written = if columns.is_empty() {
+            Columns::All
+        } else {
+            Columns::At(columns)
+        };
+        self.step(&[(ACL_INSERT, written)], &[], |step| {
+            step.copy_from(columns, &mut source)
+        })
     }
 
     pub fn batch_index_entries(&mut self) {
@@ -396,6 +418,18 @@ impl Shared {
         Err(Report::new(ERRCODE_INVALID_TRANSACTION_STATE, message)
             .hint(hint)
             .into())
+    }
+}
+
+/// Closes the writers of the current level that were dropped inside a later one, where a rollback
+/// could have lost their rows.
+pub fn close_dropped_writers() {
+    let waits = |shared: &&Rc<Shared>| {
+        shared.status.get() == Status::Dropped && shared.working_at.get().is_none()
+    };
+    let dropped: Vec<_> = OPEN.with_borrow(|open| open.iter().filter(waits).cloned().collect());
+    for shared in dropped {
+        shared.close_from(transaction::current_level());
     }
 }
 

@@ -30,14 +30,23 @@ const KEPT_IN_BINARY: [Oid; 12] = [
     pg_sys::PG_LSNOID,
 ];
 
-/// Text that is written under these reads back as the same value, whatever the session has set.
-/// Under another `DateStyle`, for one, a time names its zone by an abbreviation that may be
-/// another's.
-const UNAMBIGUOUS_OUTPUT: [(&CStr, &CStr); 3] = [
-    (c"DateStyle", c"ISO"),
-    (c"IntervalStyle", c"postgres"),
-    (c"extra_float_digits", c"3"),
+/// Types whose text depends on no setting.
+const SAME_IN_EVERY_SESSION: [Oid; 7] = [
+    pg_sys::TEXTOID,
+    pg_sys::VARCHAROID,
+    pg_sys::BPCHAROID,
+    pg_sys::NAMEOID,
+    pg_sys::NUMERICOID,
+    pg_sys::JSONOID,
+    pg_sys::JSONBOID,
 ];
+
+/// With no `search_path`, a `regclass` and its like name their schema.
+fn exact_output() -> LocalSettings {
+    let settings = LocalSettings::exact_text();
+    settings.set(c"search_path", c"");
+    settings
+}
 
 /// Which transaction wrote a row, and where that transaction came from.
 #[derive(Clone, Copy, Debug)]
@@ -90,10 +99,7 @@ impl StoredRow {
     /// `rel` must be live, and a row must have been found.
     pub(super) unsafe fn read(rel: &ResultRel, descriptor: &Descriptor) -> Self {
         let mut cells = Cells::new(descriptor.columns().len());
-        let settings = LocalSettings::begin();
-        for (name, value) in UNAMBIGUOUS_OUTPUT {
-            settings.set(name, value);
-        }
+        let mut settings = None;
         // SAFETY: by the caller's promise; each value is of its column's type.
         unsafe {
             pg_sys::slot_getallattrs(rel.found);
@@ -111,8 +117,14 @@ impl StoredRow {
                             pg_sys::OidSendFunctionCall(send, value).into(),
                         ))
                     }
-                    Some(value) => {
+                    Some(value) if SAME_IN_EVERY_SESSION.contains(&column.base_type_oid) => {
                         Cell::Text(CStr::from_ptr(text_form(column.type_oid, value)).to_bytes())
+                    }
+                    Some(value) => {
+                        settings.get_or_insert_with(exact_output);
+                        let text = CStr::from_ptr(text_form(column.type_oid, value));
+                        cells.set_exact_text(position, text.to_bytes());
+                        continue;
                     }
                 };
                 cells.set(position, cell);

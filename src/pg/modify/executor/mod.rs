@@ -4,6 +4,7 @@
 //! [`Step`] proves. When the level aborts, the server frees all of this, and the `Executor` is
 //! dropped without being touched.
 
+mod access;
 mod change;
 mod search;
 mod values;
@@ -11,7 +12,8 @@ mod values;
 use std::ffi::c_int;
 use std::rc::Rc;
 
-use pgrx::pg_sys::{self, AclMode, CmdType, MemoryContext, Oid, SubTransactionId};
+pub use access::{Columns, Needs, Privileges, check_access, privileges_of};
+use pgrx::pg_sys::{self, CmdType, MemoryContext, Oid, SubTransactionId};
 use rustc_hash::FxHashMap;
 
 use super::cells::Cells;
@@ -25,16 +27,6 @@ use super::tuple_search::KeyKind;
 use crate::error::{Error, Result};
 use crate::pg::user::{self, Impersonation};
 use crate::pg::{memory, sys, transaction};
-
-/// A set of the server's `ACL_*` bits.
-pub type Privileges = u32;
-const PRIVILEGE_NAMES: [(Privileges, &str); 5] = [
-    (pg_sys::ACL_INSERT, "INSERT"),
-    (pg_sys::ACL_UPDATE, "UPDATE"),
-    (pg_sys::ACL_DELETE, "DELETE"),
-    (pg_sys::ACL_TRUNCATE, "TRUNCATE"),
-    (pg_sys::ACL_SELECT, "SELECT"),
-];
 
 pub(super) const ROOT: usize = 0;
 
@@ -266,7 +258,7 @@ impl Executor {
     #[inline]
     pub unsafe fn step<T>(
         &mut self,
-        needs: Privileges,
+        needs: Needs,
         work: impl FnOnce(&mut Step) -> Result<T>,
     ) -> Result<T> {
         // SAFETY: this level is current, so the table is open. If `work` raises an error, the
@@ -274,7 +266,8 @@ impl Executor {
         unsafe {
             let _user = become_owner(self.result_rels[ROOT].table, &self.options)?;
             let user = sys::infallible::GetUserId();
-            if self.granted.0 != user || self.granted.1 & needs != needs {
+            let privileges = privileges_of(needs);
+            if self.granted.0 != user || self.granted.1 & privileges != privileges {
                 self.authorize(user, needs)?;
             }
             if self.queued_by.is_some_and(|other| other != user) {
@@ -329,17 +322,6 @@ impl Executor {
             // SAFETY: this level is current, so its result relations are live.
             unsafe { self.result_rels[index].release_pins() };
         }
-    }
-
-    #[cold]
-    unsafe fn authorize(&mut self, user: Oid, needs: Privileges) -> Result<()> {
-        if self.granted.0 != user {
-            self.granted = (user, 0);
-        }
-        // SAFETY: this level is current, so the table is open.
-        unsafe { check_access(self.result_rels[ROOT].table, needs)? };
-        self.granted.1 |= needs;
-        Ok(())
     }
 
     /// Writes the queued rows, and at most `entries` of the index entries that wait.
@@ -484,35 +466,6 @@ unsafe fn become_owner(
     }
     // SAFETY: by the caller's promise.
     Impersonation::table_owner(unsafe { (*(*table).rd_rel).relowner })
-}
-
-/// # Safety
-/// `table` must be open.
-pub(super) unsafe fn check_access(table: pg_sys::Relation, needs: Privileges) -> Result<()> {
-    // SAFETY: by the caller's promise.
-    unsafe {
-        let (oid, user) = ((*table).rd_id, user::current());
-        for (bit, privilege) in PRIVILEGE_NAMES {
-            if needs & bit != 0
-                && pg_sys::pg_class_aclcheck(oid, user, bit as AclMode)
-                    != pg_sys::AclResult::ACLCHECK_OK
-            {
-                return Err(Error::PermissionDenied {
-                    table: rel_info::name_of(table),
-                    privilege,
-                });
-            }
-        }
-        if pg_sys::check_enable_rls(oid, pg_sys::InvalidOid, true)
-            == pg_sys::CheckEnableRlsResult::RLS_ENABLED as c_int
-        {
-            return Err(Error::RowSecurity {
-                table: rel_info::name_of(table),
-                user: user::name(user),
-            });
-        }
-    }
-    Ok(())
 }
 
 /// Makes a resource owner current until it is dropped.

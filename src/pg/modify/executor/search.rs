@@ -3,7 +3,7 @@
 
 use std::ptr::null_mut;
 
-use pgrx::PgSqlErrorCode::ERRCODE_CARDINALITY_VIOLATION;
+use pgrx::PgSqlErrorCode::{ERRCODE_CARDINALITY_VIOLATION, ERRCODE_CHECK_VIOLATION};
 use pgrx::pg_sys::{self, CmdType};
 
 use super::{Executor, Locator, ROOT, Step};
@@ -13,7 +13,7 @@ use crate::pg::modify::entries::ALL;
 use crate::pg::modify::stored::{Authorship, StoredRow};
 use crate::pg::modify::tid_cache::Tid;
 use crate::pg::modify::tuple_search::{self, Finding, KeyKind, TupleSearch};
-use crate::pg::{compat, memory};
+use crate::pg::{compat, memory, report};
 
 impl Step<'_> {
     pub fn find(&mut self, key: &Cells) -> Result<Option<StoredRow>> {
@@ -115,7 +115,9 @@ impl Executor {
             }
             loop {
                 let (finding, index) = if self.key_routes {
-                    let index = self.route(true)?;
+                    let Some(index) = self.route_key()? else {
+                        return Ok(None);
+                    };
                     (self.search(index, update), index)
                 } else {
                     self.search_partitions(update)?
@@ -135,6 +137,16 @@ impl Executor {
                 }
             }
         }
+    }
+
+    /// `None` for a key that no partition would take, which the server can only say by an error.
+    #[inline]
+    unsafe fn route_key(&mut self) -> Result<Option<usize>> {
+        if !self.rel_info.traits.partitioned {
+            return Ok(Some(ROOT));
+        }
+        // SAFETY: this level is current. Routing holds nothing when it refuses a row.
+        unsafe { report::unless_refused(ERRCODE_CHECK_VIOLATION, || self.route(true)) }.transpose()
     }
 
     /// For a key that does not decide the partition. A unique one must be sought in all of them.
