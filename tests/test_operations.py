@@ -275,7 +275,7 @@ def test_figures_are_null_once_they_are_old_and_known_while_idle(new_link):
     with open_transaction(blocked.target, "LOCK t"):
         blocked.source.run("INSERT INTO t VALUES (1)")
         blocked.until("slot_retained_bytes IS NULL")
-        assert blocked.status("lag > '0'")
+        assert blocked.status("lag > '0' AND lag_bytes IS NULL")
         assert idle.status("num_nulls(lag, lag_bytes, slot_retained_bytes)") == 0
     blocked.until("num_nulls(lag, lag_bytes, slot_retained_bytes) = 0")
 
