@@ -203,7 +203,7 @@ def test_analyze_keeps_no_password_and_no_rows_value(link):
     link.create(link.source.conninfo + " password=sesame", on_error="quarantine")
     link.wait()
     link.target.run("ALTER TABLE t REPLICA IDENTITY FULL")
-    link.source.run(*(f"INSERT INTO t VALUES ({id}, 'sesame')" for id in (-2, -1, 1, 2)))
+    link.source.run(*(f"INSERT INTO t VALUES ({id}, 'private')" for id in (-2, -1, 1, 2)))
     link.wait(allow_quarantined=True)
     link.target.run("DELETE FROM t")
     link.source.run("UPDATE t SET v = v WHERE id > 0")
@@ -211,7 +211,8 @@ def test_analyze_keeps_no_password_and_no_rows_value(link):
     link.target.run("ANALYZE")
     samples = link.target.rows("SELECT tablename, attname, s::text FROM pg_stats AS s WHERE schemaname = 'inflow'")
     assert {"conflict_log", "held_transaction", "event_inbox", "subscription_config"} <= {row[0] for row in samples}
-    assert [row for row in samples if "sesame" in row[2] or b"sesame".hex() in row[2]] == []
+    for secret in ("sesame", "private"):
+        assert [row for row in samples if secret in row[2] or secret.encode().hex() in row[2]] == []
     assert not {"connection", "sealed_connection", "key"} & {row[1] for row in samples}
 
 

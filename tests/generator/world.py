@@ -103,8 +103,6 @@ class World:
         self.triggers: list[tuple[str, str, str]] = []
         # Why an error may stand, by the reason that the summary gives.
         self.excuses: dict[str, Excuse] = {}
-        # The SQLSTATEs with which a call may decline.
-        self.declined = set(DECLINED)
         # What the operator does before the end; further checks of the end; and what undoes a step for the next seed.
         self.remedies: list[Callable[[], None]] = []
         self.checks: list[Callable[[], None]] = []
@@ -168,7 +166,7 @@ class World:
         return next((reason for reason, excuse in self.excuses.items() if excuse.covers(stop)), None)
 
     def may_refuse(self, error: psycopg.Error) -> bool:
-        return error.sqlstate in self.declined or self.excuse_for(Stop(str(error.sqlstate), str(error))) is not None
+        return error.sqlstate in DECLINED or self.excuse_for(Stop(str(error.sqlstate), str(error))) is not None
 
     def status(self, subscription: Subscription, columns: str) -> tuple[Any, ...]:
         query = f"SELECT {columns} FROM inflow.subscriptions WHERE name = %s"

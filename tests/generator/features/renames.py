@@ -14,7 +14,6 @@ from .tables import create_local
 
 # When name and OID disagree, the subscriber does what the built-in would, or stops and says so.
 UNCLEAR_IDENTITY = ("55000",)
-UNDEFINED_TABLE = "42P01"
 
 
 def run_ddl(world: World, statements: str) -> None:
@@ -34,8 +33,6 @@ def rename(world: World, table: str, here_too: bool = False) -> None:
     pair, new_name = subscribed(world, table), world.unused_name("renamed")
     run_ddl(world, f"ALTER TABLE {pair.provider_name} RENAME TO {new_name}")
     pair.provider_name = new_name
-    # A call that pairs the tables anew goes by name, and may say that it finds no local table of this one.
-    world.declined.add(UNDEFINED_TABLE)
     if here_too:
         with contextlib.suppress(
             psycopg.errors.LockNotAvailable, psycopg.errors.DuplicateTable, psycopg.errors.UndefinedTable
