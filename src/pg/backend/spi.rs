@@ -85,8 +85,39 @@ pub enum Plan {
 /// Plans are kept for the session. Past this many, new statements are planned each time.
 const KEPT_PLANS: usize = 512;
 
+/// A plan that was made while its table was empty reads all of it, and the server keeps that plan
+/// until the table is analyzed. So each is made again after this many uses, which costs next to
+/// nothing.
+const USES_OF_A_PLAN: u32 = 256;
+
+struct KeptPlan {
+    plan: SPIPlanPtr,
+    types: Vec<Oid>,
+    uses: u32,
+}
+
 thread_local! {
-    static PLANS: RefCell<FxHashMap<String, (SPIPlanPtr, Vec<Oid>)>> = RefCell::default();
+    static PLANS: RefCell<FxHashMap<String, KeptPlan>> = RefCell::default();
+}
+
+fn kept_plan(sql: &str, types: &[Oid]) -> Option<SPIPlanPtr> {
+    PLANS.with_borrow_mut(|plans| {
+        let kept = plans.get_mut(sql).filter(|kept| kept.types == types)?;
+        kept.uses = (kept.uses + 1) % USES_OF_A_PLAN;
+        if kept.uses == 0 {
+            // SAFETY: a kept plan is never freed. This is how the server invalidates one, which it
+            // may do even while the plan runs.
+            unsafe {
+                for source in memory::cells(pg_sys::SPI_plan_get_plan_sources(kept.plan)) {
+                    let source = source.ptr_value.cast::<pg_sys::CachedPlanSource>();
+                    if let Some(generic) = (*source).gplan.as_mut() {
+                        generic.is_valid = false;
+                    }
+                }
+            }
+        }
+        Some(kept.plan)
+    })
 }
 
 /// Hands `read` the row type, the rows and the count of rows processed.
@@ -109,12 +140,7 @@ pub(super) fn execute<T>(
                 .map(|parameter| parameter.bind())
                 .collect::<Result<Vec<_>>>()?;
             let mut types: Vec<Oid> = bound.iter().map(|bound| bound.0).collect();
-            let kept = PLANS.with_borrow(|plans| {
-                plans
-                    .get(sql)
-                    .filter(|kept| kept.1 == types)
-                    .map(|kept| kept.0)
-            });
+            let kept = kept_plan(sql, &types);
             let prepared = match kept {
                 Some(kept) => kept,
                 None => pg_sys::SPI_prepare(
@@ -128,7 +154,12 @@ pub(super) fn execute<T>(
                 && PLANS.with_borrow(|plans| plans.len() < KEPT_PLANS)
             {
                 pg_sys::SPI_keepplan(prepared);
-                PLANS.with_borrow_mut(|plans| plans.insert(sql.to_owned(), (prepared, types)));
+                let kept = KeptPlan {
+                    plan: prepared,
+                    types,
+                    uses: 0,
+                };
+                PLANS.with_borrow_mut(|plans| plans.insert(sql.to_owned(), kept));
             }
             let mut values: Vec<Datum> = bound
                 .iter()
