@@ -1,13 +1,54 @@
 """What must hold when there are many: versions of a row, new tables, and spooled changes."""
 
+import re
 import shutil
 
 import pytest
 
 from harness import eventually
-from support import TABLE, fails
+from support import TABLE, fails, one_by_one
 
 LARGE = "INSERT INTO t SELECT i, repeat('x', 200) FROM generate_series(1, 6000) AS i"
+
+
+@pytest.mark.parametrize("policy", ["error", "apply_remote"])
+def test_a_replay_finds_hot_rows_without_their_indexes(link, policy):
+    link.both("CREATE TABLE t (id int PRIMARY KEY, n int, code int UNIQUE); CREATE INDEX ON t (n)")
+    link.source.run("INSERT INTO t SELECT i, 0, i FROM generate_series(0, 2) AS i")
+    link.target.run("ALTER TABLE t ADD CONSTRAINT refuses CHECK (n >= 0)")
+    link.start(on_error="quarantine", on_conflict=policy)
+    link.source.run("UPDATE t SET n = -1", one_by_one(300, "UPDATE t SET n = i WHERE id = i % 3"))
+    link.until("quarantined = 301")
+    link.target.run("ALTER TABLE t DROP CONSTRAINT refuses")
+    scans = "SELECT idx_scan FROM pg_stat_xact_user_tables WHERE relname = 't'"
+    with link.target.connect() as session, session.transaction():
+        assert session.execute(link.statement("replay_quarantined")).fetchone() == (301,)
+        assert session.execute(scans).fetchone()[0] < 20
+    link.assert_same("t")
+
+
+def test_a_hot_row_that_takes_another_rows_unique_value_is_still_refused(link):
+    link.both("CREATE TABLE t (id int PRIMARY KEY, n int, code int); INSERT INTO t VALUES (1, 0, 1), (2, 0, 2)")
+    link.target.run("CREATE INDEX ON t (n); CREATE UNIQUE INDEX ON t (code)")
+    link.start(copy_data=False)
+    link.source.run("UPDATE t SET n = 1; UPDATE t SET n = 2; UPDATE t SET code = 2 WHERE id = 1")
+    assert link.until("error_sqlstate") == "23505"
+
+
+def test_refused_transactions_take_no_memory_in_the_server(link):
+    link.both(TABLE)
+    link.target.run("ALTER TABLE t ADD CHECK (id < 0)")
+    link.start(on_error="quarantine")
+
+    def used_after(round):
+        link.source.run(one_by_one(300, f"INSERT INTO t VALUES ({round} * 300 + i)"))
+        link.until(f"quarantined = {round * 300}")
+        link.target.run(f"SELECT pg_log_backend_memory_contexts({link.status('pid')})")
+        pattern = rf"\[{link.status('pid')}\].*Grand total: .* (\d+) used"
+        return int(eventually(lambda: re.findall(pattern, link.target.server.log_text())[round - 1 :])[0])
+
+    before = used_after(1)
+    assert used_after(2) - before < 300 * 100
 
 
 def many_tables(count):

@@ -1,5 +1,6 @@
 """How rows are found and written, and what that does to other sessions."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -165,6 +166,81 @@ def test_a_worker_that_waits_holds_no_page_that_vacuum_needs(link, table):
         link.target.until(BLOCKED)
         link.target.run("SET statement_timeout = '20s'", "VACUUM (FREEZE, INDEX_CLEANUP ON, TRUNCATE OFF) t")
     link.assert_same("t", "gate")
+
+
+@pytest.mark.parametrize(
+    ("table", "locks", "change", "policy"),
+    [
+        (TABLE, ["UPDATE"], "UPDATE t SET v = 'new'", "error"),
+        (TABLE, ["KEY SHARE", "SHARE"], "UPDATE t SET v = 'new'", "error"),
+        (TABLE, ["KEY SHARE"], "UPDATE t SET id = 0", "error"),
+        (TABLE, ["KEY SHARE", "KEY SHARE"], "DELETE FROM t", "error"),
+        (TABLE, ["NO KEY UPDATE"], "UPDATE t SET v = 'new'", "apply_remote"),
+        (KEYLESS, ["SHARE"], "UPDATE t SET v = 'new'", "error"),
+    ],
+)
+def test_a_worker_that_waits_for_a_row_lock_holds_no_page_that_vacuum_needs(link, table, locks, change, policy):
+    link.both(table)
+    link.source.run("INSERT INTO t SELECT generate_series(1, 3)")
+    link.start(on_conflict=policy)
+    with contextlib.ExitStack() as stack:
+        for lock in locks:
+            session = stack.enter_context(link.target.connect())
+            stack.enter_context(session.transaction())
+            session.execute(f"SELECT FROM t WHERE id = 1 FOR {lock}")
+        link.source.run(f"{change} WHERE id = 1")
+        link.target.until(BLOCKED)
+        link.target.run("SET statement_timeout = '20s'", "VACUUM (FREEZE, TRUNCATE OFF) t")
+    link.assert_same("t")
+
+
+@pytest.mark.parametrize("local", ["INSERT INTO t VALUES (4)", "UPDATE t SET id = 4 WHERE id = 0"])
+def test_a_worker_that_waits_for_a_duplicate_holds_no_page_that_vacuum_needs(link, local):
+    link.both(TABLE)
+    link.start(on_conflict="apply_remote")
+    link.target.run("INSERT INTO t VALUES (0), (1)")
+    # After one conflict, each row is looked up before it is written.
+    link.source.run("INSERT INTO t VALUES (1, 'remote')")
+    link.wait()
+    with link.target.connect() as session, session.transaction():
+        session.execute(local)
+        link.source.run("INSERT INTO t VALUES (4, 'remote')")
+        link.target.until(BLOCKED)
+        link.target.run("SET statement_timeout = '20s'", "VACUUM (FREEZE, TRUNCATE OFF) t")
+    link.wait()
+    assert link.target.column("SELECT id FROM t WHERE v = 'remote' ORDER BY id") == [1, 4]
+
+
+@pytest.mark.parametrize(
+    ("index", "kept"),
+    [
+        ("(v)", [3, 4, 5]),
+        ("(v DESC) INCLUDE (id)", [3, 4, 5]),
+        ("(lower(v))", [4, 5]),
+        ("(v) WHERE id <> 2", [2, 3, 4, 5]),
+        ("(v) NULLS NOT DISTINCT", [3, 5]),
+    ],
+)
+def test_a_duplicate_is_what_the_unique_index_takes_for_one(link, index, kept):
+    needs(15 if "NULLS" in index else 14, link.target)
+    link.both(TABLE)
+    link.target.run(f"CREATE UNIQUE INDEX ON t {index}", "INSERT INTO t VALUES (0, NULL), (1, 'a')")
+    link.start(on_conflict="keep_local", copy_data=False)
+    link.source.run("INSERT INTO t VALUES (1, 'z'), (2, 'a'), (3, 'A'), (4, NULL), (5, 'b')")
+    link.wait()
+    assert link.target.column("SELECT id FROM t ORDER BY id") == [0, 1, *kept]
+
+
+def test_an_update_that_keeps_the_key_does_not_wait_for_those_who_share_it(link):
+    link.both(TABLE, "INSERT INTO t VALUES (1)")
+    link.start(copy_data=False)
+    with contextlib.ExitStack() as stack:
+        for value in ("beside one", "beside two"):
+            session = stack.enter_context(link.target.connect())
+            stack.enter_context(session.transaction())
+            session.execute("SELECT FROM t FOR KEY SHARE")
+            link.source.run(f"UPDATE t SET v = '{value}'")
+            link.assert_same("t")
 
 
 def test_the_index_build_after_a_copy_gives_way_to_a_transaction_that_uses_the_table(link):

@@ -258,29 +258,12 @@ pub unsafe fn holds_lock(tag: &LOCKTAG, mode: LOCKMODE) -> bool {
     })
 }
 
-/// The row that has the same values as `slot` in one of the unique `indexes`.
-pub unsafe fn index_conflict(
-    target: *mut ResultRelInfo,
-    slot: *mut TupleTableSlot,
-    estate: *mut EState,
-    indexes: *mut List,
-) -> Option<ItemPointerData> {
-    let mut other = ItemPointerData::default();
-    let free = since!(
-        18,
-        {
-            ExecCheckIndexConstraints(
-                target,
-                slot,
-                estate,
-                &mut other,
-                &mut other.clone(),
-                indexes,
-            )
-        },
-        { ExecCheckIndexConstraints(target, slot, estate, &mut other, indexes) }
-    );
-    (!free).then_some(other)
+/// Whether a unique index has `NULLS NOT DISTINCT`.
+pub unsafe fn nulls_are_equal(info: *const IndexInfo) -> bool {
+    since!(15, { (*info).ii_NullsNotDistinct }, {
+        let _ = info;
+        false
+    })
 }
 
 /// Before 16 the server runs TRUNCATE's triggers as the current user, whatever `as_owner` says.

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from harness import Server, on_loopback
 
-from . import catch_up, chart, others, queue, workloads
+from . import catch_up, chart, growth, others, queue, workloads
 from .catch_up import BINARY, CEILING, OURS, TEXT
 from .measure import Cost, median_cost
 
@@ -28,6 +28,7 @@ OTHERS = {
     "drain": queue.draining,
     "claim": queue.claiming,
     "steady": queue.steady_flow,
+    "growth": growth.growth,
 }
 WITH_PGLOGICAL = ("small", "tpcb", "bulk_insert", "bulk_update", "bulk_delete")
 

@@ -9,6 +9,7 @@ use std::cell::Cell;
 use std::ffi::c_int;
 use std::ptr::null_mut;
 
+use pgrx::pg_sys::IndexUniqueCheck::UNIQUE_CHECK_NO;
 use pgrx::pg_sys::{
     self, Datum, EState, IndexInfo, List, Relation, ResultRelInfo, TupleTableSlot, Tuplesortstate,
 };
@@ -31,7 +32,7 @@ const ALL_SORTS_KILOBYTES: usize = 32 << 10;
 /// As a limit on the entries to write.
 pub const ALL: usize = usize::MAX;
 
-const MOST_COLUMNS: usize = pg_sys::INDEX_MAX_KEYS as usize;
+pub const MOST_COLUMNS: usize = pg_sys::INDEX_MAX_KEYS as usize;
 
 thread_local! {
     static KILOBYTES_GRANTED: Cell<usize> = const { Cell::new(0) };
@@ -88,13 +89,18 @@ impl Entries {
     }
 
     /// For the row that was just written from `slot`. Returns the deferred unique indexes that must
-    /// be checked again.
+    /// be checked again. The unique indexes in `unchecked` are known to have no conflict.
     #[inline]
-    pub unsafe fn add(&mut self, slot: *mut TupleTableSlot, update: Option<Reindex>) -> *mut List {
+    pub unsafe fn add(
+        &mut self,
+        slot: *mut TupleTableSlot,
+        update: Option<Reindex>,
+        unchecked: &[pg_sys::Oid],
+    ) -> *mut List {
         // SAFETY: the slot holds a row of the open table, and a sort copies its values.
         unsafe {
             let Some(shares) = self.shares.filter(|_| update != Some(Reindex::Summarizing)) else {
-                return compat::insert_index_entries(self.target, slot, self.estate, update);
+                return self.insert(self.target, slot, update, unchecked);
             };
             if self.sealed || self.rows == MOST_ROWS / shares {
                 self.write(ALL);
@@ -121,7 +127,54 @@ impl Entries {
             } else {
                 self.target
             };
-            compat::insert_index_entries(rest, slot, self.estate, update)
+            self.insert(rest, slot, update, unchecked)
+        }
+    }
+
+    #[inline]
+    unsafe fn insert(
+        &self,
+        target: *mut ResultRelInfo,
+        slot: *mut TupleTableSlot,
+        update: Option<Reindex>,
+        unchecked: &[pg_sys::Oid],
+    ) -> *mut List {
+        // SAFETY: the slot holds a row of the open table. The copy of `target` and its arrays
+        // outlive the one call that reads them.
+        unsafe {
+            if unchecked.is_empty() {
+                return compat::insert_index_entries(target, slot, self.estate, update);
+            }
+            let (mut indexes, mut infos) = (Vec::new(), Vec::new());
+            for (index, info) in open_indexes(target) {
+                if !unchecked.contains(&(*index).rd_id) {
+                    indexes.push(index);
+                    infos.push(info);
+                    continue;
+                }
+                let (mut values, mut nulls) =
+                    ([Datum::null(); MOST_COLUMNS], [false; MOST_COLUMNS]);
+                let (values, nulls) = (values.as_mut_ptr(), nulls.as_mut_ptr());
+                let (tid, table) = (&raw mut (*slot).tts_tid, (*target).ri_RelationDesc);
+                pg_sys::FormIndexDatum(info, slot, self.estate, values, nulls);
+                pg_sys::index_insert(
+                    index,
+                    values,
+                    nulls,
+                    tid,
+                    table,
+                    UNIQUE_CHECK_NO,
+                    true,
+                    info,
+                );
+            }
+            let mut rest = ResultRelInfo {
+                ri_NumIndices: indexes.len() as c_int,
+                ri_IndexRelationDescs: indexes.as_mut_ptr(),
+                ri_IndexRelationInfo: infos.as_mut_ptr(),
+                ..*target
+            };
+            compat::insert_index_entries(&raw mut rest, slot, self.estate, update)
         }
     }
 
@@ -201,12 +254,18 @@ impl Entries {
                     pg_sys::tuplesort_end(state);
                     self.sorts.pop();
                 } else {
-                    let (tid, unchecked) = (
-                        &raw mut (*entry).t_tid,
-                        pg_sys::IndexUniqueCheck::UNIQUE_CHECK_NO,
-                    );
+                    let tid = &raw mut (*entry).t_tid;
                     pg_sys::index_deform_tuple(entry, (*index).rd_att, values, nulls);
-                    pg_sys::index_insert(index, values, nulls, tid, table, unchecked, false, info);
+                    pg_sys::index_insert(
+                        index,
+                        values,
+                        nulls,
+                        tid,
+                        table,
+                        UNIQUE_CHECK_NO,
+                        false,
+                        info,
+                    );
                 }
             }
         }

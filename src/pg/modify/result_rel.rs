@@ -4,6 +4,7 @@
 //! *live* while both exist and that subtransaction's resource owner is current, which
 //! `Executor::step` sees to. Every `unsafe fn` here needs it to be live.
 
+use std::cell::Cell;
 use std::ffi::c_int;
 use std::ptr::null_mut;
 
@@ -16,7 +17,7 @@ use super::convert::Value;
 use super::descriptor::Descriptor;
 use super::entries::{Entries, open_indexes};
 use super::rel_info;
-use super::tuple_search::TupleSearch;
+use super::tuple_search::{TupleSearch, are_same};
 use crate::pg::compat::{self, Reindex};
 use crate::pg::{memory, sys, text};
 
@@ -53,6 +54,8 @@ pub struct ResultRel {
     /// Its rows are heap tuples, so their TIDs can be guessed.
     pub is_heap: bool,
     pub entries: Entries,
+    /// How many lockers the change under way has waited for.
+    pub(super) waits: Cell<u8>,
     recheck: *mut pg_sys::EPQState,
     bulk: pg_sys::BulkInsertState,
     queue: Vec<*mut TupleTableSlot>,
@@ -132,6 +135,7 @@ impl ResultRel {
                 is_heap: pg_sys::table_slot_callbacks(table)
                     == &raw const pg_sys::TTSOpsBufferHeapTuple,
                 entries: Entries::new(target, estate),
+                waits: Cell::new(0),
                 recheck: null_mut(),
                 bulk: if unindexed {
                     pg_sys::GetBulkInsertState()
@@ -337,7 +341,7 @@ impl ResultRel {
             }
             for &slot in &self.queue[..count] {
                 if (*self.target).ri_NumIndices > 0 {
-                    self.entries.add(slot, None);
+                    self.entries.add(slot, None, &[]);
                     self.reset_row_memory();
                 }
                 pg_sys::ExecClearTuple(slot);
@@ -345,36 +349,13 @@ impl ResultRel {
         }
     }
 
-    /// The unique indexes that are checked at once, the key's first, made ready for
-    /// `compat::index_conflict`.
-    pub unsafe fn unique_indexes(&self) -> Vec<pg_sys::Oid> {
-        // SAFETY: the indexes are open, and what is added to an IndexInfo lasts as long as it does.
-        unsafe {
-            let _lasting = memory::Switched::to((*self.estate).es_query_cxt);
-            let mut unique = Vec::new();
-            for (index, info) in open_indexes(self.target) {
-                let checked_at_once =
-                    (*info).ii_ReadyForInserts && (*(*index).rd_index).indimmediate;
-                if (*info).ii_Unique && (*info).ii_ExclusionOps.is_null() && checked_at_once {
-                    if (*info).ii_UniqueOps.is_null() {
-                        pg_sys::BuildSpeculativeIndexInfo(index, info);
-                    }
-                    unique.push((*index).rd_id);
-                }
-            }
-            let keys = [
-                pg_sys::RelationGetReplicaIndex(self.table),
-                compat::primary_key(self.table),
-            ];
-            unique.sort_by_key(|oid| keys.iter().position(|key| key == oid).unwrap_or(keys.len()));
-            unique
-        }
-    }
-
-    /// Locks the found row. False if another transaction changed it first.
+    /// Locks the found row. False if another transaction came first, and it must be found again.
     pub unsafe fn lock_found(&self) -> bool {
         // SAFETY: the table is open, and the caller has found a row, which is in `found`.
         unsafe {
+            if self.waited_for_locker(|| true) {
+                return false;
+            }
             let (mut tid, mut failure) = ((*self.found).tts_tid, pg_sys::TM_FailureData::default());
             let (mode, wait) = (
                 pg_sys::LockTupleMode::LockTupleExclusive,
@@ -397,25 +378,76 @@ impl ResultRel {
         }
     }
 
+    /// The table must be a heap, and a row must have been found.
+    #[inline]
+    pub(super) unsafe fn found_header(&self) -> pg_sys::HeapTupleHeader {
+        // SAFETY: a heap's slot that holds a row holds a heap tuple.
+        unsafe { (*(*self.found.cast::<pg_sys::HeapTupleTableSlot>()).tuple).t_data }
+    }
+
+    /// Whether this transaction is known to have written the found row.
+    #[inline]
+    pub unsafe fn found_is_own(&self) -> bool {
+        // SAFETY: the caller has found a row, and its header is read only in a heap.
+        self.is_heap
+            && unsafe {
+                let header = self.found_header();
+                (*header).t_infomask & pg_sys::HEAP_XMIN_COMMITTED as u16 == 0
+                    && sys::infallible::TransactionIdIsCurrentTransactionId(
+                        (*header).t_choice.t_heap.t_xmin,
+                    )
+            }
+    }
+
+    /// The unique indexes in which the staged row has the very values of the found one, which it
+    /// replaces. No other row can have those, and checking would walk every version of this one.
+    pub unsafe fn unchanged_unique_indexes(&self) -> Vec<pg_sys::Oid> {
+        // SAFETY: both slots hold a row of this table.
+        let keys = unsafe { self.unique_keys() };
+        keys.filter_map(|(index, is_same)| is_same.then_some(index))
+            .collect()
+    }
+
+    /// Each index that a foreign key could refer to, and whether the found row and the staged one
+    /// have the same bytes in its columns.
+    unsafe fn unique_keys(&self) -> impl Iterator<Item = (pg_sys::Oid, bool)> {
+        // SAFETY: both slots hold a row of this table, and its indexes are open.
+        unsafe {
+            pg_sys::slot_getallattrs(self.found);
+            pg_sys::slot_getallattrs(self.new);
+            let is_same =
+                |index: usize| match (value_of(self.found, index), value_of(self.new, index)) {
+                    (Some(old), Some(new)) => {
+                        are_same(compat::attribute((*self.table).rd_att, index), old, new)
+                    }
+                    (old, new) => old.is_none() && new.is_none(),
+                };
+            open_indexes(self.target).filter_map(move |(index, info)| {
+                let form = &*(*index).rd_index;
+                let is_key = form.indisunique
+                    && form.indimmediate
+                    && form.indisvalid
+                    && !form.indisexclusion
+                    && (*info).ii_Predicate.is_null()
+                    && (*info).ii_Expressions.is_null();
+                let mut columns = rel_info::key_attributes(form);
+                is_key.then(|| ((*index).rd_id, columns.all(|it| it.is_some_and(is_same))))
+            })
+        }
+    }
+
     /// Starts a new command only if this one wrote the found row. Each pair of commands that insert
     /// and change a row costs memory until the transaction ends, so a new command for every change
     /// would make it grow without bound.
     #[inline]
     unsafe fn command_that_sees_found(&self) -> pg_sys::CommandId {
-        // SAFETY: the caller has found a row. A heap's slot that holds a row holds a heap tuple.
+        // SAFETY: the caller has found a row, and its header is read only in a heap.
         unsafe {
             let command = pg_sys::GetCurrentCommandId(true);
-            if self.is_heap {
-                let header = (*(*self.found.cast::<pg_sys::HeapTupleTableSlot>()).tuple).t_data;
-                let (xmin, committed) = (
-                    (*header).t_choice.t_heap.t_xmin,
-                    pg_sys::HEAP_XMIN_COMMITTED as u16,
-                );
-                let ours = (*header).t_infomask & committed == 0
-                    && sys::infallible::TransactionIdIsCurrentTransactionId(xmin);
-                if !ours || sys::infallible::HeapTupleHeaderGetCmin(header) < command {
-                    return command;
-                }
+            let is_earlier =
+                || sys::infallible::HeapTupleHeaderGetCmin(self.found_header()) < command;
+            if self.is_heap && (!self.found_is_own() || is_earlier()) {
+                return command;
             }
             pg_sys::CommandCounterIncrement();
             pg_sys::GetCurrentCommandId(true)
@@ -435,7 +467,7 @@ impl ResultRel {
         }
     }
 
-    /// Replaces the found row with the staged one. False if another transaction changed it first.
+    /// Replaces the found row with the staged one. False as for `lock_found`.
     ///
     /// The server's helper needs the row locked beforehand, which costs a WAL record. `direct`
     /// takes the helper's steps without that lock, which only a BEFORE trigger needs.
@@ -465,6 +497,9 @@ impl ResultRel {
             }
             pg_sys::CheckCmdReplicaIdentity(self.table, CmdType::CMD_UPDATE);
             self.check(CmdType::CMD_UPDATE, placed);
+            if self.waited_for_locker(|| self.unique_keys().any(|(_, is_same)| !is_same)) {
+                return false;
+            }
             let (mut old, command) = ((*self.found).tts_tid, self.command_that_sees_found());
             let snapshot = (*self.estate).es_snapshot;
             let (result, reindex) =
@@ -472,11 +507,16 @@ impl ResultRel {
             if !succeeded(result) {
                 return false;
             }
+            let unchanged = if reindex == Reindex::All && self.found_is_own() {
+                self.unchanged_unique_indexes()
+            } else {
+                Vec::new()
+            };
             // The new row has been copied, and a unique index may make us wait.
             self.release_pins();
             let mut deferred = null_mut();
             if reindex != Reindex::None && (*self.target).ri_NumIndices > 0 {
-                deferred = self.entries.add(self.new, Some(reindex));
+                deferred = self.entries.add(self.new, Some(reindex), &unchanged);
             }
             if self.triggers().is_some() {
                 (*self.estate).es_output_cid = command;
@@ -486,8 +526,7 @@ impl ResultRel {
         }
     }
 
-    /// Deletes the found row. False if another transaction changed it first. `direct` is as for
-    /// `update`.
+    /// Deletes the found row. Its result and `direct` are as for `update`.
     pub unsafe fn delete(&mut self, direct: bool) -> bool {
         // SAFETY: the table is open, and the caller has found a row, which is in `found`.
         unsafe {
@@ -505,6 +544,9 @@ impl ResultRel {
                 return true;
             }
             pg_sys::CheckCmdReplicaIdentity(self.table, CmdType::CMD_DELETE);
+            if self.waited_for_locker(|| true) {
+                return false;
+            }
             let (mut old, command) = ((*self.found).tts_tid, self.command_that_sees_found());
             let (snapshot, failure) = (
                 (*self.estate).es_snapshot,

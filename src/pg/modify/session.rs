@@ -22,6 +22,7 @@ use super::descriptor::Descriptor;
 use super::executor::{
     Columns, Executor, Key, Locator, Modification, Needs, Options, Outcome, Step, privileges_of,
 };
+use super::own_versions;
 use super::rel_info::{RelInfo, Traits};
 use super::stored::{Authorship, StoredRow};
 use crate::error::{Error, Report, Result};
@@ -437,6 +438,9 @@ fn on_event(event: Event) -> Result<()> {
     let Ok(open) = OPEN.try_with(|open| open.borrow().clone()) else {
         return Ok(());
     };
+    if matches!(event, Event::Committed | Event::Aborted) {
+        own_versions::forget();
+    }
     for shared in &open {
         let failed_from = |level| shared.working_at.get().is_some_and(|at| at >= level);
         match event {

@@ -21,6 +21,7 @@ use rustc_hash::FxHasher;
 use super::convert::Value;
 use super::index_scan::IndexScan;
 use super::next_tid::NextTidGuess;
+use super::own_versions;
 use super::rel_info::RelInfo;
 use super::result_rel::{ResultRel, value_of};
 use super::tid_cache::{Tid, TidCache};
@@ -76,6 +77,8 @@ pub struct TupleSearch {
     dirty: Snapshot,
     /// One for updates and one for the rest, since a run of each may be under way at once.
     next_tids: [NextTidGuess; 2],
+    /// The table has at least this many, and cannot shrink while it is open.
+    known_blocks: u32,
 }
 
 impl TupleSearch {
@@ -104,6 +107,7 @@ impl TupleSearch {
             index,
             dirty,
             next_tids: Default::default(),
+            known_blocks: 0,
         }
     }
 
@@ -131,6 +135,9 @@ impl TupleSearch {
         let shortcuts = shortcuts.filter(|_| rel.is_heap);
         // SAFETY: each of these needs only that `rel` is live.
         unsafe {
+            if shortcuts.is_some() && self.by_own_version(rel, key) {
+                return Finding::Row;
+            }
             match (&self.index, self.kind, shortcuts) {
                 (Some(index), _, Some(_)) if index.is_table_key() => {
                     self.by_next_tid(rel, key, usize::from(to_update))
@@ -142,6 +149,43 @@ impl TupleSearch {
                     Finding::Missing => self.first_match(rel, key, Match::Equal),
                     finding => finding,
                 },
+            }
+        }
+    }
+
+    /// Whether it reads an index, and may stop at the first row that matches.
+    #[inline]
+    fn uses_own_versions(&self) -> bool {
+        let takes_first =
+            |index: &IndexScan| index.is_table_key() || self.kind == KeyKind::FirstMatch;
+        self.index.as_ref().is_some_and(takes_first)
+    }
+
+    #[inline]
+    unsafe fn by_own_version(&mut self, rel: &ResultRel, key: &[Value]) -> bool {
+        // SAFETY: the TID is fetched only if its block still exists, which a truncation may have
+        // changed since it was noted.
+        unsafe {
+            let hash = || self.hash(rel.found, |column| key[column.position]);
+            let guess = own_versions::guess((*rel.table).rd_id, hash);
+            let Some(tid) = guess.filter(|_| self.uses_own_versions()) else {
+                return false;
+            };
+            if tid.0 >= self.known_blocks {
+                self.known_blocks = rel.blocks();
+            }
+            tid.0 < self.known_blocks && self.is_at(rel, key, tid)
+        }
+    }
+
+    /// Notes where the row in `rel.new` has just replaced a version that this transaction wrote.
+    pub unsafe fn note_own_version(&self, rel: &ResultRel) {
+        // SAFETY: as in `note_written`.
+        unsafe {
+            if self.uses_own_versions() && (*rel.new).tts_tid.ip_posid != 0 {
+                pg_sys::slot_getallattrs(rel.new);
+                let hash = self.hash(rel.new, |column| value_of(rel.new, column.attribute));
+                own_versions::note((*rel.table).rd_id, hash, tid_of((*rel.new).tts_tid));
             }
         }
     }
@@ -373,13 +417,24 @@ unsafe fn matches(
                 (wanted, stored) => return wanted.is_none() && stored.is_none(),
             };
             let attribute = compat::attribute((*slot).tts_tupleDescriptor, column.attribute);
-            let same = if attribute.attbyval {
-                by_value_bits(wanted, attribute.attlen) == by_value_bits(stored, attribute.attlen)
-            } else {
-                sys::datum_image_eq(wanted, stored, false, attribute.attlen.into())
-            };
-            same || (how == Match::Equal && are_equal(attribute, wanted, stored))
+            are_same(attribute, wanted, stored)
+                || (how == Match::Equal && are_equal(attribute, wanted, stored))
         })
+    }
+}
+
+/// Whether two values of the attribute's type have the same bytes.
+#[inline]
+pub unsafe fn are_same(
+    attribute: &pg_sys::FormData_pg_attribute,
+    left: pg_sys::Datum,
+    right: pg_sys::Datum,
+) -> bool {
+    if attribute.attbyval {
+        by_value_bits(left, attribute.attlen) == by_value_bits(right, attribute.attlen)
+    } else {
+        // SAFETY: the caller passes two values of the attribute's type.
+        unsafe { sys::datum_image_eq(left, right, false, attribute.attlen.into()) }
     }
 }
 
@@ -414,7 +469,7 @@ unsafe fn are_equal(
 
 /// The other transaction that is inserting or changing the row which `dirty` saw last.
 #[inline]
-unsafe fn writer(dirty: Snapshot) -> Option<TransactionId> {
+pub unsafe fn writer(dirty: Snapshot) -> Option<TransactionId> {
     // SAFETY: the caller's snapshot is alive, and the server fills these in at each row it tests.
     let writers = unsafe { [(*dirty).xmin, (*dirty).xmax] };
     writers

@@ -44,7 +44,7 @@ impl Step<'_> {
             if let Locator::Key(key) = locator {
                 this.convert_key(key, update.is_some_and(|cells| std::ptr::eq(cells, key)))?;
             }
-            // Each round that fails has seen another transaction commit a change to the row.
+            // Each round that fails has seen the end of another transaction that had the row.
             loop {
                 let Some(index) = this.locate(locator, update)? else {
                     return Ok(Outcome::Missing);
@@ -122,7 +122,15 @@ impl Executor {
                 || routed_alike
                 || pg_sys::ExecPartitionCheck(rel.target, rel.new, rel.estate, false)
             {
+                let is_hot = self.options.shortcuts && rel.found_is_own();
                 let written = rel.update(self.options.shortcuts, index != ROOT);
+                if written && is_hot {
+                    let search = rel.search.take().unwrap_or_else(|| {
+                        TupleSearch::plan(rel, &self.key_columns, self.key_kind)
+                    });
+                    search.note_own_version(rel);
+                    rel.search = Some(search);
+                }
                 if rel.entries.are_waiting() {
                     self.queued_by = Some(self.granted.0);
                 }

@@ -9,11 +9,12 @@ use pgrx::pg_sys::{self, CmdType};
 use super::{Executor, Locator, ROOT, Step};
 use crate::error::{Error, Report, Result};
 use crate::pg::modify::cells::Cells;
+use crate::pg::modify::duplicates::UniqueIndex;
 use crate::pg::modify::entries::ALL;
 use crate::pg::modify::stored::{Authorship, StoredRow};
 use crate::pg::modify::tid_cache::Tid;
 use crate::pg::modify::tuple_search::{self, Finding, KeyKind, TupleSearch};
-use crate::pg::{compat, memory, report};
+use crate::pg::report;
 
 impl Step<'_> {
     pub fn find(&mut self, key: &Cells) -> Result<Option<StoredRow>> {
@@ -65,33 +66,27 @@ impl Step<'_> {
             rel.stage(&this.row);
             rel.compute_generated(CmdType::CMD_INSERT);
             let mut rows: Vec<StoredRow> = Vec::new();
-            for unique in rel.unique_indexes() {
-                while let Some(other) = compat::index_conflict(
-                    rel.target,
-                    rel.new,
-                    rel.estate,
-                    memory::oid_list([unique]),
-                ) {
-                    if tuple_search::fetch(
-                        rel,
-                        tuple_search::tid_of(other),
-                        &raw mut pg_sys::SnapshotSelfData,
-                    ) && rel.lock_found()
+            let mut indexes = UniqueIndex::all_of(rel);
+            if let Some(old) = replacing.filter(|old| old.table == (*rel.table).rd_id)
+                && this.options.shortcuts
+                && tuple_search::fetch(rel, old.tid, &raw mut pg_sys::SnapshotSelfData)
+            {
+                let unchanged = rel.unchanged_unique_indexes();
+                indexes.retain(|index| !unchanged.contains(&index.oid));
+                rel.release_pins();
+            }
+            for unique in indexes {
+                if unique.lock_duplicate(rel) {
+                    let row = StoredRow::read(rel, &this.rel_info.descriptor);
+                    if !rows
+                        .iter()
+                        .chain(replacing)
+                        .any(|known| known.is_same_row(&row))
                     {
-                        let row = StoredRow::read(rel, &this.rel_info.descriptor);
-                        if !rows
-                            .iter()
-                            .chain(replacing)
-                            .any(|known| known.is_same_row(&row))
-                        {
-                            rows.push(row);
-                        }
-                        rel.release_pins();
-                        break;
+                        rows.push(row);
                     }
-                    rel.release_pins();
-                    pgrx::check_for_interrupts!();
                 }
+                rel.release_pins();
             }
             rel.reset_row_memory();
             Ok(rows)
@@ -176,6 +171,7 @@ impl Executor {
             let Some((index, tid)) = first else {
                 return Ok((otherwise, ROOT));
             };
+            self.release_pins();
             self.read_from.push(index);
             let rel = &self.result_rels[index];
             let search = rel.search.as_ref().expect("it has found the row");
