@@ -1,5 +1,6 @@
 # PG_CONFIG chooses the server, as in: make install PG_CONFIG=/usr/lib/postgresql/16/bin/pg_config
-export PG_CONFIG DESTDIR
+# EXAMPLE has make install take an extension from examples/, as in: make install EXAMPLE=json_feed
+export PG_CONFIG DESTDIR EXAMPLE
 
 .PHONY: demo test test-all install package bench soak lint fuzz test-assertions setup
 

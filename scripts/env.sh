@@ -56,7 +56,8 @@ stage_postgres() {
         case $directory in /usr/lib/*-linux-*) continue ;; esac
         cp -Rsn "$directory/." "$stage$directory" 2>/dev/null || true
     done
-    find "$stage" \( -name 'pg_inflow[.-]*' -o -name 'json_feed[.-]*' -o -name 'writer_bench[.-]*' \) -type l -delete
+    find "$stage" \( -name 'pg_inflow[.-]*' -o -name 'json_feed[.-]*' -o -name 'row_history[.-]*' \
+        -o -name 'writer_bench[.-]*' \) -type l -delete
     cp --remove-destination "$bindir"/{postgres,initdb,pg_ctl,pg_upgrade,pg_config} "$stage$bindir"
     chmod -R a+rX "$stage"
 }

@@ -350,11 +350,9 @@ impl From<Report> for Error {
 }
 
 /// `failure!(ERRCODE_…, hint, "format", arguments…)` makes an [`Error`]. Every error has a hint.
-#[cfg(feature = "extension")]
 macro_rules! failure {
     ($code:ident, $hint:expr, $($message:tt)+) => {
         $crate::Error::from($crate::Report::new(pgrx::PgSqlErrorCode::$code, format!($($message)+)).hint($hint))
     };
 }
-#[cfg(feature = "extension")]
 pub(crate) use failure;

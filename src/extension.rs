@@ -5,7 +5,6 @@ use pgrx::pg_sys::Oid;
 
 use crate::catalog::subscription::{self, Subscription};
 use crate::error::{Result, failure};
-use crate::pg::backend::entry::worker_functions;
 use crate::pg::backend::hooks::{self, Dropping};
 use crate::pg::backend::server;
 use crate::pg::user;
@@ -41,7 +40,7 @@ mod module {
     }
 }
 
-worker_functions! {
+crate::worker_functions! {
     inflow_launcher_main => launcher::main;
     inflow_scout_main => scout::main;
     inflow_worker_main => worker::apply_main;

@@ -4,9 +4,13 @@
 //! it brings no SQL objects, workers, settings or module symbols, and it hides the differences
 //! between PostgreSQL 14 to 18.
 //!
+//! It is not on crates.io. With a clone of the repository in `/usr/local/src/pg_inflow`, this works as
+//! it stands, and so does the URL that you cloned from:
+//!
 //! ```toml
 //! [dependencies]
-//! pg_inflow = { version = "0.2", default-features = false }
+//! pg_inflow = { git = "file:///usr/local/src/pg_inflow", default-features = false }
+//! pgrx = "=0.18.1"
 //!
 //! [features]
 //! pg18 = ["pgrx/pg18", "pg_inflow/pg18"] # and so for each version
@@ -51,14 +55,22 @@
 //!   needs.
 //! - [`Error`] says which failures are returned and which are raised. [`subtransaction`] tries a
 //!   write and goes on.
+//! - A [`ChangeStream`] gives the changes of a source that is PostgreSQL.
+//! - [`worker_functions!`] exports a background worker's main function.
 //!
-//! `examples/json_feed` in the repository is a whole extension built this way.
+//! The repository has two whole extensions built this way: `examples/json_feed` applies a file, and
+//! `examples/row_history` follows a publication.
 
 mod cell;
 mod error;
 mod lsn;
 mod origin;
 mod pg;
+#[cfg_attr(not(feature = "extension"), allow(dead_code))]
+mod protocol;
+mod provider;
+mod quote;
+mod receive;
 mod writer;
 
 #[cfg(feature = "extension")]
@@ -78,15 +90,7 @@ mod extension;
 #[cfg(feature = "extension")]
 mod inbox;
 #[cfg(feature = "extension")]
-mod protocol;
-#[cfg(feature = "extension")]
-mod provider;
-#[cfg(feature = "extension")]
 mod quarantine;
-#[cfg(feature = "extension")]
-mod quote;
-#[cfg(feature = "extension")]
-mod receive;
 #[cfg(feature = "extension")]
 mod relmap;
 #[cfg(feature = "extension")]
@@ -108,12 +112,25 @@ pub use cell::Cell;
 pub use error::{Error, Report, Result, SqlState};
 pub use lsn::{Lsn, ParseLsnError};
 pub use origin::{OriginSession, ReplicationOrigin};
+#[doc(hidden)]
+pub use pg::backend::entry::worker as run_exported_worker;
 pub use pg::modify::{Authorship, Column, Descriptor, Outcome, Traits};
 pub use pg::transaction::{prepared_transaction, subtransaction, transaction};
+pub use protocol::pgoutput::Message;
+pub use receive::{ChangeStream, StreamOptions};
 pub use writer::{
     AsRow, ColumnRef, FoundRow, FromColumn, RelationWriter, ReplicatedRow, Row, ToColumn,
     WriterOptions,
 };
+
+/// The parts of a [`Message`].
+pub mod pgoutput {
+    pub use crate::pg::text::from_server as to_utf8;
+    pub use crate::protocol::pgoutput::{
+        Change, Column, End, Relation, RelationId, RelationIds, Remark, RowChange, SourceXact,
+        Tuple, Xid,
+    };
+}
 
 #[cfg(feature = "pg_test")]
 mod pg_tests;

@@ -51,13 +51,14 @@ def test_the_example_builds_against_the_crate_as_others_get_it(tmp_path, subscri
         ROOT / "examples/json_feed", tmp_path / "json_feed", ignore=shutil.ignore_patterns("target")
     )
     if source == "git":
-        dependency = f'git = "{ROOT.resolve().as_uri()}"'
+        documented = re.search(r"^//! (pg_inflow = .*)", (ROOT / "src/lib.rs").read_text(), re.MULTILINE)[1]
+        dependency = documented.replace("file:///usr/local/src/pg_inflow", ROOT.resolve().as_uri())
     else:
         run("cargo", "package", "--allow-dirty", "--no-verify", "--quiet", cwd=ROOT)
         run("tar", "-xf", *Path(os.environ["CARGO_TARGET_DIR"]).glob("package/pg_inflow-*.crate"), cwd=tmp_path)
-        dependency = f'path = "{next(tmp_path.glob("pg_inflow-*"))}"'
+        dependency = f'pg_inflow = {{ path = "{next(tmp_path.glob("pg_inflow-*"))}", default-features = false }}'
     manifest = example / "Cargo.toml"
-    manifest.write_text(manifest.read_text().replace('path = "../.."', dependency))
+    manifest.write_text(re.sub(r"^pg_inflow = .*", dependency, manifest.read_text(), flags=re.MULTILINE))
     options = [
         "--debug",
         "--no-default-features",

@@ -211,6 +211,17 @@ def test_a_streamed_transaction_drops_its_aborted_subtransactions(link):
     link.source.until(f"SELECT stream_txns > 0 FROM pg_stat_replication_slots WHERE slot_name = '{link.name}'")
 
 
+def test_a_streamed_transaction_names_its_types_and_its_origin(link):
+    link.both("CREATE TYPE mood AS ENUM ('ok'); CREATE TABLE t (id int PRIMARY KEY, m mood)")
+    link.start(streaming=True)
+    link.source.run(
+        f"SELECT pg_replication_origin_create('{link.name}'), pg_replication_origin_session_setup('{link.name}')",
+        "INSERT INTO t SELECT i, 'ok' FROM generate_series(1, 5000) i",
+    )
+    link.assert_same("t")
+    link.source.until(f"SELECT stream_txns > 0 FROM pg_stat_replication_slots WHERE slot_name = '{link.name}'")
+
+
 def test_prepared_transactions_are_prepared_here_or_wait_for_a_copy(link):
     needs(15, link.source)
     link.both(TABLE)

@@ -226,6 +226,22 @@ def test_the_example_applies_its_feed_exactly_once_across_a_crash(new_server):
     assert db.column("SELECT name FROM users ORDER BY id") == ["local", "feed"]
 
 
+def test_the_example_keeps_every_digit(new_server):
+    db = new_server(shared_preload_libraries="json_feed").database("postgres")
+    db.run("CREATE TABLE t (n numeric, j jsonb, s text, b bool, absent int)")
+    row = (
+        r"""{"n": 12345678901234567.89, "j": {"a": [0.10000000000000000001]}, "s": "\"x", "b": true, "absent": null}"""
+    )
+    (db.server.data / "feed.jsonl").write_text(f'{{"table": "t", "at": "2020-01-01", "row": {row}}}\n')
+    assert db.until("SELECT ARRAY[n::text, j::text, s, b::text, absent::text] FROM t") == [
+        "12345678901234567.89",
+        '{"a": [0.10000000000000000001]}',
+        '"x',
+        "true",
+        None,
+    ]
+
+
 def test_the_example_works_beside_pg_inflow_and_has_none_of_its_objects(new_server):
     db = new_server(shared_preload_libraries="pg_inflow,json_feed").database("postgres")
     db.run("CREATE EXTENSION json_feed; CREATE EXTENSION pg_inflow", USERS, "SELECT inflow.enable_inbox('users')")

@@ -23,12 +23,5 @@ pub use applier::{Applier, ApplyMode, Scope};
 pub use conflict::{Authors, Resolver};
 pub use error::{ApplyError, Failure};
 pub use local_xact::{Counts, LocalXact};
-use pgrx::datum::TimestampWithTimeZone;
 
-use crate::error::Result;
-use crate::protocol::{Malformed, Micros};
-
-pub fn timestamp(time: Micros) -> Result<TimestampWithTimeZone> {
-    let out_of_range = |_| Malformed::Invalid("a commit time is out of range");
-    Ok(time.try_into().map_err(out_of_range)?)
-}
+pub use crate::receive::timestamp;

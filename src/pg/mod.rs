@@ -8,6 +8,7 @@
 
 #![allow(unsafe_code)]
 
+pub mod backend;
 pub mod compat;
 mod custom_sqlstate;
 pub mod events;
@@ -24,6 +25,3 @@ pub mod text;
 pub mod transaction;
 pub mod user;
 pub mod watch;
-
-#[cfg(feature = "extension")]
-pub mod backend;

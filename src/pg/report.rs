@@ -229,7 +229,6 @@ impl Caught {
     }
 }
 
-#[cfg_attr(not(feature = "extension"), allow(dead_code))]
 impl Caught {
     pub fn encode(report: Report) -> Self {
         let parts = [
@@ -280,7 +279,6 @@ impl Caught {
 }
 
 /// Reports something that is no error.
-#[cfg(feature = "extension")]
 pub fn ereport(level: PgLogLevel, error: Error) {
     assert!(level < PgLogLevel::ERROR);
     let report = Caught::encode(error.into_report());

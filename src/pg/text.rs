@@ -172,6 +172,8 @@ pub fn to_server_c(text: &str) -> Result<CString> {
     })
 }
 
+/// Converts a name or a text value from the database's encoding. It raises an error for a character
+/// that cannot be converted, and in `SQL_ASCII` it replaces bytes that are not UTF-8.
 pub fn from_server(bytes: &[u8]) -> Cow<'_, str> {
     if passes_unchanged(bytes) {
         return String::from_utf8_lossy(bytes);

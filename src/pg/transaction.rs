@@ -230,7 +230,6 @@ pub fn abandon() {
 }
 
 /// Runs `work` in the open transaction, or else in one of its own.
-#[cfg(feature = "extension")]
 pub fn ensure<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     if is_active() {
         work()

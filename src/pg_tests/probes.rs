@@ -8,13 +8,15 @@
 #[pgrx::pg_schema]
 mod tests {
     use std::cell::RefCell;
+    use std::time::Duration;
 
     use pgrx::pg_sys::panic::ErrorReport;
     use pgrx::prelude::*;
     use pgrx::{JsonB, PgXactCallbackEvent, register_xact_callback};
 
     use crate::pg_tests::user;
-    use crate::{Cell, RelationWriter, ReplicationOrigin};
+    use crate::pgoutput::{Change, Remark, to_utf8};
+    use crate::{Cell, Lsn, Message, RelationWriter, ReplicationOrigin, StreamOptions};
 
     thread_local! {
         static KEPT: RefCell<Option<RelationWriter>> = RefCell::default();
@@ -110,6 +112,58 @@ mod tests {
         match outcome {
             Err(error) if raise => error.raise(),
             other => Ok(other.map(drop)?),
+        }
+    }
+
+    /// Describes what slot `slot` gives of publication `pub`, until it is at `end`, and confirms
+    /// `confirm`. The last line is the stream's position.
+    #[pg_extern]
+    fn read_stream(
+        conninfo: &str,
+        slot: &str,
+        start: Lsn,
+        end: Lsn,
+        confirm: Lsn,
+    ) -> Result<Vec<String>, ErrorReport> {
+        let options = StreamOptions::new(slot, &["pub"])
+            .logical_messages(true)
+            .binary(true);
+        let (mut stream, mut lines) = (options.connect(conninfo, start)?, Vec::new());
+        while stream.position() < end {
+            match stream.receive(Duration::from_millis(10)) {
+                Ok(message) => lines.extend(message.map(describe)),
+                Err(error) => {
+                    let again = stream.receive(Duration::ZERO).expect_err("it has failed");
+                    return Ok([error, again].map(|it| it.sqlstate().to_string()).into());
+                }
+            }
+        }
+        stream.confirm(confirm)?;
+        lines.push(stream.position().to_string());
+        Ok(lines)
+    }
+
+    fn describe(message: Message) -> String {
+        match message {
+            Message::Begin(xid, _) => format!("begin {xid}"),
+            Message::Commit(_) => "commit".into(),
+            Message::Change(Change::Relation(table)) => format!("table {}", to_utf8(table.name)),
+            Message::Change(Change::Row(_, row)) => {
+                format!("{:?}", Vec::from_iter(row.key().cells()))
+            }
+            Message::Remark(Remark::Origin { name, lsn }) => {
+                format!("origin {} {lsn}", to_utf8(name))
+            }
+            Message::Remark(Remark::Type { name, .. }) => format!("type {}", to_utf8(name)),
+            Message::Remark(Remark::Logical {
+                transactional,
+                prefix,
+                content,
+                ..
+            }) => {
+                format!("{} {} {transactional}", to_utf8(prefix), to_utf8(content))
+            }
+            other => format!("{other:?}"),
         }
     }
 

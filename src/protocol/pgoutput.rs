@@ -10,113 +10,176 @@ pub type Xid = u32;
 /// A table's OID on the provider.
 pub type RelationId = u32;
 
+/// What a provider sends: a `Begin`, that transaction's changes and remarks, and a `Commit`.
+// The hidden ones come only to a stream that asks for prepared or unfinished transactions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Message<'a> {
-    Begin(SourceXact),
+    /// A transaction begins, which has committed on the provider.
+    Begin(Xid, SourceXact),
+    /// All of the transaction has been sent.
     Commit(End),
-    BeginPrepare(SourceXact),
-    Prepare(Xid, End),
-    CommitPrepared(Xid, End),
-    RollbackPrepared(Xid, End),
-    StreamStart {
-        xid: Xid,
-        first: bool,
-    },
-    StreamStop,
-    StreamCommit(Xid, End),
-    StreamPrepare(Xid, End),
-    StreamAbort {
-        xid: Xid,
-        subxid: Xid,
-    },
+    /// A change to a table, or what the table looks like.
     Change(Change<'a>),
-    /// An origin's name, a type's name or a logical message, none of which changes a row.
-    Remark,
+    /// Something that changes no row.
+    Remark(Remark<'a>),
+    #[doc(hidden)]
+    BeginPrepare(SourceXact),
+    #[doc(hidden)]
+    Prepare(Xid, End),
+    #[doc(hidden)]
+    CommitPrepared(Xid, End),
+    #[doc(hidden)]
+    RollbackPrepared(Xid, End),
+    #[doc(hidden)]
+    StreamStart { xid: Xid, first: bool },
+    #[doc(hidden)]
+    StreamStop,
+    #[doc(hidden)]
+    StreamCommit(Xid, End),
+    #[doc(hidden)]
+    StreamPrepare(Xid, End),
+    #[doc(hidden)]
+    StreamAbort { xid: Xid, subxid: Xid },
 }
 
 /// What stands between a transaction's begin and its end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change<'a> {
+    /// Comes before a connection's first change to a table, and again when the table is altered.
     Relation(Relation<'a>),
+    /// A change to one row of this table.
     Row(RelationId, RowChange<'a>),
+    /// Tables are emptied together.
     Truncate {
+        /// Those of them that are published.
         relations: RelationIds<'a>,
+        /// Their sequences were reset too.
         restart_identity: bool,
     },
 }
 
+/// What happened to a row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RowChange<'a> {
+    /// It was inserted.
     Insert {
+        /// The row.
         new: Tuple<'a>,
     },
-    /// `old` is there if the key changed or is stored out of line, and always with `REPLICA
-    /// IDENTITY FULL`.
+    /// It was updated.
     Update {
+        /// Its replica identity before, as for a delete. It is there if the key changed or is
+        /// stored out of line, and always with `REPLICA IDENTITY FULL`.
         old: Option<Tuple<'a>>,
+        /// The row. A large value that was left alone is [`Cell::Unsent`].
         new: Tuple<'a>,
     },
+    /// It was deleted.
     Delete {
+        /// Its replica identity. The columns that are not [in the key](Column::in_key) are NULL.
         old: Tuple<'a>,
     },
 }
 
-/// The position and time of a transaction's commit or prepare record. The position names the
-/// transaction.
+/// A message that changes no row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Remark<'a> {
+    /// Follows the begin of a transaction that the provider has itself replicated.
+    Origin {
+        /// The name of its origin on the provider.
+        name: &'a [u8],
+        /// Its position at that origin.
+        lsn: Lsn,
+    },
+    /// Names a type that is not built in, before a relation that uses it.
+    Type {
+        /// Its OID on the provider.
+        oid: u32,
+        /// Its schema; for a domain, that of the type beneath.
+        schema: &'a [u8],
+        /// Its name; for a domain, that of the type beneath.
+        name: &'a [u8],
+    },
+    /// What `pg_logical_emit_message` wrote.
+    Logical {
+        /// It is part of a transaction. Otherwise it comes between two.
+        transactional: bool,
+        /// Where its record ends.
+        lsn: Lsn,
+        /// The prefix that it was given.
+        prefix: &'a [u8],
+        /// Its bytes, which are not converted to any encoding.
+        content: &'a [u8],
+    },
+}
+
+/// A transaction's commit or prepare record.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SourceXact {
+    /// The record's position, which names the transaction.
     pub lsn: Lsn,
+    /// Its time, in microseconds since 2000.
     pub time: Micros,
 }
 
+/// The end of a transaction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct End {
+    /// The transaction that ends.
     pub source: SourceXact,
     /// Where the stream resumes after this transaction.
     pub next: Lsn,
 }
 
+/// A table of the provider's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Relation<'a> {
+    /// The id by which changes name it.
     pub id: RelationId,
+    /// The name of its schema.
     pub schema: &'a [u8],
+    /// Its bare name.
     pub name: &'a [u8],
     /// Its replica identity is FULL, so several rows may have the same one.
     pub has_full_identity: bool,
     columns: Reader<'a>,
 }
 
+/// A published column.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Column<'a> {
+    /// Its name.
     pub name: &'a [u8],
+    /// It is part of the replica identity.
     pub in_key: bool,
+    /// Its type's OID on the provider.
     pub type_oid: u32,
+    /// Its type modifier, such as a length; -1 for none.
     pub typmod: i32,
 }
 
+/// A row's values, one for each column of its [`Relation`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tuple<'a> {
     count: u16,
     cells: Reader<'a>,
 }
 
+/// An iterator over the ids of tables.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RelationIds<'a>(Reader<'a>);
 
 impl<'a> Message<'a> {
+    #[doc(hidden)]
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Malformed> {
         let reader = &mut Reader(bytes);
         let message = match reader.u8()? {
-            b'B' => Message::Begin(
-                (
-                    SourceXact {
-                        lsn: reader.lsn()?,
-                        time: reader.i64()?,
-                    },
-                    reader.u32()?,
-                )
-                    .0,
-            ),
+            b'B' => {
+                let (lsn, time) = (reader.lsn()?, reader.i64()?);
+                Message::Begin(reader.u32()?, SourceXact { lsn, time })
+            }
             b'b' => Message::BeginPrepare(two_phase_end(reader)?.1.source),
             b'C' => Message::Commit(end(flagless(reader)?)?),
             b'c' => Message::StreamCommit(reader.u32()?, end(flagless(reader)?)?),
@@ -152,7 +215,21 @@ impl<'a> Message<'a> {
                 xid: reader.u32()?,
                 subxid: reader.u32()?,
             },
-            b'O' | b'Y' | b'M' => return Ok(Message::Remark),
+            b'O' => Message::Remark(Remark::Origin {
+                lsn: reader.lsn()?,
+                name: reader.string()?,
+            }),
+            b'Y' => Message::Remark(Remark::Type {
+                oid: reader.u32()?,
+                schema: schema(reader)?,
+                name: reader.string()?,
+            }),
+            b'M' => Message::Remark(Remark::Logical {
+                transactional: reader.u8()? & 1 != 0,
+                lsn: reader.lsn()?,
+                prefix: reader.string()?,
+                content: reader.counted()?,
+            }),
             tag => Message::Change(change(tag, reader)?),
         };
         reader.finish()?;
@@ -166,6 +243,11 @@ pub fn begins_transaction(message: &[u8]) -> bool {
     message.first() == Some(&b'B')
 }
 
+/// Whether this is a `Remark`, which can be told without parsing it.
+pub fn is_remark(message: &[u8]) -> bool {
+    matches!(message.first(), Some(b'O' | b'Y' | b'M'))
+}
+
 /// Whether the message after this one is outside any transaction and any stream block.
 #[inline]
 pub fn ends_transaction_or_block(message: &[u8]) -> bool {
@@ -175,13 +257,13 @@ pub fn ends_transaction_or_block(message: &[u8]) -> bool {
     )
 }
 
-/// Inside a stream block, a change carries its subtransaction's id after its tag. This takes the id
-/// out, leaving in `plain` the message as it would be sent outside a block. Other messages give
-/// `None`.
+/// Inside a stream block, a change, a type or a logical message carries its subtransaction's id after
+/// its tag. This takes the id out, leaving in `plain` the message as it would be sent outside a
+/// block. Other messages give `None`.
 pub fn unstream(bytes: &[u8], plain: &mut Vec<u8>) -> Result<Option<Xid>, Malformed> {
     let mut reader = Reader(bytes);
     let tag = reader.u8()?;
-    if !b"RIUDT".contains(&tag) {
+    if !b"RIUDTYM".contains(&tag) {
         return Ok(None);
     }
     let subxid = reader.u32()?;
@@ -192,7 +274,8 @@ pub fn unstream(bytes: &[u8], plain: &mut Vec<u8>) -> Result<Option<Xid>, Malfor
 }
 
 impl SourceXact {
-    /// The `Begin` message of this transaction.
+    /// The `Begin` message of this transaction, with no id.
+    #[doc(hidden)]
     pub fn encode(self) -> Vec<u8> {
         [
             b"B",
@@ -229,22 +312,22 @@ fn two_phase_end(reader: &mut Reader) -> Result<(Xid, End), Malformed> {
     Ok((xid, end))
 }
 
+fn schema<'a>(reader: &mut Reader<'a>) -> Result<&'a [u8], Malformed> {
+    let name = reader.string()?;
+    Ok(if name.is_empty() { b"pg_catalog" } else { name })
+}
+
 fn change<'a>(tag: u8, reader: &mut Reader<'a>) -> Result<Change<'a>, Malformed> {
     Ok(match tag {
         b'R' => {
             let (id, schema, name, identity) = (
                 reader.u32()?,
-                reader.string()?,
+                schema(reader)?,
                 reader.string()?,
                 reader.u8()?,
             );
             let count = reader.u16()?;
             let columns = checked(reader, count, column)?;
-            let schema = if schema.is_empty() {
-                b"pg_catalog"
-            } else {
-                schema
-            };
             Change::Relation(Relation {
                 id,
                 schema,
@@ -347,16 +430,19 @@ fn cell<'a>(reader: &mut Reader<'a>) -> Result<Cell<'a>, Malformed> {
 }
 
 impl<'a> Relation<'a> {
+    /// The published columns, in the order of a tuple's cells.
     pub fn columns(mut self) -> impl Iterator<Item = Column<'a>> {
         std::iter::from_fn(move || column(&mut self.columns).ok())
     }
 }
 
 impl<'a> Tuple<'a> {
+    /// How many cells it has.
     pub fn width(self) -> usize {
         self.count.into()
     }
 
+    /// Its values.
     pub fn cells(mut self) -> impl Iterator<Item = Cell<'a>> {
         std::iter::from_fn(move || cell(&mut self.cells).ok())
     }

@@ -3,7 +3,7 @@ use proptest::test_runner::RngSeed;
 
 use super::copy::RowParser;
 use super::frame::{Frame, Status};
-use super::pgoutput::{Change, End, Message, RowChange, SourceXact, unstream};
+use super::pgoutput::{Change, End, Message, Remark, RowChange, SourceXact, unstream};
 use super::{Malformed, framing};
 use crate::cell::Cell;
 
@@ -25,11 +25,14 @@ const ROLLBACK_PREPARED: &str =
 const STREAM_START: &str = "53000002f601";
 const STREAM_COMMIT: &str = "63000002f600000000000179e808000000000179e83800030673db192b24";
 const STREAMED_INSERT: &str = "49000002f6000040004e00027400000001376e";
+const ORIGIN: &str = "4f000000000000001066617200";
+const TYPE: &str = "590000400100696e743400";
+const LOGICAL: &str = "4d0100000000000000207000000000026869";
 
 #[rustfmt::skip]
-const WHOLE: [&str; 14] = [
+const WHOLE: [&str; 17] = [
     BEGIN, RELATION, INSERT, UPDATE_OF_KEY, BINARY_UPDATE, DELETE, TRUNCATE, COMMIT, BEGIN_PREPARE, PREPARE,
-    COMMIT_PREPARED, ROLLBACK_PREPARED, STREAM_START, STREAM_COMMIT,
+    COMMIT_PREPARED, ROLLBACK_PREPARED, STREAM_START, STREAM_COMMIT, ORIGIN, TYPE, LOGICAL,
 ];
 
 fn bytes(hex: &str) -> &'static [u8] {
@@ -66,7 +69,7 @@ fn a_transactions_bounds_are_read() {
             parse(BEGIN),
             Message::parse(source.encode().leak()).unwrap()
         ],
-        [Message::Begin(source); 2]
+        [Message::Begin(0x2f1, source), Message::Begin(0, source)]
     );
     assert_eq!(
         parse(COMMIT),
@@ -147,6 +150,34 @@ fn changes_are_read() {
         row(Message::parse(&plain).unwrap()).0,
         [Cell::Text(b"7"), Cell::Null]
     );
+}
+
+#[test]
+fn remarks_are_read() {
+    let expected = [
+        Remark::Origin {
+            name: b"far",
+            lsn: 0x10.into(),
+        },
+        Remark::Type {
+            oid: 0x4001,
+            schema: b"pg_catalog",
+            name: b"int4",
+        },
+        Remark::Logical {
+            transactional: true,
+            lsn: 0x20.into(),
+            prefix: b"p",
+            content: b"hi",
+        },
+    ];
+    assert_eq!(
+        [ORIGIN, TYPE, LOGICAL].map(parse),
+        expected.map(Message::Remark)
+    );
+    let (streamed, mut plain) = (format!("59000002f6{}", &TYPE[2..]), Vec::new());
+    assert_eq!(unstream(bytes(&streamed), &mut plain), Ok(Some(0x2f6)));
+    assert_eq!(plain, bytes(TYPE));
 }
 
 #[test]

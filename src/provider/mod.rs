@@ -1,6 +1,8 @@
 //! Asking the provider. Nothing is installed there, so all of this is stock SQL and replication
 //! commands.
 
+#![cfg_attr(not(feature = "extension"), allow(dead_code, unused_imports))]
+
 mod copy;
 pub mod definitions;
 pub mod identity;
@@ -29,7 +31,7 @@ use crate::quote;
 
 impl From<Malformed> for Error {
     fn from(problem: Malformed) -> Self {
-        let hint = "The connection may be damaged. The subscription connects again by itself.";
+        let hint = "The connection may be damaged. A subscription connects again by itself.";
         failure!(
             ERRCODE_PROTOCOL_VIOLATION,
             hint,

@@ -51,6 +51,7 @@ pub struct StreamRequest<'a> {
     pub two_phase: bool,
     /// Leaves out the changes that the provider has itself replicated from elsewhere.
     pub only_without_origin: bool,
+    pub logical_messages: bool,
 }
 
 impl Provider {
@@ -145,6 +146,7 @@ impl Provider {
             (request.streaming, ", streaming 'on'"),
             (request.two_phase, ", two_phase 'on'"),
             (request.only_without_origin, ", origin 'none'"),
+            (request.logical_messages, ", messages 'true'"),
         ] {
             if wanted {
                 options += option;

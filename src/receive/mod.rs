@@ -5,20 +5,36 @@
 //!       ▲            │
 //!       └─ Feedback ◄┘
 //! ```
+//!
+//! The source is a [`ChangeStream`], which other extensions use too.
 
+#![cfg_attr(not(feature = "extension"), allow(dead_code))]
+
+#[cfg(feature = "extension")]
 mod buffer;
+mod change_stream;
+#[cfg(feature = "extension")]
 mod feedback;
+mod messages;
+mod options;
+#[cfg(feature = "extension")]
 mod pace;
+#[cfg(feature = "extension")]
 mod receiver;
+#[cfg(feature = "extension")]
 mod spool;
-mod walsender;
 
 use std::time::Duration;
 
-pub use feedback::Urgency;
-pub use receiver::{REPORT_INTERVAL, Receiver};
-pub use spool::Spool;
-pub use walsender::WalSenderSource;
+pub use change_stream::ChangeStream;
+pub use options::StreamOptions;
+#[cfg(feature = "extension")]
+pub use {
+    feedback::Urgency,
+    messages::timestamp,
+    receiver::{REPORT_INTERVAL, Receiver},
+    spool::Spool,
+};
 
 use crate::error::Result;
 use crate::protocol::frame::{Frame, Status};

@@ -145,7 +145,7 @@ impl<S: ChangeSource> Receiver<S> {
             match self.source.next_frame()? {
                 Some(Frame::Data { sent_at, message }) => {
                     if pgoutput::begins_transaction(message)
-                        && let Message::Begin(xact) = Message::parse(message)?
+                        && let Message::Begin(_, xact) = Message::parse(message)?
                     {
                         let is_late = sent_at.saturating_sub(xact.time) > BEHIND;
                         self.late_transaction = is_late.then_some(xact.lsn);

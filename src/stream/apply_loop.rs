@@ -96,6 +96,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
             streaming: options.streaming,
             two_phase: options.two_phase,
             only_without_origin: options.origin == OriginFilter::None,
+            logical_messages: false,
         };
         let source = open(&request)?;
         subscription.log(format_args!(
@@ -134,8 +135,8 @@ impl<S: ChangeSource> ApplyLoop<S> {
             return Ok(Step::Idle);
         }
         match Message::parse(self.receiver.message())? {
-            Message::Begin(source) if self.gate().admits(source) => self.apply_group(source)?,
-            Message::Begin(source) | Message::BeginPrepare(source) => {
+            Message::Begin(_, source) if self.gate().admits(source) => self.apply_group(source)?,
+            Message::Begin(_, source) | Message::BeginPrepare(source) => {
                 self.spool_and_apply(source)?
             }
             Message::StreamStart { xid, first } => self.spool_stream_block(xid, first)?,
@@ -150,7 +151,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
             }
             Message::CommitPrepared(xid, end) => self.handle_commit_prepared(xid, end)?,
             Message::RollbackPrepared(xid, end) => self.handle_rollback_prepared(xid, end)?,
-            Message::Remark => {}
+            Message::Remark(_) => {}
             _ => return Err(OUT_OF_PLACE.into()),
         }
         Ok(Step::Worked)

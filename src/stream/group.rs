@@ -146,7 +146,7 @@ fn apply_until_commit(
         match Message::parse(message)? {
             Message::Change(change) => xact.apply(message, change)?,
             Message::Commit(end) if end.source.lsn == source.lsn => return Ok(end),
-            Message::Remark => {}
+            Message::Remark(_) => {}
             _ => return Err(OUT_OF_PLACE.into()),
         }
     }
@@ -168,7 +168,7 @@ fn take_next(
         .filter(|_| buffer.next_is_whole())
         .map(Message::parse)
     {
-        Some(Ok(Message::Begin(next))) if gate.admits(next) => {
+        Some(Ok(Message::Begin(_, next))) if gate.admits(next) => {
             buffer.advance();
             Ok(Some(next))
         }

@@ -56,7 +56,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
     fn apply_backlog(&mut self, table: &Table, xact: &mut LocalXact) -> Result<(), ApplyError> {
         let mut is_skipped = false;
         MessageStore::Backlog.read(table.id, |bytes, message| match message {
-            Message::Begin(source) => {
+            Message::Begin(_, source) => {
                 is_skipped = Some(source.lsn) == self.subscription.skip_lsn;
                 Ok(self.begin_stored(xact, source)?)
             }
@@ -92,8 +92,8 @@ impl<S: ChangeSource> ApplyLoop<S> {
         let mut spool = Spool::default();
         MessageStore::Backlog.read(table.id, |bytes, message| match message {
             // A transaction that spans several parts begins again in each.
-            Message::Begin(next) if next == current => Ok(()),
-            Message::Begin(next) => sift(
+            Message::Begin(_, next) if next == current => Ok(()),
+            Message::Begin(_, next) => sift(
                 std::mem::replace(&mut current, next),
                 std::mem::take(&mut spool),
             ),

@@ -61,7 +61,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
                 Message::Prepare(xid, end) if end.source.lsn == source.lsn => {
                     return self.handle_prepare(&spool, xid, end);
                 }
-                Message::Remark => {}
+                Message::Remark(_) => {}
                 _ => return Err(OUT_OF_PLACE.into()),
             }
         }
@@ -77,10 +77,11 @@ impl<S: ChangeSource> ApplyLoop<S> {
         loop {
             let message = self.receiver.next_message()?;
             match pgoutput::unstream(message, &mut plain)? {
+                Some(_) if pgoutput::is_remark(&plain) => {}
                 Some(subxid) => spool.push(subxid.wrapping_sub(xid), &plain)?,
                 None => match Message::parse(message)? {
                     Message::StreamStop => return Ok(()),
-                    Message::Remark => {}
+                    Message::Remark(_) => {}
                     _ => return Err(OUT_OF_PLACE.into()),
                 },
             }

@@ -24,13 +24,13 @@ use crate::pg::report::catch;
 use crate::pg::transaction::{self, transaction};
 use crate::provider::slot::StreamRequest;
 use crate::provider::{Provider, Refusal, usual_patience};
-use crate::receive::{REPORT_INTERVAL, Urgency, WalSenderSource};
+use crate::receive::{ChangeStream, REPORT_INTERVAL, Urgency};
 use crate::shmem::Shared;
 use crate::stream::{ApplyLoop, Halt, RetryState, Step};
 
 const WAITING: &CStr = c"waiting for changes";
 
-pub(super) type Stream = ApplyLoop<WalSenderSource>;
+pub(super) type Stream = ApplyLoop<ChangeStream>;
 
 pub fn main(argument: &str) -> Result<()> {
     let assignment = Assignment::read(argument);
@@ -223,7 +223,7 @@ impl ApplyWorker {
                 request.publications = &addition.earlier;
                 request.streaming = false;
             }
-            Ok(WalSenderSource::start(provider, &request)?
+            Ok(ChangeStream::start(provider, &request)?
                 .overlooking(publications::young(&record))
                 .ending_at(self.detour.as_ref().map(|addition| addition.lsn)))
         };

@@ -1,8 +1,7 @@
 //! Applies a file of JSON lines. A line's position is the offset of its end, so the origin says
 //! where to read on.
 
-#![forbid(unsafe_code)]
-
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Seek, SeekFrom};
 
@@ -10,24 +9,21 @@ use pg_inflow::{Lsn, OriginSession, RelationWriter, Report, Result, transaction}
 use pgrx::PgSqlErrorCode::{ERRCODE_INVALID_JSON_TEXT, ERRCODE_IO_ERROR};
 use pgrx::datum::TimestampWithTimeZone;
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::value::RawValue;
 
 #[derive(Deserialize)]
 struct Change {
     table: String,
     /// When the source committed it.
     at: String,
-    row: Map<String, Value>,
+    /// Values stay as they are written, because parsing a number would round it.
+    row: BTreeMap<String, Box<RawValue>>,
     #[serde(default)]
     deleted: bool,
 }
 
-/// Applies the whole lines that are new, for as long as `go_on` says.
-pub fn apply_new_lines(
-    session: &OriginSession,
-    path: &str,
-    go_on: impl Fn() -> bool,
-) -> Result<()> {
+/// Applies the whole lines that are new.
+pub fn apply_new_lines(session: &OriginSession, path: &str) -> Result<()> {
     let unreadable = |error| {
         Report::new(
             ERRCODE_IO_ERROR,
@@ -38,7 +34,8 @@ pub fn apply_new_lines(
     let mut file = BufReader::new(File::open(path).map_err(unreadable)?);
     file.seek(SeekFrom::Start(position)).map_err(unreadable)?;
     let mut line = String::new();
-    while go_on() && file.read_line(&mut line).map_err(unreadable)? > 0 && line.ends_with('\n') {
+    while file.read_line(&mut line).map_err(unreadable)? > 0 && line.ends_with('\n') {
+        pgrx::check_for_interrupts!();
         position += line.len() as u64;
         transaction(|| apply(session, &line, position.into()))?;
         line.clear();
@@ -63,10 +60,11 @@ fn apply(session: &OriginSession, line: &str, position: Lsn) -> Result<()> {
     let mut writer = RelationWriter::open_by_name("public", &change.table)?;
     let mut row = writer.new_row();
     for (column, value) in &change.row {
-        match value {
-            Value::Null => row.set_null(column.as_str())?,
-            Value::String(text) => row.set_text(column.as_str(), text)?,
-            other => row.set_text(column.as_str(), &other.to_string())?,
+        match serde_json::from_str::<Option<String>>(value.get()) {
+            Ok(None) => row.set_null(column.as_str())?,
+            Ok(Some(text)) => row.set_text(column.as_str(), &text)?,
+            Err(error) if value.get().starts_with('"') => Err(invalid(error.to_string()))?,
+            Err(_) => row.set_text(column.as_str(), value.get())?,
         };
     }
     // A table with no key is a log, which only grows.

@@ -1,7 +1,5 @@
 //! A subscriber for a source that is not PostgreSQL, built on pg_inflow's Rust API.
 
-// The server finds a worker by its exported name, and Rust counts exporting as unsafe. Nothing else
-// here is.
 #![deny(unsafe_code)]
 
 mod feed;
@@ -10,9 +8,7 @@ use std::ffi::CString;
 use std::time::Duration;
 
 use pg_inflow::{ReplicationOrigin, Result, transaction};
-use pgrx::bgworkers::{
-    BackgroundWorker, BackgroundWorkerBuilder, BgWorkerStartTime, SignalWakeFlags,
-};
+use pgrx::bgworkers::{BackgroundWorker, BackgroundWorkerBuilder, BgWorkerStartTime};
 use pgrx::prelude::*;
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting};
 
@@ -63,23 +59,17 @@ pub extern "C-unwind" fn _PG_init() {
         .load();
 }
 
-#[allow(unsafe_code)]
-#[pg_guard]
-#[unsafe(no_mangle)]
-pub extern "C-unwind" fn json_feed_main(_argument: pg_sys::Datum) {
-    BackgroundWorker::attach_signal_handlers(SignalWakeFlags::SIGTERM);
-    BackgroundWorker::connect_worker_to_spi(Some(&text(&DATABASE)), None);
-    follow().unwrap_or_else(|error| error.raise());
-}
+pg_inflow::worker_functions! { json_feed_main => follow; }
 
-fn follow() -> Result<()> {
+fn follow(_argument: &str) -> Result<()> {
+    BackgroundWorker::connect_worker_to_spi(Some(&text(&DATABASE)), None);
     let origin = transaction(|| ReplicationOrigin::find_or_create(ORIGIN))?;
     let session = origin.setup_session()?;
     let mut last_error = String::new();
     while BackgroundWorker::wait_latch(Some(Duration::from_millis(100))) {
+        check_for_interrupts!();
         // A line that fails has not moved the origin, so it is simply tried again.
-        let error =
-            feed::apply_new_lines(&session, &text(&PATH), BackgroundWorker::worker_continue).err();
+        let error = feed::apply_new_lines(&session, &text(&PATH)).err();
         let error = error.map(|error| error.to_string()).unwrap_or_default();
         if !error.is_empty() && error != last_error {
             warning!("json_feed: {error}");

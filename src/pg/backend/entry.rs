@@ -39,6 +39,7 @@ pub unsafe fn worker(main: fn(&str) -> Result<()>) {
 
 /// Exports `fn(&mut Call) -> Result<Reply>` as a function that SQL can name. The server does not
 /// log the statement of one marked `secret` when it fails.
+#[cfg(feature = "extension")]
 macro_rules! sql_functions {
     ($($symbol:ident => $body:path $(, $secret:ident)?;)+) => {$(
         const _: () = {
@@ -60,18 +61,35 @@ macro_rules! sql_functions {
     )+};
 }
 
-/// Exports `fn(&str) -> Result<()>` as a background worker's main function.
+/// Exports each `fn(&str) -> Result<()>` under a name, as a background worker's main function.
+///
+/// It is given the worker's `bgw_extra`. SIGTERM ends the worker at its next wait or check for
+/// interrupts, so it needs no signal handlers of its own. An error that it returns is logged, and
+/// ends it.
+///
+/// ```no_run
+/// pg_inflow::worker_functions! { my_extension_main => follow; }
+///
+/// fn follow(_argument: &str) -> pg_inflow::Result<()> {
+///     pgrx::bgworkers::BackgroundWorker::connect_worker_to_spi(Some("postgres"), None);
+///     Ok(())
+/// }
+/// # fn main() {}
+/// ```
+#[macro_export]
 macro_rules! worker_functions {
     ($($symbol:ident => $main:path;)+) => {$(
         const _: () = {
             #[allow(unsafe_code)]
             #[unsafe(export_name = stringify!($symbol))]
-            unsafe extern "C-unwind" fn main(_: pgrx::pg_sys::Datum) {
+            unsafe extern "C-unwind" fn exported(_: pgrx::pg_sys::Datum) {
+                let main = $main;
                 // SAFETY: only the server calls this.
-                unsafe { $crate::pg::backend::entry::worker($main) }
+                unsafe { $crate::run_exported_worker(main) }
             }
         };
     )+};
 }
 
-pub(crate) use {sql_functions, worker_functions};
+#[cfg(feature = "extension")]
+pub(crate) use sql_functions;

@@ -1,20 +1,34 @@
-//! What only the extension needs of the server, and the library does not.
+//! What the extension needs of the server. The library takes only what a worker and its connection
+//! to a provider need.
+
+#![cfg_attr(not(feature = "extension"), allow(dead_code))]
 
 mod cancel;
 pub mod connection;
+#[cfg(feature = "extension")]
 pub mod dependency;
 pub mod entry;
+#[cfg(feature = "extension")]
 pub mod fatal;
+#[cfg(feature = "extension")]
 pub mod function;
+#[cfg(feature = "extension")]
 pub mod hooks;
+#[cfg(feature = "extension")]
 pub mod lock;
 pub mod log;
+#[cfg(feature = "extension")]
 pub mod new_objects;
 pub mod process;
+#[cfg(feature = "extension")]
 pub mod queue;
 pub mod server;
+#[cfg(feature = "extension")]
 pub mod shared_memory;
+#[cfg(feature = "extension")]
 pub mod snapshot;
 pub mod spi;
+#[cfg(feature = "extension")]
 pub mod temp_files;
+#[cfg(feature = "extension")]
 pub mod trigger;

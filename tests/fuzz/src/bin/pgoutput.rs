@@ -1,14 +1,14 @@
 #![no_main]
 
 use pg_inflow_fuzz::protocol::frame::Frame;
+use pg_inflow_fuzz::protocol::framing;
 use pg_inflow_fuzz::protocol::pgoutput::{Change, Message, unstream};
-use pg_inflow_fuzz::protocol::tape;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let _ = (
         Frame::parse(input),
         unstream(input, &mut Vec::new()),
-        tape::messages(input).count(),
+        framing::messages(input).count(),
     );
     match Message::parse(input) {
         Ok(Message::Change(Change::Row(_, row))) => {

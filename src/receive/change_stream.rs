@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::ChangeSource;
+use super::messages::Reading;
 use crate::error::{Result, failure};
 use crate::lsn::Lsn;
 use crate::pg::backend::connection::{self, Connection, Notices, Received};
@@ -12,7 +13,51 @@ use crate::protocol::pgoutput::Message;
 use crate::provider::slot::StreamRequest;
 use crate::provider::{Provider, Refusal};
 
-pub struct WalSenderSource {
+/// The changes that a provider publishes, from one of its slots: whole transactions, in the order of
+/// their commits. [`StreamOptions`](crate::StreamOptions) opens it, and dropping it disconnects.
+///
+/// With an origin that keeps its position, each transaction is applied exactly once:
+///
+/// ```no_run
+/// # use pg_inflow::{pgoutput::Change, *};
+/// # use std::time::Duration;
+/// # fn write(_: Change) -> Result<()> { Ok(()) }
+/// # fn follow(session: &OriginSession) -> Result<()> {
+/// let options = StreamOptions::new("my_slot", &["shop"]);
+/// let mut stream = options.connect("host=db1 dbname=shop", session.progress())?;
+/// loop {
+///     match stream.receive(Duration::from_secs(1))? {
+///         Some(Message::Begin(_xid, source)) => transaction(|| loop {
+///             match stream.receive(Duration::MAX)? {
+///                 Some(Message::Change(change)) => write(change)?,
+///                 Some(Message::Commit(end)) => {
+///                     return session.set_transaction_origin(end.next, source.commit_time()?);
+///                 }
+///                 _ => {}
+///             }
+///         })?,
+///         _ if stream.position() > session.progress() => transaction(|| {
+///             session.set_transaction_origin(stream.position(), pgrx::datum::now())
+///         })?,
+///         _ => {}
+///     }
+///     stream.confirm(session.progress())?;
+/// }
+/// # }
+/// ```
+///
+/// Names and text arrive in this database's encoding, as a [`ReplicatedRow`](crate::ReplicatedRow)
+/// takes them; [`to_utf8`](crate::pgoutput::to_utf8) makes a Rust string of them. The provider writes
+/// values with ISO dates, in UTC, with every digit of a float, and `money` in the C locale.
+///
+/// It stays on its thread:
+///
+/// ```compile_fail,E0277
+/// # fn example(stream: pg_inflow::ChangeStream) {
+/// std::thread::spawn(move || drop(stream));
+/// # }
+/// ```
+pub struct ChangeStream {
     connection: Connection,
     /// How long the provider may be silent.
     patience: Option<Duration>,
@@ -27,10 +72,19 @@ pub struct WalSenderSource {
     /// Nothing that commits from here on is passed on.
     end: Option<Lsn>,
     has_ended: bool,
+    pub(super) reading: Reading,
 }
 
-impl WalSenderSource {
-    pub fn start(mut provider: Provider, request: &StreamRequest) -> Result<Self> {
+impl std::fmt::Debug for ChangeStream {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("ChangeStream")
+            .field(&self.position())
+            .finish()
+    }
+}
+
+impl ChangeStream {
+    pub(crate) fn start(mut provider: Provider, request: &StreamRequest) -> Result<Self> {
         // The provider's own pings queue behind data, so we must speak unasked, and well within its
         // timeout.
         let seconds = server::number_setting(c"wal_receiver_status_interval").clamp(1, 10);
@@ -38,7 +92,7 @@ impl WalSenderSource {
         if let Some(timeout) = provider.wal_sender_timeout()? {
             status_interval = status_interval.min(timeout / 4);
         }
-        Ok(WalSenderSource {
+        Ok(ChangeStream {
             patience: provider.patience(),
             notices: provider.connection().listen_closely(),
             connection: provider.start_replication(request)?,
@@ -49,19 +103,20 @@ impl WalSenderSource {
             young_publications: Vec::new(),
             end: None,
             has_ended: false,
+            reading: Reading::starting_at(request.start),
         })
     }
 
-    pub fn overlooking(self, young_publications: Vec<String>) -> Self {
-        WalSenderSource {
+    pub(crate) fn overlooking(self, young_publications: Vec<String>) -> Self {
+        ChangeStream {
             young_publications,
             ..self
         }
     }
 
     /// The last frame is then a keepalive at `end`. It must not be asked to stream transactions.
-    pub fn ending_at(self, end: Option<Lsn>) -> Self {
-        WalSenderSource { end, ..self }
+    pub(crate) fn ending_at(self, end: Option<Lsn>) -> Self {
+        ChangeStream { end, ..self }
     }
 
     /// Asks for a reply after half of `patience` in silence, and fails after the other half.
@@ -106,7 +161,7 @@ fn reaches(frame: &Frame, position: Lsn) -> Result<bool> {
     Ok(match *frame {
         Frame::Keepalive { position: sent, .. } => sent >= position,
         Frame::Data { message, .. } => match Message::parse(message)? {
-            Message::Begin(source) | Message::BeginPrepare(source) => source.lsn >= position,
+            Message::Begin(_, source) | Message::BeginPrepare(source) => source.lsn >= position,
             Message::CommitPrepared(_, end) | Message::RollbackPrepared(_, end) => {
                 end.next > position
             }
@@ -115,7 +170,7 @@ fn reaches(frame: &Frame, position: Lsn) -> Result<bool> {
     })
 }
 
-impl ChangeSource for WalSenderSource {
+impl ChangeSource for ChangeStream {
     #[inline]
     fn next_frame(&mut self) -> Result<Option<Frame<'_>>> {
         if self.has_ended {
@@ -143,7 +198,7 @@ impl ChangeSource for WalSenderSource {
             Received::NothingYet => Ok(None),
             Received::End => Err(failure!(
                 ERRCODE_CONNECTION_FAILURE,
-                "It may be shutting down. The subscription connects again by itself.",
+                "It may be shutting down. A subscription connects again by itself.",
                 "the provider ended the stream"
             )),
         }
