@@ -154,7 +154,8 @@ pub fn finish_prepared(gid: &str, commit: bool) -> Result<()> {
 /// A cancel (57014) is returned like any other error; pass on what you do not handle.
 ///
 /// `work` may use an `SpiClient` from outside. After a rollback, the rows that it has read stay
-/// readable, and fetching from a cursor that it has opened raises 55000.
+/// readable, and fetching from a cursor that it has opened raises 55000. A cursor that it has
+/// declared in SQL is closed, so as after `CLOSE`, pgrx's `find_cursor` must have no handle left to it.
 ///
 /// ```no_run
 /// # use pg_inflow::*;

@@ -26,8 +26,8 @@ use crate::provider::{Provider, Refusal};
 /// let options = StreamOptions::new("my_slot", &["shop"]);
 /// let mut stream = options.connect("host=db1 dbname=shop", session.progress())?;
 /// loop {
-///     match stream.receive(Duration::from_secs(1))? {
-///         Some(Message::Begin(_xid, source)) => transaction(|| loop {
+///     if let Some(Message::Begin(_xid, source)) = stream.receive(Duration::from_secs(1))? {
+///         transaction(|| loop {
 ///             match stream.receive(Duration::MAX)? {
 ///                 Some(Message::Change(change)) => write(change)?,
 ///                 Some(Message::Commit(end)) => {
@@ -35,11 +35,9 @@ use crate::provider::{Provider, Refusal};
 ///                 }
 ///                 _ => {}
 ///             }
-///         })?,
-///         _ if stream.position() > session.progress() => transaction(|| {
-///             session.set_transaction_origin(stream.position(), pgrx::datum::now())
-///         })?,
-///         _ => {}
+///         })?;
+///     } else if stream.position() > session.progress() {
+///         transaction(|| session.set_transaction_origin(stream.position(), pgrx::datum::now()))?;
 ///     }
 ///     stream.confirm(session.progress())?;
 /// }

@@ -23,7 +23,7 @@ pub unsafe fn guard<T>(secret: bool, body: impl FnOnce() -> Result<T>) -> T {
 }
 
 /// # Safety
-/// As for [`guard`].
+/// As for `guard`.
 pub unsafe fn worker(main: fn(&str) -> Result<()>) {
     // SAFETY: by the caller's promise.
     unsafe {
