@@ -17,33 +17,53 @@ Handler = Callable[[Connection, Event], None]
 
 # A notification is only a hint. Retries that come due, and events of a worker that died, send none.
 POLL_SECONDS = 1
+LEASE = "1 minute"
 
 
-def work_once(connection: Connection, handle: Handler) -> int:
-    """Handles one batch. What `handle` writes here commits together with the acknowledgement."""
-    with connection.transaction():
-        events = connection.execute("SELECT * FROM inflow.claim_events(100)").fetchall()
-        handled = []
-        for event in events:
-            try:
-                with connection.transaction():
-                    handle(connection, event)
-                handled.append(event["id"])
-            except Exception as error:
-                connection.execute("SELECT inflow.fail_event(%s, %s)", [event["id"], repr(error)])
-        connection.execute("SELECT inflow.ack_events(%s::bigint[])", [handled])
+def work_on(connection: Connection, event: Event, handle: Handler) -> None:
+    """What `handle` writes here commits with the acknowledgement, so it happens exactly once.
+
+    What it does elsewhere may be repeated. It should send `event["id"]` along as an idempotency key.
+    """
+    renew = "SELECT inflow.extend_lease(%(id)s, %(receipt)s, %(lease)s::interval) AS ours"
+    acknowledge = "SELECT inflow.ack_events(ARRAY[%(id)s::bigint], receipts => ARRAY[%(receipt)s::bigint]) = 1 AS ours"
+    fail = "SELECT inflow.fail_event(%(id)s, %(error)s, receipt => %(receipt)s)"
+
+    def is_ours(call: str) -> bool:
+        return connection.execute(call.encode(), event | {"lease": LEASE}).fetchone() == {"ours": True}
+
+    # The events before it in the batch may have used up the lease.
+    if not is_ours(renew):
+        return
+    try:
+        with connection.transaction():
+            handle(connection, event)
+            if not is_ours(acknowledge):
+                raise psycopg.Rollback
+    except Exception as error:
+        connection.execute(fail, event | {"error": repr(error)})
+
+
+def work_once(connection: Connection, handle: Handler, stop: threading.Event) -> int:
+    """Handles one batch. The lease is committed first, so an event that kills the worker uses up its attempts."""
+    events = connection.execute("SELECT * FROM inflow.claim_events(100, %s::interval)", [LEASE]).fetchall()
+    for event in events:
+        if stop.is_set():
+            connection.execute("SELECT inflow.release_event(%(id)s, receipt => %(receipt)s)", event)
+        else:
+            work_on(connection, event, handle)
     return len(events)
 
 
 def serve(conninfo: str, handle: Handler, stop: threading.Event) -> None:
-    """Works until `stop` is set, and finishes the batch in hand."""
+    """Works until `stop` is set, and then gives back what it has not begun."""
     while not stop.is_set():
         try:
             with psycopg.connect(conninfo, autocommit=True, row_factory=dict_row) as connection:
                 # Listening comes first, so that no commit falls between a claim and the wait.
                 connection.execute("LISTEN inflow_inbox")
                 while not stop.is_set():
-                    if work_once(connection, handle) == 0:
+                    if work_once(connection, handle, stop) == 0:
                         list(connection.notifies(timeout=POLL_SECONDS, stop_after=1))
         except psycopg.OperationalError as error:
             print(f"connecting again: {error}", file=sys.stderr)

@@ -157,7 +157,8 @@ CREATE FUNCTION inflow.enable_inbox(
     columns text[] DEFAULT NULL,
     initial_copy boolean DEFAULT false,
     local_changes boolean DEFAULT true,
-    inbox regclass DEFAULT 'inflow.event_inbox'
+    inbox regclass DEFAULT 'inflow.event_inbox',
+    order_by text[] DEFAULT NULL
 )
 RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_enable_inbox';
 COMMENT ON FUNCTION inflow.enable_inbox IS 'Logs a table''s changes to an inbox. Calling it again changes the options.';
@@ -166,9 +167,21 @@ CREATE FUNCTION inflow.disable_inbox(relation regclass, inbox regclass DEFAULT '
 RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_disable_inbox';
 COMMENT ON FUNCTION inflow.disable_inbox IS 'Stops logging a table''s changes. Its events stay.';
 
+CREATE FUNCTION inflow.backfill_inbox(relation regclass, inbox regclass DEFAULT 'inflow.event_inbox')
+RETURNS bigint LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_backfill_inbox';
+COMMENT ON FUNCTION inflow.backfill_inbox IS 'Logs each row that a table has now as a SNAPSHOT. Returns how many.';
+
 CREATE FUNCTION inflow.create_inbox(name text, max_attempts integer DEFAULT 10)
 RETURNS regclass LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_create_inbox';
 COMMENT ON FUNCTION inflow.create_inbox IS 'Makes another inbox, in the schema inflow.';
+
+CREATE FUNCTION inflow.alter_inbox(inbox regclass, max_attempts integer)
+RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_alter_inbox';
+COMMENT ON FUNCTION inflow.alter_inbox IS 'Changes how often an inbox''s events are tried.';
+
+CREATE FUNCTION inflow.drop_inbox(inbox regclass)
+RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_drop_inbox';
+COMMENT ON FUNCTION inflow.drop_inbox IS 'Drops an inbox that no table logs to, with its events and dead events.';
 
 CREATE FUNCTION inflow.grant_inbox(consumer regrole, inbox regclass DEFAULT 'inflow.event_inbox')
 RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_grant_inbox';
@@ -182,7 +195,11 @@ CREATE FUNCTION inflow.claim_events(
 RETURNS SETOF inflow.event_inbox LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_claim_events';
 COMMENT ON FUNCTION inflow.claim_events IS 'Claims due events, oldest first, and at most one for each row.';
 
-CREATE FUNCTION inflow.ack_events(ids bigint[], inbox regclass DEFAULT 'inflow.event_inbox')
+CREATE FUNCTION inflow.ack_events(
+    ids bigint[],
+    inbox regclass DEFAULT 'inflow.event_inbox',
+    receipts bigint[] DEFAULT NULL
+)
 RETURNS bigint LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_ack_events';
 COMMENT ON FUNCTION inflow.ack_events IS 'Deletes events that were handled. Returns how many.';
 
@@ -190,10 +207,28 @@ CREATE FUNCTION inflow.fail_event(
     id bigint,
     error text,
     retry_in interval DEFAULT NULL,
-    inbox regclass DEFAULT 'inflow.event_inbox'
+    inbox regclass DEFAULT 'inflow.event_inbox',
+    receipt bigint DEFAULT NULL
 )
 RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_fail_event';
 COMMENT ON FUNCTION inflow.fail_event IS 'Retries an event later, or moves it to inflow.dead_events.';
+
+CREATE FUNCTION inflow.release_event(
+    id bigint,
+    retry_in interval DEFAULT '0',
+    inbox regclass DEFAULT 'inflow.event_inbox',
+    receipt bigint DEFAULT NULL
+)
+RETURNS boolean LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_release_event';
+COMMENT ON FUNCTION inflow.release_event IS 'Gives an event back, and counts no attempt. False if it is not yours.';
+
+CREATE FUNCTION inflow.extend_lease(id bigint, receipt bigint, lease interval, inbox regclass DEFAULT 'inflow.event_inbox')
+RETURNS boolean LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_extend_lease';
+COMMENT ON FUNCTION inflow.extend_lease IS 'Makes a lease last that long from now. False if it has passed to another.';
+
+CREATE FUNCTION inflow.discard_dead_events(ids bigint[] DEFAULT NULL, inbox regclass DEFAULT 'inflow.event_inbox')
+RETURNS bigint LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_discard_dead_events';
+COMMENT ON FUNCTION inflow.discard_dead_events IS 'Deletes dead events. Returns how many.';
 
 CREATE FUNCTION inflow.requeue_dead_events(ids bigint[] DEFAULT NULL, inbox regclass DEFAULT 'inflow.event_inbox')
 RETURNS bigint LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_requeue_dead_events';

@@ -1,7 +1,12 @@
 -- The inbox: what is stored, and the view over it.
 
+CREATE SEQUENCE inflow.event_inbox_id_seq;
+COMMENT ON SEQUENCE inflow.event_inbox_id_seq IS 'Internal: the ids of all inboxes, so that an id names one event.';
+-- An event is written as its inbox's owner, who can be anybody.
+GRANT USAGE ON SEQUENCE inflow.event_inbox_id_seq TO PUBLIC;
+
 CREATE TABLE inflow.event_inbox (
-    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    id bigint DEFAULT pg_catalog.nextval('inflow.event_inbox_id_seq') PRIMARY KEY,
     table_name text NOT NULL,
     operation text NOT NULL,
     old_data jsonb,
@@ -46,11 +51,21 @@ COMMENT ON POLICY consumers ON inflow.dead_events IS 'Whoever can read an inbox 
 COMMENT ON TABLE inflow.dead_events IS 'Events that used up their attempts, of every inbox.';
 GRANT SELECT ON inflow.dead_events TO PUBLIC;
 
+-- These stand last in both tables, where an update from version 0.1.0 can put them.
+ALTER TABLE inflow.event_inbox ADD source_index bigint, ADD receipt bigint, ADD order_hash bigint, ADD old_order_hash bigint;
+ALTER TABLE inflow.dead_events ADD source_index bigint, ADD receipt bigint, ADD order_hash bigint, ADD old_order_hash bigint;
+CREATE INDEX ON inflow.event_inbox (order_hash, id) WHERE hold IS NOT NULL AND order_hash IS NOT NULL;
+CREATE INDEX ON inflow.event_inbox (old_order_hash, id) WHERE hold IS NOT NULL AND old_order_hash IS NOT NULL;
+COMMENT ON COLUMN inflow.event_inbox.source_index IS 'The change''s place in its source transaction, from 1.';
+COMMENT ON COLUMN inflow.event_inbox.receipt IS 'Names the event''s latest lease.';
+COMMENT ON COLUMN inflow.event_inbox.order_hash IS 'Internal: equal for events with equal values in order_by.';
+COMMENT ON COLUMN inflow.event_inbox.old_order_hash IS 'Internal: that hash before an update that changed those values.';
+
 CREATE TABLE inflow.inbox_config (
     inbox regclass PRIMARY KEY,
     max_attempts integer NOT NULL CHECK (max_attempts > 0)
 );
-COMMENT ON TABLE inflow.inbox_config IS 'Internal: the inboxes made by create_inbox. Read inflow.inboxes.';
+COMMENT ON TABLE inflow.inbox_config IS 'Internal: what create_inbox and alter_inbox were given. Read inflow.inboxes.';
 
 -- A trigger's arguments are text, which a rename would leave behind. So its second argument is the id of a row here.
 CREATE TABLE inflow.inbox_source (
@@ -59,6 +74,9 @@ CREATE TABLE inflow.inbox_source (
     inbox regclass NOT NULL,
     columns text[],
     initial_copy boolean NOT NULL,
+    order_by text[],
+    -- Version 0.1.0 knew a row by its replica identity first, and its dumps leave this to the default.
+    has_old_key boolean NOT NULL DEFAULT true,
     UNIQUE (relation, inbox)
 );
 COMMENT ON TABLE inflow.inbox_source IS 'Internal: the options given to enable_inbox. Read inflow.inboxes.';
@@ -72,6 +90,7 @@ DECLARE
         JOIN pg_attribute AS a ON (a.attrelid, a.attnum) = (c.objid, c.objsubid)
         WHERE c.object_type = 'table column' LIMIT 1
     );
+    source record;
 BEGIN
     UPDATE inflow.inbox_source AS s
     SET columns = ARRAY(
@@ -81,6 +100,18 @@ BEGIN
     WHERE s.columns IS NOT NULL AND NOT s.columns <@ ARRAY(
         SELECT a.attname::text FROM pg_attribute AS a WHERE a.attrelid = s.relation AND NOT a.attisdropped
     );
+    FOR source IN
+        SELECT s.id, s.relation, s.inbox, s.order_by, gone
+        FROM inflow.inbox_source AS s JOIN pg_class AS c ON c.oid = s.relation, unnest(s.order_by) AS gone
+        WHERE NOT EXISTS (SELECT FROM pg_attribute AS a WHERE a.attrelid = s.relation AND a.attname = gone)
+    LOOP
+        UPDATE inflow.inbox_source
+        SET order_by = CASE WHEN new_name IS NOT NULL THEN array_replace(source.order_by, source.gone, new_name) END
+        WHERE id = source.id;
+        CONTINUE WHEN new_name IS NOT NULL;
+        RAISE WARNING 'inbox % no longer orders the events of % by "%"', source.inbox, source.relation, source.gone
+        USING HINT = 'Choose other columns with inflow.enable_inbox.';
+    END LOOP;
 END
 $$;
 COMMENT ON FUNCTION inflow.follow_column_changes IS 'Internal: keeps enable_inbox''s columns through renames and drops.';
@@ -89,6 +120,44 @@ CREATE EVENT TRIGGER inflow_follow_column_changes ON ddl_command_end WHEN TAG IN
 EXECUTE FUNCTION inflow.follow_column_changes();
 ALTER EVENT TRIGGER inflow_follow_column_changes ENABLE ALWAYS;
 COMMENT ON EVENT TRIGGER inflow_follow_column_changes IS 'Keeps enable_inbox''s columns through renames and drops.';
+
+CREATE FUNCTION inflow.keep_attached_inboxes() RETURNS event_trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    inbox_name text;
+    attached regclass;
+BEGIN
+    IF NOT EXISTS (
+        SELECT FROM pg_event_trigger_dropped_objects()
+        WHERE objid IN (SELECT inbox FROM inflow.inbox_source UNION ALL SELECT inbox FROM inflow.inbox_config)
+    ) THEN
+        RETURN;
+    END IF;
+    -- A table that the same statement drops has lost its triggers by now.
+    SELECT dropped.object_identity, t.tgrelid INTO inbox_name, attached
+    FROM pg_event_trigger_dropped_objects() AS dropped, pg_trigger AS t,
+        string_to_array(encode(t.tgargs, 'escape'), E'\\000') AS argument
+    WHERE dropped.object_type = 'table' AND t.tgfoid = 'inflow.log_change'::regproc AND t.tgparentid = 0
+        AND dropped.objid IN (
+            SELECT inbox FROM inflow.inbox_source WHERE id::text = argument[2]
+            UNION ALL
+            -- A trigger that was made by hand knows its inbox by name.
+            SELECT inbox FROM inflow.inbox_config
+            WHERE t.tgnargs = 1 AND argument[1] IN (dropped.object_identity, dropped.object_name)
+        )
+    LIMIT 1;
+    IF FOUND THEN
+        RAISE dependent_objects_still_exist USING
+            MESSAGE = format('cannot drop inbox %s, because table %s logs to it', inbox_name, attached),
+            HINT = 'Detach it first with inflow.disable_inbox, or drop the trigger if it was made by hand.';
+    END IF;
+END
+$$;
+COMMENT ON FUNCTION inflow.keep_attached_inboxes IS 'Internal: refuses to drop an inbox that a table logs to.';
+
+CREATE EVENT TRIGGER inflow_keep_attached_inboxes ON sql_drop EXECUTE FUNCTION inflow.keep_attached_inboxes();
+ALTER EVENT TRIGGER inflow_keep_attached_inboxes ENABLE ALWAYS;
+COMMENT ON EVENT TRIGGER inflow_keep_attached_inboxes IS 'Refuses to drop an inbox that a table logs to.';
 
 CREATE FUNCTION inflow.inbox_status(
     OUT inbox regclass, OUT pending bigint, OUT dead bigint, OUT oldest_age interval, OUT tables regclass[],

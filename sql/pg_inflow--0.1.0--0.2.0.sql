@@ -44,6 +44,100 @@ ALTER TABLE inflow.subscription_config ALTER owner DROP NOT NULL, ALTER connecti
 -- No command takes a table off pg_dump's list and leaves its grants as they are.
 UPDATE pg_catalog.pg_extension SET extconfig = NULL, extcondition = NULL WHERE extname = 'pg_inflow';
 
+-- As in inbox.sql.
+
+ALTER TABLE inflow.inbox_source ADD order_by text[], ADD has_old_key boolean NOT NULL DEFAULT true;
+COMMENT ON TABLE inflow.inbox_config IS 'Internal: what create_inbox and alter_inbox were given. Read inflow.inboxes.';
+ALTER TABLE inflow.dead_events ADD source_index bigint, ADD receipt bigint, ADD order_hash bigint, ADD old_order_hash bigint;
+
+-- The shared sequence takes the name of the default inbox's own, which dumps of version 0.1.0 set.
+ALTER SEQUENCE inflow.event_inbox_id_seq RENAME TO event_inbox_id_seq_0_1_0;
+ALTER EXTENSION pg_inflow DROP SEQUENCE inflow.event_inbox_id_seq_0_1_0;
+CREATE SEQUENCE inflow.event_inbox_id_seq;
+COMMENT ON SEQUENCE inflow.event_inbox_id_seq IS 'Internal: the ids of all inboxes, so that an id names one event.';
+-- An event is written as its inbox's owner, who can be anybody.
+GRANT USAGE ON SEQUENCE inflow.event_inbox_id_seq TO PUBLIC;
+
+CREATE FUNCTION inflow.upgrade_inboxes() RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_upgrade_inboxes';
+SELECT inflow.upgrade_inboxes();
+DROP FUNCTION inflow.upgrade_inboxes;
+COMMENT ON COLUMN inflow.event_inbox.source_index IS 'The change''s place in its source transaction, from 1.';
+COMMENT ON COLUMN inflow.event_inbox.receipt IS 'Names the event''s latest lease.';
+COMMENT ON COLUMN inflow.event_inbox.order_hash IS 'Internal: equal for events with equal values in order_by.';
+COMMENT ON COLUMN inflow.event_inbox.old_order_hash IS 'Internal: that hash before an update that changed those values.';
+
+CREATE OR REPLACE FUNCTION inflow.follow_column_changes() RETURNS event_trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    -- Only RENAME COLUMN reports a column. It reaches partitions and children too, without reporting them.
+    new_name text := (
+        SELECT a.attname FROM pg_event_trigger_ddl_commands() AS c
+        JOIN pg_attribute AS a ON (a.attrelid, a.attnum) = (c.objid, c.objsubid)
+        WHERE c.object_type = 'table column' LIMIT 1
+    );
+    source record;
+BEGIN
+    UPDATE inflow.inbox_source AS s
+    SET columns = ARRAY(
+        SELECT a.attname::text FROM pg_attribute AS a
+        WHERE a.attrelid = s.relation AND NOT a.attisdropped AND a.attname = ANY (s.columns || new_name)
+    )
+    WHERE s.columns IS NOT NULL AND NOT s.columns <@ ARRAY(
+        SELECT a.attname::text FROM pg_attribute AS a WHERE a.attrelid = s.relation AND NOT a.attisdropped
+    );
+    FOR source IN
+        SELECT s.id, s.relation, s.inbox, s.order_by, gone
+        FROM inflow.inbox_source AS s JOIN pg_class AS c ON c.oid = s.relation, unnest(s.order_by) AS gone
+        WHERE NOT EXISTS (SELECT FROM pg_attribute AS a WHERE a.attrelid = s.relation AND a.attname = gone)
+    LOOP
+        UPDATE inflow.inbox_source
+        SET order_by = CASE WHEN new_name IS NOT NULL THEN array_replace(source.order_by, source.gone, new_name) END
+        WHERE id = source.id;
+        CONTINUE WHEN new_name IS NOT NULL;
+        RAISE WARNING 'inbox % no longer orders the events of % by "%"', source.inbox, source.relation, source.gone
+        USING HINT = 'Choose other columns with inflow.enable_inbox.';
+    END LOOP;
+END
+$$;
+
+CREATE FUNCTION inflow.keep_attached_inboxes() RETURNS event_trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    inbox_name text;
+    attached regclass;
+BEGIN
+    IF NOT EXISTS (
+        SELECT FROM pg_event_trigger_dropped_objects()
+        WHERE objid IN (SELECT inbox FROM inflow.inbox_source UNION ALL SELECT inbox FROM inflow.inbox_config)
+    ) THEN
+        RETURN;
+    END IF;
+    -- A table that the same statement drops has lost its triggers by now.
+    SELECT dropped.object_identity, t.tgrelid INTO inbox_name, attached
+    FROM pg_event_trigger_dropped_objects() AS dropped, pg_trigger AS t,
+        string_to_array(encode(t.tgargs, 'escape'), E'\\000') AS argument
+    WHERE dropped.object_type = 'table' AND t.tgfoid = 'inflow.log_change'::regproc AND t.tgparentid = 0
+        AND dropped.objid IN (
+            SELECT inbox FROM inflow.inbox_source WHERE id::text = argument[2]
+            UNION ALL
+            -- A trigger that was made by hand knows its inbox by name.
+            SELECT inbox FROM inflow.inbox_config
+            WHERE t.tgnargs = 1 AND argument[1] IN (dropped.object_identity, dropped.object_name)
+        )
+    LIMIT 1;
+    IF FOUND THEN
+        RAISE dependent_objects_still_exist USING
+            MESSAGE = format('cannot drop inbox %s, because table %s logs to it', inbox_name, attached),
+            HINT = 'Detach it first with inflow.disable_inbox, or drop the trigger if it was made by hand.';
+    END IF;
+END
+$$;
+COMMENT ON FUNCTION inflow.keep_attached_inboxes IS 'Internal: refuses to drop an inbox that a table logs to.';
+
+CREATE EVENT TRIGGER inflow_keep_attached_inboxes ON sql_drop EXECUTE FUNCTION inflow.keep_attached_inboxes();
+ALTER EVENT TRIGGER inflow_keep_attached_inboxes ENABLE ALWAYS;
+COMMENT ON EVENT TRIGGER inflow_keep_attached_inboxes IS 'Refuses to drop an inbox that a table logs to.';
+
 -- As in secrets.sql.
 
 CREATE FUNCTION inflow.sealing_key() RETURNS text LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -360,6 +454,86 @@ ALTER FUNCTION inflow.worker_status RENAME TO worker_status_0_1_0;
 ALTER FUNCTION inflow.restart_subscription RENAME TO restart_subscription_0_1_0;
 ALTER FUNCTION inflow.resync_table RENAME TO resync_table_0_1_0;
 ALTER FUNCTION inflow.verify RENAME TO verify_0_1_0;
+ALTER FUNCTION inflow.enable_inbox RENAME TO enable_inbox_0_1_0;
+ALTER FUNCTION inflow.ack_events RENAME TO ack_events_0_1_0;
+ALTER FUNCTION inflow.fail_event RENAME TO fail_event_0_1_0;
+
+CREATE FUNCTION inflow.enable_inbox(
+    relation regclass,
+    operations text[] DEFAULT '{INSERT,UPDATE,DELETE}',
+    columns text[] DEFAULT NULL,
+    initial_copy boolean DEFAULT false,
+    local_changes boolean DEFAULT true,
+    inbox regclass DEFAULT 'inflow.event_inbox',
+    order_by text[] DEFAULT NULL
+)
+RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_enable_inbox';
+COMMENT ON FUNCTION inflow.enable_inbox IS 'Logs a table''s changes to an inbox. Calling it again changes the options.';
+
+CREATE FUNCTION inflow.ack_events(
+    ids bigint[],
+    inbox regclass DEFAULT 'inflow.event_inbox',
+    receipts bigint[] DEFAULT NULL
+)
+RETURNS bigint LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_ack_events';
+COMMENT ON FUNCTION inflow.ack_events IS 'Deletes events that were handled. Returns how many.';
+
+CREATE FUNCTION inflow.fail_event(
+    id bigint,
+    error text,
+    retry_in interval DEFAULT NULL,
+    inbox regclass DEFAULT 'inflow.event_inbox',
+    receipt bigint DEFAULT NULL
+)
+RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_fail_event';
+COMMENT ON FUNCTION inflow.fail_event IS 'Retries an event later, or moves it to inflow.dead_events.';
+
+CREATE FUNCTION inflow.backfill_inbox(relation regclass, inbox regclass DEFAULT 'inflow.event_inbox')
+RETURNS bigint LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_backfill_inbox';
+COMMENT ON FUNCTION inflow.backfill_inbox IS 'Logs each row that a table has now as a SNAPSHOT. Returns how many.';
+
+CREATE FUNCTION inflow.alter_inbox(inbox regclass, max_attempts integer)
+RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_alter_inbox';
+COMMENT ON FUNCTION inflow.alter_inbox IS 'Changes how often an inbox''s events are tried.';
+
+CREATE FUNCTION inflow.drop_inbox(inbox regclass)
+RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_drop_inbox';
+COMMENT ON FUNCTION inflow.drop_inbox IS 'Drops an inbox that no table logs to, with its events and dead events.';
+
+CREATE FUNCTION inflow.release_event(
+    id bigint,
+    retry_in interval DEFAULT '0',
+    inbox regclass DEFAULT 'inflow.event_inbox',
+    receipt bigint DEFAULT NULL
+)
+RETURNS boolean LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_release_event';
+COMMENT ON FUNCTION inflow.release_event IS 'Gives an event back, and counts no attempt. False if it is not yours.';
+
+CREATE FUNCTION inflow.extend_lease(id bigint, receipt bigint, lease interval, inbox regclass DEFAULT 'inflow.event_inbox')
+RETURNS boolean LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_extend_lease';
+COMMENT ON FUNCTION inflow.extend_lease IS 'Makes a lease last that long from now. False if it has passed to another.';
+
+CREATE FUNCTION inflow.discard_dead_events(ids bigint[] DEFAULT NULL, inbox regclass DEFAULT 'inflow.event_inbox')
+RETURNS bigint LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_discard_dead_events';
+COMMENT ON FUNCTION inflow.discard_dead_events IS 'Deletes dead events. Returns how many.';
+
+REVOKE ALL ON FUNCTION inflow.keep_attached_inboxes, inflow.backfill_inbox, inflow.alter_inbox, inflow.drop_inbox,
+    inflow.release_event, inflow.extend_lease, inflow.discard_dead_events FROM PUBLIC;
+
+-- Consumers get what grant_inbox now gives.
+DO $$
+DECLARE
+    consumer regrole;
+BEGIN
+    FOR consumer IN
+        SELECT DISTINCT grantee FROM pg_catalog.pg_proc, pg_catalog.aclexplode(proacl)
+        WHERE oid = 'inflow.requeue_dead_events'::regproc AND grantee NOT IN (0, proowner)
+    LOOP
+        EXECUTE pg_catalog.format(
+            'GRANT EXECUTE ON FUNCTION inflow.release_event, inflow.extend_lease, inflow.discard_dead_events TO %s', consumer);
+    END LOOP;
+END
+$$;
 
 CREATE FUNCTION inflow.restart_subscription(
     name text,

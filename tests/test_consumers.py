@@ -106,9 +106,9 @@ def test_one_grant_lets_a_role_consume_one_inbox(box):
     consumer = new_role(box)
     box.run(
         "SELECT inflow.enable_inbox('t', inbox => inflow.create_inbox('mail', 1))",
-        f"SELECT inflow.grant_inbox('{consumer}', 'inflow.mail')",
+        f"SELECT inflow.grant_inbox('{consumer}', 'inflow.mail'), inflow.alter_inbox('inflow.event_inbox', 1)",
     )
-    box.run("INSERT INTO t VALUES (1)", "SELECT inflow.fail_event(1, 'no') FROM generate_series(1, 10)")
+    box.run("INSERT INTO t VALUES (1)", "SELECT inflow.fail_event(min(id), 'no') FROM inflow.event_inbox")
     own = box.as_user(consumer)
     own.run(
         "SELECT inflow.fail_event(id, 'no', inbox => 'inflow.mail') FROM inflow.claim_events(inbox => 'inflow.mail')"
@@ -117,12 +117,97 @@ def test_one_grant_lets_a_role_consume_one_inbox(box):
         own.column("SELECT inbox::text FROM inflow.dead_events UNION ALL SELECT inbox::text FROM inflow.inboxes")
         == ["inflow.mail"] * 2
     )
-    own.run(
-        "SELECT inflow.requeue_dead_events(inbox => 'inflow.mail')", "SELECT inflow.ack_events('{1}', 'inflow.mail')"
-    )
-    for call in ("claim_events()", "ack_events('{1}')", "fail_event(1, '')", "requeue_dead_events()"):
+    assert own.value("SELECT inflow.requeue_dead_events(inbox => 'inflow.mail')") == 1
+    assert own.value("SELECT inflow.ack_events(array_agg(id), 'inflow.mail') FROM inflow.mail") == 1
+    for call in (
+        "claim_events()",
+        "ack_events('{1}')",
+        "fail_event(1, '')",
+        "release_event(1)",
+        "extend_lease(1, 1, '1 s')",
+        "requeue_dead_events()",
+        "discard_dead_events()",
+        "alter_inbox('inflow.mail', 5)",
+        "drop_inbox('inflow.mail')",
+    ):
         with fails("42501"):
             own.run(f"SELECT inflow.{call}")
+
+
+def test_a_revocation_and_a_new_limit_reach_a_session_that_has_used_the_inbox(box):
+    consumer = new_role(box)
+    box.run(f"SELECT inflow.grant_inbox('{consumer}')", "INSERT INTO t VALUES (1), (2)")
+    with box.as_user(consumer).connect() as session:
+        session.execute("SELECT inflow.fail_event(1, 'no')")
+        box.run("SELECT inflow.alter_inbox('inflow.event_inbox', 1)")
+        session.execute("SELECT inflow.fail_event(2, 'no')")
+        assert box.column("SELECT id FROM inflow.dead_events") == [2]
+        box.run(f"REVOKE DELETE ON inflow.event_inbox FROM {consumer}")
+        with fails("42501"):
+            session.execute("SELECT inflow.claim_events()")
+    assert [box.value(f"SELECT inflow.discard_dead_events({ids})") for ids in ("'{1}'", "")] == [0, 1]
+
+
+def test_a_policy_on_the_inbox_hides_events_from_a_claim(box):
+    consumer = new_role(box)
+    box.run(
+        f"SELECT inflow.grant_inbox('{consumer}'); INSERT INTO t VALUES (1), (2)",
+        "ALTER TABLE inflow.event_inbox ENABLE ROW LEVEL SECURITY; CREATE POLICY p ON inflow.event_inbox USING (id = 2)",
+    )
+    assert box.as_user(consumer).column("SELECT id FROM inflow.claim_events()") == [2]
+
+
+def test_a_late_worker_cannot_touch_an_event_that_another_has_taken(box):
+    box.run("INSERT INTO t VALUES (1)")
+    late = box.value("SELECT receipt FROM inflow.claim_events(1, '0')")
+    attempts = f"""SELECT inflow.extend_lease(1, {late}, '1 hour'), inflow.release_event(1, receipt => {late}),
+        inflow.ack_events('{{1}}', receipts => '{{{late}}}'), inflow.fail_event(1, 'slow', receipt => {late})::text"""
+    with box.connect() as other, other.transaction(force_rollback=True):
+        assert other.execute("SELECT id FROM inflow.claim_events()").fetchall() == [(1,)]
+        assert box.rows(attempts) == [(False, False, 0, "")]
+    holder = box.value("SELECT receipt FROM inflow.claim_events(1, '0')")
+    assert box.rows(attempts) == [(False, False, 0, "")]
+
+    assert box.value(f"SELECT inflow.extend_lease(1, {holder}, '1 hour')") and lease(box) == []
+    assert [box.value(f"SELECT inflow.release_event(1, receipt => {holder})") for _ in range(2)] == [True, False]
+    assert box.rows("SELECT attempts, last_error FROM inflow.claim_events()") == [(1, None)]
+    with fails("2202E", "2 ids, but 1 receipts"):
+        box.run("SELECT inflow.ack_events('{1,2}', receipts => '{5}')")
+    take = "SELECT inflow.ack_events(array_agg(id), receipts => array_agg(receipt)) FROM inflow.claim_events(1, '0')"
+    assert box.value(take) == 1
+
+
+@pytest.mark.parametrize("max_attempts", [1, 2, 10])
+def test_an_event_that_kills_its_worker_dies_alone(box, max_attempts):
+    box.run(f"SELECT inflow.alter_inbox('inflow.event_inbox', {max_attempts})")
+    box.run("INSERT INTO t SELECT generate_series(1, 20)")
+    handled = []
+    for _ in range(60):
+        batch = box.column("SELECT id FROM inflow.claim_events(50, '0')")
+        if 7 not in batch:
+            ack(box, *batch)
+            handled += batch
+    assert box.column("SELECT id FROM inflow.dead_events") == [7]
+    assert sorted(handled) == [id for id in range(1, 21) if id != 7]
+
+
+@pytest.mark.parametrize("meanwhile", ["SELECT", "SELECT inflow.fail_event(2, 'no', '1 hour')"])
+def test_one_claim_gets_all_that_stood_behind_a_truncate(box, meanwhile):
+    box.run("INSERT INTO t VALUES (0)", "TRUNCATE t", "INSERT INTO t SELECT generate_series(1, 2000)")
+    assert (lease(box), lease(box)) == ([1], [])
+    ack(box, 1)
+    assert (lease(box), lease(box)) == ([2], [])
+    box.run(meanwhile)
+    assert lease(box) == []
+    # An hour passes.
+    box.run("UPDATE inflow.event_inbox SET available_at = available_at - interval '1 hour'")
+    assert lease(box) == [2] and ack(box, 2) == 1
+    assert len(lease(box, 5000)) == 2000
+
+
+def test_an_acknowledgement_in_the_wrong_inbox_deletes_nothing(box):
+    box.run("SELECT inflow.enable_inbox('t', inbox => inflow.create_inbox('mail'))", "INSERT INTO t VALUES (1)")
+    assert box.value("SELECT inflow.ack_events(array_agg(id)) FROM inflow.claim_events(inbox => 'inflow.mail')") == 0
 
 
 def test_eight_workers_that_fail_and_die_handle_each_event_once_and_in_order(link):

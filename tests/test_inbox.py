@@ -148,15 +148,15 @@ def test_columns_follow_renames_and_drops_and_everything_survives_a_restore(new_
         each.run("UPDATE u SET unlogged = 5, b = 5", "UPDATE u SET c = 7", "DELETE FROM u", "TRUNCATE u")
         assert each.rows("SELECT id, table_name, new_data FROM inflow.mail ORDER BY id") == [
             (2, "t", {"id": 2, "a": 2, "b": 2}),
-            (3, "u", {"id": 1, "c": 7}),
-            (4, "u", None),
+            (4, "u", {"id": 1, "c": 7}),
+            (6, "u", None),
         ]
         assert each.rows("SELECT inbox::text, pending, dead, tables::text FROM inflow.inboxes") == [
             ("inflow.event_inbox", 2, 0, "{u}"),
             ("inflow.mail", 3, 1, "{u}"),
         ]
         each.run("SELECT inflow.disable_inbox('u', 'inflow.mail')", "INSERT INTO u VALUES (9)")
-        assert each.column("SELECT max(id) FROM inflow.event_inbox UNION ALL SELECT max(id) FROM inflow.mail") == [2, 4]
+        assert each.column("SELECT max(id) FROM inflow.event_inbox UNION ALL SELECT max(id) FROM inflow.mail") == [5, 6]
 
 
 def test_a_trigger_made_by_hand_needs_only_the_six_columns(db):
@@ -219,3 +219,28 @@ def test_an_inbox_with_a_trigger_of_its_own_sees_each_row_as_it_was(link):
     link.backlog(one_by_one(3, "INSERT INTO t VALUES (i)"))
     link.wait()
     assert link.target.column("SELECT last_error FROM inflow.event_inbox ORDER BY id") == ["1", "2", "3"]
+
+
+def test_an_inbox_cannot_be_dropped_from_under_its_tables(db):
+    db.run(
+        TABLE,
+        "SELECT inflow.enable_inbox('t', inbox => inflow.create_inbox('mail', 1)), inflow.create_inbox('other')",
+        "CREATE TRIGGER own AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION inflow.log_change('other')",
+        "INSERT INTO t VALUES (1); SELECT inflow.fail_event(id, 'no', inbox => 'inflow.mail') FROM inflow.mail",
+    )
+    for drop in (
+        "DROP TABLE inflow.mail CASCADE",
+        "SELECT inflow.drop_inbox('inflow.mail')",
+        "DROP TABLE inflow.other",
+    ):
+        with fails("2BP01", "table public.t logs to it.*disable_inbox"):
+            db.run(drop)
+    with fails("2BP01"):
+        db.run("SELECT inflow.drop_inbox('inflow.event_inbox')")
+    with fails("42809"):
+        db.run("SELECT inflow.drop_inbox('t')")
+    db.run("SELECT inflow.disable_inbox('t', 'inflow.mail')", "SELECT inflow.drop_inbox('inflow.mail')")
+    db.run("DROP TABLE t, inflow.other")
+    assert db.column("SELECT inbox::text FROM inflow.inboxes UNION ALL SELECT 'dead' FROM inflow.dead_events") == [
+        "inflow.event_inbox"
+    ]

@@ -161,3 +161,52 @@ def test_a_dump_of_a_release_restores(released, subscriber):
     assert "sesame" not in str(restored.rows("TABLE inflow.subscription_config"))
     assert restored.value("SELECT count(*) FROM inflow.event_inbox") == 1
     restored.drop()
+
+
+def store_events(old):
+    """Leaves what version 0.1.0 stored for a table with two inboxes. Its trigger works with this library."""
+    old.run(
+        "CREATE TABLE t (id int PRIMARY KEY, email text NOT NULL UNIQUE, n int)",
+        "ALTER TABLE t REPLICA IDENTITY USING INDEX t_email_key",
+        "CREATE TABLE inflow.mail (LIKE inflow.event_inbox INCLUDING ALL)",
+        "INSERT INTO inflow.inbox_config VALUES ('inflow.mail', 3); ALTER TABLE inflow.mail ALTER id RESTART 101",
+    )
+    for id, inbox in ((1 << 50, "inflow.event_inbox"), (1 << 51, "inflow.mail")):
+        old.run(
+            f"INSERT INTO inflow.inbox_source VALUES ({id}, 't', '{inbox}', NULL, false)",
+            f"CREATE TRIGGER t{id} AFTER INSERT OR UPDATE ON t FOR EACH ROW EXECUTE FUNCTION inflow.log_change('{inbox}', '{id}')",
+        )
+    old.run(
+        "INSERT INTO t VALUES (1, 'a', 1), (2, 'b', 2)",
+        "UPDATE t SET n = 3 WHERE id = 1; UPDATE t SET n = 4 WHERE id = 1; UPDATE t SET n = 5 WHERE id = 2",
+        "UPDATE inflow.mail SET (hold, attempts, available_at) = ('l', 1, now()) WHERE id = 101",
+    )
+    assert old.value("SELECT row_key FROM inflow.mail WHERE id = 101") == {"email": "a"}
+
+
+def assert_events_keep_their_order(db):
+    db.run("UPDATE t SET n = 6 WHERE id = 1")
+    for inbox in ("inflow.event_inbox", "inflow.mail"):
+        take = f"""SELECT array_agg((new_data->>'n')::int ORDER BY id), inflow.ack_events(array_agg(id), '{inbox}')
+            FROM inflow.claim_events(inbox => '{inbox}')"""
+        order = [n for batch in iter(lambda take=take: db.value(take), None) for n in batch]
+        assert [n for n in order if n not in (2, 5)] == [1, 3, 4, 6] and order.index(2) < order.index(5)
+    db.run("UPDATE t SET n = 7 WHERE id = 1")
+    ids = db.column("SELECT id FROM inflow.event_inbox UNION SELECT id FROM inflow.mail")
+    assert len(ids) == 2 and min(ids) > 105
+
+
+def test_stored_events_keep_their_order_through_the_update_and_through_a_dump(released, subscriber):
+    old, consumer = released.target, new_role(released.target)
+    store_events(old)
+    restored, dump = subscriber.new_database(), subscriber.home / f"{released.name}.sql"
+    subscriber.program("pg_dump", "-f", dump, old.conninfo)
+    old.run(f"GRANT EXECUTE ON FUNCTION inflow.ack_events, inflow.requeue_dead_events TO {consumer}")
+    with fails("55000", "ALTER EXTENSION"):
+        old.run("SELECT inflow.claim_events()")
+    old.run(UPDATE)
+    assert {"ack_events", "extend_lease", "release_event"} <= executable_by(old, consumer)
+    assert_events_keep_their_order(old)
+    subscriber.program("psql", "-v", "ON_ERROR_STOP=1", "-f", dump, restored.conninfo)
+    assert_events_keep_their_order(restored)
+    restored.drop()

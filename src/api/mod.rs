@@ -54,10 +54,17 @@ sql_functions! {
     inflow_enable_inbox => inbox::enable;
     inflow_disable_inbox => inbox::disable;
     inflow_create_inbox => inbox::create;
+    inflow_alter_inbox => inbox::alter;
+    inflow_drop_inbox => inbox::drop;
+    inflow_backfill_inbox => inbox::backfill;
+    inflow_upgrade_inboxes => inbox::upgrade;
     inflow_grant_inbox => inbox::grant;
     inflow_claim_events => inbox::claim;
     inflow_ack_events => inbox::acknowledge;
     inflow_fail_event => inbox::fail;
+    inflow_release_event => inbox::release;
+    inflow_extend_lease => inbox::extend_lease;
+    inflow_discard_dead_events => inbox::discard;
     inflow_requeue_dead_events => inbox::requeue;
     inflow_origin_create => origins::create;
     inflow_origin_find => origins::find;

@@ -61,6 +61,7 @@ impl Backlogs {
         &mut self,
         table_id: i64,
         source: SourceXact,
+        source_index: u64,
         relation: &Rc<RemoteRelation>,
         message: &[u8],
     ) -> Result<()> {
@@ -72,7 +73,7 @@ impl Backlogs {
         if last.is_none_or(|last| !Rc::ptr_eq(&last, relation)) {
             framing::append(&mut part.messages, &relation.message);
         }
-        framing::append(&mut part.messages, message);
+        framing::append_change(&mut part.messages, source_index, message);
         self.bytes += message.len();
         if self.bytes >= PART_BYTES {
             self.write()?;

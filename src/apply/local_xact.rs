@@ -22,6 +22,7 @@ use crate::error::{Error, Result};
 use crate::inbox::log as inbox;
 use crate::pg::backend::{process, server};
 use crate::pg::transaction;
+use crate::protocol::framing;
 use crate::protocol::pgoutput::{
     Change, Message, Relation, RelationId, RelationIds, RowChange, SourceXact,
 };
@@ -53,6 +54,10 @@ pub struct LocalXact<'a> {
     resolver: Resolver<'a>,
     shortcuts: Shortcuts,
     source: SourceXact,
+    /// How many changes of that transaction have come, the one under way included.
+    source_index: u64,
+    /// Whether all of them come, so that counting them gives their places.
+    is_source_whole: bool,
     open: FxHashMap<RelationId, OpenTable>,
     batches: TableBatches,
     backlogs: Backlogs,
@@ -87,6 +92,8 @@ impl<'a> LocalXact<'a> {
                 reorders: false,
             },
             source: SourceXact::default(),
+            source_index: 0,
+            is_source_whole: true,
             open: FxHashMap::default(),
             batches: TableBatches::default(),
             backlogs: Backlogs::default(),
@@ -103,8 +110,23 @@ impl<'a> LocalXact<'a> {
     #[inline]
     pub fn begin(&mut self, source: SourceXact) {
         self.source = source;
+        self.source_index = 0;
         self.resolver.set_source(source);
         self.counts.transactions += 1;
+    }
+
+    /// The same, for changes from a backlog. Those that version 0.1.0 stored do not know their places.
+    pub fn begin_part(&mut self, source: SourceXact) {
+        self.begin(source);
+        self.is_source_whole = false;
+    }
+
+    #[inline]
+    fn count_change(&mut self, message: &[u8]) {
+        self.source_index += 1;
+        let counted = self.is_source_whole.then_some(self.source_index);
+        let index = framing::without_index(message).0.or(counted);
+        inbox::set_source_index(index.map(|index| index as i64));
     }
 
     pub fn relmap(&mut self) -> &mut RelMap {
@@ -132,6 +154,7 @@ impl<'a> LocalXact<'a> {
         match change {
             Change::Relation(relation) => self.handle_relation(message, relation)?,
             Change::Row(id, change) => {
+                self.count_change(message);
                 self.current = Some(id);
                 if self.open.contains_key(&id) || self.open_or_store(id, message)? {
                     self.write(id, change)?;
@@ -140,7 +163,10 @@ impl<'a> LocalXact<'a> {
             Change::Truncate {
                 relations,
                 restart_identity,
-            } => self.handle_truncate(message, relations, restart_identity)?,
+            } => {
+                self.count_change(message);
+                self.handle_truncate(message, relations, restart_identity)?;
+            }
         }
         self.current = None;
         Ok(())
@@ -245,7 +271,8 @@ impl<'a> LocalXact<'a> {
 
     fn add_to_backlog(&mut self, id: RelationId, table: &Table, message: &[u8]) -> Result<()> {
         let remote = self.relmap.entry(id, self.source.lsn)?.remote();
-        self.backlogs.add(table.id, self.source, remote, message)
+        self.backlogs
+            .add(table.id, self.source, self.source_index, remote, message)
     }
 
     /// Opens a table, and first closes those that may not be open beside it.
@@ -400,6 +427,7 @@ impl<'a> LocalXact<'a> {
 
     pub(super) fn finish(&mut self, scope: Scope) -> Result<Counts, ApplyError> {
         self.close_all()?;
+        inbox::set_source_index(None);
         self.backlogs.write()?;
         // A prepared transaction would keep the rows locked. The stream finds the same pairings
         // again after a restart.
@@ -418,6 +446,7 @@ impl<'a> LocalXact<'a> {
     /// Says where `error` struck. The transaction or savepoint must have rolled back.
     pub(super) fn into_failure(mut self, error: ApplyError) -> Failure {
         inbox::end_batch();
+        inbox::set_source_index(None);
         let relation = self.current.and_then(|id| self.relmap.local(id));
         // With rows queued, the error may well be an earlier row's.
         let open = self.current.and_then(|id| self.open.remove(&id));

@@ -1,16 +1,23 @@
 //! What becomes of an event after it was claimed.
+//!
+//! A receipt stays on its event until the lease is ended or another begins, so a worker that is late
+//! can still finish if nobody has taken over. A claim with no lease takes over by a row lock alone.
+//! That is why a call with a receipt skips an event that is locked.
 
-use super::{COLUMNS, Inbox, as_consumer, wake};
+use super::{Inbox, as_consumer, dead, wake};
 use crate::error::{Result, failure};
 use crate::pg::backend::server;
 use crate::pg::backend::spi::{self, Plan, Time};
-use crate::pg::user::LocalSettings;
-use crate::{catalog, quote};
 
 const FIRST_RETRY: i64 = 1_000_000;
 const LONGEST_RETRY: i64 = 3_600_000_000;
-/// This many events are in memory at once. It is a guess at enough to hide a statement's own cost.
-const REQUEUED_AT_ONCE: usize = 100;
+
+/// An event, as the worker that has claimed it names it.
+#[derive(Clone, Copy)]
+pub struct Claimed {
+    pub id: i64,
+    pub receipt: Option<i64>,
+}
 
 /// Microseconds: doubling with each attempt, and then anywhere between half of that and all of it.
 fn backoff(attempts: i64, random: u64) -> i64 {
@@ -18,111 +25,93 @@ fn backoff(attempts: i64, random: u64) -> i64 {
     whole - (random % (whole as u64 / 2)) as i64
 }
 
-/// A select list of an event's columns, in which some have a new value.
-fn columns_with<const N: usize>(changed: [(&str, &str); N]) -> String {
-    quote::list(COLUMNS.split(", "), |column| {
-        let new = changed.iter().find(|(name, _)| *name == column);
-        new.map_or(column, |(_, value)| value).to_owned()
-    })
-}
-
-pub fn acknowledge(inbox: &Inbox, ids: Vec<i64>) -> Result<u64> {
-    as_consumer(|| {
-        spi::run(
-            &format!("DELETE FROM {} WHERE id = ANY ($1)", inbox.name),
-            &[&ids],
-            Plan::Keep,
-        )
-    })
-}
-
-pub fn fail(inbox: &Inbox, id: i64, error: &str, retry_in: Option<i64>) -> Result<()> {
+pub fn acknowledge(inbox: &Inbox, events: &[Claimed]) -> Result<u64> {
     let name = &inbox.name;
+    let unleased = events.iter().filter(|event| event.receipt.is_none());
+    let mut ids: Vec<i64> = unleased.map(|event| event.id).collect();
+    let (leased, receipts): (Vec<i64>, Vec<i64>) = events
+        .iter()
+        .filter_map(|event| Some((event.id, event.receipt?)))
+        .unzip();
     as_consumer(|| {
-        // A lease has counted its attempt already.
-        let sql = format!(
-            "SELECT attempts + (hold IS DISTINCT FROM 'l')::int FROM {name} WHERE id = $1 FOR UPDATE"
-        );
-        let Some(attempts) = spi::query::<i64>(&sql, &[&id], Plan::Keep)?.pop() else {
-            let hint = "It may have been acknowledged, or have died, after its lease ran out.";
-            return Err(failure!(
-                ERRCODE_NO_DATA_FOUND,
-                hint,
-                "inbox {name} has no event {id}"
-            ));
-        };
-        let due =
-            Time(server::now() + retry_in.unwrap_or_else(|| backoff(attempts, server::random())));
-        let sql = format!(
-            "UPDATE {name} SET (hold, attempts, available_at, last_error) = ('r', $2, $3, $4) WHERE id = $1"
-        );
-        spi::run(&sql, &[&id, &attempts, &due, &error], Plan::Keep)?;
-        if attempts >= inbox.max_attempts {
-            dead_letter(inbox, id, error)
-        } else {
-            Ok(())
+        if !leased.is_empty() {
+            let sql = format!(
+                "SELECT e.id FROM unnest($1, $2) AS given (id, receipt), LATERAL (
+                     SELECT id FROM {name} WHERE id = given.id AND receipt = given.receipt FOR UPDATE SKIP LOCKED
+                 ) AS e"
+            );
+            ids.extend(spi::query::<i64>(&sql, &[&leased, &receipts], Plan::Keep)?);
         }
+        let sql = format!("DELETE FROM {name} WHERE id = ANY ($1)");
+        spi::run(&sql, &[&ids], Plan::Keep)
     })
 }
 
-/// Between an inbox and the dead events, an event travels as text. So each table is written by a
-/// role that may, and the inbox's code never runs as the extension's owner.
-pub(super) fn dead_letter(inbox: &Inbox, id: i64, error: &str) -> Result<()> {
-    let _exact = LocalSettings::exact_text();
+/// Locks an event if it is still the worker's, and returns how many attempts came before this one.
+fn earlier_attempts(inbox: &Inbox, event: Claimed) -> Result<Option<i64>> {
+    // A lease has counted its own attempt already.
     let sql = format!(
-        "DELETE FROM {} WHERE id = $1 RETURNING ROW({COLUMNS})::inflow.event_inbox::text",
+        "SELECT greatest(attempts - (hold IS NOT DISTINCT FROM 'l' OR $2 IS NOT NULL)::int, 0) FROM {}
+         WHERE id = $1 AND ($2 IS NULL OR receipt = $2) FOR UPDATE {}",
+        inbox.name,
+        event.receipt.map_or("", |_| "SKIP LOCKED"),
+    );
+    Ok(spi::query(&sql, &[&event.id, &event.receipt], Plan::Keep)?.pop())
+}
+
+fn give_back(inbox: &Inbox, id: i64, attempts: i64, wait: i64, error: Option<&str>) -> Result<()> {
+    let sql = format!(
+        "UPDATE {} SET (hold, receipt, attempts, available_at, last_error) = ('r', NULL, $2, $3, coalesce($4, last_error))
+         WHERE id = $1",
         inbox.name
     );
-    for event in spi::query::<String>(&sql, &[&id], Plan::Keep)? {
-        let columns = columns_with([("last_error", "$3"), ("hold", "NULL")]);
-        let sql = format!(
-            "INSERT INTO inflow.dead_events ({COLUMNS}, inbox) SELECT {columns}, $2 FROM (SELECT ($1::inflow.event_inbox).*) AS e"
-        );
-        catalog::run(&sql, &[&event, &inbox.oid, &error])?;
+    let due = Time(server::now() + wait);
+    spi::run(&sql, &[&id, &attempts, &due, &error], Plan::Keep)?;
+    if wait == 0 {
+        wake::at_commit(&inbox.name);
     }
-    // The next event of its row is free now.
-    wake::at_commit(&inbox.name);
     Ok(())
 }
 
-/// They keep their ids, and so come before the later events of their rows that still wait.
-pub fn requeue(inbox: &Inbox, ids: Option<Vec<i64>>) -> Result<u64> {
-    let _exact = LocalSettings::exact_text();
-    let mut count = 0;
-    if let Some(ids) = ids {
-        for batch in ids.chunks(REQUEUED_AT_ONCE) {
-            count += requeue_batch(inbox, batch.to_vec())?;
+pub fn fail(inbox: &Inbox, event: Claimed, error: &str, retry_in: Option<i64>) -> Result<()> {
+    as_consumer(|| match earlier_attempts(inbox, event)? {
+        Some(earlier) => {
+            let attempts = earlier + 1;
+            let wait = retry_in.unwrap_or_else(|| backoff(attempts, server::random()));
+            give_back(inbox, event.id, attempts, wait, Some(error))?;
+            if attempts >= inbox.max_attempts {
+                dead::bury(inbox, event.id, error)?;
+            }
+            Ok(())
         }
-    } else {
-        let sql = format!(
-            "SELECT id FROM inflow.dead_events WHERE inbox = $1 AND id > $2 ORDER BY id LIMIT {REQUEUED_AT_ONCE}"
-        );
-        let mut after = i64::MIN;
-        loop {
-            let batch: Vec<i64> = catalog::query(&sql, &[&inbox.oid, &after])?;
-            let Some(&last) = batch.last() else { break };
-            after = last;
-            count += requeue_batch(inbox, batch)?;
-        }
-    }
-    if count > 0 {
-        wake::at_commit(&inbox.name);
-    }
-    Ok(count)
+        None if event.receipt.is_some() => Ok(()),
+        None => Err(failure!(
+            ERRCODE_NO_DATA_FOUND,
+            "It may be in another inbox, or have been acknowledged or have died after its lease ran out.",
+            "inbox {} has no event {}",
+            inbox.name,
+            event.id
+        )),
+    })
 }
 
-fn requeue_batch(inbox: &Inbox, ids: Vec<i64>) -> Result<u64> {
+/// Returns whether the event was still the worker's.
+pub fn release(inbox: &Inbox, event: Claimed, retry_in: i64) -> Result<bool> {
+    as_consumer(|| match earlier_attempts(inbox, event)? {
+        Some(earlier) => give_back(inbox, event.id, earlier, retry_in, None).map(|()| true),
+        None => Ok(false),
+    })
+}
+
+/// Returns whether the event was still the worker's.
+pub fn extend_lease(inbox: &Inbox, id: i64, receipt: i64, lease: i64) -> Result<bool> {
+    let name = &inbox.name;
     let sql = format!(
-        "DELETE FROM inflow.dead_events WHERE inbox = $1 AND id = ANY ($2)
-         RETURNING ROW({COLUMNS})::inflow.event_inbox::text"
+        "UPDATE {name} SET (hold, available_at) = ('l', $3)
+         WHERE id = (SELECT id FROM {name} WHERE id = $1 AND receipt = $2 FOR UPDATE SKIP LOCKED)"
     );
-    let events: Vec<String> = catalog::query(&sql, &[&inbox.oid, &ids])?;
-    let columns = columns_with([("attempts", "0"), ("available_at", "clock_timestamp()")]);
-    let sql = format!(
-        "INSERT INTO {} ({COLUMNS}) OVERRIDING SYSTEM VALUE SELECT {columns} FROM unnest($1::inflow.event_inbox[])",
-        inbox.name
-    );
-    as_consumer(|| spi::run(&sql, &[&events], Plan::Keep))
+    let end = Time(server::now() + lease);
+    Ok(as_consumer(|| spi::run(&sql, &[&id, &receipt, &end], Plan::Keep))? > 0)
 }
 
 #[cfg(test)]

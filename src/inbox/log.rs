@@ -2,29 +2,16 @@
 
 use std::cell::{Cell as Flag, RefCell};
 
-use pgrx::pg_sys::{self, Oid, RepOriginId};
+use pgrx::pg_sys::{self, Oid};
 
-use super::order;
-use super::route::{FIELDS, Route, fits};
-use crate::cell::Cell;
-use crate::error::{Error, Result, failure};
+use super::nested;
+use super::route::Route;
+use super::sink::{self, Envelope, Sink, as_owner};
+use crate::error::{Result, failure};
+use crate::pg::backend::change_encoder::EncodedChange;
 use crate::pg::backend::server;
-use crate::pg::backend::trigger::{EncodedChange, Operation, TriggerCall};
+use crate::pg::backend::trigger::TriggerCall;
 use crate::pg::events::{self, Event, Listener};
-use crate::pg::modify::Descriptor;
-use crate::pg::user::{self, Impersonation};
-use crate::pg::{origin, text};
-use crate::writer::{RelationWriter, ReplicatedRow};
-
-/// An inbox, open for writing.
-struct Sink {
-    writer: RelationWriter,
-    owner: Oid,
-    row: ReplicatedRow,
-    positions: [Option<usize>; FIELDS.len()],
-    change: EncodedChange,
-    origin: Option<(RepOriginId, Option<Vec<u8>>)>,
-}
 
 thread_local! {
     /// While a worker batches, the inboxes that stay open from event to event.
@@ -32,6 +19,29 @@ thread_local! {
     static BATCHING: Flag<bool> = const { Flag::new(false) };
     static INBOX_RUNS_CODE: Flag<bool> = const { Flag::new(false) };
     static COPYING: Flag<bool> = const { Flag::new(false) };
+    /// The buffers of the last event, for the next.
+    static ENCODED: Flag<Option<Box<EncodedChange>>> = const { Flag::new(None) };
+    static SOURCE_INDEX: Flag<Option<i64>> = const { Flag::new(None) };
+    /// The inboxes in which an event has that index already.
+    static INDEXED: RefCell<Vec<Oid>> = RefCell::default();
+}
+
+/// Tells the trigger the place in its source transaction of the change that is being applied.
+#[inline]
+pub fn set_source_index(index: Option<i64>) {
+    SOURCE_INDEX.set(index);
+    INDEXED.with_borrow_mut(Vec::clear);
+}
+
+/// A change can make several events, as when its row moves to another partition. Only the first gets
+/// the index, or a consumer would take the others for repeats.
+fn take_source_index(inbox: Oid) -> Option<i64> {
+    let index = SOURCE_INDEX.get()?;
+    INDEXED.with_borrow_mut(|indexed| {
+        let is_first = !indexed.contains(&inbox);
+        indexed.extend(is_first.then_some(inbox));
+        is_first.then_some(index)
+    })
 }
 
 /// Tells the trigger that the changes which `work` makes are those of a copy.
@@ -73,133 +83,12 @@ pub fn begin_batch() {
 pub fn end_batch() {
     BATCHING.set(false);
     for (inbox, sink) in SINKS.take() {
-        let _owner = (inbox != pg_sys::InvalidOid).then(|| as_owner(sink.owner));
+        let _owner = (inbox != pg_sys::InvalidOid).then(|| as_owner(sink.owner()));
         drop(sink);
     }
 }
 
-fn as_owner(owner: Oid) -> Option<Impersonation> {
-    (owner != user::current()).then(|| Impersonation::restricted(owner))
-}
-
-impl Sink {
-    fn open(route: &Route, change: EncodedChange) -> Result<Box<Sink>> {
-        let writer = RelationWriter::open(route.inbox)?;
-        super::wake::at_commit(&route.inbox_name);
-        let position = |descriptor: &Descriptor, (name, data_type): (&str, Oid)| {
-            descriptor
-                .position(name)
-                .filter(|&position| fits(descriptor.columns()[position].type_oid(), data_type))
-        };
-        let positions = FIELDS.map(|field| position(writer.descriptor(), field));
-        Ok(Box::new(Sink {
-            row: writer.new_replicated_row(),
-            writer,
-            owner: route.inbox_owner,
-            positions,
-            change,
-            origin: None,
-        }))
-    }
-
-    fn write(&mut self, route: &Route, operation: Operation) -> Result<()> {
-        let (has_old, has_new, name): (bool, bool, &[u8]) = match operation {
-            Operation::Insert => (false, true, b"INSERT"),
-            Operation::Update => (true, true, b"UPDATE"),
-            Operation::Delete => (true, false, b"DELETE"),
-            Operation::Truncate => (false, false, b"TRUNCATE"),
-        };
-        if self.origin.as_ref().map(|known| known.0) != origin::current() {
-            let name = |id| {
-                Ok::<_, Error>((
-                    id,
-                    origin::name(id)?.map(|name| text::to_server(&name).into_owned()),
-                ))
-            };
-            self.origin = origin::current().map(name).transpose()?;
-        }
-        let source = self.origin.as_ref().and_then(|known| known.1.as_deref());
-        // The built-in subscriber does not say which source transaction it is applying.
-        let stamp = Some(origin::stamp()).filter(|stamp| source.is_some() && stamp.lsn != 0);
-        let change = &self.change;
-        let [old_hash, new_hash] =
-            [&change.old, &change.new].map(|side| order::row_hash(route.table_token, side.hash));
-        let hash = if has_new {
-            new_hash
-        } else if has_old {
-            old_hash
-        } else {
-            order::table_hash(route.table_token)
-        };
-
-        let [
-            table_name,
-            operation,
-            old_data,
-            new_data,
-            created_at,
-            schema_name,
-            row_key,
-            source_name,
-            source_lsn,
-            source_time,
-            attempts,
-            available_at,
-            row_hash,
-            old_row_hash,
-        ] = self.positions;
-        let cells = &mut self.row.cells;
-        cells.clear();
-        let mut set = |position: Option<usize>, cell: Option<Cell>| {
-            position.map(|at| cells.set(at, cell.unwrap_or(Cell::Null)))
-        };
-        for (position, text) in [
-            (schema_name, Some(&*route.names[0])),
-            (table_name, Some(&route.names[1])),
-            (operation, Some(name)),
-            (source_name, source),
-        ] {
-            set(position, text.map(Cell::Text));
-        }
-        let now = server::now();
-        for (position, number) in [
-            (created_at, Some(now)),
-            (available_at, Some(now)),
-            (source_lsn, stamp.map(|stamp| stamp.lsn as i64)),
-            (source_time, stamp.map(|stamp| stamp.time)),
-            (row_hash, Some(hash)),
-            (
-                old_row_hash,
-                Some(old_hash).filter(|_| has_old && old_hash != hash),
-            ),
-        ] {
-            set(
-                position,
-                number
-                    .map(i64::to_be_bytes)
-                    .as_ref()
-                    .map(|bytes| Cell::Binary(bytes)),
-            );
-        }
-        set(attempts, Some(Cell::Binary(&[0; 4])));
-        let has_key = (has_old || has_new) && route.encoder.has_key();
-        for (position, present, json) in [
-            (old_data, has_old, &change.old.data),
-            (new_data, has_new, &change.new.data),
-            (row_key, has_key, &change.key),
-        ] {
-            match position {
-                Some(position) if present => cells.set_jsonb(position, json),
-                Some(position) => cells.set(position, Cell::Null),
-                None => {}
-            }
-        }
-        self.writer.queue_insert(&self.row)
-    }
-}
-
-/// The row becomes JSON as the user who changed it, since casts may run code. The event is written
-/// as the inbox's owner, so that the inbox's own code never runs with that user's rights.
+/// The row becomes JSON as the user who changed it, since casts may run code.
 pub fn log_change(call: &TriggerCall) -> Result<()> {
     if !call.is_after_each_change() {
         let hint = "Use AFTER ... FOR EACH ROW, or attach it with inflow.enable_inbox.";
@@ -213,35 +102,55 @@ pub fn log_change(call: &TriggerCall) -> Result<()> {
     if !route.initial_copy && (COPYING.get() || server::is_built_in_copy()) {
         return Ok(());
     }
-    let is_this_inbox = |(inbox, _): &(Oid, _)| *inbox == route.inbox;
-    let mut kept = SINKS.with_borrow_mut(|sinks| {
-        sinks
-            .iter()
-            .position(is_this_inbox)
-            .map(|at| sinks.swap_remove(at).1)
-    });
-    let mut fresh = EncodedChange::default();
-    if route.encoder.encode(
-        call,
-        kept.as_mut().map_or(&mut fresh, |sink| &mut sink.change),
-    ) {
+    let (row, mut change) = (call.change(), ENCODED.take().unwrap_or_default());
+    if route.encoder.encode(&row, &mut change) {
         let _owner = as_owner(route.inbox_owner);
-        let mut sink = kept.take().map_or_else(|| Sink::open(&route, fresh), Ok)?;
-        if BATCHING.get() && !sink.writer.traits().is_plain() {
-            INBOX_RUNS_CODE.set(true);
-            let (hint, name) = (
-                "The transaction is applied again, without batches.",
-                &route.inbox_name,
-            );
-            return Err(failure!(
-                ERRCODE_T_R_SERIALIZATION_FAILURE,
-                hint,
-                "inbox {name} has code of its own"
-            ));
+        if BATCHING.get() {
+            write_in_batch(call, &route, &change)?;
+        } else {
+            write_now(call, &route, &change)?;
         }
-        sink.write(&route, call.operation())?;
-        kept = BATCHING.get().then_some(sink);
     }
-    SINKS.with_borrow_mut(|sinks| sinks.extend(kept.map(|sink| (route.inbox, sink))));
+    ENCODED.set(Some(change));
     Ok(())
+}
+
+/// No other trigger fires in a batch, so the events come in the order of their changes.
+fn write_in_batch(call: &TriggerCall, route: &Route, change: &EncodedChange) -> Result<()> {
+    let kept = SINKS.with_borrow_mut(|sinks| {
+        let at = sinks.iter().position(|(inbox, _)| *inbox == route.inbox)?;
+        Some(sinks.swap_remove(at).1)
+    });
+    let mut sink = kept.map_or_else(|| Sink::open(route).map(Box::new), Ok)?;
+    if sink.runs_code() {
+        INBOX_RUNS_CODE.set(true);
+        return Err(failure!(
+            ERRCODE_T_R_SERIALIZATION_FAILURE,
+            "The transaction is applied again, without batches.",
+            "inbox {} has code of its own",
+            route.inbox_name
+        ));
+    }
+    let envelope = Envelope {
+        operation: call.operation(),
+        id: None,
+        source_index: take_source_index(route.inbox),
+    };
+    sink.write(route, change, envelope)?;
+    SINKS.with_borrow_mut(|sinks| sinks.push((route.inbox, sink)));
+    Ok(())
+}
+
+fn write_now(call: &TriggerCall, route: &Route, change: &EncodedChange) -> Result<()> {
+    let (operation, is_nested) = (call.operation(), call.is_nested());
+    let source_index = (!is_nested).then(|| take_source_index(route.inbox));
+    let rows = sink::row_hashes(route, operation, change);
+    nested::in_order(call, route, rows, |id| {
+        let envelope = Envelope {
+            operation,
+            id,
+            source_index: source_index.flatten(),
+        };
+        Sink::open(route)?.write(route, change, envelope)
+    })
 }

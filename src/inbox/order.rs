@@ -2,7 +2,7 @@
 //!
 //! An event's hash names its row: the high bits stand for the table, and the low ones for the key.
 //! A TRUNCATE has no low bits, and touches every row of its table. A collision only makes an event
-//! wait needlessly.
+//! wait needlessly. The values that a user orders by count as the key of one further table.
 
 use std::ops::RangeInclusive;
 
@@ -16,6 +16,10 @@ pub fn table_hash(table: u64) -> i64 {
 
 pub fn row_hash(table: u64, key: u64) -> i64 {
     table_hash(table) | (key as i64 & KEY_BITS).max(1)
+}
+
+pub fn order_hash(values: u64) -> i64 {
+    row_hash(u64::MAX, values)
 }
 
 pub fn is_truncate(hash: i64) -> bool {
@@ -41,14 +45,12 @@ pub struct Passed {
 }
 
 impl Passed {
-    /// Notes an event, and returns how many of those before it stand in its way.
+    /// Notes an event, and returns how many of those before it stand in its way. A TRUNCATE that was
+    /// passed is not counted for the rows behind it.
     pub fn add(&mut self, hashes: impl Iterator<Item = i64>) -> u32 {
         let mut ahead = 0;
         for hash in hashes {
-            let table = hash & !KEY_BITS;
-            let table_was_met = !self.tables.insert(table);
-            let truncates = self.rows.get_mut(&table).filter(|_| !is_truncate(hash));
-            ahead = ahead.max(truncates.map_or(0, |count| std::mem::replace(count, *count + 1)));
+            let table_was_met = !self.tables.insert(hash & !KEY_BITS);
             let count = self.rows.entry(hash).or_default();
             ahead = ahead
                 .max(*count)
@@ -90,13 +92,22 @@ mod tests {
     }
 
     #[test]
-    fn a_truncate_follows_and_precedes_every_row_of_its_table() {
-        let events: [&[i64]; 4] = [
+    fn a_truncate_follows_every_row_of_its_table() {
+        let events: [&[i64]; 3] = [
             &[row_hash(USERS, 1)],
             &[table_hash(USERS)],
-            &[row_hash(USERS, 2)],
-            &[row_hash(GROUPS, 2)],
+            &[table_hash(GROUPS)],
         ];
-        assert_eq!(ahead(&events), [0, 1, 1, 0]);
+        assert_eq!(ahead(&events), [0, 1, 0]);
+    }
+
+    #[test]
+    fn equal_values_to_order_by_join_rows_of_two_tables() {
+        let events: [&[i64]; 3] = [
+            &[row_hash(USERS, 1), order_hash(1)],
+            &[row_hash(GROUPS, 7), order_hash(1)],
+            &[row_hash(GROUPS, 8), order_hash(2)],
+        ];
+        assert_eq!(ahead(&events), [0, 1, 0]);
     }
 }

@@ -8,14 +8,16 @@ use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
 use crate::error::{Result, failure};
+use crate::pg::backend::change_encoder::{ChangeEncoder, Columns};
+use crate::pg::backend::row_change::RowChange;
 use crate::pg::backend::server;
-use crate::pg::backend::trigger::{ChangeEncoder, TriggerCall};
+use crate::pg::backend::trigger::TriggerCall;
 use crate::pg::text;
 use crate::pg::watch::Watch;
 use crate::{catalog, quote};
 
 /// The columns that the trigger fills, and their types. An inbox must have the first five.
-pub const FIELDS: [(&str, Oid); 14] = [
+pub const FIELDS: [(&str, Oid); 18] = [
     ("table_name", pg_sys::TEXTOID),
     ("operation", pg_sys::TEXTOID),
     ("old_data", pg_sys::JSONBOID),
@@ -30,6 +32,10 @@ pub const FIELDS: [(&str, Oid); 14] = [
     ("available_at", pg_sys::TIMESTAMPTZOID),
     ("row_hash", pg_sys::INT8OID),
     ("old_row_hash", pg_sys::INT8OID),
+    ("order_hash", pg_sys::INT8OID),
+    ("old_order_hash", pg_sys::INT8OID),
+    ("source_index", pg_sys::INT8OID),
+    ("id", pg_sys::INT8OID),
 ];
 const REQUIRED: usize = 5;
 
@@ -39,6 +45,8 @@ pub struct Route {
     pub inbox: Oid,
     pub inbox_name: String,
     pub inbox_owner: Oid,
+    /// Where the inbox's ids come from, if that is the sequence that our inboxes share.
+    pub sequence: Option<Oid>,
     /// In the database's encoding.
     pub names: [Vec<u8>; 2],
     pub table_token: u64,
@@ -93,21 +101,49 @@ pub fn fits(actual: Oid, wanted: Oid) -> bool {
     actual == wanted || (wanted, actual) == (pg_sys::TEXTOID, pg_sys::VARCHAROID)
 }
 
-#[derive(Deserialize)]
-struct InboxSource {
-    table: u32,
-    inbox: Option<u32>,
-    columns: Option<Vec<String>>,
-    initial_copy: bool,
+pub fn token_of_attachment(id: u64) -> u64 {
+    id << 1
 }
 
+/// The columns by which a table's rows are known. Version 0.1.0 preferred the replica identity, and
+/// took no key that is deferrable. That holds until `upgrade` has dealt with its events.
+fn key_columns(table: Oid, has_old_key: bool) -> Result<Option<Vec<String>>> {
+    let sql = "SELECT ARRAY(
+                   SELECT attname FROM unnest(indkey[:indnkeyatts - 1]) WITH ORDINALITY AS k (number, place)
+                   JOIN pg_attribute ON (attrelid, attnum) = (indrelid, number) ORDER BY place)
+               FROM pg_index JOIN pg_class ON oid = indrelid WHERE indrelid = $1 AND indisvalid
+                   AND ((indisprimary AND (indimmediate OR NOT $2)) OR (indisreplident AND relreplident = 'i'))
+               ORDER BY indisprimary = $2 LIMIT 1";
+    catalog::first(sql, &[&table, &has_old_key])
+}
+
+#[derive(Deserialize)]
+pub struct InboxSource {
+    /// `None` for a trigger that was made by hand.
+    id: Option<u64>,
+    table: u32,
+    existing_inbox: Option<u32>,
+    columns: Option<Vec<String>>,
+    initial_copy: bool,
+    order_by: Option<Vec<String>>,
+    has_old_key: Option<bool>,
+}
+
+/// It names no column that is new since version 0.1.0, so writers go on before the extension is updated.
+const INBOX_SOURCE: &str = "SELECT relation::oid::int8 AS table,
+    (SELECT oid::int8 FROM pg_class WHERE oid = inbox) AS existing_inbox, * FROM inflow.inbox_source";
+
 impl InboxSource {
+    pub fn of(table: Oid, inbox: Oid) -> Result<Option<InboxSource>> {
+        let sql = format!("{INBOX_SOURCE} WHERE relation = $1 AND inbox = $2");
+        catalog::first(&sql, &[&table, &inbox])
+    }
+
     /// `enable_inbox` checked its caller's rights, and left a row. Nobody can borrow that row for
     /// another table.
     fn attached(id: &str, lineage: &[Oid]) -> Result<Option<InboxSource>> {
-        let sql = "SELECT relation::oid::int8 AS table, (SELECT oid::int8 FROM pg_class WHERE oid = inbox) AS inbox,
-                       columns, initial_copy FROM inflow.inbox_source WHERE id = $1";
-        let source: Option<InboxSource> = catalog::first(sql, &[&id.parse::<i64>().ok()])?;
+        let sql = format!("{INBOX_SOURCE} WHERE id = $1");
+        let source: Option<InboxSource> = catalog::first(&sql, &[&id.parse::<i64>().ok()])?;
         Ok(source.filter(|source| lineage.contains(&source.table.into())))
     }
 
@@ -145,58 +181,75 @@ impl InboxSource {
             found => found.map(|(inbox, _)| inbox),
         };
         Ok(InboxSource {
+            id: None,
             table,
-            inbox,
+            existing_inbox: inbox,
             columns: None,
             initial_copy: false,
+            order_by: None,
+            has_old_key: Some(false),
         })
     }
 }
 
 impl Route {
     fn read(call: &TriggerCall) -> Result<Route> {
-        let (watch, lineage, arguments) = (Watch::new(), call.lineage(), call.arguments());
+        let (change, arguments) = (call.change(), call.arguments());
+        let (watch, lineage) = (Watch::new(), change.lineage());
         lineage.iter().for_each(|&table| watch.add(table));
         let attached = arguments
             .get(1)
             .map_or(Ok(None), |id| InboxSource::attached(id, &lineage))?;
-        let token = attached
-            .as_ref()
-            .and_then(|_| arguments[1].parse::<u64>().ok());
-        let source = attached.map_or_else(
-            || InboxSource::by_hand(call, arguments.first(), &lineage),
-            Ok,
-        )?;
-        let Some(inbox) = source.inbox.map(Oid::from) else {
-            let (hint, name) = (
-                "Drop the trigger, which \\d on its table shows.",
-                arguments.first().map_or("", String::as_str),
-            );
+        let by_hand = || InboxSource::by_hand(call, arguments.first(), &lineage);
+        let source = attached.map_or_else(by_hand, Ok)?;
+        let Some(inbox) = source.existing_inbox.map(Oid::from) else {
             return Err(failure!(
                 ERRCODE_UNDEFINED_TABLE,
-                hint,
-                "the inbox {name} of this table's trigger does not exist"
+                "Drop the trigger, which \\d on its table shows.",
+                "the inbox {} of this table's trigger does not exist",
+                arguments.first().map_or("", String::as_str)
             ));
         };
+        Route::new(&source, inbox, &change, watch)
+    }
+
+    /// The route for the table of `change`, which is the source's table or a partition of it.
+    pub fn new(
+        source: &InboxSource,
+        inbox: Oid,
+        change: &RowChange,
+        watch: Watch,
+    ) -> Result<Route> {
+        let table = change.lineage()[0];
         watch.add(inbox);
-        check_attachment(lineage[0], inbox)?;
+        check_attachment(table, inbox)?;
         let sql = "SELECT json_build_array(nspname, relname, relowner::int8)
                    FROM pg_class AS c JOIN pg_namespace AS n ON n.oid = relnamespace WHERE c.oid = $1";
         let (schema, name, _): (String, String, u32) =
             catalog::value(sql, &[&Oid::from(source.table)])?;
         let (_, _, owner): (String, String, u32) = catalog::value(sql, &[&inbox])?;
+        let sql = "SELECT refobjid::int8 FROM pg_attrdef AS def
+                   JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum)
+                   JOIN pg_depend ON (classid, objid, refclassid) = (def.tableoid, def.oid, 'pg_class'::regclass)
+                   WHERE adrelid = $1 AND attname = 'id' AND atttypid = 'int8'::regtype
+                       AND refobjid = 'inflow.event_inbox_id_seq'::regclass";
+        let key = key_columns(table, source.has_old_key.unwrap_or(true))?;
+        let columns = Columns {
+            logged: source.columns.as_deref(),
+            key: key.as_deref(),
+            order_by: source.order_by.as_deref(),
+        };
+        let by_name = || server::stable_hash(quote::qualified(&schema, &name).as_bytes(), 0);
         Ok(Route {
             watch,
             inbox,
             inbox_name: catalog::table_name(inbox)?,
             inbox_owner: owner.into(),
-            table_token: token.map_or_else(
-                || server::stable_hash(quote::qualified(&schema, &name).as_bytes(), 0),
-                |id| id << 1,
-            ),
-            names: [schema, name].map(|name| text::to_server(&name).into_owned()),
+            sequence: catalog::first::<u32>(sql, &[&inbox])?.map(Oid::from),
+            table_token: source.id.map_or_else(by_name, token_of_attachment),
+            names: [&schema, &name].map(|name| text::to_server(name).into_owned()),
             initial_copy: source.initial_copy,
-            encoder: ChangeEncoder::new(call, source.columns.as_deref()),
+            encoder: ChangeEncoder::new(change, columns),
         })
     }
 

@@ -1,27 +1,22 @@
-//! Making inboxes, and attaching them to tables. The DDL runs as the caller, so the server checks
-//! their rights.
+//! Making, changing, dropping and listing inboxes.
 
 use pgrx::pg_sys::Oid;
 use serde::Deserialize;
 
-use super::{INBOXES, Inbox, route};
+use super::{INBOXES, forget_dropped, not_an_inbox, require_owner};
 use crate::catalog::{self, run_as_user};
-use crate::error::{Error, Result, failure};
+use crate::error::{Result, failure};
+use crate::pg::backend::server;
 use crate::pg::backend::spi::{self, Plan};
 use crate::pg::user::{self, Impersonation};
-use crate::quote::{self, identifier, literal};
+use crate::quote::{self, identifier};
 
-const ROW_OPERATIONS: [&str; 3] = ["INSERT", "UPDATE", "DELETE"];
+/// These run with the caller's rights, so they give nothing on an inbox that was not granted.
+const CONSUMER_FUNCTIONS: &str =
+    "inflow.claim_events, inflow.ack_events, inflow.fail_event, inflow.release_event,
+    inflow.extend_lease, inflow.requeue_dead_events, inflow.discard_dead_events";
 
-pub struct Attachment {
-    pub operations: Vec<String>,
-    pub columns: Option<Vec<String>>,
-    pub initial_copy: bool,
-    pub local_changes: bool,
-}
-
-/// Made by the extension's owner, who alone can create in its schema, and then given to the caller.
-pub fn create(name: &str, max_attempts: i64) -> Result<Oid> {
+fn check_attempts(max_attempts: i64) -> Result<()> {
     if max_attempts < 1 {
         return Err(failure!(
             ERRCODE_INVALID_PARAMETER_VALUE,
@@ -29,6 +24,13 @@ pub fn create(name: &str, max_attempts: i64) -> Result<Oid> {
             "max_attempts is {max_attempts}"
         ));
     }
+    Ok(())
+}
+
+/// Made by the extension's owner, who alone can create in its schema, and then given to the caller.
+pub fn create(name: &str, max_attempts: i64) -> Result<Oid> {
+    catalog::require_matching_version()?;
+    check_attempts(max_attempts)?;
     let (table, caller) = (
         quote::qualified("inflow", name),
         identifier(&user::name(user::current())),
@@ -38,7 +40,7 @@ pub fn create(name: &str, max_attempts: i64) -> Result<Oid> {
         &[],
     )?;
     catalog::as_owner(|| {
-        let parts = "INCLUDING DEFAULTS INCLUDING IDENTITY INCLUDING INDEXES INCLUDING COMMENTS";
+        let parts = "INCLUDING DEFAULTS INCLUDING INDEXES INCLUDING COMMENTS";
         run_as_user(&format!(
             "CREATE TABLE {table} (LIKE inflow.event_inbox {parts}) WITH ({options})"
         ))?;
@@ -50,40 +52,34 @@ pub fn create(name: &str, max_attempts: i64) -> Result<Oid> {
     catalog::value::<u32>(sql, &[&table, &max_attempts]).map(Oid::from)
 }
 
-/// Inboxes and tables are dropped with DROP TABLE, which leaves their rows here.
-fn forget_dropped() -> Result<()> {
-    for (table, column) in [
-        ("inbox_config", "inbox"),
-        ("dead_events", "inbox"),
-        ("inbox_source", "relation"),
-    ] {
-        catalog::run(
-            &format!(
-                "DELETE FROM inflow.{table} WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = {column})"
-            ),
-            &[],
-        )?;
+/// Returns the name of an inbox that is the caller's own.
+fn owned(inbox: Oid) -> Result<String> {
+    catalog::require_matching_version()?;
+    let name = require_owner(inbox)?;
+    let sql = format!("SELECT FROM ({INBOXES}) AS known WHERE inbox = $1");
+    match catalog::run(&sql, &[&inbox])? {
+        0 => Err(not_an_inbox(&name)),
+        _ => Ok(name),
     }
+}
+
+pub fn alter(inbox: Oid, max_attempts: i64) -> Result<()> {
+    owned(inbox)?;
+    check_attempts(max_attempts)?;
+    let sql = "INSERT INTO inflow.inbox_config VALUES ($1, $2) ON CONFLICT (inbox) DO UPDATE SET max_attempts = $2";
+    catalog::run(sql, &[&inbox, &max_attempts])?;
+    server::invalidate(inbox);
     Ok(())
 }
 
-fn require_owner(table: Oid) -> Result<String> {
-    let name = catalog::table_name(table)?;
-    if catalog::value(
-        "SELECT pg_has_role($2, relowner, 'USAGE') FROM pg_class WHERE oid = $1",
-        &[&table, &user::current()],
-    )? {
-        return Ok(name);
-    }
-    Err(failure!(
-        ERRCODE_INSUFFICIENT_PRIVILEGE,
-        "Call this as the table's owner.",
-        "must be owner of table {name}"
-    ))
+/// The server refuses this for the default inbox, and our event trigger for one that is attached.
+pub fn drop(inbox: Oid) -> Result<()> {
+    run_as_user(&format!("DROP TABLE {}", owned(inbox)?))?;
+    forget_dropped()
 }
 
 pub fn grant(inbox: Oid, consumer: Oid) -> Result<()> {
-    require_owner(inbox)?;
+    let inbox = owned(inbox)?;
     if catalog::run("SELECT FROM pg_roles WHERE oid = $1", &[&consumer])? == 0 {
         let id = consumer.to_u32();
         return Err(failure!(
@@ -92,150 +88,13 @@ pub fn grant(inbox: Oid, consumer: Oid) -> Result<()> {
             "role with OID {id} does not exist"
         ));
     }
-    let (inbox, consumer) = (Inbox::open(inbox)?.name, identifier(&user::name(consumer)));
+    let consumer = identifier(&user::name(consumer));
     run_as_user(&format!(
         "GRANT SELECT, INSERT, UPDATE, DELETE ON {inbox} TO {consumer}"
     ))?;
-    // These run with the caller's rights, so they give nothing on any other inbox.
-    let functions =
-        "inflow.claim_events, inflow.ack_events, inflow.fail_event, inflow.requeue_dead_events";
-    catalog::as_owner(|| {
-        run_as_user(&format!(
-            "GRANT EXECUTE ON FUNCTION {functions} TO {consumer}"
-        ))
-    })
-    .map(drop)
-}
-
-/// Drops the triggers of one attachment, and returns its id.
-fn drop_triggers(table: Oid, name: &str, inbox: Oid) -> Result<Option<i64>> {
-    let id: Option<i64> = catalog::first(
-        "SELECT id FROM inflow.inbox_source WHERE relation = $1 AND inbox = $2",
-        &[&table, &inbox],
-    )?;
-    let sql =
-        "SELECT tgname FROM pg_trigger WHERE tgrelid = $1 AND tgfoid = 'inflow.log_change'::regproc
-               AND position(convert_to($2::text, 'SQL_ASCII') IN tgargs) > 0";
-    for trigger in catalog::query::<String>(sql, &[&table, &id])? {
-        run_as_user(&format!("DROP TRIGGER {} ON {name}", identifier(&trigger)))?;
-    }
-    Ok(id)
-}
-
-pub fn attach(table: Oid, inbox: Oid, attachment: Attachment) -> Result<()> {
-    let Attachment {
-        operations,
-        columns,
-        initial_copy,
-        local_changes,
-    } = attachment;
-    let (name, inbox_name) = (require_owner(table)?, catalog::table_name(inbox)?);
-    let operations: Vec<String> = operations
-        .iter()
-        .map(|operation| operation.to_uppercase())
-        .collect();
-    let hint = "Choose among INSERT, UPDATE, DELETE and TRUNCATE.";
-    if let Some(odd) = operations
-        .iter()
-        .find(|&name| name != "TRUNCATE" && !ROW_OPERATIONS.contains(&name.as_str()))
-    {
-        return Err(failure!(
-            ERRCODE_INVALID_PARAMETER_VALUE,
-            hint,
-            "unknown operation \"{odd:.63}\""
-        ));
-    }
-    if operations.is_empty() {
-        return Err(failure!(
-            ERRCODE_INVALID_PARAMETER_VALUE,
-            hint,
-            "no operation is to be logged"
-        ));
-    }
-    let sql = "SELECT relkind IN ('r', 'p') AND relnamespace <> 'pg_catalog'::regnamespace FROM pg_class WHERE oid = $1";
-    if !catalog::value::<bool>(sql, &[&table])? {
-        let hint = "Use an ordinary or partitioned table.";
-        return Err(failure!(
-            ERRCODE_WRONG_OBJECT_TYPE,
-            hint,
-            "cannot log the changes of {name}"
-        ));
-    }
-    route::check_attachment(table, inbox)?;
-    if !catalog::value::<bool>(
-        "SELECT has_table_privilege($1, $2, 'INSERT')",
-        &[&user::current(), &inbox],
-    )? {
-        return Err(Error::PermissionDenied {
-            table: inbox_name,
-            privilege: "INSERT",
-        });
-    }
-    let sql = "SELECT name FROM unnest($2) AS name
-               EXCEPT SELECT attname::text FROM pg_attribute WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped";
-    if let Some(column) = catalog::first::<String>(sql, &[&table, &columns])? {
-        let hint = "Names are case-sensitive.";
-        return Err(failure!(
-            ERRCODE_UNDEFINED_COLUMN,
-            hint,
-            "column \"{column:.63}\" of relation {name} does not exist"
-        ));
-    }
-
-    run_as_user(&format!("LOCK TABLE {name} IN SHARE ROW EXCLUSIVE MODE"))?;
-    forget_dropped()?;
-    // The id is also the table's part of each event's hash. Taking it from the names keeps the
-    // order of events that still wait when a table is detached and attached again.
-    let from_names = (crate::pg::backend::server::stable_hash(
-        format!("{name} {inbox_name}").as_bytes(),
-        0,
-    ) >> 1) as i64;
-    let taken = catalog::run(
-        "SELECT FROM inflow.inbox_source WHERE id = $1",
-        &[&from_names],
-    )? > 0;
-    let id = drop_triggers(table, &name, inbox)?.unwrap_or(if taken {
-        catalog::new_id()
-    } else {
-        from_names
-    });
-    catalog::run(
-        "INSERT INTO inflow.inbox_source VALUES ($1, $2, $3, $4, $5)
-         ON CONFLICT (id) DO UPDATE SET (columns, initial_copy) = ($4, $5)",
-        &[&id, &table, &inbox, &columns, &initial_copy],
-    )?;
-    let chosen = |among: &[&str]| {
-        among
-            .iter()
-            .filter(|&&one| operations.iter().any(|name| name == one))
-            .copied()
-            .collect::<Vec<_>>()
-            .join(" OR ")
-    };
-    for (events, level) in [
-        (chosen(&ROW_OPERATIONS), "row"),
-        (chosen(&["TRUNCATE"]), "statement"),
-    ] {
-        if !events.is_empty() {
-            let (trigger, inbox) = (format!("inflow_{level}_{id:x}"), literal(&inbox_name));
-            let function = format!("inflow.log_change({inbox}, '{id}')");
-            run_as_user(&format!(
-                "CREATE TRIGGER {trigger} AFTER {events} ON {name} FOR EACH {level} EXECUTE FUNCTION {function}"
-            ))?;
-            run_as_user(&format!(
-                "ALTER TABLE {name} ENABLE {} TRIGGER {trigger}",
-                if local_changes { "ALWAYS" } else { "REPLICA" }
-            ))?;
-        }
-    }
+    let sql = format!("GRANT EXECUTE ON FUNCTION {CONSUMER_FUNCTIONS} TO {consumer}");
+    catalog::as_owner(|| run_as_user(&sql))?;
     Ok(())
-}
-
-/// `inbox` may have been dropped already.
-pub fn detach(table: Oid, inbox: Oid) -> Result<()> {
-    let name = require_owner(table)?;
-    let id = drop_triggers(table, &name, inbox)?;
-    catalog::run("DELETE FROM inflow.inbox_source WHERE id = $1", &[&id]).map(drop)
 }
 
 /// The rows of `inflow.inboxes`.

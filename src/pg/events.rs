@@ -28,6 +28,7 @@ pub enum Event {
 #[cfg_attr(not(feature = "extension"), allow(dead_code))]
 pub enum Listener {
     Inbox,
+    NestedEvents,
     Notifications,
     Subscriptions,
     SpiResults,

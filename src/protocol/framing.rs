@@ -17,3 +17,23 @@ pub fn messages(framed: &[u8]) -> impl Iterator<Item = Result<&[u8], Malformed>>
         (!reader.0.is_empty()).then(|| reader.counted().inspect_err(|_| reader.0 = &[]))
     })
 }
+
+/// No message of pgoutput has this tag.
+const INDEXED: u8 = b'#';
+
+/// Appends a change with its place in its transaction, since the changes around it may not be stored.
+/// One that has a place keeps it.
+pub fn append_change(framed: &mut Vec<u8>, index: u64, message: &[u8]) {
+    let (stored, message) = without_index(message);
+    let index = stored.unwrap_or(index).to_be_bytes();
+    append(framed, &[&[INDEXED][..], &index, message].concat());
+}
+
+/// The place that a change was stored with, if any, and the message as the provider sent it.
+#[inline]
+pub fn without_index(message: &[u8]) -> (Option<u64>, &[u8]) {
+    match message.split_first_chunk::<9>() {
+        Some((&[INDEXED, index @ ..], rest)) => (Some(u64::from_be_bytes(index)), rest),
+        _ => (None, message),
+    }
+}

@@ -174,7 +174,7 @@ pub struct RelationIds<'a>(Reader<'a>);
 impl<'a> Message<'a> {
     #[doc(hidden)]
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Malformed> {
-        let reader = &mut Reader(bytes);
+        let reader = &mut Reader(super::framing::without_index(bytes).1);
         let message = match reader.u8()? {
             b'B' => {
                 let (lsn, time) = (reader.lsn()?, reader.i64()?);

@@ -30,7 +30,7 @@ use crate::error::{Error, Report, Result};
 use crate::lsn::Lsn;
 use crate::pg::backend::lock::Lock;
 use crate::protocol::framing;
-use crate::protocol::pgoutput::{Message, RelationId, SourceXact};
+use crate::protocol::pgoutput::{Change, Message, RelationId, SourceXact};
 use crate::receive::Spool;
 use crate::relmap::{RelMap, RemoteRelation};
 use crate::{crash_point, settings};
@@ -186,7 +186,9 @@ impl Quarantine {
         let mut part = Vec::new();
         let mut summary = Summary::default();
         let mut bytes = BYTES_OF_AN_ENTRY + reason.message().map_or(0, str::len);
+        let mut source_index = 0;
         spool.read(|message, change| {
+            source_index += u64::from(!matches!(change, Change::Relation(_)));
             let touched = self.scanner.scan(relmap, source.lsn, message, change)?;
             if touched.write_sets.is_empty() {
                 return Ok(());
@@ -200,7 +202,7 @@ impl Quarantine {
                     framing::append(&mut part, &relation.message);
                 }
             }
-            framing::append(&mut part, message);
+            framing::append_change(&mut part, source_index, message);
             summary.add(change, &touched.relations);
             if part.len() >= PART_BYTES {
                 bytes += part.len();

@@ -69,7 +69,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
 
     fn begin_stored(&mut self, xact: &mut LocalXact, source: SourceXact) -> Result<()> {
         self.receiver.keep_alive();
-        xact.begin(source);
+        xact.begin_part(source);
         self.session
             .set_for_later(source.lsn, timestamp(source.time)?)
     }

@@ -1,6 +1,7 @@
 //! A call from SQL: its arguments by name, and its result.
 
 use std::ffi::{CStr, c_int};
+use std::marker::PhantomData;
 use std::ptr::null_mut;
 
 use pgrx::FromDatum;
@@ -113,28 +114,15 @@ impl Call {
         }
     }
 
-    /// Returns a query's rows, which must have the declared types.
-    pub fn reply_with_query(&mut self, sql: &str, parameters: &[&dyn Parameter]) -> Result<Reply> {
-        // SAFETY: rows are copied only after their types are seen to be the declared ones.
-        unsafe {
-            let (store, declared) = self.begin_rows()?;
-            spi::execute(sql, parameters, spi::Plan::Keep, |actual, rows, _| {
-                let types = |of: pg_sys::TupleDesc| {
-                    (0..(*of).natts as usize).map(move |at| compat::attribute(of, at).atttypid)
-                };
-                if actual.is_null() || !types(actual).eq(types(declared)) {
-                    let hint = "Do not change the columns of an inbox.";
-                    return Err(failure!(
-                        ERRCODE_DATATYPE_MISMATCH,
-                        hint,
-                        "the rows do not match the function's result type"
-                    ));
-                }
-                rows.iter()
-                    .for_each(|&row| pg_sys::tuplestore_puttuple(store, row));
-                Ok(Reply::Nothing)
-            })
-        }
+    /// For a function that fills its result by itself, and then replies with nothing.
+    pub fn result_set(&mut self) -> Result<ResultSet<'_>> {
+        // SAFETY: this is a call from SQL.
+        let (store, declared) = unsafe { self.begin_rows()? };
+        Ok(ResultSet {
+            store,
+            declared,
+            _call: PhantomData,
+        })
     }
 
     unsafe fn begin_rows(&mut self) -> Result<(*mut pg_sys::Tuplestorestate, pg_sys::TupleDesc)> {
@@ -166,6 +154,51 @@ impl Call {
             result.setResult = pg_sys::tuplestore_begin_heap(true, false, pg_sys::work_mem);
             Ok((result.setResult, result.setDesc))
         }
+    }
+}
+
+pub struct ResultSet<'a> {
+    store: *mut pg_sys::Tuplestorestate,
+    declared: pg_sys::TupleDesc,
+    _call: PhantomData<&'a mut Call>,
+}
+
+impl ResultSet<'_> {
+    /// Whether a stored row of this type reads the same under the declared one.
+    pub(super) unsafe fn takes(&self, actual: pg_sys::TupleDesc) -> bool {
+        // SAFETY: the caller passes a row type, and the declared one lasts for the query.
+        unsafe {
+            let attributes = |of: pg_sys::TupleDesc| {
+                (0..(*of).natts as usize).map(move |at| compat::attribute(of, at))
+            };
+            let types = |of| attributes(of).map(|attribute| attribute.atttypid);
+            types(actual).eq(types(self.declared))
+                && attributes(actual).all(|one| !one.attisdropped && !one.atthasmissing)
+        }
+    }
+
+    /// # Safety
+    /// `row` must hold a row of a type that this [takes](Self::takes).
+    pub(super) unsafe fn add(&mut self, row: *mut pg_sys::TupleTableSlot) {
+        // SAFETY: by the caller's promise. The store makes a copy in its own memory.
+        unsafe { pg_sys::tuplestore_puttupleslot(self.store, row) }
+    }
+
+    /// Adds a query's rows, which must have the declared types.
+    pub fn add_query(&mut self, sql: &str, parameters: &[&dyn Parameter]) -> Result<()> {
+        // SAFETY: rows are copied only after their types are seen to be the declared ones.
+        spi::execute(sql, parameters, spi::Plan::Keep, |actual, rows, _| unsafe {
+            if actual.is_null() || !self.takes(actual) {
+                return Err(failure!(
+                    ERRCODE_DATATYPE_MISMATCH,
+                    "Do not change the columns of an inbox.",
+                    "the rows do not match the function's result type"
+                ));
+            }
+            rows.iter()
+                .for_each(|&row| pg_sys::tuplestore_puttuple(self.store, row));
+            Ok(())
+        })
     }
 }
 

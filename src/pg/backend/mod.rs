@@ -4,6 +4,7 @@
 #![cfg_attr(not(feature = "extension"), allow(dead_code))]
 
 mod cancel;
+pub mod change_encoder;
 pub mod connection;
 #[cfg(feature = "extension")]
 pub mod dependency;
@@ -22,6 +23,7 @@ pub mod new_objects;
 pub mod process;
 #[cfg(feature = "extension")]
 pub mod queue;
+pub mod row_change;
 pub mod server;
 #[cfg(feature = "extension")]
 pub mod shared_memory;

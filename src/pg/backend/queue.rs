@@ -8,6 +8,7 @@ use pgrx::pg_sys::{
     self, IndexScanDesc, Oid, Relation, ScanDirection::ForwardScanDirection, TupleTableSlot,
 };
 
+use super::function::ResultSet;
 use crate::error::{Result, failure};
 use crate::pg::modify::value_of;
 use crate::pg::{compat, memory, transaction};
@@ -18,36 +19,48 @@ const LOCK: c_int = pg_sys::RowShareLock as c_int;
 #[derive(Clone, Copy)]
 pub struct QueuedEvent {
     pub id: i64,
-    pub row_hash: Option<i64>,
-    pub old_row_hash: Option<i64>,
+    /// Its row's, the row's before a change of key, and the same two for the values to order by.
+    pub hashes: [Option<i64>; 4],
     pub available_at: i64,
     pub hold: Option<u8>,
+    pub attempts: i64,
+    pub receipt: Option<i64>,
     place: pg_sys::ItemPointerData,
 }
 
-const COLUMNS: [(&CStr, Oid); 5] = [
+const COLUMNS: [(&CStr, Oid); 9] = [
     (c"id", pg_sys::INT8OID),
     (c"row_hash", pg_sys::INT8OID),
     (c"old_row_hash", pg_sys::INT8OID),
+    (c"order_hash", pg_sys::INT8OID),
+    (c"old_order_hash", pg_sys::INT8OID),
     (c"available_at", pg_sys::TIMESTAMPTZOID),
     (c"hold", pg_sys::CHAROID),
+    (c"attempts", pg_sys::INT4OID),
+    (c"receipt", pg_sys::INT8OID),
 ];
 
-/// An inbox's partial indexes, in the order of their first columns in `COLUMNS`.
+/// One of an inbox's partial indexes, by the place of its first column in `COLUMNS`.
 #[derive(Clone, Copy)]
-pub enum Index {
+pub struct Index(usize);
+
+impl Index {
     /// Events that are not on hold, by id.
-    Ready,
-    HeldByRow,
-    HeldByOldRow,
+    pub const READY: Index = Index(0);
+    /// Events that are on hold, by each of their hashes and then by id.
+    pub const HELD: [Index; 4] = [Index(1), Index(2), Index(3), Index(4)];
 }
+
+const INDEXES: usize = 1 + Index::HELD.len();
 
 pub struct Queue {
     table: Relation,
     snapshot: pg_sys::Snapshot,
     slot: *mut TupleTableSlot,
-    attributes: [usize; 5],
-    scans: [IndexScanDesc; 3],
+    attributes: [usize; COLUMNS.len()],
+    scans: [IndexScanDesc; INDEXES],
+    /// The server has locked the row that the slot holds.
+    slot_is_locked: bool,
 }
 
 /// Opens an inbox for `work`. The caller must have checked that the user may read and update it.
@@ -83,12 +96,16 @@ pub fn read<T>(inbox: Oid, work: impl FnOnce(&mut Queue) -> T) -> Result<T> {
             })
         };
         let plain = (*(*table).rd_rel).relkind as u8 == pg_sys::RELKIND_RELATION;
-        let result = match [0, 1, 2].map(|column| starting_with(numbers[column])) {
-            [Some(ready), Some(by_row), Some(by_old_row)] if typed && plain => {
+        let partial: Vec<Relation> = numbers[..INDEXES]
+            .iter()
+            .filter_map(|&number| starting_with(number))
+            .collect();
+        let result = match <[Relation; INDEXES]>::try_from(partial) {
+            Ok(partial) if typed && plain => {
                 pg_sys::CommandCounterIncrement();
                 let snapshot = pg_sys::RegisterSnapshot(pg_sys::GetLatestSnapshot());
-                let scans = [ready, by_row, by_old_row]
-                    .map(|index| compat::begin_index_scan(table, index, snapshot, 2));
+                let scans =
+                    partial.map(|index| compat::begin_index_scan(table, index, snapshot, 2));
                 let slot = pg_sys::table_slot_create(table, null_mut());
                 let mut queue = Queue {
                     table,
@@ -96,10 +113,9 @@ pub fn read<T>(inbox: Oid, work: impl FnOnce(&mut Queue) -> T) -> Result<T> {
                     slot,
                     attributes: numbers.map(|n| n as usize - 1),
                     scans,
+                    slot_is_locked: false,
                 };
-                for index in [Index::Ready, Index::HeldByRow, Index::HeldByOldRow] {
-                    queue.seek(index, i64::MIN..=i64::MAX);
-                }
+                (0..INDEXES).for_each(|index| queue.seek(Index(index), i64::MIN..=i64::MAX));
                 let result = work(&mut queue);
                 pg_sys::ExecDropSingleTupleTableSlot(slot);
                 scans
@@ -141,37 +157,29 @@ impl Queue {
                 pg_sys::ScanKeyInit(&mut key, 1, strategy as u16, function.into(), bound.into());
                 key
             });
-            pg_sys::index_rescan(
-                self.scans[index as usize],
-                keys.as_mut_ptr(),
-                2,
-                null_mut(),
-                0,
-            );
+            pg_sys::index_rescan(self.scans[index.0], keys.as_mut_ptr(), 2, null_mut(), 0);
         }
     }
 
     pub fn next(&mut self, index: Index) -> Option<QueuedEvent> {
+        self.slot_is_locked = false;
         // SAFETY: the scan is open, and `read` checked the columns' types.
         unsafe {
-            if !pg_sys::index_getnext_slot(
-                self.scans[index as usize],
-                ForwardScanDirection,
-                self.slot,
-            ) {
+            if !pg_sys::index_getnext_slot(self.scans[index.0], ForwardScanDirection, self.slot) {
                 return None;
             }
             pg_sys::slot_getallattrs(self.slot);
-            let [id, row_hash, old_row_hash, available_at, hold] = self
+            let values = self
                 .attributes
                 .map(|at| value_of(self.slot, at).map(|datum| datum.value() as i64));
-            let (id, available_at) = (id.unwrap_or_default(), available_at.unwrap_or(i64::MIN));
+            let [id, hashes @ .., available_at, hold, attempts, receipt] = values;
             Some(QueuedEvent {
-                id,
-                row_hash,
-                old_row_hash,
-                available_at,
+                id: id.unwrap_or_default(),
+                hashes,
+                available_at: available_at.unwrap_or(i64::MIN),
                 hold: hold.map(|hold| hold as u8),
+                attempts: attempts.map_or(0, |attempts| (attempts as i32).into()),
+                receipt,
                 place: (*self.slot).tts_tid,
             })
         }
@@ -186,7 +194,7 @@ impl Queue {
         );
         let (mut place, mut failure) = (entry.place, pg_sys::TM_FailureData::default());
         // SAFETY: the snapshot sees the row at this place, so it is still there.
-        unsafe {
+        self.slot_is_locked = unsafe {
             let command = pg_sys::GetCurrentCommandId(true);
             pg_sys::table_tuple_lock(
                 self.table,
@@ -199,6 +207,34 @@ impl Queue {
                 0,
                 &mut failure,
             ) == pg_sys::TM_Result::TM_Ok
-        }
+        };
+        self.slot_is_locked
+    }
+
+    /// A way to hand events to `result` as they are stored, which saves a query for them. There is
+    /// none if the inbox has other columns than the result, or policies that may hide events.
+    pub fn outlet<'a, 'b>(&self, result: &'a mut ResultSet<'b>) -> Option<Outlet<'a, 'b>> {
+        // SAFETY: the table is open.
+        let is_fit = unsafe {
+            !(*(*self.table).rd_rel).relrowsecurity && result.takes((*self.table).rd_att)
+        };
+        is_fit.then_some(Outlet {
+            table: self.table,
+            result,
+        })
+    }
+}
+
+pub struct Outlet<'a, 'b> {
+    table: Relation,
+    result: &'a mut ResultSet<'b>,
+}
+
+impl Outlet<'_, '_> {
+    /// Returns the event that [`Queue::try_lock`] has just locked.
+    pub fn add_locked(&mut self, queue: &Queue) {
+        assert!(queue.slot_is_locked && queue.table == self.table);
+        // SAFETY: the slot holds a row of the table whose type `outlet` checked.
+        unsafe { self.result.add(queue.slot) }
     }
 }

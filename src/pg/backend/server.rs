@@ -247,3 +247,21 @@ pub fn is_built_in_copy() -> bool {
         memory::scratch(|| sys::GetSubscriptionRelState(subscription, table, &mut 0) as u8 == b'd')
     }
 }
+
+/// Takes a sequence's next value, as the current user.
+pub fn nextval(sequence: Oid) -> i64 {
+    assert!(transaction::is_active());
+    let (function, none) = (pg_sys::F_NEXTVAL.into(), pg_sys::InvalidOid);
+    // SAFETY: there is a transaction, and the function checks what the OID names.
+    unsafe { pg_sys::OidFunctionCall1Coll(function, none, sequence.into()).value() as i64 }
+}
+
+/// Makes every session forget what it has cached about a table, once this transaction commits.
+pub fn invalidate(table: Oid) {
+    assert!(transaction::is_active());
+    // SAFETY: there is a transaction, and a table that does not exist raises an error.
+    unsafe {
+        pg_sys::CacheInvalidateRelcacheByRelid(table);
+        pg_sys::CommandCounterIncrement();
+    }
+}

@@ -32,8 +32,6 @@ pub use bulk::{Rows, truncate};
 pub use cells::Cells;
 pub use descriptor::{Column, Descriptor};
 pub use executor::{Key, Locator, Modification, Options, Outcome};
-#[cfg(feature = "extension")]
-pub(super) use rel_info::key_index;
 pub use rel_info::{Traits, find_by_name};
 pub(super) use result_rel::value_of;
 pub use session::Session;

@@ -3,6 +3,7 @@
 from ..plan import Feature
 from .built_in import BuiltIn
 from .faults import Crashes, Terminations
+from .inboxes import Inboxes
 from .neighbours import FurtherDown, SecondSubscription
 from .operator import Pauses, Recopies, Refreshes, Verifications
 from .refusals import Collisions, Constraints
@@ -25,6 +26,7 @@ FEATURES: list[type[Feature]] = [
     EarlierRows,
     FurtherDown,
     BuiltIn,
+    Inboxes,
     Writes,
     Backlogs,
     PendingWrites,
