@@ -1,9 +1,10 @@
 # For postgres_exporter's --extend.query-path. Connect to each database that has pg_inflow, as a member of pg_monitor.
+# A figure that is not known is NaN, since a zero would look healthy.
 pg_inflow_subscription:
   query: |
     SELECT current_database() AS datname, name, enabled::int, (state = 'retrying')::int AS failing,
-        coalesce(extract(epoch FROM lag), 0)::float8 AS lag_seconds, coalesce(lag_bytes, 0) AS lag_bytes,
-        coalesce(slot_retained_bytes, 0) AS slot_retained_bytes, quarantined,
+        coalesce(extract(epoch FROM lag)::float8, 'NaN') AS lag_seconds, coalesce(lag_bytes::float8, 'NaN') AS lag_bytes,
+        coalesce(slot_retained_bytes::float8, 'NaN') AS slot_retained_bytes, quarantined,
         transactions AS transactions_total, conflicts AS conflicts_total, errors AS errors_total
     FROM inflow.subscriptions
   metrics:

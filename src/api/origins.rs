@@ -111,9 +111,12 @@ pub fn transaction_setup(call: &mut Call) -> Result<Reply> {
     })?;
     // Outside a transaction block the rows are yet to come, in a later commit, so this one must not
     // move the origin.
-    with_session(|session| match server::in_transaction_block() {
-        true => session.set_transaction_origin(lsn, time),
-        false => session.set_for_later(lsn, time),
+    with_session(|session| {
+        if server::in_transaction_block() {
+            session.set_transaction_origin(lsn, time)
+        } else {
+            session.set_for_later(lsn, time)
+        }
     })
     .map(|()| Reply::Nothing)
 }

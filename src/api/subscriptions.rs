@@ -64,14 +64,15 @@ pub fn create(call: &mut Call) -> Result<Reply> {
     if let Some(mut provider) = problems.check(subscription.connect(Purpose::Check)) {
         record = Some(ProviderRecord::new(&provider));
         let status = checks::check_there(&mut subscription, &mut provider, &mut problems)?;
-        match create_slot {
-            true => checks::check_new_slot(
+        if create_slot {
+            checks::check_new_slot(
                 &subscription.slot_name,
                 &mut provider,
                 &status,
                 &mut problems,
-            )?,
-            false => checks::check_given_slot(&mut subscription, &mut provider, &mut problems)?,
+            )?;
+        } else {
+            checks::check_given_slot(&mut subscription, &mut provider, &mut problems)?;
         }
         publication_sync::refresh(&subscription, &mut provider, copy_data, &mut problems)?;
         catalog::money::warn_of_decimals(&subscription, &mut provider)?;

@@ -117,9 +117,10 @@ impl UniqueIndex {
             }
             let key = |column: usize| {
                 let mut key = pg_sys::ScanKeyData::default();
-                let flags = match nulls[column] {
-                    true => pg_sys::SK_ISNULL | pg_sys::SK_SEARCHNULL,
-                    false => 0,
+                let flags = if nulls[column] {
+                    pg_sys::SK_ISNULL | pg_sys::SK_SEARCHNULL
+                } else {
+                    0
                 };
                 pg_sys::ScanKeyEntryInitialize(
                     &mut key,
