@@ -21,7 +21,8 @@ CREATE FUNCTION inflow.create_subscription(
     group_transactions boolean DEFAULT true,
     on_conflict text DEFAULT 'error',
     on_error text DEFAULT 'retry',
-    follow_schema boolean DEFAULT false
+    follow_schema boolean DEFAULT false,
+    create_indexes boolean DEFAULT false
 )
 RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_create_subscription';
 COMMENT ON FUNCTION inflow.create_subscription IS 'Subscribes this database to publications of a provider.';
@@ -46,7 +47,8 @@ CREATE FUNCTION inflow.alter_subscription(
     on_error text DEFAULT NULL,
     follow_schema boolean DEFAULT NULL,
     owner regrole DEFAULT NULL,
-    new_name text DEFAULT NULL
+    new_name text DEFAULT NULL,
+    create_indexes boolean DEFAULT NULL
 )
 RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_alter_subscription';
 COMMENT ON FUNCTION inflow.alter_subscription IS 'Changes a subscription. NULL leaves a value as it is.';
@@ -144,6 +146,10 @@ CREATE FUNCTION inflow.verify(
 RETURNS SETOF record LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_verify';
 COMMENT ON FUNCTION inflow.verify IS
     'Compares tables with the provider''s, and repairs the rows that differ if asked to.';
+
+CREATE FUNCTION inflow.schema_diff(name text, OUT object text, OUT difference text, OUT fix text)
+RETURNS SETOF record LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_schema_diff';
+COMMENT ON FUNCTION inflow.schema_diff IS 'Lists how the provider''s published tables differ from ours, each with a fix.';
 
 -- Inbox
 

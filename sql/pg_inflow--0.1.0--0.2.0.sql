@@ -9,7 +9,19 @@ ALTER TABLE inflow.subscription_config ADD provider_identity jsonb, ADD took_ove
 ALTER TABLE inflow.subscription_table
     ADD delete_extra boolean,
     ADD paired_at_lsn pg_lsn NOT NULL DEFAULT '0/0',
-    ADD oid_changed_at_lsn pg_lsn NOT NULL DEFAULT '0/0';
+    ADD oid_changed_at_lsn pg_lsn NOT NULL DEFAULT '0/0',
+    ADD is_heal boolean NOT NULL DEFAULT false;
+
+CREATE TABLE inflow.former_table (
+    subscription_id bigint NOT NULL,
+    relation regclass NOT NULL,
+    remote_oid bigint NOT NULL,
+    remote_schema text NOT NULL,
+    remote_name text NOT NULL,
+    remote_layout jsonb NOT NULL,
+    PRIMARY KEY (subscription_id, relation)
+);
+COMMENT ON TABLE inflow.former_table IS 'Internal: tables that follow_schema has followed, in case they come back.';
 
 CREATE INDEX ON inflow.subscription_table (relation);
 CREATE INDEX ON inflow.held_transaction (prepared_xid) WHERE prepared_xid IS NOT NULL;
@@ -39,7 +51,8 @@ REVOKE ALL ON FUNCTION inflow.note_rewrite FROM PUBLIC;
 CREATE DOMAIN inflow.subscription_owner AS oid;
 COMMENT ON DOMAIN inflow.subscription_owner IS 'Internal: a role with "privileges" for this type owns a subscription.';
 ALTER TABLE inflow.subscription_config ALTER owner DROP NOT NULL, ALTER connection DROP NOT NULL,
-    ADD owning_role inflow.subscription_owner, ADD sealed_connection text;
+    ADD owning_role inflow.subscription_owner, ADD sealed_connection text,
+    ADD create_indexes boolean NOT NULL DEFAULT false;
 
 -- No command takes a table off pg_dump's list and leaves its grants as they are.
 UPDATE pg_catalog.pg_extension SET extconfig = NULL, extcondition = NULL WHERE extname = 'pg_inflow';
@@ -442,7 +455,7 @@ SELECT s.id, s.name, s.owning_role::regrole AS owner, s.enabled AND o.roname IS 
     o.roname AS origin_name, s.publications,
     s.slot_name, s.create_tables, s.format, s.streaming, s.two_phase, s.origin, s.failover, s.run_as_owner,
     s.synchronous_commit, s.group_transactions, s.on_conflict, s.on_error, s.follow_schema,
-    pg_catalog.pg_has_role(s.owning_role::oid, 'USAGE') AS is_own
+    pg_catalog.pg_has_role(s.owning_role::oid, 'USAGE') AS is_own, s.create_indexes
 FROM inflow.subscription_config AS s
 JOIN pg_catalog.pg_database AS d ON d.datname = pg_catalog.current_database()
 LEFT JOIN pg_catalog.pg_replication_origin AS o ON o.roname = pg_catalog.format('inflow_%s_%s', d.oid, s.id)
@@ -535,6 +548,65 @@ BEGIN
 END
 $$;
 
+ALTER FUNCTION inflow.create_subscription RENAME TO create_subscription_0_1_0;
+ALTER FUNCTION inflow.alter_subscription RENAME TO alter_subscription_0_1_0;
+
+CREATE FUNCTION inflow.create_subscription(
+    name text,
+    connection text,
+    publications text[],
+    copy_data boolean DEFAULT true,
+    create_tables boolean DEFAULT false,
+    enabled boolean DEFAULT true,
+    slot_name text DEFAULT NULL,
+    create_slot boolean DEFAULT true,
+    format text DEFAULT 'auto',
+    streaming boolean DEFAULT false,
+    two_phase boolean DEFAULT false,
+    origin text DEFAULT 'any',
+    failover boolean DEFAULT false,
+    run_as_owner boolean DEFAULT false,
+    synchronous_commit text DEFAULT 'off',
+    group_transactions boolean DEFAULT true,
+    on_conflict text DEFAULT 'error',
+    on_error text DEFAULT 'retry',
+    follow_schema boolean DEFAULT false,
+    create_indexes boolean DEFAULT false
+)
+RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_create_subscription';
+COMMENT ON FUNCTION inflow.create_subscription IS 'Subscribes this database to publications of a provider.';
+
+CREATE FUNCTION inflow.alter_subscription(
+    name text,
+    connection text DEFAULT NULL,
+    publications text[] DEFAULT NULL,
+    copy_data boolean DEFAULT NULL,
+    create_tables boolean DEFAULT NULL,
+    enabled boolean DEFAULT NULL,
+    slot_name text DEFAULT NULL,
+    format text DEFAULT NULL,
+    streaming boolean DEFAULT NULL,
+    two_phase boolean DEFAULT NULL,
+    origin text DEFAULT NULL,
+    failover boolean DEFAULT NULL,
+    run_as_owner boolean DEFAULT NULL,
+    synchronous_commit text DEFAULT NULL,
+    group_transactions boolean DEFAULT NULL,
+    on_conflict text DEFAULT NULL,
+    on_error text DEFAULT NULL,
+    follow_schema boolean DEFAULT NULL,
+    owner regrole DEFAULT NULL,
+    new_name text DEFAULT NULL,
+    create_indexes boolean DEFAULT NULL
+)
+RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_alter_subscription';
+COMMENT ON FUNCTION inflow.alter_subscription IS 'Changes a subscription. NULL leaves a value as it is.';
+
+CREATE FUNCTION inflow.schema_diff(name text, OUT object text, OUT difference text, OUT fix text)
+RETURNS SETOF record LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_schema_diff';
+COMMENT ON FUNCTION inflow.schema_diff IS 'Lists how the provider''s published tables differ from ours, each with a fix.';
+REVOKE ALL ON FUNCTION inflow.schema_diff FROM PUBLIC;
+
 CREATE FUNCTION inflow.restart_subscription(
     name text,
     copy_data boolean DEFAULT true,
@@ -595,7 +667,7 @@ SELECT s.name, s.enabled,
     e.message AS error_message, e.sqlstate AS error_sqlstate,
     e.relation AS error_table, e.source_lsn AS error_lsn, e.occurred_at AS error_at, e.row_key AS error_key,
     e.detail AS error_detail, e.hint AS error_hint,
-    COALESCE(w.groups, 0) AS groups, COALESCE(w.group_retries, 0) AS group_retries
+    COALESCE(w.groups, 0) AS groups, COALESCE(w.group_retries, 0) AS group_retries, s.create_indexes
 FROM inflow.visible_subscription AS s
 LEFT JOIN inflow.worker_status() AS w ON w.id = s.id
 LEFT JOIN LATERAL (

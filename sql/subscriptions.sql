@@ -37,7 +37,8 @@ CREATE TABLE inflow.subscription_config (
     provider_identity jsonb, -- what tells this provider from another; NULL until the worker has looked
     took_over_at bigint, -- in microseconds since 2000; rows that were committed earlier count as the provider's
     owning_role inflow.subscription_owner NOT NULL,
-    sealed_connection text
+    sealed_connection text,
+    create_indexes boolean NOT NULL DEFAULT false
 );
 -- With no policy, this keeps connection strings even from pg_read_all_data.
 ALTER TABLE inflow.subscription_config ENABLE ROW LEVEL SECURITY;
@@ -58,14 +59,26 @@ CREATE TABLE inflow.subscription_table (
     delete_extra boolean,
     paired_at_lsn pg_lsn NOT NULL DEFAULT '0/0',
     oid_changed_at_lsn pg_lsn NOT NULL DEFAULT '0/0',
+    is_heal boolean NOT NULL DEFAULT false,
     UNIQUE (subscription_id, remote_oid)
 );
 CREATE INDEX ON inflow.subscription_table (relation);
 COMMENT ON TABLE inflow.subscription_table IS 'Internal: the subscribed tables. Read inflow.tables.';
 
+CREATE TABLE inflow.former_table (
+    subscription_id bigint NOT NULL,
+    relation regclass NOT NULL,
+    remote_oid bigint NOT NULL,
+    remote_schema text NOT NULL,
+    remote_name text NOT NULL,
+    remote_layout jsonb NOT NULL,
+    PRIMARY KEY (subscription_id, relation)
+);
+COMMENT ON TABLE inflow.former_table IS 'Internal: tables that follow_schema has followed, in case they come back.';
+
 CREATE TABLE inflow.subscription_error (
     subscription_id bigint NOT NULL,
-    table_id bigint NOT NULL, -- of the copy that failed; 0 for the stream
+    table_id bigint NOT NULL, -- of the copy that failed; 0 for the stream, and -1 for following the schema
     sqlstate text NOT NULL,
     message text NOT NULL,
     detail text,
@@ -177,7 +190,7 @@ SELECT s.id, s.name, s.owning_role::regrole AS owner, s.enabled AND o.roname IS 
     o.roname AS origin_name, s.publications,
     s.slot_name, s.create_tables, s.format, s.streaming, s.two_phase, s.origin, s.failover, s.run_as_owner,
     s.synchronous_commit, s.group_transactions, s.on_conflict, s.on_error, s.follow_schema,
-    pg_catalog.pg_has_role(s.owning_role::oid, 'USAGE') AS is_own
+    pg_catalog.pg_has_role(s.owning_role::oid, 'USAGE') AS is_own, s.create_indexes
 FROM inflow.subscription_config AS s
 JOIN pg_catalog.pg_database AS d ON d.datname = pg_catalog.current_database()
 LEFT JOIN pg_catalog.pg_replication_origin AS o ON o.roname = pg_catalog.format('inflow_%s_%s', d.oid, s.id)
@@ -207,7 +220,7 @@ SELECT s.name, s.enabled,
     e.message AS error_message, e.sqlstate AS error_sqlstate,
     e.relation AS error_table, e.source_lsn AS error_lsn, e.occurred_at AS error_at, e.row_key AS error_key,
     e.detail AS error_detail, e.hint AS error_hint,
-    COALESCE(w.groups, 0) AS groups, COALESCE(w.group_retries, 0) AS group_retries
+    COALESCE(w.groups, 0) AS groups, COALESCE(w.group_retries, 0) AS group_retries, s.create_indexes
 FROM inflow.visible_subscription AS s
 LEFT JOIN inflow.worker_status() AS w ON w.id = s.id
 LEFT JOIN LATERAL (

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from generator import FEATURES, Lab, draw, parse, play, render, shrink
+from generator import FEATURES, MIGRATION_FEATURES, Lab, draw, parse, play, render, shrink
 from generator.world import ACTIONS
 from support import ROOT
 
@@ -31,6 +31,25 @@ def test_a_situation_ends_with_the_providers_rows_or_an_error_that_it_accounts_f
     assert outcome.failure is None, f"{outcome.detail}\n{render(script)}"
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_migrations_end_with_the_providers_rows_here_and_at_a_consumer(lab, seed):
+    script = draw(seed, MIGRATION_FEATURES)
+    outcome = play(lab, script)
+    assert (outcome.failure, outcome.excuse) == (None, None), f"{outcome.detail}\n{render(script)}"
+
+
+@pytest.mark.parametrize(
+    "steps, failure",
+    [
+        ("here('DELETE FROM two')", "wrong rows"),
+        ("here('ALTER TABLE one DROP CONSTRAINT one_pkey')", "wrong key"),
+        ("there('DELETE FROM one') \n wait() \n here('DELETE FROM inflow.event_inbox')", "wrong events"),
+    ],
+)
+def test_the_oracle_of_migrations_notices(lab, meddling, steps, failure):
+    assert play(lab, parse("follow() \n watch('one') \n" + steps)).failure == failure
+
+
 def test_the_manuals_script_runs(lab):
     (text,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/contributing.md").read_text(), re.DOTALL)
     outcome = play(lab, parse(text))
@@ -38,8 +57,9 @@ def test_the_manuals_script_runs(lab):
 
 
 def test_scripts_read_back_as_they_were_drawn_and_use_every_action():
-    scripts = [draw(seed, FEATURES) for seed in range(100)]
-    assert [parse(render(draw(seed, FEATURES))) for seed in range(100)] == scripts
+    seeds = [(seed, features) for seed in range(100) for features in (FEATURES, MIGRATION_FEATURES)]
+    scripts = [draw(*seed) for seed in seeds]
+    assert [parse(render(draw(*seed))) for seed in seeds] == scripts
     assert {step.action for script in scripts for step in script} == set(ACTIONS)
 
 

@@ -69,7 +69,8 @@ pub fn read_options(call: &Call, present: Option<&Options>) -> Result<Options> {
         group_transactions: flag,
         on_conflict: choice,
         on_error: choice,
-        follow_schema: flag
+        follow_schema: flag,
+        create_indexes: flag
     ))
 }
 

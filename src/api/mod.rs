@@ -7,6 +7,7 @@ mod inbox;
 mod maintenance;
 mod origins;
 mod restart;
+mod schema;
 mod secrets;
 mod slots;
 mod status;
@@ -38,6 +39,7 @@ sql_functions! {
     inflow_discard_quarantined => maintenance::discard_quarantined;
     inflow_sync_sequences => verify::sync_sequences;
     inflow_verify => verify::verify;
+    inflow_schema_diff => schema::diff;
     inflow_wait_until_current => waiting::until_current;
     inflow_wait_for_lsn => waiting::for_lsn;
     inflow_adopt_subscription => switching::adopt;

@@ -6,6 +6,7 @@ use super::slots::{self, Claim};
 use super::subscriptions::{stopped, warn_of_prepared};
 use super::{checks, transaction_end};
 use crate::catalog::errors::{self, STREAM};
+use crate::catalog::layout::KnownLayout;
 use crate::catalog::provider_record::ProviderRecord;
 use crate::catalog::subscription::{Purpose, SlotState, Subscription};
 use crate::catalog::tables::{self, Table, TableState};
@@ -62,7 +63,7 @@ pub fn restart(call: &mut Call) -> Result<Reply> {
     errors::clear(after.id, STREAM)?;
     let followed: Vec<Oid> = known.iter().map(Table::local).collect();
     tables::delete_all(after.id)?;
-    let published = provider.published_tables(&after.publications)?;
+    let published = provider.picture(&after.publications)?.tables;
     keep_renamed_tables(&after, known, &published, copy_data, &mut problems)?;
     publication_sync::refresh(&after, &mut provider, copy_data, &mut problems)?;
     problems.into_result(&after.name)?;
@@ -107,13 +108,14 @@ fn keep_renamed_tables(
             continue;
         };
         let table = Table {
-            remote_layout: relmap::align::first_sight(remote),
+            remote_layout: KnownLayout::first_sight(remote),
             state: if copy_data {
                 TableState::Pending
             } else {
                 TableState::Ready
             },
             replace_rows: false,
+            is_heal: false,
             delete_extra: None,
             oid_changed_at_lsn: Lsn::ZERO,
             ..table.paired_with(remote.into())

@@ -176,6 +176,9 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
             ));
         }
         after.save()?;
+        if after.options.create_indexes && !before.options.create_indexes {
+            crate::ddl::owed::owe_all_indexes(&after)?;
+        }
         if let Some(provider) = &mut provider {
             note_added_publications(&before, &after, provider)?;
         }

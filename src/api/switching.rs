@@ -91,6 +91,7 @@ impl BuiltIn {
                 OnError::Retry
             },
             follow_schema: false,
+            create_indexes: false,
         };
         Ok(Subscription {
             id: catalog::new_id(),

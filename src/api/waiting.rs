@@ -103,14 +103,20 @@ impl<'a> Wait<'a> {
         .into())
     }
 
-    /// Whether every table is ready, and the origin's position covers each copy.
+    /// Whether every table is ready and has the provider's schema, and the origin's position covers
+    /// each copy.
     fn is_past_copies(&self) -> Result<bool> {
         let (id, Some(origin)) = (self.subscription.id, self.subscription.origin()?) else {
             return Ok(false);
         };
         let sql = "SELECT NOT EXISTS (SELECT FROM inflow.subscription_table
-                       WHERE subscription_id = $1 AND (state <> 'ready' OR copied_at_lsn > $2))";
-        catalog::value(sql, &[&id, &origin.progress(false)?])
+                       WHERE subscription_id = $1 AND (state <> 'ready' OR copied_at_lsn > $2
+                           OR remote_layout ?| '{owed, left_at}'))
+                   AND NOT EXISTS (SELECT FROM inflow.subscription_error WHERE (subscription_id, table_id) = ($1, $3))";
+        catalog::value(
+            sql,
+            &[&id, &origin.progress(false)?, &catalog::errors::SCHEMA],
+        )
     }
 
     fn reach(&self, since: Instant, position: Lsn) -> Result<()> {

@@ -42,6 +42,16 @@ pub(super) struct Config {
     /// With `follow_schema`: what we know of the provider's tables explains every transaction that
     /// committed before this.
     pub(super) schema_known_to: Lsn,
+    /// Except for these local tables, whose schema could not be followed.
+    pub(super) unsettled: Vec<Oid>,
+    /// The local tables that keep the rows of a partition that is gone. `None` stands for all.
+    pub(super) keep_lost_partitions: Option<Vec<Oid>>,
+}
+
+impl Config {
+    pub(super) fn knows_schema(&self, lsn: Lsn, table: Option<Oid>) -> bool {
+        lsn < self.schema_known_to && table.is_none_or(|table| !self.unsettled.contains(&table))
+    }
 }
 
 pub struct Applier {
@@ -63,6 +73,8 @@ impl Applier {
                 log_change: catalog::log_change()?,
                 binary_by_choice: false,
                 schema_known_to: u64::MAX.into(),
+                unsettled: Vec::new(),
+                keep_lost_partitions: None,
             },
             relmap: RelMap::new(tables, subscription.options.follow_schema),
             authors: Authors::load(subscription, origin)?,
@@ -75,6 +87,18 @@ impl Applier {
 
     pub fn set_schema_known_to(&mut self, lsn: Lsn) {
         self.config.schema_known_to = lsn;
+    }
+
+    pub fn set_unsettled(&mut self, tables: Vec<Oid>) {
+        self.config.unsettled = tables;
+        self.config.keep_lost_partitions.get_or_insert_default();
+    }
+
+    pub fn overlook_lost_partitions(&mut self, table: Oid) {
+        self.config
+            .keep_lost_partitions
+            .get_or_insert_default()
+            .push(table);
     }
 
     pub fn tables(&self) -> &SubscribedTables {

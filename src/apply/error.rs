@@ -19,6 +19,11 @@ pub enum ApplyError {
     UnknownSchema {
         table: String,
     },
+    /// With `follow_schema`: this table's change was made in a partition that is gone by now, and
+    /// has taken its rows along.
+    LostPartition {
+        table: String,
+    },
     /// What a shortcut took for granted has turned out not to hold.
     ShortcutFailed(&'static str),
     /// It has met a row that a held transaction may be about to change, and must be held too.
@@ -56,7 +61,9 @@ impl ApplyError {
             ApplyError::Refused(error) | ApplyError::Other(error) => return error,
             ApplyError::MustWait => "it must wait behind a held transaction".to_owned(),
             ApplyError::NeedsText { table } => format!("table \"{table}\" needs the text format"),
-            ApplyError::UnknownSchema { table } => format!("table \"{table}\" has changed"),
+            ApplyError::UnknownSchema { table } | ApplyError::LostPartition { table } => {
+                format!("table \"{table}\" has changed")
+            }
             ApplyError::ShortcutFailed(reason) => reason.to_owned(),
         };
         let hint = "The transaction is applied again by itself.";

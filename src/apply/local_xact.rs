@@ -15,7 +15,7 @@ use super::applier::Config;
 use super::backlog::{Backlogs, Disposal};
 use super::open_table::{OpenTable, Shortcuts, UserCode};
 use super::table_batches::TableBatches;
-use super::{ApplyError, ApplyMode, Failure, Resolver, Scope, deferred};
+use super::{ApplyError, ApplyMode, Failure, Resolver, Scope, deferred, schema_doubt};
 use crate::catalog::subscription::OnConflict;
 use crate::catalog::tables::Table;
 use crate::error::{Error, Result};
@@ -68,6 +68,8 @@ pub struct LocalXact<'a> {
     last_written: Option<RelationId>,
     /// Which relation each local table was last written for.
     writers: FxHashMap<Oid, RelationId>,
+    /// The relation that the last message described, if that is what it did.
+    last_described: Option<RelationId>,
     must_commit: bool,
     /// How often a table was opened. Each stays locked until the transaction ends.
     tables_locked: usize,
@@ -101,6 +103,7 @@ impl<'a> LocalXact<'a> {
             current: None,
             last_written: None,
             writers: FxHashMap::default(),
+            last_described: None,
             must_commit: false,
             tables_locked: 0,
         }
@@ -155,7 +158,7 @@ impl<'a> LocalXact<'a> {
             Change::Relation(relation) => self.handle_relation(message, relation)?,
             Change::Row(id, change) => {
                 self.count_change(message);
-                self.current = Some(id);
+                (self.current, self.last_described) = (Some(id), None);
                 if self.open.contains_key(&id) || self.open_or_store(id, message)? {
                     self.write(id, change)?;
                 }
@@ -174,6 +177,18 @@ impl<'a> LocalXact<'a> {
 
     /// Changes that wait were sent with the table's old columns, so they are written first.
     fn handle_relation(&mut self, message: &[u8], relation: Relation) -> Result<(), ApplyError> {
+        let previous = self.last_described.replace(relation.id);
+        let doubt = schema_doubt::at_relation(
+            self.config,
+            self.relmap,
+            self.source.lsn,
+            previous,
+            relation.id,
+        );
+        if let Some((id, error)) = doubt {
+            self.current = Some(id);
+            return Err(error);
+        }
         if !self.relmap.knows(message, relation) {
             if self.batches.has(relation.id) {
                 self.apply_batches(&mut || Ok(()))?;
@@ -216,15 +231,23 @@ impl<'a> LocalXact<'a> {
 
     /// The subscribed table for a relation, and what is to become of its changes.
     fn dispose(&mut self, id: RelationId) -> Result<Option<(Rc<Table>, Disposal)>, ApplyError> {
-        if self.source.lsn >= self.config.schema_known_to
-            && let Some(remote) = self.relmap.surprise(id)?
+        if let Some(remote) = self.relmap.surprise(id)?
+            && !self
+                .config
+                .knows_schema(self.source.lsn, self.relmap.local(id))
         {
             let table = remote.label();
+            self.current = Some(id);
             return Err(ApplyError::UnknownSchema { table });
         }
         let entry = self.relmap.entry(id, self.source.lsn)?;
-        let disposal =
-            |table: &Table| Disposal::of(table.state, table.copied_at_lsn, self.source.lsn);
+        let disposal = |table: &Table| {
+            Disposal::of(
+                table.state_for_stream(),
+                table.copied_at_lsn,
+                self.source.lsn,
+            )
+        };
         Ok(entry.table().map(|table| (table.clone(), disposal(table))))
     }
 
@@ -370,7 +393,7 @@ impl<'a> LocalXact<'a> {
         restart_identity: bool,
     ) -> Result<(), ApplyError> {
         self.close_all()?;
-        self.must_commit = true;
+        (self.must_commit, self.last_described) = (true, None);
         let mut due = Vec::new();
         let mut is_partial = false;
         for id in relations {

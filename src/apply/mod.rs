@@ -16,6 +16,7 @@ mod error;
 mod local_xact;
 mod open_table;
 mod policy;
+mod schema_doubt;
 mod table_batches;
 pub mod write_set;
 

@@ -9,6 +9,8 @@ use crate::pg::text;
 
 /// In place of a table's id, for an error of the stream.
 pub const STREAM: i64 = 0;
+/// The same, for a change of the schema that could not be followed.
+pub const SCHEMA: i64 = -1;
 
 /// An error, and where in the stream it struck.
 #[derive(Debug)]

@@ -3,7 +3,9 @@
 
 pub mod conflicts;
 pub mod errors;
+pub mod former_tables;
 pub mod held;
+pub mod layout;
 pub mod message_store;
 pub mod money;
 pub mod owners;

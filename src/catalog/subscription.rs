@@ -75,6 +75,7 @@ pub struct Options {
     pub on_conflict: OnConflict,
     pub on_error: OnError,
     pub follow_schema: bool,
+    pub create_indexes: bool,
 }
 
 /// Not `Debug`, so that the connection string cannot slip into a message.
@@ -269,7 +270,7 @@ impl Subscription {
     pub fn save(&self) -> Result<()> {
         const COLUMNS: &str = "name, owner, connection, publications, enabled, slot_name, slot_state, skip_lsn, \
             disabled_at_lsn, provider_wins_ties, create_tables, format, streaming, two_phase, origin, failover, \
-            run_as_owner, synchronous_commit, group_transactions, on_conflict, on_error, follow_schema";
+            run_as_owner, synchronous_commit, group_transactions, on_conflict, on_error, follow_schema, create_indexes";
         let row = format!(
             "SELECT {COLUMNS} FROM jsonb_populate_record(NULL::inflow.subscription_config,
                  $2::jsonb || jsonb_build_object('owner', $2::jsonb ->> 'owner_oid'))"

@@ -1,8 +1,9 @@
 //! The tables of a subscription.
 
 use pgrx::pg_sys::Oid;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
+use super::layout::KnownLayout;
 use super::message_store::MessageStore;
 use super::subscription::{Choice, choices};
 use super::{new_id, query, run, to_json};
@@ -22,30 +23,6 @@ choices! {
     }
 }
 
-/// The provider's table as it was when we last compared, so that `follow_schema` can tell what has
-/// changed since.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct KnownLayout {
-    /// By number, with those that have vanished.
-    pub columns: Vec<KnownColumn>,
-    /// The highest column number in use then.
-    pub last_number: i16,
-    /// Changes when the table is rewritten.
-    pub storage: String,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct KnownColumn {
-    pub number: i16,
-    /// The local column's name. Empty for one that came and went before we saw it.
-    pub name: String,
-    pub former_names: Vec<String>,
-    pub type_oid: u32,
-    pub typmod: i32,
-    pub not_null: bool,
-    pub vanished: bool,
-}
-
 /// One attempt at following a table. Copying it again makes a new row with a new id, so that the
 /// work of an earlier copy can never be taken for this one's.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -59,6 +36,9 @@ pub struct Table {
     pub state: TableState,
     /// It has had a copy before, whose rows this one replaces.
     pub replace_rows: bool,
+    /// Its copy was not asked for, and makes up for changes that the stream does not have. Its
+    /// backlog starts at once, and what it changes is as real as what the stream does.
+    pub is_heal: bool,
     /// The user's word on the rows that the provider lacks.
     pub delete_extra: Option<bool>,
     /// Its copy holds the transactions that committed before this.
@@ -112,7 +92,14 @@ pub fn begin_copying(subscription: i64) -> Result<()> {
     run(sql, &[&subscription]).map(drop)
 }
 
+/// Has a heal that is wanted remove no row.
+pub fn keep_extra_rows(subscription: i64, local: Oid) -> Result<()> {
+    let sql = "UPDATE inflow.subscription_table SET delete_extra = false WHERE subscription_id = $1 AND relation = $2 AND is_heal";
+    run(sql, &[&subscription, &local]).map(drop)
+}
+
 pub fn delete_all(subscription: i64) -> Result<()> {
+    super::former_tables::forget_all(subscription)?;
     load(subscription)?
         .iter()
         .try_for_each(|table| table.delete(subscription))
@@ -150,6 +137,10 @@ impl Table {
 
     /// Stores it under a new id.
     pub fn insert(&self, subscription: i64) -> Result<()> {
+        self.insert_as(subscription, new_id())
+    }
+
+    fn insert_as(&self, subscription: i64, id: i64) -> Result<()> {
         let sql = "SELECT remote_schema || '.' || remote_name FROM inflow.subscription_table
                    WHERE relation = $2 AND subscription_id = $1";
         if let Some(other) = super::first::<String>(sql, &[&subscription, &self.local()])? {
@@ -163,10 +154,11 @@ impl Table {
         run(
             "INSERT INTO inflow.subscription_table (
                  id, subscription_id, relation, remote_oid, remote_schema, remote_name,
-                 remote_layout, state, replace_rows, delete_extra, paired_at_lsn, oid_changed_at_lsn
-             ) VALUES ($1, $2, $3, $4, $5, $6, $7::jsonb, $8, $9, $10, $11, $12)",
+                 remote_layout, state, replace_rows, delete_extra, paired_at_lsn, oid_changed_at_lsn,
+                 is_heal, copied_at_lsn
+             ) VALUES ($1, $2, $3, $4, $5, $6, $7::jsonb, $8, $9, $10, $11, $12, $13, $14)",
             &[
-                &new_id(),
+                &id,
                 &subscription,
                 &self.local(),
                 &i64::from(self.remote_oid),
@@ -178,9 +170,11 @@ impl Table {
                 &self.delete_extra,
                 &self.paired_at_lsn,
                 &self.oid_changed_at_lsn,
+                &self.is_heal,
+                &if self.is_heal { self.copied_at_lsn } else { Lsn::ZERO },
             ],
         )?;
-        Ok(())
+        super::former_tables::forget(subscription, self)
     }
 
     /// Stores the provider's OID and name. False if a refresh has stored later ones meanwhile.
@@ -206,6 +200,10 @@ impl Table {
     /// Stores all that we know of the provider's table.
     pub fn save_remote(&self) -> Result<()> {
         self.save_pairing()?;
+        self.save_layout()
+    }
+
+    pub fn save_layout(&self) -> Result<()> {
         let sql = "UPDATE inflow.subscription_table SET remote_layout = $2::jsonb WHERE id = $1";
         run(sql, &[&self.id, &to_json(&self.remote_layout)])?;
         Ok(())
@@ -226,10 +224,54 @@ impl Table {
         Table {
             state: TableState::Pending,
             replace_rows: true,
+            is_heal: false,
             delete_extra,
             ..self.clone()
         }
         .insert(subscription)
+    }
+
+    /// Has its rows made equal to the provider's. A copy that is under way starts again as what it
+    /// was. The row must be locked.
+    pub fn heal(&self, subscription: i64) -> Result<()> {
+        let mut again = Table {
+            state: TableState::Pending,
+            ..self.clone()
+        };
+        if matches!(self.state, TableState::Copied | TableState::Ready) {
+            (again.is_heal, again.replace_rows, again.delete_extra) = (true, true, None);
+        }
+        let id = new_id();
+        if again.is_heal {
+            let sql = "UPDATE inflow.table_backlog SET table_id = $2 WHERE table_id = $1";
+            run(sql, &[&self.id, &id])?;
+        }
+        self.delete(subscription)?;
+        again.insert_as(subscription, id)
+    }
+
+    /// Its present row, locked, unless that now follows another table or has another picture.
+    pub fn lock_if_unchanged(&self, subscription: i64) -> Result<Option<Table>> {
+        let sql = format!("{SELECT} AND relation = $2 FOR UPDATE");
+        let present: Option<Table> = super::first(&sql, &[&subscription, &self.local()])?;
+        Ok(present.filter(|present| {
+            (present.remote_oid, &present.remote_layout) == (self.remote_oid, &self.remote_layout)
+        }))
+    }
+
+    /// As far as the stream's changes go, a heal has begun once it is wanted.
+    #[inline]
+    pub fn state_for_stream(&self) -> TableState {
+        match self.state {
+            TableState::Pending if self.is_heal => TableState::Copying,
+            state => state,
+        }
+    }
+
+    /// Its rows have had the changes before `lsn`. False if the row is gone.
+    pub fn mark_caught_up(&self, lsn: Lsn) -> Result<bool> {
+        let sql = "UPDATE inflow.subscription_table SET copied_at_lsn = $2 WHERE id = $1 AND state = 'copying'";
+        Ok(run(sql, &[&self.id, &lsn])? == 1)
     }
 
     pub fn is_in_state(&self, state: TableState) -> Result<bool> {

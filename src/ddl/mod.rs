@@ -2,10 +2,26 @@
 //!
 //! All DDL is built from names and numbers that we quote, and from types that we look up here. None
 //! of it is SQL that the provider wrote.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `plan/` | decides, with no server, what each difference calls for |
+//! | `follow` | one look at the provider's catalog, and the order of the work |
+//! | `names`, `columns`, `partitions`, `types` | the parts of that work |
+//! | `owed` | what has to wait for a table's rows |
+//! | `local`, `run` | reading our catalog, and running a plan |
+//! | `create`, `publication_sync`, `diff` | `create_tables`, a refresh, and `schema_diff` |
 
 mod bound;
-pub mod create;
+mod columns;
+mod create;
+pub mod diff;
 pub mod follow;
 mod local;
+mod names;
+pub mod owed;
+mod partitions;
+mod plan;
 pub mod publication_sync;
+mod run;
 mod types;

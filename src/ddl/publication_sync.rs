@@ -2,15 +2,19 @@
 
 use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::create;
-use crate::catalog::subscription::Subscription;
+use super::{columns, create, follow, owed};
+use crate::catalog::former_tables;
+use crate::catalog::layout::KnownLayout;
+use crate::catalog::subscription::{SlotState, Subscription};
 use crate::catalog::tables::{self, Table, TableState};
 use crate::error::{Error, Report, Result};
+use crate::pg::transaction::subtransaction;
 use crate::pg::user::LocalSettings;
 use crate::provider::Provider;
-use crate::relmap::{align, pair, pair_by_local_name, validate_table};
+use crate::provider::publications::PublishedTable;
+use crate::relmap::{pair_by_local_name, validate_table};
 
 /// Gathers what is wrong, to report all of it in one error.
 #[derive(Default)]
@@ -78,37 +82,39 @@ pub fn refresh(
     } else {
         TableState::Ready
     };
-    let published = provider.published_tables(&subscription.publications)?;
+    let picture = provider.picture(&subscription.publications)?;
+    let published = &picture.tables;
     let known = tables::load(subscription.id)?;
-    let followed: FxHashSet<u32> = known.iter().map(|table| table.remote_oid).collect();
-    // With `follow_schema` the worker renames our tables after the provider's. Until it has, their
-    // names would mislead, so all but dropping tables is left to it.
-    let is_renamed = |table: &Table| {
-        published
-            .iter()
-            .any(|remote| remote.oid == table.remote_oid && !table.has_name_of(remote))
-    };
-    if subscription.options.follow_schema && known.iter().any(is_renamed) {
-        let (_, gone) = pair(known, &published)?;
-        return gone
-            .iter()
-            .try_for_each(|table| table.delete(subscription.id));
+    let follows_schema = subscription.options.follow_schema;
+    if follows_schema && is_left_to_worker(subscription, &known, published)? {
+        return Ok(());
     }
-    let (pairs, gone) = pair_by_local_name(known, &published)?;
+    let has_new_publications = Subscription::by_id(subscription.id)?
+        .is_some_and(|it| it.publications != subscription.publications);
+    let followed: FxHashSet<u32> = known.iter().map(|table| table.remote_oid).collect();
+    let (pairs, gone) = pair_by_local_name(known, published)?;
     for table in &gone {
-        table.delete(subscription.id)?;
+        if follows_schema {
+            owed::retire(subscription, table)?;
+        } else {
+            table.delete(subscription.id)?;
+        }
     }
     // Rows are added last, since one may take an OID that another gives up.
     let mut added = Vec::new();
-    for (known, remote) in pairs.into_iter().zip(&published) {
-        let Some(table) = known else {
+    for (known, remote) in pairs.into_iter().zip(published) {
+        let Some(mut table) = known else {
             added.push((remote, None));
             continue;
         };
 
         if table.remote_oid == remote.oid {
             if !table.has_name_of(remote) {
-                table.paired_with(remote.into()).save_pairing()?;
+                table = table.paired_with(remote.into());
+                table.save_pairing()?;
+            }
+            if !follows_schema || has_new_publications {
+                fill_gap(subscription, &table, remote, copy_data)?;
             }
         } else if followed.contains(&remote.oid) {
             // It has the rows of one table and the name of another, which went elsewhere until now.
@@ -116,23 +122,36 @@ pub fn refresh(
             added.push((remote, Some(table)));
         } else {
             // The provider's table was made again, so what we know of its columns no longer holds.
-            let remote_layout = align::first_sight(remote);
-
             Table {
-                remote_layout,
+                remote_layout: KnownLayout::first_sight(remote),
                 ..table.paired_with(remote.into())
             }
             .save_remote()?;
         }
     }
     for (remote, replaced) in added {
-        if subscription.options.create_tables {
-            create::table(provider, remote)?;
+        let make = || {
+            if subscription.options.create_tables {
+                create::table(&picture, remote)?;
+            }
+            if follows_schema {
+                columns::add_missing(subscription, &picture, remote)?;
+            }
+            Ok(())
+        };
+        let made = if subscription.options.create_tables || follows_schema {
+            subtransaction(make)
+        } else {
+            Ok(())
+        };
+        if let Err(error) = &made
+            && super::run::is_transient(error)
+        {
+            return made;
         }
-        if subscription.options.follow_schema {
-            super::follow::add_missing_columns(provider, remote)?;
-        }
-        if let Some(table) = problems.check(validate_table(subscription, remote, state)) {
+        if let Some(table) =
+            problems.check(made.and_then(|()| validate_table(subscription, remote, state)))
+        {
             let replace_rows = replaced.is_some();
             Table {
                 replace_rows,
@@ -142,4 +161,105 @@ pub fn refresh(
         }
     }
     Ok(())
+}
+
+/// With `follow_schema` the worker renames, alters, detaches and heals. Until it has, our tables
+/// would mislead a refresh, so where it has such work it takes in the new tables too.
+fn is_left_to_worker(
+    subscription: &Subscription,
+    known: &[Table],
+    published: &[PublishedTable],
+) -> Result<bool> {
+    let by_oid: FxHashMap<u32, &PublishedTable> = published.iter().map(|it| (it.oid, it)).collect();
+    let names: FxHashSet<_> = published.iter().map(|it| (&it.schema, &it.name)).collect();
+    let is_name_published = |it: &Table| names.contains(&(&it.remote_schema, &it.remote_name));
+    let is_partition = |it: &Table| {
+        it.remote_layout
+            .member(it.remote_oid)
+            .is_some_and(|it| it.link.is_some())
+    };
+    let has_work = |table: &Table| match by_oid.get(&table.remote_oid) {
+        Some(remote) => !table.has_name_of(remote) || !table.remote_layout.has_columns_of(remote),
+        None => is_name_published(table) || is_partition(table),
+    };
+    let subscribed: FxHashSet<u32> = known.iter().map(|it| it.remote_oid).collect();
+    let roots: FxHashSet<u32> = known
+        .iter()
+        .filter_map(|it| Some(it.remote_layout.shape.as_ref()?.family.first()?.oid))
+        .collect();
+    let is_new_partition = |it: &PublishedTable| {
+        subscription.slot_state == SlotState::Ready
+            && !subscribed.contains(&it.oid)
+            && it
+                .shape
+                .family
+                .first()
+                .is_some_and(|root| roots.contains(&root.oid))
+    };
+    let is_back = |it: &Table| {
+        is_name_published(it)
+            || (by_oid.contains_key(&it.remote_oid) && !subscribed.contains(&it.remote_oid))
+    };
+    // Only a refresh makes up for a table that was dropped here.
+    for table in known {
+        if super::local::name(table.local())?.is_none() {
+            table.delete(subscription.id)?;
+            return is_left_to_worker(subscription, &tables::load(subscription.id)?, published);
+        }
+    }
+    Ok(known.iter().any(has_work)
+        || published.iter().any(is_new_partition)
+        || former_tables::load(subscription.id)?.iter().any(is_back))
+}
+
+/// A wider row filter or column list publishes values that the stream has never sent. Without
+/// `follow_schema`, bringing those removes no row.
+fn fill_gap(
+    subscription: &Subscription,
+    table: &Table,
+    remote: &PublishedTable,
+    copy_data: bool,
+) -> Result<()> {
+    let layout = &table.remote_layout;
+    let Some(shape) = layout
+        .shape
+        .as_ref()
+        .filter(|it| it.major == remote.shape.major)
+    else {
+        return Ok(());
+    };
+    let is_listed = |number| layout.live_columns().any(|it| it.number == number);
+    let has_more_columns = remote
+        .columns
+        .iter()
+        .any(|it| it.number <= layout.last_number && !is_listed(it.number));
+    let has_new_memberships = shape.memberships != remote.shape.memberships;
+    let has_more_rows = has_new_memberships && shape.memberships.iter().all(|it| it.is_filtered);
+    if !has_more_columns && !has_new_memberships {
+        return Ok(());
+    }
+    let Some(mut table) = table.lock_if_unchanged(subscription.id)? else {
+        return Ok(());
+    };
+    if subscription.options.follow_schema {
+        // The worker heals what it finds changed, and a move to another publication is no change.
+        if !(copy_data && has_more_rows) {
+            table
+                .remote_layout
+                .shape
+                .get_or_insert_default()
+                .memberships = remote.shape.memberships.clone();
+        }
+        return table.save_layout();
+    }
+    table.remote_layout = KnownLayout {
+        owed: table.remote_layout.owed.take(),
+        ..KnownLayout::first_sight(remote)
+    };
+    // Rows with no key cannot be told from those that we have.
+    if !(copy_data && (has_more_columns || has_more_rows)) || remote.key.is_empty() {
+        return table.save_layout();
+    }
+    follow::start_heal(subscription, &table, "more of it is published")?;
+    tables::keep_extra_rows(subscription.id, table.local())
 }

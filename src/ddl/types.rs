@@ -1,211 +1,306 @@
-//! The local type for each of the provider's, made if it is missing and can be.
+//! The local type for each of the provider's: finding it, making it, and keeping it alike.
 
-use pgrx::pg_sys::{self, Oid};
+use pgrx::pg_sys::Oid;
+use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::follow::Round;
+use super::plan::ours::ColumnType;
+use super::plan::types::{LocalType, plan};
+use super::plan::{Stop, interim_name, name_aside};
+use super::run;
+use crate::catalog::subscription::Subscription;
+use crate::catalog::tables::Table;
 use crate::catalog::{self, run_as_user};
 use crate::error::{Result, failure};
 use crate::protocol::Malformed;
-use crate::provider::Provider;
-use crate::provider::definitions::TypeDefinition;
+use crate::provider::definitions::{FIRST_USER_OID, Field, TypeDefinition};
+use crate::provider::picture::Picture;
+use crate::provider::publications::PublishedColumn;
 use crate::quote::{self, identifier, literal};
 
-pub struct Types(Vec<TypeDefinition>);
+#[derive(Clone, Copy)]
+pub struct Types<'a>(&'a FxHashMap<u32, TypeDefinition>);
 
 pub fn ensure_schema(name: &str) -> Result<()> {
     // IF NOT EXISTS would ask for the right to create it even where it exists.
-    if catalog::run("SELECT FROM pg_namespace WHERE nspname = $1", &[&name])? == 0 {
+    if catalog::run(
+        "SELECT FROM pg_namespace WHERE nspname = $1::name",
+        &[&name],
+    )? == 0
+    {
         run_as_user(&format!("CREATE SCHEMA {}", identifier(name)))?;
     }
     Ok(())
 }
 
-fn find_local(remote: &TypeDefinition) -> Result<Option<Oid>> {
-    let sql = "SELECT t.oid::int8 FROM pg_type AS t JOIN pg_namespace AS n ON n.oid = typnamespace WHERE (nspname, typname) = ($1, $2)";
-    Ok(catalog::first::<u32>(sql, &[&remote.schema, &remote.name])?.map(Oid::from))
+fn find_named(schema: &str, name: &str) -> Result<Option<Oid>> {
+    let sql = "SELECT t.oid::int8 FROM pg_type AS t JOIN pg_namespace AS n ON n.oid = typnamespace
+               WHERE (nspname, typname) = ($1::name, $2::name)";
+    Ok(catalog::first::<u32>(sql, &[&schema, &name])?.map(Oid::from))
 }
 
-impl Types {
-    pub fn fetch(provider: &mut Provider, types: impl IntoIterator<Item = u32>) -> Result<Types> {
-        provider.type_definitions(types).map(Types)
+/// Empty if we lack the collation.
+fn collate(clause: &str, collation: Option<&(String, String)>) -> Result<String> {
+    let Some(name) = collation.map(|(schema, name)| quote::qualified(schema, name)) else {
+        return Ok(String::new());
+    };
+    let exists = catalog::value("SELECT to_regcollation($1) IS NOT NULL", &[&name])?;
+    Ok(if exists {
+        format!("{clause} {name}")
+    } else {
+        String::new()
+    })
+}
+
+pub fn local(definition: &TypeDefinition) -> Result<Option<LocalType>> {
+    let sql = "SELECT CASE WHEN c.relkind <> 'c' THEN 't' ELSE t.typtype END AS kind, t.typnotnull AS not_null,
+            ARRAY(SELECT enumlabel FROM pg_enum WHERE enumtypid = t.oid ORDER BY enumsortorder) AS labels,
+            ARRAY(SELECT attname FROM pg_attribute WHERE attrelid = t.typrelid AND attnum > 0 AND NOT attisdropped
+                ORDER BY attnum) AS fields,
+            ARRAY(SELECT conname FROM pg_constraint WHERE contypid = t.oid) AS checks
+        FROM pg_type AS t JOIN pg_namespace AS n ON n.oid = t.typnamespace LEFT JOIN pg_class AS c ON c.oid = t.typrelid
+        WHERE (nspname, typname) = ($1::name, $2::name)";
+    catalog::first(sql, &[&definition.schema, &definition.name])
+}
+
+impl<'a> Types<'a> {
+    pub fn of(picture: &'a Picture) -> Self {
+        Types(&picture.types)
     }
 
-    /// As SQL writes it.
-    pub fn name(&self, remote: u32, typmod: i32) -> Result<String> {
-        self.name_within(remote, typmod, 0)
-    }
-
-    fn name_within(&self, remote: u32, typmod: i32, depth: usize) -> Result<String> {
-        catalog::value(
-            "SELECT format_type($1, $2::int)",
-            &[&self.local_within(remote, depth)?, &i64::from(typmod)],
-        )
-    }
-
-    pub fn local(&self, remote: u32) -> Result<Oid> {
-        self.local_within(remote, 0)
-    }
-
-    fn local_within(&self, remote: u32, depth: usize) -> Result<Oid> {
-        let definition = self
+    fn definition(self, remote: u32) -> Result<&'a TypeDefinition> {
+        Ok(self
             .0
-            .iter()
-            .find(|known| known.oid == remote)
-            .filter(|_| depth <= self.0.len());
-        let definition =
-            definition.ok_or(Malformed::Invalid("a type is unknown, or made of itself"))?;
-        if let Some(element) = definition.element {
-            let element = self.local_within(element, depth + 1)?;
-            return catalog::value::<u32>(
-                "SELECT typarray::int8 FROM pg_type WHERE oid = $1",
-                &[&element],
-            )
-            .map(Oid::from);
-        }
-        if let Some(local) = find_local(definition)? {
-            return Ok(local);
-        }
-        let name = quote::qualified(&definition.schema, &definition.name);
-        let field = |(name, data_type, typmod): &(String, u32, i32)| {
-            Ok(format!(
-                "{} {}",
-                identifier(name),
-                self.name_within(*data_type, *typmod, depth + 1)?
-            ))
+            .get(&remote)
+            .ok_or(Malformed::Invalid("a type is unknown"))?)
+    }
+
+    fn find(self, remote: u32) -> Result<Option<Oid>> {
+        let definition = self.definition(remote)?;
+        let named = definition
+            .element
+            .map_or(Ok(definition), |it| self.definition(it))?;
+        let found = find_named(&named.schema, &named.name)?;
+        let Some(element) = found.filter(|_| definition.element.is_some()) else {
+            return Ok(found);
         };
-        let statement = match definition.kind as u8 {
-            pg_sys::TYPTYPE_ENUM => {
-                format!(
-                    "CREATE TYPE {name} AS ENUM ({})",
-                    quote::list(&definition.labels, |label| literal(label))
-                )
-            }
-            pg_sys::TYPTYPE_COMPOSITE => {
-                format!(
-                    "CREATE TYPE {name} AS ({})",
-                    definition
-                        .fields
-                        .iter()
-                        .map(field)
-                        .collect::<Result<Vec<_>>>()?
-                        .join(", ")
-                )
-            }
-            pg_sys::TYPTYPE_DOMAIN => {
-                let base = self.name_within(definition.base, definition.base_typmod, depth + 1)?;
-                format!(
-                    "CREATE DOMAIN {name} AS {base}{}",
-                    if definition.not_null { " NOT NULL" } else { "" }
-                )
-            }
-            _ => {
-                let hint = "Run CREATE EXTENSION or CREATE TYPE for it here, as on the provider.";
-                return Err(failure!(
-                    ERRCODE_UNDEFINED_OBJECT,
-                    hint,
-                    "type {name} does not exist here"
-                ));
-            }
+        let sql = "SELECT typarray::int8 FROM pg_type WHERE oid = $1";
+        Ok(Some(catalog::value::<u32>(sql, &[&element])?.into()))
+    }
+
+    /// As SQL writes it, whether or not it exists here.
+    pub fn spell(self, remote: u32, typmod: i32) -> Result<String> {
+        if let Some(local) = self.find(remote)? {
+            return catalog::value(
+                "SELECT format_type($1, $2::int)",
+                &[&local, &i64::from(typmod)],
+            );
+        }
+        let element = self.definition(remote)?.element;
+        let named = self.definition(element.unwrap_or(remote))?;
+        Ok(quote::qualified(&named.schema, &named.name) + element.map_or("", |_| "[]"))
+    }
+
+    pub fn describe(self, column: &PublishedColumn) -> Result<ColumnType> {
+        Ok(ColumnType {
+            oid: self.find(column.type_oid)?.map_or(0, u32::from),
+            name: self.spell(column.type_oid, column.typmod)?,
+            collate: collate(" COLLATE", column.collation.as_ref())?,
+        })
+    }
+
+    /// Like `describe`, but it first creates the types that are missing.
+    pub fn provide(self, column: &PublishedColumn) -> Result<ColumnType> {
+        self.ensure(column.type_oid, 0)?;
+        self.describe(column)
+    }
+
+    fn ensure(self, remote: u32, depth: usize) -> Result<()> {
+        if depth > self.0.len() {
+            return Err(Malformed::Invalid("a type is made of itself").into());
+        }
+        if self.find(remote)?.is_some() {
+            return Ok(());
+        }
+        let definition = self.definition(remote)?;
+        definition
+            .parts()
+            .try_for_each(|part| self.ensure(part, depth + 1))?;
+        // An array comes with its element, and a multirange with its range.
+        if self.find(remote)?.is_some() {
+            return Ok(());
+        }
+        let Some(statement) = self.statement(definition)? else {
+            return Err(failure!(
+                ERRCODE_UNDEFINED_OBJECT,
+                "Run CREATE EXTENSION or CREATE TYPE for it here, as on the provider.",
+                "type {} does not exist here",
+                quote::qualified(&definition.schema, &definition.name)
+            ));
         };
         ensure_schema(&definition.schema)?;
-        run_as_user(&statement)?;
-        Ok(find_local(definition)?.ok_or(Malformed::Invalid("a type's name is too long"))?)
+        if let Some((schema, _)) = &definition.multirange {
+            ensure_schema(schema)?;
+        }
+        run_as_user(&statement).map(drop)
     }
 
-    /// Gives local enums the labels that they lack, in the provider's order. They can be used only
-    /// after the commit.
-    pub fn add_enum_labels(&self) -> Result<()> {
-        for definition in self
-            .0
-            .iter()
-            .filter(|definition| !definition.labels.is_empty())
-        {
-            let Some(local) = find_local(definition)? else {
-                continue;
-            };
-            let present: Vec<String> = catalog::query(
-                "SELECT enumlabel FROM pg_enum WHERE enumtypid = $1",
-                &[&local],
-            )?;
-            let (name, labels) = (
-                quote::qualified(&definition.schema, &definition.name),
-                &definition.labels,
-            );
-            for (place, label) in labels
+    /// `None` for a type that takes code.
+    pub fn statement(self, definition: &TypeDefinition) -> Result<Option<String>> {
+        let name = quote::qualified(&definition.schema, &definition.name);
+        let base = || self.spell(definition.base, definition.base_typmod);
+        let field = |it: &Field| {
+            Ok(format!(
+                "{} {}",
+                identifier(&it.name),
+                self.spell(it.type_oid, it.typmod)?
+            ))
+        };
+        Ok(Some(match (definition.kind, &definition.multirange) {
+            _ if definition.oid < FIRST_USER_OID || definition.has_code => return Ok(None),
+            ('e', _) => {
+                let labels = quote::list(&definition.labels, |label| literal(&label.name));
+                format!("CREATE TYPE {name} AS ENUM ({labels})")
+            }
+            ('c', _) => {
+                let fields = definition
+                    .fields
+                    .iter()
+                    .map(field)
+                    .collect::<Result<Vec<_>>>()?;
+                format!("CREATE TYPE {name} AS ({})", fields.join(", "))
+            }
+            ('d', _) => {
+                let not_null = if definition.not_null { " NOT NULL" } else { "" };
+                format!("CREATE DOMAIN {name} AS {}{not_null}", base()?)
+            }
+            ('r', Some((schema, multirange))) => format!(
+                "CREATE TYPE {name} AS RANGE (subtype = {}, multirange_type_name = {}{})",
+                base()?,
+                quote::qualified(schema, multirange),
+                collate(", collation =", definition.collation.as_ref())?
+            ),
+            _ => return Ok(None),
+        }))
+    }
+}
+
+/// Brings the types of the subscribed tables up to the provider's. It has a transaction of its own,
+/// since a new label can be used only after the commit.
+pub(super) fn follow(round: &mut Round) -> Result<()> {
+    let (subscription, picture) = (round.subscription, round.picture);
+    let stored = |table: &Table| {
+        table
+            .remote_layout
+            .shape
+            .as_ref()
+            .map(|it| it.types.clone())
+    };
+    let present = |types: Vec<TypeDefinition>| -> Vec<TypeDefinition> {
+        let now = |old: TypeDefinition| picture.types.get(&old.oid).cloned().unwrap_or(old);
+        types.into_iter().map(now).collect()
+    };
+    let is_outdated = |table: &&Table| stored(table).is_some_and(|old| present(old.clone()) != old);
+    let outdated: Vec<Table> = round.tables.iter().filter(is_outdated).cloned().collect();
+    let mut old: FxHashMap<u32, TypeDefinition> = FxHashMap::default();
+    for table in &outdated {
+        let shape = table.remote_layout.shape.iter();
+        let comparable = shape.filter(|it| {
+            picture
+                .tables
                 .iter()
-                .enumerate()
-                .filter(|(_, label)| !present.is_empty() && !present.contains(label))
-            {
-                let next = labels[place..].iter().find(|later| present.contains(later));
-                let before =
-                    next.map_or(String::new(), |next| format!(" BEFORE {}", literal(next)));
-                run_as_user(&format!(
-                    "ALTER TYPE {name} ADD VALUE {}{before}",
-                    literal(label)
-                ))?;
+                .take(1)
+                .all(|now| now.shape.major == it.major)
+        });
+        old.extend(
+            comparable
+                .flat_map(|it| &it.types)
+                .map(|it| (it.oid, it.clone())),
+        );
+    }
+    let mut new: Vec<&TypeDefinition> = picture.types.values().collect();
+    new.retain(|it| it.oid >= FIRST_USER_OID && it.element.is_none());
+    new.sort_by_key(|it| it.oid);
+    if new.is_empty() {
+        return Ok(());
+    }
+    round.attempt(&outdated, |round| {
+        rename(subscription, &old, &new)?;
+        let types = Types::of(picture);
+        let field_type = |field: &Field| {
+            types.ensure(field.type_oid, 0)?;
+            types.spell(field.type_oid, field.typmod)
+        };
+        let mut misleading = FxHashSet::default();
+        for &definition in &new {
+            if let Some(ours) = local(definition)? {
+                let plan = plan(old.get(&definition.oid), definition, &ours, &field_type)?;
+                misleading.extend(plan.heals.then_some(definition.oid));
+                run::steps(subscription, None, plan.steps)?;
             }
         }
+        for table in &outdated {
+            let mut table = round.lock(table)?;
+            let layout = &mut table.remote_layout;
+            layout.changed_at = round.position_after()?;
+            let types = &mut layout.shape.get_or_insert_default().types;
+            *types = present(std::mem::take(types));
+            let changed = types.iter().find(|it| misleading.contains(&it.oid));
+            let reason =
+                changed.map(|it| format!("values of type \"{}\" have a new meaning", it.name));
+            round.save(&table, reason)?;
+        }
         Ok(())
-    }
+    })
 }
 
-/// Whether every value of the first type is also one of the second. Each is a type and its
-/// modifier.
-pub fn fits_in((from, from_mod): (Oid, i32), (to, to_mod): (Oid, i32)) -> bool {
-    use pg_sys::{
-        BPCHAROID, FLOAT4OID, FLOAT8OID, INT2OID, INT4OID, INT8OID, NUMERICOID, TEXTOID, VARCHAROID,
+/// Types may have traded names, so each first moves out of the way.
+fn rename(
+    subscription: &Subscription,
+    old: &FxHashMap<u32, TypeDefinition>,
+    new: &[&TypeDefinition],
+) -> Result<()> {
+    let rename = |schema: &str, from: &str, to: &str| {
+        format!(
+            "ALTER TYPE {} RENAME TO {}",
+            quote::qualified(schema, from),
+            identifier(to)
+        )
     };
-    // The digits before and after the point.
-    let digits = |typmod: i32| {
-        let scale = (((typmod - 4) & 0x7FF) ^ 0x400) - 0x400;
-        (((typmod - 4) >> 16) - scale, scale)
-    };
-    let integer_digits = |oid| {
-        [(INT2OID, 5), (INT4OID, 10), (INT8OID, 19)]
-            .iter()
-            .find(|pair| pair.0 == oid)
-            .map(|pair| pair.1)
-    };
-    match (from, to) {
-        (NUMERICOID, NUMERICOID) if from_mod >= 0 && to_mod >= 0 => {
-            digits(to_mod).0 >= digits(from_mod).0 && digits(to_mod).1 >= digits(from_mod).1
+    let mut moved = Vec::new();
+    for &now in new.iter().filter(|it| it.table.is_none()) {
+        if let Some(before) = old.get(&now.oid)
+            && (&before.schema, &before.name) != (&now.schema, &now.name)
+            && find_named(&before.schema, &before.name)?.is_some()
+        {
+            let interim = interim_name(now.oid);
+            run::statement(subscription, rename(&before.schema, &before.name, &interim))?;
+            moved.push((&before.schema, interim, now));
         }
-        (pg_sys::INTERVALOID | pg_sys::BITOID, _) if from == to => to_mod < 0 || to_mod == from_mod,
-        _ if from == to || (from, to) == (BPCHAROID, VARCHAROID) => {
-            to_mod < 0 || (0..=to_mod).contains(&from_mod)
-        }
-        (VARCHAROID | BPCHAROID | TEXTOID, TEXTOID | VARCHAROID) => to_mod < 0,
-        (FLOAT4OID, FLOAT8OID) => true,
-        (_, NUMERICOID) => integer_digits(from).is_some_and(|needed| {
-            to_mod < 0 || (digits(to_mod).0 >= needed && digits(to_mod).1 >= 0)
-        }),
-        _ => integer_digits(from)
-            .zip(integer_digits(to))
-            .is_some_and(|(needed, room)| room >= needed),
     }
-}
-
-#[cfg(test)]
-mod tests {
-    use pg_sys::{INT4OID, INT8OID, NUMERICOID, TEXTOID, VARCHAROID};
-
-    use super::*;
-
-    #[test]
-    fn a_type_fits_only_in_one_that_loses_nothing() {
-        let numeric = |precision: i32, scale: i32| (NUMERICOID, (precision << 16 | scale) + 4);
-        for (narrow, wide) in [
-            ((INT4OID, -1), (INT8OID, -1)),
-            ((INT4OID, -1), numeric(10, 0)),
-            ((VARCHAROID, 9), (VARCHAROID, 14)),
-            ((VARCHAROID, 9), (TEXTOID, -1)),
-            (numeric(10, 2), numeric(12, 3)),
-            (numeric(10, 2), (NUMERICOID, -1)),
-        ] {
-            assert!(
-                fits_in(narrow, wide) && !fits_in(wide, narrow),
-                "{narrow:?} {wide:?}"
-            );
+    for (schema, interim, now) in moved {
+        if let Some(holder) = find_named(&now.schema, &now.name)? {
+            let is_taken = |name: &str| !matches!(find_named(&now.schema, name), Ok(None));
+            let aside = rename(&now.schema, &now.name, &name_aside(&now.name, is_taken));
+            let sql = "SELECT EXISTS (SELECT FROM pg_depend WHERE (refclassid, refobjid, deptype) = ('pg_type'::regclass, $1, 'n'))";
+            if catalog::value(sql, &[&holder])? {
+                let problem = format!("another type has the name \"{}\" here", now.name);
+                return Err(run::stop(
+                    Stop {
+                        problem,
+                        fix: vec![aside],
+                    },
+                    &[],
+                ));
+            }
+            run::statement(subscription, aside)?;
         }
-        assert!(!fits_in(numeric(10, 2), numeric(10, 4)) && !fits_in((INT4OID, -1), (TEXTOID, -1)));
+        if *schema != now.schema {
+            ensure_schema(&now.schema)?;
+            let (name, to) = (quote::qualified(schema, &interim), identifier(&now.schema));
+            run::statement(subscription, format!("ALTER TYPE {name} SET SCHEMA {to}"))?;
+        }
+        run::statement(subscription, rename(&now.schema, &interim, &now.name))?;
     }
+    Ok(())
 }

@@ -29,7 +29,35 @@ impl Provider {
                 table.label()
             ));
         }
+        self.require_present_names(table)?;
         Ok(size)
+    }
+
+    /// A statement finds a table and its columns by their present names, whatever its snapshot. If
+    /// two have traded names since, it would read the wrong one.
+    fn require_present_names(&mut self, table: &PublishedTable) -> Result<()> {
+        let numbers = quote::list(&table.columns, |column| column.number.to_string());
+        let present: Vec<Option<Vec<String>>> = self.query(&format!(
+            "SELECT (pg_identify_object_as_address('pg_class'::regclass, {}::oid, number)).object_names
+             FROM unnest(ARRAY[{numbers}]::int[]) AS number ORDER BY number",
+            table.oid
+        ))?;
+        let expected = table.columns.iter().map(|column| {
+            Some(vec![
+                table.schema.clone(),
+                table.name.clone(),
+                column.name.clone(),
+            ])
+        });
+        if expected.eq(present) {
+            return Ok(());
+        }
+        Err(failure!(
+            ERRCODE_T_R_SERIALIZATION_FAILURE,
+            "The copy starts again by itself, with a new snapshot.",
+            "table \"{}\" was altered on the provider",
+            table.label()
+        ))
     }
 
     /// Starts a `COPY` of the rows between two offsets in the table's file. `None` is its edge.

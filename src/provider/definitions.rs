@@ -1,13 +1,15 @@
-//! What it takes to make a provider's table here: its types, keys and partitions, as data and never
-//! as SQL.
+//! The provider's types, as data and never as SQL.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::Provider;
 use crate::error::Result;
 use crate::quote;
 
-#[derive(Deserialize)]
+/// Objects below this come with the server, and have the same OID on every one.
+pub const FIRST_USER_OID: u32 = 16384;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TypeDefinition {
     pub oid: u32,
     pub schema: String,
@@ -16,84 +18,96 @@ pub struct TypeDefinition {
     pub kind: char,
     /// For an array.
     pub element: Option<u32>,
-    /// For a domain.
+    /// What a domain, a range or a multirange is made of, and otherwise zero.
     pub base: u32,
     pub base_typmod: i32,
     pub not_null: bool,
-    pub labels: Vec<String>,
-    /// A composite type's names, types and modifiers.
-    pub fields: Vec<(String, u32, i32)>,
+    pub checks: Vec<Named>,
+    /// An enum's, in their order.
+    pub labels: Vec<Named>,
+    /// A composite type's.
+    pub fields: Vec<Field>,
+    /// The table whose row type it is.
+    pub table: Option<u32>,
+    /// For a range: the schema and name of its multirange.
+    pub multirange: Option<(String, String)>,
+    /// For a range: the schema and name of a collation that is not its subtype's.
+    pub collation: Option<(String, String)>,
+    /// It is a range with an ordering or a canonical function of its own.
+    pub has_code: bool,
 }
 
-/// A table, or a member of a partitioned one.
-#[derive(Deserialize)]
-pub struct TableDefinition {
+/// A label or a constraint. Its OID outlasts a change of its name.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Named {
     pub oid: u32,
-    pub schema: String,
     pub name: String,
-    pub parent: Option<u32>,
-    /// `FOR VALUES …`, in the provider's words. It must be checked before it is used.
-    pub bound: Option<String>,
-    /// As `pg_partitioned_table.partstrat`.
-    pub strategy: Option<char>,
-    /// `None` for an expression.
-    pub partition_key: Vec<Option<String>>,
-    /// As `pg_class.relreplident`.
-    pub identity: char,
-    pub primary_key: Vec<String>,
-    pub identity_index: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Field {
+    pub number: i16,
+    pub name: String,
+    pub type_oid: u32,
+    pub typmod: i32,
+}
+
+impl TypeDefinition {
+    /// The types that it is made of.
+    pub fn parts(&self) -> impl Iterator<Item = u32> {
+        let fields = self.fields.iter().map(|field| field.type_oid);
+        fields
+            .chain(self.element)
+            .chain((self.base != 0).then_some(self.base))
+    }
+}
+
+/// SQL for the schema and name of a collation, unless it is `usual`.
+pub(super) fn collation_name(oid: &str, usual: &str) -> String {
+    format!(
+        "(SELECT json_build_array(cn.nspname, co.collname)
+          FROM pg_collation AS co JOIN pg_namespace AS cn ON cn.oid = co.collnamespace
+          WHERE co.oid = {oid} AND co.oid IS DISTINCT FROM {usual})"
+    )
 }
 
 impl Provider {
     /// These types, and those that they are made of.
-    pub fn type_definitions(
+    pub(super) fn type_definitions(
         &mut self,
         types: impl IntoIterator<Item = u32>,
     ) -> Result<Vec<TypeDefinition>> {
         let types = quote::list(types, |oid| oid.to_string());
+        let base = "coalesce((SELECT rngsubtype FROM pg_range WHERE rngtypid = t.oid),
+            (SELECT rngtypid FROM pg_range WHERE rngmultitypid = t.oid), t.typbasetype)";
+        let collation = collation_name(
+            "r.rngcollation",
+            "(SELECT typcollation FROM pg_type WHERE oid = r.rngsubtype)",
+        );
         self.query(&format!(
             "WITH RECURSIVE needed (oid) AS (
                  SELECT unnest(ARRAY[{types}]::oid[])
                  UNION
-                 SELECT part FROM needed JOIN pg_type AS t USING (oid), unnest(ARRAY[t.typelem, t.typbasetype] || ARRAY(
+                 SELECT part FROM needed JOIN pg_type AS t ON t.oid = needed.oid, unnest(ARRAY[t.typelem, {base}] || ARRAY(
                      SELECT atttypid FROM pg_attribute WHERE attrelid = t.typrelid AND attnum > 0)) AS part
              )
              SELECT t.oid::int8, n.nspname AS schema, t.typname AS name, t.typtype AS kind,
                  (SELECT e.oid::int8 FROM pg_type AS e WHERE e.oid = t.typelem AND e.typarray = t.oid) AS element,
-                 t.typbasetype::int8 AS base, t.typtypmod AS base_typmod, t.typnotnull AS not_null,
-                 ARRAY(SELECT enumlabel FROM pg_enum WHERE enumtypid = t.oid ORDER BY enumsortorder) AS labels,
-                 ARRAY(SELECT json_build_array(attname, atttypid::int8, atttypmod) FROM pg_attribute
-                     WHERE attrelid = t.typrelid AND attnum > 0 AND NOT attisdropped ORDER BY attnum) AS fields
-             FROM needed JOIN pg_type AS t USING (oid) JOIN pg_namespace AS n ON n.oid = t.typnamespace"
-        ))
-    }
-
-    /// The table with the partitioned tables above it and the partitions below it, each after its
-    /// parent.
-    pub fn table_definitions(&mut self, table: u32) -> Result<Vec<TableDefinition>> {
-        let index_columns = |condition: &str| {
-            format!(
-                "ARRAY(SELECT a.attname FROM pg_index AS i, unnest(i.indkey) WITH ORDINALITY AS k (number, place)
-                     JOIN pg_attribute AS a ON (a.attrelid, a.attnum) = (c.oid, k.number)
-                     WHERE i.indrelid = c.oid AND k.place <= i.indnkeyatts AND {condition} ORDER BY k.place)"
-            )
-        };
-        let (primary_key, identity_index) = (
-            index_columns("i.indisprimary"),
-            index_columns("i.indisreplident"),
-        );
-        self.query(&format!(
-            "SELECT c.oid::int8, n.nspname AS schema, c.relname AS name, c.relreplident AS identity,
-                 (SELECT inhparent::int8 FROM pg_inherits WHERE inhrelid = c.oid AND c.relispartition) AS parent,
-                 pg_get_expr(c.relpartbound, c.oid) AS bound, p.partstrat AS strategy,
-                 ARRAY(SELECT a.attname FROM unnest(p.partattrs) WITH ORDINALITY AS k (number, place)
-                     LEFT JOIN pg_attribute AS a ON (a.attrelid, a.attnum) = (c.oid, k.number) ORDER BY k.place) AS partition_key,
-                 {primary_key} AS primary_key, {identity_index} AS identity_index
-             FROM pg_class AS c JOIN pg_namespace AS n ON n.oid = c.relnamespace
-             LEFT JOIN pg_partitioned_table AS p ON p.partrelid = c.oid
-             WHERE c.oid IN (SELECT {table}::oid UNION SELECT relid FROM pg_partition_tree({table}::oid)
-                 UNION SELECT relid FROM pg_partition_ancestors({table}::oid))
-             ORDER BY (SELECT count(*) FROM pg_partition_ancestors(c.oid)), c.oid"
+                 {base}::int8 AS base, t.typtypmod AS base_typmod, t.typnotnull AS not_null,
+                 ARRAY(SELECT json_build_array(oid::int8, conname) FROM pg_constraint
+                     WHERE contypid = t.oid AND contype = 'c' ORDER BY oid) AS checks,
+                 ARRAY(SELECT json_build_array(oid::int8, enumlabel) FROM pg_enum
+                     WHERE enumtypid = t.oid ORDER BY enumsortorder) AS labels,
+                 ARRAY(SELECT json_build_array(attnum, attname, atttypid::int8, atttypmod) FROM pg_attribute
+                     WHERE attrelid = t.typrelid AND attnum > 0 AND NOT attisdropped ORDER BY attnum) AS fields,
+                 (SELECT oid::int8 FROM pg_class WHERE oid = t.typrelid AND relkind <> 'c') AS table,
+                 (SELECT json_build_array(mn.nspname, m.typname)
+                     FROM pg_type AS m JOIN pg_namespace AS mn ON mn.oid = m.typnamespace
+                     WHERE m.oid = r.rngmultitypid) AS multirange,
+                 {collation} AS collation,
+                 coalesce(r.rngcanonical <> 0 OR NOT (SELECT opcdefault FROM pg_opclass WHERE oid = r.rngsubopc), false) AS has_code
+             FROM needed JOIN pg_type AS t ON t.oid = needed.oid JOIN pg_namespace AS n ON n.oid = t.typnamespace
+             LEFT JOIN pg_range AS r ON r.rngtypid = t.oid"
         ))
     }
 }

@@ -6,10 +6,12 @@
 mod copy;
 pub mod definitions;
 pub mod identity;
+pub mod picture;
 pub mod publications;
 mod refusal;
 pub mod rows;
 pub mod sequences;
+pub mod shape;
 pub mod slot;
 mod version;
 mod writers;

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
+use super::shape::Shape;
 use super::{Capability, Provider};
 use crate::error::{Result, failure};
 use crate::lsn::Lsn;
 use crate::quote::{self, literal};
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 pub struct PublishedTable {
     pub oid: u32,
     pub schema: String,
@@ -33,14 +34,18 @@ pub struct PublishedTable {
     pub estimated_rows: u64,
     /// Where the provider's WAL ended when its catalog was read.
     pub seen_at: Lsn,
+    /// Empty unless the table is part of a picture.
+    #[serde(skip)]
+    pub shape: Shape,
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 pub struct PublishedColumn {
     pub number: i16,
     pub name: String,
     pub type_oid: u32,
     pub typmod: i32,
+    /// False for a constraint that is NOT VALID.
     pub not_null: bool,
     /// The value, as text, of rows that are older than the column.
     pub value_in_older_rows: Option<String>,
@@ -138,9 +143,11 @@ impl Provider {
                      WHERE k.place <= i.indnkeyatts ORDER BY k.place) AS key,
                  ARRAY(SELECT json_build_object(
                          'number', a.attnum, 'name', a.attname, 'type_oid', a.atttypid::int8, 'typmod', a.atttypmod,
-                         'not_null', a.attnotnull,
+                         'not_null', a.attnotnull AND NOT EXISTS (
+                             SELECT FROM pg_constraint
+                             WHERE conrelid = c.oid AND contype = 'n' AND conkey[1] = a.attnum AND NOT convalidated),
                          'value_in_older_rows', (
-                             SELECT (m.attmissingval::text::text[])[1] FROM pg_attribute AS m
+                             SELECT array_to_string(m.attmissingval, '') FROM pg_attribute AS m
                              WHERE m.attrelid = ANY (leaves.oids) AND m.attname = a.attname AND m.atthasmissing LIMIT 1),
                          'collation', (
                              SELECT json_build_array(cn.nspname, co.collname)

@@ -11,6 +11,7 @@ pub enum Capability {
     TwoPhase,
     /// Publications have column lists and row filters.
     Filters,
+    NullsNotDistinct,
     OriginFilter,
     Failover,
     /// `pg_upgrade` takes logical slots along from this version.
@@ -33,6 +34,7 @@ impl Capability {
             Capability::Basics => (14, "pg_inflow"),
             Capability::TwoPhase => (15, "two_phase"),
             Capability::Filters => (15, "a row filter"),
+            Capability::NullsNotDistinct => (15, "NULLS NOT DISTINCT"),
             Capability::OriginFilter => (16, "origin => 'none'"),
             Capability::Failover => (17, "failover"),
             Capability::SlotsOutliveUpgrade => (17, "upgrading a slot"),

@@ -4,50 +4,31 @@
 //! today. Column numbers join the two: they never change, and the stream lists columns in their
 //! order.
 
-use crate::catalog::tables::{KnownColumn, KnownLayout, Table};
-use crate::provider::publications::{PublishedColumn, PublishedTable};
+use crate::catalog::layout::{KnownColumn, KnownLayout};
+use crate::catalog::tables::Table;
+use crate::provider::shape::Member;
 use crate::relmap::remote::RemoteRelation;
-
-pub fn known_column(column: &PublishedColumn) -> KnownColumn {
-    let PublishedColumn {
-        number,
-        type_oid,
-        typmod,
-        not_null,
-        ..
-    } = *column;
-    KnownColumn {
-        number,
-        name: column.name.clone(),
-        type_oid,
-        typmod,
-        not_null,
-        ..KnownColumn::default()
-    }
-}
-
-pub fn first_sight(table: &PublishedTable) -> KnownLayout {
-    let columns = table.columns.iter().map(known_column).collect();
-    KnownLayout {
-        columns,
-        last_number: table.last_number,
-        storage: table.storage.clone(),
-    }
-}
 
 /// Whether the stream describes the table just as we last saw it.
 pub fn is_current(table: &Table, remote: &RemoteRelation) -> bool {
-    let known = table
-        .remote_layout
-        .columns
-        .iter()
-        .filter(|column| !column.vanished)
-        .map(|c| (&c.name, c.type_oid, c.typmod));
+    let known = table.remote_layout.live_columns();
+    let sent = remote.columns.iter();
+    let has_same_key = |member: &Member| {
+        let key = member.identity_index().map_or(&[][..], |index| &index.key);
+        let is_in_key = |name: &str| key.iter().any(|column| column.name == name);
+        match member.identity {
+            'f' => remote.has_full_identity,
+            _ => sent.clone().all(|it| it.in_key == is_in_key(&it.name)),
+        }
+    };
     (&table.remote_schema, &table.remote_name) == (&remote.schema, &remote.name)
-        && known.eq(remote
-            .columns
-            .iter()
-            .map(|column| (&column.name, column.type_oid, column.typmod)))
+        && known
+            .map(|it| (&it.name, it.type_oid, it.typmod))
+            .eq(sent.clone().map(|it| (&it.name, it.type_oid, it.typmod)))
+        && table
+            .remote_layout
+            .member(remote.id)
+            .is_none_or(has_same_key)
 }
 
 /// The known column for each name: the assignment in order that explains the names best, and the

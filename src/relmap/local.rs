@@ -1,6 +1,7 @@
 //! Opening a subscribed table as the subscription's worker would, from any process.
 
-use super::{AttrMap, align};
+use super::AttrMap;
+use crate::catalog::layout::KnownLayout;
 use crate::catalog::subscription::{Options, Subscription};
 use crate::catalog::tables::{Table, TableState};
 use crate::error::{Error, Result, failure};
@@ -85,15 +86,20 @@ pub fn validate_table(
             "table \"{label}\" does not exist here"
         )
     })?;
+    let mut remote_layout = KnownLayout::first_sight(remote);
+    if subscription.options.create_indexes {
+        remote_layout.owe_all_indexes(remote.oid);
+    }
     let table = Table {
         id: 0,
         local_oid: local.into(),
         remote_oid: remote.oid,
         remote_schema: remote.schema.clone(),
         remote_name: remote.name.clone(),
-        remote_layout: align::first_sight(remote),
+        remote_layout,
         state,
         replace_rows: false,
+        is_heal: false,
         delete_extra: None,
         copied_at_lsn: Lsn::ZERO,
         paired_at_lsn: remote.seen_at,

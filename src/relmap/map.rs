@@ -36,7 +36,10 @@ impl RelMapEntry {
 
     /// The local name for each of the provider's columns. `None` for one that is not stored.
     pub fn local_names(&self) -> Vec<Option<&str>> {
-        match self.table.as_ref().filter(|_| self.follows_schema) {
+        // The picture says nothing of a table that another has replaced.
+        let is_pictured =
+            |table: &&Rc<Table>| self.follows_schema && table.remote_oid == self.remote.id;
+        match self.table.as_ref().filter(is_pictured) {
             Some(table) => align::local_names(&table.remote_layout, &self.remote),
             None => align::same_names(&self.remote),
         }
@@ -141,9 +144,23 @@ impl RelMap {
         Ok(self.entries.get_mut(&id).expect("it was just added"))
     }
 
-    /// The local table of a relation that has had a change. This needs no transaction.
+    /// The local table of a relation, or before its first change the likely one. This needs no
+    /// transaction.
     pub fn local(&self, id: RelationId) -> Option<Oid> {
-        Some(self.entries.get(&id)?.table()?.local())
+        let by_name = || {
+            let remote = self.relations.get(id).ok()?;
+            self.tables.with_name(&remote.schema, &remote.name)
+        };
+        let table = match self.entries.get(&id) {
+            Some(entry) => entry.table(),
+            None => self.tables.with_oid(id).or_else(by_name),
+        };
+        table.map(|table| table.local())
+    }
+
+    /// With `follow_schema`, the table that is paired with this OID.
+    pub fn followed(&self, id: RelationId) -> Option<&Rc<Table>> {
+        self.tables.with_oid(id).filter(|_| self.follows_schema)
     }
 
     fn pair(&mut self, remote: &RemoteRelation, lsn: Lsn) -> Result<Option<Rc<Table>>> {
@@ -153,10 +170,13 @@ impl RelMap {
             name: &remote.name,
             lsn,
         };
-        let changed = match self
-            .tables
-            .pair(seen, || find_by_name(seen.schema, seen.name).ok())
-        {
+        let namesake = || find_by_name(seen.schema, seen.name).ok();
+        let pairing = if self.follows_schema {
+            self.tables.pair_as_followed(seen)
+        } else {
+            self.tables.pair(seen, namesake)
+        };
+        let changed = match pairing {
             Pairing::Known(table) => return Ok(Some(table.clone())),
             Pairing::NotSubscribed => return Ok(None),
             Pairing::Ambiguous(other) => return Err(ambiguity(seen, other)),

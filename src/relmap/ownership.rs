@@ -1,11 +1,12 @@
 //! The rule of ownership: we remove no row of our own accord unless it can be nobody else's.
 //!
 //! A row that the provider lacks may have come from another subscription, or be kept here on
-//! purpose by a publication that leaves deletes out. This binds a resync, a restart and a repair.
+//! purpose by a publication that leaves deletes out. This binds a resync, a restart, a repair and a heal.
 //! A replicated DELETE or TRUNCATE is the provider's own word, and is always applied.
 
 use crate::catalog;
-use crate::catalog::tables::Table;
+use crate::catalog::subscription::{OnConflict, Options, OriginFilter};
+use crate::catalog::tables::{Table, TableState};
 use crate::error::Result;
 use crate::provider::publications::PublishedTable;
 
@@ -35,13 +36,38 @@ const OTHER_FEEDER: &str = "
 impl ExtraRows {
     /// `delete_extra` is the user's word, which overrides the rule.
     pub fn of(table: &Table, remote: &PublishedTable, delete_extra: Option<bool>) -> Result<Self> {
-        let reason = match delete_extra {
-            Some(true) => None,
-            Some(false) => Some("delete_extra is false".to_owned()),
-            None if !remote.publishes_deletes => {
-                Some("its publications leave deletes out".to_owned())
-            }
-            None => catalog::first(OTHER_FEEDER, &[&table.id, &table.local()])?,
+        match delete_extra {
+            Some(true) => Ok(ExtraRows::Remove),
+            Some(false) => Ok(ExtraRows::Keep("delete_extra is false".to_owned())),
+            None => Self::by_rule(table, remote.publishes_deletes),
+        }
+    }
+
+    /// For work that nobody asked for, which also spares a table that expects local writes.
+    pub fn unasked(options: &Options, table: &Table, publishes_deletes: bool) -> Result<Self> {
+        let expects_local_writes = options.origin == OriginFilter::None
+            || matches!(
+                options.on_conflict,
+                OnConflict::KeepLocal | OnConflict::NewestWins
+            );
+        let reason = if table.is_heal
+            && table.state != TableState::Ready
+            && table.delete_extra == Some(false)
+        {
+            "its rows may be older than the subscription"
+        } else if expects_local_writes {
+            "the subscription's options expect local writes"
+        } else {
+            return Self::by_rule(table, publishes_deletes);
+        };
+        Ok(ExtraRows::Keep(reason.to_owned()))
+    }
+
+    fn by_rule(table: &Table, publishes_deletes: bool) -> Result<Self> {
+        let reason = if publishes_deletes {
+            catalog::first(OTHER_FEEDER, &[&table.id, &table.local()])?
+        } else {
+            Some("its publications leave deletes out".to_owned())
         };
         Ok(reason.map_or(ExtraRows::Remove, ExtraRows::Keep))
     }

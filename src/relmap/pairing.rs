@@ -52,7 +52,7 @@ impl SubscribedTables {
         self.iter().filter(move |table| table.state == state)
     }
 
-    pub(super) fn with_oid(&self, oid: RelationId) -> Option<&Rc<Table>> {
+    pub fn with_oid(&self, oid: RelationId) -> Option<&Rc<Table>> {
         self.by_oid.get(&oid)
     }
 
@@ -69,13 +69,24 @@ impl SubscribedTables {
         Self::new(self.iter().map(pick).collect())
     }
 
+    pub(super) fn with_name(&self, schema: &str, name: &str) -> Option<&Rc<Table>> {
+        self.by_name.get(&(schema.to_owned(), name.to_owned()))
+    }
+
+    /// With `follow_schema`, which has paired the tables from a catalog that is newer than the
+    /// change. A relation that it has not paired is gone by now.
+    pub fn pair_as_followed(&self, seen: Sighting) -> Pairing<'_> {
+        self.with_name(seen.schema, seen.name)
+            .filter(|table| seen.lsn < table.oid_changed_at_lsn)
+            .or(self.with_oid(seen.oid))
+            .map_or(Pairing::NotSubscribed, Pairing::Known)
+    }
+
     /// `namesake` gives the local table that has the sighted name, which is where the built-in
     /// subscriber would write.
     pub fn pair(&self, seen: Sighting, namesake: impl FnOnce() -> Option<Oid>) -> Pairing<'_> {
         let by_oid = self.by_oid.get(&seen.oid);
-        let by_name = self
-            .by_name
-            .get(&(seen.schema.to_owned(), seen.name.to_owned()));
+        let by_name = self.with_name(seen.schema, seen.name);
         // The table that had this name then may have been subscribed since, under its new one.
         if let Some(table) = by_name.filter(|table| seen.lsn < table.oid_changed_at_lsn) {
             return Pairing::Known(table);
@@ -138,6 +149,7 @@ mod tests {
             remote_layout: Default::default(),
             state: TableState::Ready,
             replace_rows: false,
+            is_heal: false,
             delete_extra: None,
             copied_at_lsn: Lsn::ZERO,
             paired_at_lsn: 50.into(),

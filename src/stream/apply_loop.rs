@@ -7,8 +7,9 @@ use rustc_hash::FxHashMap;
 
 use super::lock_waits::LockWaits;
 use super::recovery::{Recovery, RetryState, Tries, decide};
+use super::schema::SchemaWatch;
 use super::spooled::Ending;
-use crate::apply::{Applier, ApplyMode, Counts, Failure, timestamp};
+use crate::apply::{Applier, ApplyError, ApplyMode, Counts, Failure, timestamp};
 use crate::catalog::errors::{self, ErrorReport, STREAM};
 use crate::catalog::subscription::{Format, OnError, OriginFilter, Subscription};
 use crate::catalog::tables;
@@ -24,7 +25,7 @@ use crate::quarantine::Quarantine;
 use crate::receive::{ChangeSource, REPORT_INTERVAL, Receiver, Spool, Urgency};
 use crate::relmap::SubscribedTables;
 use crate::shmem::{Counter, Shared};
-use crate::{crash_point, ddl, settings};
+use crate::{crash_point, settings};
 
 pub(super) const OUT_OF_PLACE: Malformed = Malformed::Invalid("a message is out of place");
 
@@ -58,6 +59,7 @@ pub struct ApplyLoop<S> {
     pub(super) applier: Applier,
     pub(super) quarantine: Quarantine,
     pub(super) lock_waits: LockWaits,
+    pub(super) schema: SchemaWatch,
     /// Large transactions that are still open on the provider.
     pub(super) streamed: FxHashMap<Xid, Spool>,
     committed_at: Instant,
@@ -77,7 +79,6 @@ impl<S: ChangeSource> ApplyLoop<S> {
             let applier = Applier::new(subscription, session.origin().id(), tables)?;
             Ok((applier, Quarantine::load(subscription)?))
         })?;
-        applier.set_schema_known_to(retry.schema_known_to());
 
         // What may be stored for later is asked for as text, which fits whatever the columns are by
         // then.
@@ -116,8 +117,10 @@ impl<S: ChangeSource> ApplyLoop<S> {
             applier,
             quarantine,
             lock_waits: LockWaits::default(),
+            schema: SchemaWatch::default(),
         };
         apply_loop.note_prepared()?;
+        apply_loop.refresh_schema()?;
         Ok(apply_loop)
     }
 
@@ -165,22 +168,25 @@ impl<S: ChangeSource> ApplyLoop<S> {
         mode: ApplyMode,
         row_by_row: u32,
     ) -> Result<(Recovery, Box<ErrorReport>), Halt> {
-        let lsn = failure.lsn;
+        let (lsn, relation) = (failure.lsn, failure.relation);
+        let outgrown = self.outgrown(lsn, relation);
         let tries = Tries {
             mode,
             row_by_row,
-            schema_is_known: lsn < self.retry.schema_known_to(),
+            schema_is_known: self.is_schema_known(lsn, relation),
+            is_outgrown: outgrown.is_some(),
         };
         let recovery = decide(&failure.error, tries, &self.subscription.options);
+        let has_lost_partition = matches!(failure.error, ApplyError::LostPartition { .. });
         let mut report = failure.into_report();
         self.lock_waits.explain(&mut report.report);
         match recovery {
             Recovery::Retry(slower) => self.retry.slow_down(slower, lsn),
-            Recovery::RefreshSchema => {
-                // The provider's catalog is at least as new as a transaction that it has sent.
-                self.retry.note_schema_known_to((u64::from(lsn) + 1).into());
-                self.refresh_schema()?;
-            }
+            Recovery::RefreshSchema => self.await_schema(lsn, relation)?,
+            Recovery::Heal => match outgrown.filter(|_| !has_lost_partition) {
+                Some(table) => self.overtake(&table, &report.report)?,
+                None => self.heal_lost_partition(relation)?,
+            },
             Recovery::Reconnect => {
                 self.retry.note_needs_text();
                 return Err(Halt::Reconnect("a table needs the text format"));
@@ -191,18 +197,6 @@ impl<S: ChangeSource> ApplyLoop<S> {
         Ok((recovery, report))
     }
 
-    /// Brings the local tables up to the provider's present ones.
-    pub fn refresh_schema(&mut self) -> Result<()> {
-        let known_to = ddl::follow::catch_up(&self.subscription)?;
-        self.retry.note_schema_known_to(known_to);
-        self.applier
-            .set_schema_known_to(self.retry.schema_known_to());
-        self.reload_tables()?;
-        // New tables need a copy, which the worker starts once it hears of a change.
-        self.shared.announce_change();
-        Ok(())
-    }
-
     pub fn tables(&self) -> &SubscribedTables {
         self.applier.tables()
     }
@@ -210,6 +204,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
     pub fn reload_tables(&mut self) -> Result<()> {
         let tables = transaction(|| tables::load(self.subscription.id))?;
         self.applier.set_tables(tables);
+        self.note_owed_work();
         Ok(())
     }
 

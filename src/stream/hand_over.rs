@@ -20,7 +20,40 @@ type Outcome<T> = Result<T, Box<ErrorReport>>;
 
 impl<S: ChangeSource> ApplyLoop<S> {
     /// Applies what arrived for a table while it was copied, and makes it ready, in one commit.
+    /// With `follow_schema`, a backlog that the table has outgrown leads to a heal instead.
     pub fn hand_over(&mut self, table: &Table) -> Outcome<()> {
+        // The schema may have been followed for an earlier table of the same round.
+        let present = |stream: &Self| stream.tables().iter().find(|it| it.id == table.id).cloned();
+        let Some(table) = present(self) else {
+            return Ok(());
+        };
+        match self.make_ready(&table) {
+            Err(cause)
+                if self.subscription.options.follow_schema
+                    && ErrorClass::of(cause.report.sqlstate).is_lasting() =>
+            {
+                self.refresh_schema()?;
+            }
+            outcome => return outcome,
+        }
+        let Some(table) = present(self) else {
+            return Ok(());
+        };
+        let Err(cause) = self.make_ready(&table) else {
+            return Ok(());
+        };
+        let is_lasting = ErrorClass::of(cause.report.sqlstate).is_lasting();
+        match cause
+            .lsn
+            .filter(|_| is_lasting)
+            .and_then(|lsn| self.outgrown(lsn, Some(table.local())))
+        {
+            Some(table) => Ok(self.overtake(&table, &cause.report)?),
+            None => Err(cause),
+        }
+    }
+
+    fn make_ready(&mut self, table: &Table) -> Outcome<()> {
         let ready = Table {
             state: TableState::Ready,
             ..table.clone()

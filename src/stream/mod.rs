@@ -7,6 +7,7 @@
 //! | `spooled` | those that must be seen whole first: streamed, skipped, suspected or held |
 //! | `two_phase` | prepared transactions |
 //! | `hand_over` | a copied table's backlog |
+//! | `schema` | looks at the provider's catalog, and changes that no longer fit |
 //! | `recovery` | the decision after an error |
 
 mod apply_loop;
@@ -14,6 +15,7 @@ mod group;
 mod hand_over;
 mod lock_waits;
 mod recovery;
+mod schema;
 mod spooled;
 mod two_phase;
 

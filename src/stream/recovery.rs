@@ -23,6 +23,8 @@ pub enum Recovery {
     Retry(ApplyMode),
     /// Bring the local tables up to the provider's, and try again.
     RefreshSchema,
+    /// Have the table healed, which puts its changes in the backlog, and try again.
+    Heal,
     /// Ask for the stream anew, in text.
     Reconnect,
     Quarantine,
@@ -37,12 +39,15 @@ pub struct Tries {
     pub row_by_row: u32,
     /// The provider's schema has been looked at since it committed.
     pub schema_is_known: bool,
+    /// With `follow_schema`: its table has had a change of schema since.
+    pub is_outgrown: bool,
 }
 
 pub fn decide(error: &ApplyError, tries: Tries, options: &Options) -> Recovery {
     let sqlstate = match error {
         ApplyError::NeedsText { .. } => return Recovery::Reconnect,
         ApplyError::UnknownSchema { .. } => return Recovery::RefreshSchema,
+        ApplyError::LostPartition { .. } => return Recovery::Heal,
         ApplyError::ShortcutFailed(_) if tries.mode == ApplyMode::RowByRow => {
             return Recovery::Stop;
         }
@@ -63,6 +68,8 @@ pub fn decide(error: &ApplyError, tries: Tries, options: &Options) -> Recovery {
         Recovery::RefreshSchema
     } else if policy_may_help && tries.row_by_row < MOST_TRIES_AFTER_A_DUPLICATE {
         Recovery::Retry(ApplyMode::RowByRow)
+    } else if tries.is_outgrown && class.is_some_and(ErrorClass::is_lasting) {
+        Recovery::Heal
     } else if options.on_error == OnError::Quarantine && class == Some(ErrorClass::Data) {
         Recovery::Quarantine
     } else {
@@ -162,7 +169,7 @@ mod tests {
             "create_tables": false, "format": "auto", "streaming": false, "two_phase": false,
             "origin": "any", "failover": false, "run_as_owner": false, "synchronous_commit": "off",
             "group_transactions": true, "on_conflict": "error", "on_error": "retry",
-            "follow_schema": changed.contains("follow_schema"),
+            "follow_schema": changed.contains("follow_schema"), "create_indexes": false,
         });
         for (name, word) in [("on_conflict", "keep_local"), ("on_error", "quarantine")] {
             if changed.contains(word) {
@@ -207,10 +214,14 @@ mod tests {
             (check(), (RowByRow, 1, false), "quarantine", Quarantine),
             (check(), (RowByRow, 1, false), "quarantine follow_schema", RefreshSchema),
             (no_column(), (RowByRow, 1, true), "quarantine follow_schema", Stop),
+            (no_column(), (RowByRow, 1, true), "follow_schema outgrown", Heal),
+            (check(), (RowByRow, 1, true), "quarantine follow_schema outgrown", Heal),
+            (deadlock(), (RowByRow, 1, true), "follow_schema outgrown", Stop),
+            (ApplyError::LostPartition { table: table() }, (Fast, 0, true), "follow_schema", Heal),
             (deadlock(), (Fast, 0, true), "", Retry(RowByRow)),
             (deadlock(), (RowByRow, 1, true), "quarantine", Stop),
         ] {
-            let tries = Tries { mode, row_by_row, schema_is_known };
+            let tries = Tries { mode, row_by_row, schema_is_known, is_outgrown: changed.contains("outgrown") };
             let recovery = decide(&error, tries, &options(changed));
             assert_eq!(recovery, expected, "{error:?} {tries:?} {changed}");
         }

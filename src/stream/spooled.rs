@@ -114,6 +114,12 @@ impl<S: ChangeSource> ApplyLoop<S> {
         let scope = gid.as_deref().map_or(Scope::Transaction, Scope::Prepared);
         let mut row_by_row = 0;
         loop {
+            // Following the schema may have started a copy since the last try.
+            if let Ending::Prepare(xid) = ending
+                && !self.can_prepare(end)
+            {
+                return self.store(spool, end, ending, Reason::Prepared(xid));
+            }
             let mode = self.retry.mode(source.lsn);
             let outcome = self.applier.run(scope, mode, |xact| {
                 xact.begin(source);

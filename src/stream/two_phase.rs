@@ -5,14 +5,16 @@
 //! one. So while a table is copied or something is in quarantine, it is stored and not prepared,
 //! and applied at its commit like any other.
 
+use std::rc::Rc;
+
 use pgrx::PgLogLevel;
 
 use super::apply_loop::{ApplyLoop, Halt};
 use super::spooled::{Ending, pass_over};
 use crate::apply::{Applier, ApplyMode, Counts, Scope, timestamp};
-use crate::catalog::held::{self, Reason};
+use crate::catalog::held;
 use crate::catalog::message_store::MessageStore;
-use crate::catalog::tables::{self, TableState};
+use crate::catalog::tables::{self, Table, TableState};
 use crate::error::{Result, failure};
 use crate::pg::report;
 use crate::pg::transaction::transaction;
@@ -32,6 +34,14 @@ impl<S: ChangeSource> ApplyLoop<S> {
     pub(super) fn note_prepared(&mut self) -> Result<()> {
         let prepared = transaction(|| self.subscription.prepared())?;
         self.lock_waits.set_has_prepared(!prepared.is_empty())
+    }
+
+    /// Whether a transaction that ends here can be prepared, and need not be stored.
+    pub(super) fn can_prepare(&self, end: End) -> bool {
+        let is_past = |table: &Rc<Table>| {
+            table.state == TableState::Ready && table.copied_at_lsn <= end.source.lsn
+        };
+        self.tables().iter().all(is_past) && self.quarantine.is_empty()
     }
 
     fn find_prepared(&self, xid: Xid) -> Result<Option<Prepared>> {
@@ -56,16 +66,8 @@ impl<S: ChangeSource> ApplyLoop<S> {
             outcome.map_err(|failure| Halt::Failed(failure.into_report()))?;
             return Ok(());
         }
-        let copies_are_past = self
-            .tables()
-            .iter()
-            .all(|table| table.state == TableState::Ready && table.copied_at_lsn <= end.source.lsn);
-        if copies_are_past && self.quarantine.is_empty() {
-            self.apply_spooled(spool, end, Ending::Prepare(xid))?;
-            self.note_prepared()?;
-        } else {
-            self.store(spool, end, Ending::Prepare(xid), Reason::Prepared(xid))?;
-        }
+        self.apply_spooled(spool, end, Ending::Prepare(xid))?;
+        self.note_prepared()?;
         crash_point::reached("after_prepare");
         Ok(())
     }
@@ -77,6 +79,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
                 let time = timestamp(end.source.time)?;
                 self.session.finish_prepared(&gid, true, end.next, time)?;
                 self.note_prepared()?;
+                self.retry_unsettled()?;
                 inbox::wake::after_commit_prepared()?;
             }
             Some(Prepared::Stored(id)) => return self.apply_stored(id, end),
@@ -101,6 +104,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
                 let time = timestamp(end.source.time)?;
                 self.session.finish_prepared(&gid, false, end.next, time)?;
                 self.note_prepared()?;
+                self.retry_unsettled()?;
             }
             Some(Prepared::Stored(id)) => transaction(|| {
                 held::delete(id)?;
@@ -115,18 +119,17 @@ impl<S: ChangeSource> ApplyLoop<S> {
     /// displace what the stream has said since, so it gets an applier of its own.
     fn apply_stored(&mut self, id: i64, end: End) -> Result<(), Halt> {
         let mut spool = Spool::default();
-        let mut own = transaction(|| {
+        let own = transaction(|| {
             MessageStore::Held.read(id, |message, _| spool.push(0, message))?;
             let tables = tables::load(self.subscription.id)?;
             Applier::new(&self.subscription, self.session.origin().id(), tables)
         })?;
-        own.set_schema_known_to(self.retry.schema_known_to());
         let of_stream = std::mem::replace(&mut self.applier, own);
+        self.share_schema_knowledge();
         let outcome = self.apply_spooled(&spool, end, Ending::CommitStored(id));
         self.applier = of_stream;
         outcome?;
-        self.applier
-            .set_schema_known_to(self.retry.schema_known_to());
+        self.share_schema_knowledge();
         Ok(self.reload_tables()?)
     }
 }

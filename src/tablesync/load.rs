@@ -28,6 +28,9 @@ pub(super) enum Load {
     Replace,
     /// Each row updates the one with its key, or else is added.
     Merge(ExtraRows),
+    /// The same, but a row is written only if it differs, and `on_conflict` decides about one that
+    /// was changed here.
+    Heal(ExtraRows),
 }
 
 impl Load {
@@ -44,6 +47,13 @@ impl Load {
         }
         if !table.replace_rows {
             return Ok(Load::Resolve);
+        }
+        if table.is_heal {
+            return match ExtraRows::unasked(options, table, remote.publishes_deletes)? {
+                extra if map.identifies_rows() => Ok(Load::Heal(extra)),
+                ExtraRows::Remove => Ok(Load::Replace),
+                ExtraRows::Keep(reason) => Err(cannot_merge(table, &reason)),
+            };
         }
         // Deleting a row and adding it again loses its local columns, and sets off its triggers.
         // The inbox's are meant to see that.
@@ -66,9 +76,14 @@ impl Load {
         matches!(self, Load::Insert | Load::Replace)
     }
 
-    pub(super) fn begin(&self, writer: &mut RelationWriter) -> Result<()> {
+    pub(super) fn begin(&self, writer: &mut RelationWriter, map: &AttrMap) -> Result<()> {
         if *self == Load::Replace {
             writer.delete_all()?;
+        }
+        // Our rows may be older than the provider's key. Of two that share it, one is extra.
+        let key: Vec<usize> = map.key_positions().collect();
+        if *self == Load::Heal(ExtraRows::Remove) && !key.is_empty() {
+            writer.set_key_columns(&key)?;
         }
         Ok(())
     }
@@ -84,9 +99,15 @@ impl Load {
         let extra = match self {
             Load::Insert | Load::Replace => return writer.queue_insert(row),
             Load::Resolve => return resolver.insert(writer, map, row),
-            Load::Merge(extra) => extra,
+            Load::Merge(extra) | Load::Heal(extra) => extra,
         };
         let local = writer.find(row)?;
+        let is_heal = matches!(self, Load::Heal(_));
+        if let Some(local) = local.as_ref().filter(|_| is_heal)
+            && writer.is_unchanged_by(local, row)?
+        {
+            return Ok(());
+        }
         // A row that holds one of this row's unique values is extra, or is out of date and comes
         // later. In that case deleting it must not take other rows along.
         let cascades = |function: &Oid| CASCADES.contains(&function.to_u32());
@@ -96,13 +117,14 @@ impl Load {
             }
         }
         match local {
+            Some(local) if is_heal => resolver.update(writer, &local, row),
             Some(local) => writer.update_found(&local, row).map(|_| ()),
             None => resolver.insert(writer, map, row),
         }
     }
 
     pub(super) fn end(&self, writer: &mut RelationWriter) -> Result<()> {
-        if *self == Load::Merge(ExtraRows::Remove) {
+        if let Load::Merge(ExtraRows::Remove) | Load::Heal(ExtraRows::Remove) = self {
             writer.delete_untouched()?;
         }
         Ok(())
@@ -112,8 +134,8 @@ impl Load {
 fn cannot_merge(table: &Table, reason: &str) -> Error {
     failure!(
         ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
-        "To replace all its rows, pass delete_extra => true. To add only those that are missing, \
-         call inflow.verify with repair => true.",
+        "To replace all its rows, call inflow.resync_table with delete_extra => true. To add only \
+         those that are missing, call inflow.verify with repair => true.",
         "cannot copy table \"{}\" again: it has no key, and must keep its other rows because \
          {reason}",
         table.label()

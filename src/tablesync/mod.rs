@@ -1,6 +1,7 @@
 //! Copying a table. Its rows and its new state commit together, so a crash never leaves it half
 //! filled. `apply/backlog.rs` says how the copy and the stream meet.
 
+mod heal;
 mod load;
 mod ranges;
 
@@ -15,7 +16,7 @@ use crate::apply::{Authors, Resolver, timestamp};
 use crate::catalog::subscription::{Format, Purpose, Subscription};
 use crate::catalog::tables::{Sighting, Table, TableState};
 use crate::catalog::{conflicts, errors, tables};
-use crate::error::{Result, failure};
+use crate::error::{Error, Result, failure};
 use crate::inbox::log as inbox;
 use crate::lsn::Lsn;
 use crate::pg::backend::lock::Lock;
@@ -81,6 +82,10 @@ impl<'a> TableSync<'a> {
         let mut ambiguous = FxHashMap::default();
         for remote in &self.published {
             let seen = Sighting::from(remote);
+            if self.subscription.options.follow_schema {
+                remotes.extend(tables.with_oid(remote.oid).map(|table| (table.id, remote)));
+                continue;
+            }
             match tables.pair(seen, || find_by_name(seen.schema, seen.name).ok()) {
                 // After a rotation, the table that has taken the name is the one that the stream
                 // follows.
@@ -98,6 +103,12 @@ impl<'a> TableSync<'a> {
         let source_of = |table: &Table| match (remotes.get(&table.id), ambiguous.get(&table.id)) {
             (Some(&remote), _) => Ok(remote.clone()),
             (None, Some(&seen)) => Err(relmap::ambiguity(seen, table)),
+            (None, None) if self.subscription.options.follow_schema => Err(failure!(
+                ERRCODE_T_R_SERIALIZATION_FAILURE,
+                "The subscription follows that by itself.",
+                "table \"{}\" is no longer published",
+                table.label()
+            )),
             (None, None) => Err(failure!(
                 ERRCODE_UNDEFINED_TABLE,
                 "Call inflow.refresh_subscription.",
@@ -145,6 +156,14 @@ impl<'a> TableSync<'a> {
     ) -> Result<Option<Copied>> {
         let subscription = self.subscription;
         let label = table.label();
+        if let Ok(remote) = &remote {
+            if subscription.options.follow_schema {
+                heal::require_pictured(table, remote)?;
+            }
+            if table.is_heal && !heal::catch_up(subscription, table, remote, self.snapshot.lsn)? {
+                return Ok(None);
+            }
+        }
         transaction(|| {
             if !Lock::Copy(table.id).try_take() || !table.is_in_state(TableState::Copying)? {
                 return Ok(None);
@@ -155,16 +174,19 @@ impl<'a> TableSync<'a> {
             let origin = subscription.home_origin()?;
             let mut authors = Authors::load(subscription, origin.id())?;
             let mut resolver = Resolver::new(&mut authors);
-            let load = || inbox::during_copy(|| self.load(table, remote, &mut resolver));
+            let mut load = || self.load(table, remote, &mut resolver);
+            let load = || {
+                if table.is_heal {
+                    load()
+                } else {
+                    inbox::during_copy(load)
+                }
+            };
             let rows = origin.attribute(Lsn::ZERO, timestamp(server::now())?, load)?;
             conflicts::mark_transaction_as_own(subscription.id)?;
             errors::clear(subscription.id, table.id)?;
             if !table.mark_copied(self.snapshot.lsn, rows)? {
-                return Err(failure!(
-                    ERRCODE_QUERY_CANCELED,
-                    "The subscription's tables were changed meanwhile.",
-                    "the copy of \"{label}\" is no longer wanted"
-                ));
+                return Err(no_longer_wanted(table));
             }
             crash_point::reached("before_copy_commit");
             let conflicts = resolver.conflicts();
@@ -183,7 +205,7 @@ impl<'a> TableSync<'a> {
         let map = AttrMap::for_published(remote, writer.descriptor())?;
         map.set_key_of(&mut writer)?;
         let load = Load::choose(options, table, remote, &mut writer, &map)?;
-        load.begin(&mut writer)?;
+        load.begin(&mut writer, &map)?;
         // Only the server's own COPY fires statement triggers, as the built-in subscriber's does.
         let by_server = load.only_inserts()
             && !writer.traits().trigger_functions.is_empty()
@@ -253,6 +275,15 @@ impl<'a> TableSync<'a> {
     }
 }
 
+fn no_longer_wanted(table: &Table) -> Error {
+    failure!(
+        ERRCODE_QUERY_CANCELED,
+        "The subscription's tables were changed meanwhile.",
+        "the copy of \"{}\" is no longer wanted",
+        table.label()
+    )
+}
+
 /// Hands each row that `next` brings to `write`, and returns how many there were.
 fn read_rows(
     map: &AttrMap,
@@ -290,6 +321,7 @@ pub fn request_resync(
     if let Some(remote) = remote {
         let again = Table {
             replace_rows: true,
+            is_heal: false,
             delete_extra,
             ..table.clone()
         };

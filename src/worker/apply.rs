@@ -15,7 +15,6 @@ use crate::catalog::errors::{self, ErrorReport, STREAM};
 use crate::catalog::message_store;
 use crate::catalog::provider_record::{Addition, ProviderRecord};
 use crate::catalog::subscription::{Format, Purpose, SlotState, Subscription};
-use crate::ddl;
 use crate::error::Result;
 use crate::lsn::Lsn;
 use crate::origin::{OriginSession, ReplicationOrigin};
@@ -200,7 +199,7 @@ impl ApplyWorker {
         &mut self,
         origin: &ReplicationOrigin,
         mut provider: Provider,
-        mut retry: RetryState,
+        retry: RetryState,
     ) -> Result<(Stream, Terms)> {
         let (slot, status, record) = slot::check(&mut self.subscription, origin, &mut provider)?;
         // The stream begins by confirming the origin's position. The worker that committed it may
@@ -208,9 +207,6 @@ impl ApplyWorker {
         server::wait_for_standbys(server::flushed_wal());
         self.monitor.note(&status, Some(&slot));
         self.monitor.post_lookout(&self.subscription);
-        if self.subscription.options.follow_schema {
-            retry.note_schema_known_to(ddl::follow::catch_up(&self.subscription)?);
-        }
         let session = match &self.session {
             Some(session) => session,
             None => self.session.insert(Rc::new(origin.setup_session()?)),
@@ -270,6 +266,7 @@ impl ApplyWorker {
             self.shared.statistics().set_streaming(true);
             self.scheduler
                 .run_if_due(&self.subscription, stream, generation)?;
+            stream.tend_schema()?;
             self.monitor
                 .probe_if_due(&self.subscription, record, stream)?;
 
@@ -319,7 +316,7 @@ impl ApplyWorker {
         {
             return Err(Halt::Reconnect("it has reached its new publications"));
         }
-        if self.scheduler.has_work() {
+        if self.scheduler.has_work() || stream.has_schema_work() {
             limit = Some(REPORT_INTERVAL);
         }
         if limit.is_none() {

@@ -76,6 +76,17 @@ impl SyncScheduler {
         let is_up_to_date = self.shared.generation() == generation;
 
         let mut has_changed = self.hand_over_copied(subscription, stream)?;
+        // A copy may have failed because its table was altered or dropped.
+        let has_failed = !is_copying
+            && is_up_to_date
+            && stream
+                .tables()
+                .in_state(TableState::Copying)
+                .next()
+                .is_some();
+        if has_failed && subscription.options.follow_schema {
+            stream.refresh_schema()?;
+        }
         // A transaction that is prepared here could commit rows that the snapshot holds too.
         if can_join && transaction(|| subscription.prepared())?.is_empty() {
             transaction(|| tables::begin_copying(subscription.id))?;
@@ -90,10 +101,12 @@ impl SyncScheduler {
             && (has_changed || is_up_to_date)
             && let Some(first) = stream.tables().in_state(TableState::Copying).next()
         {
-            // The next snapshot will hold all that a failed batch has let pile up.
+            // The next snapshot will hold all that a failed batch has let pile up. A heal needs
+            // those changes themselves.
             transaction(|| {
-                let mut due = stream.tables().in_state(TableState::Copying);
-                due.try_for_each(|table| MessageStore::Backlog.delete(table.id))
+                let due = stream.tables().in_state(TableState::Copying);
+                due.filter(|table| !table.is_heal)
+                    .try_for_each(|table| MessageStore::Backlog.delete(table.id))
             })?;
             self.start_batch(subscription, first.id)?;
         }

@@ -118,6 +118,11 @@ fn copy_tables(
                     .statistics()
                     .add(Counter::Conflicts, copied.conflicts);
                 shared.announce_change();
+                let options = &subscription.options;
+                if copied.rows > 0 && (options.create_tables || options.follow_schema) {
+                    // The table can do without, and may be gone already.
+                    transaction(|| crate::ddl::owed::analyze(table.local())).ok();
+                }
             }
             Err(error) => {
                 let is_cut_off = ErrorClass::of(error.sqlstate()) == ErrorClass::Connection;

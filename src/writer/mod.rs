@@ -357,6 +357,17 @@ impl RelationWriter {
         self.0.delete_rows(modify::Rows::Untouched)
     }
 
+    /// Whether updating `found` with `row` would leave every value as it is.
+    #[cfg(feature = "extension")]
+    pub(crate) fn is_unchanged_by(
+        &mut self,
+        found: &FoundRow,
+        row: &ReplicatedRow,
+    ) -> Result<bool> {
+        self.0
+            .is_unchanged_by(&found.stored, &row.descriptor, &row.cells)
+    }
+
     /// Whether the table has no rows.
     pub fn is_empty(&mut self) -> Result<bool> {
         self.0.is_empty()

@@ -12,8 +12,9 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from . import FEATURES, Lab, Outcome, Script, draw, parse, play, render, shrink
+from . import FEATURES, MIGRATION_FEATURES, Lab, Outcome, Script, draw, parse, play, render, shrink
 from .lab import PATIENCE
+from .plan import Feature
 
 # Dropped tables bloat the catalogs, and each seed is then slower than the last.
 SEEDS_FOR_EACH_LAB = 100
@@ -43,13 +44,13 @@ def shrunk(lab: Lab, script: Script, outcome: Outcome, seconds: float) -> tuple[
     return shrink(script, fails, seconds), outcomes[-1]
 
 
-def run(seeds: list[int], shrink_seconds: float, verbose: bool) -> dict[int, Outcome]:
+def run(seeds: list[int], features: list[type[Feature]], shrink_seconds: float, verbose: bool) -> dict[int, Outcome]:
     # The servers are no children of ours, so only an orderly exit stops them.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     outcomes = {}
     with Lab() as lab:
         for seed in seeds:
-            script, start = draw(seed, FEATURES), time.monotonic()
+            script, start = draw(seed, features), time.monotonic()
             outcome = outcomes[seed] = play(lab, script)
             if outcome.failure or verbose:
                 print(f"seed {seed}, {time.monotonic() - start:.1f} s: {describe(outcome)}", flush=True)
@@ -85,14 +86,16 @@ def main() -> int:
     )
     what.add_argument("--show", type=int, metavar="SEED", help="print a seed's script")
     what.add_argument("--replay", type=Path, metavar="FILE", help="run a script, and print the servers' logs")
+    parser.add_argument("--migrations", action="store_true", help="draw changes of the schema for follow_schema")
     parser.add_argument("--jobs", type=int, default=1, help="processes, each with servers of its own")
     parser.add_argument("--shrink-for", type=float, default=120, metavar="SECONDS", help="the limit for each failure")
     parser.add_argument("--no-shrink", dest="shrink_for", action="store_const", const=0)
     parser.add_argument("--verbose", action="store_true", help="print how each seed ends")
     arguments = parser.parse_args()
+    features = MIGRATION_FEATURES if arguments.migrations else FEATURES
 
     if arguments.show is not None:
-        print(render(draw(arguments.show, FEATURES)), end="")
+        print(render(draw(arguments.show, features)), end="")
         return 0
     if arguments.replay:
         with Lab() as lab:
@@ -105,7 +108,9 @@ def main() -> int:
     size = min(SEEDS_FOR_EACH_LAB, -(-len(seeds) // arguments.jobs))
     parts = [seeds[at : at + size] for at in range(0, len(seeds), size)]
     with ProcessPoolExecutor(arguments.jobs) as pool:
-        results = pool.map(partial(run, shrink_seconds=arguments.shrink_for, verbose=arguments.verbose), parts)
+        results = pool.map(
+            partial(run, features=features, shrink_seconds=arguments.shrink_for, verbose=arguments.verbose), parts
+        )
         outcomes = {seed: outcome for result in results for seed, outcome in result.items()}
     print(summarize(outcomes, time.monotonic() - start))
     return any(outcome.failure for outcome in outcomes.values())

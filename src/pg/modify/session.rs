@@ -292,6 +292,20 @@ impl Session {
         })
     }
 
+    #[cfg(feature = "extension")]
+    pub fn is_unchanged_by(
+        &mut self,
+        old: &StoredRow,
+        descriptor: &Descriptor,
+        cells: &Cells,
+    ) -> Result<bool> {
+        self.step(
+            &[(ACL_SELECT, Columns::All)],
+            &[&old.descriptor, descriptor],
+            |step| step.is_unchanged_by(old, cells),
+        )
+    }
+
     pub fn json(&mut self, descriptor: &Descriptor, cells: &Cells) -> Result<String> {
         self.step(&[], &[descriptor], |step| Ok(step.json(cells)))
     }

@@ -4,6 +4,7 @@ from ..plan import Feature
 from .built_in import BuiltIn
 from .faults import Crashes, Terminations
 from .inboxes import Inboxes
+from .migrating import Lagging, Migrating
 from .neighbours import FurtherDown, SecondSubscription
 from .operator import Pauses, Recopies, Refreshes, Verifications
 from .refusals import Collisions, Constraints
@@ -38,3 +39,6 @@ FEATURES: list[type[Feature]] = [
     Terminations,
     Crashes,
 ]
+
+# These make seeds of their own, in which the schema never stands still.
+MIGRATION_FEATURES: list[type[Feature]] = [Migrating, Lagging, Terminations, Crashes]

@@ -6,6 +6,8 @@
 
 mod access;
 mod change;
+#[cfg(feature = "extension")]
+mod compare;
 mod search;
 mod values;
 

@@ -1,0 +1,60 @@
+//! What a Relation message betrays of a change to the schema, though it shows none.
+//!
+//! The provider describes a table again after any DDL on it. Before a change that is published
+//! through the root, it describes the root and then the partition.
+
+use super::ApplyError;
+use super::applier::Config;
+use super::backlog::Disposal;
+use crate::catalog::subscription::OnConflict;
+use crate::catalog::tables::Table;
+use crate::lsn::Lsn;
+use crate::protocol::pgoutput::RelationId;
+use crate::provider::shape::Index;
+use crate::relmap::RelMap;
+
+/// `previous` is the relation that was described just before. Returns the table in doubt, and why.
+pub(super) fn at_relation(
+    config: &Config,
+    relmap: &RelMap,
+    lsn: Lsn,
+    previous: Option<RelationId>,
+    id: RelationId,
+) -> Option<(RelationId, ApplyError)> {
+    let is_known = |table: &Table| config.knows_schema(lsn, Some(table.local()));
+    if let Some(table) = relmap.followed(id) {
+        // A unique index that the provider has dropped would raise no error here. The policy would
+        // take two of its rows for rivals.
+        let has_policy = config.options.on_conflict != OnConflict::Error;
+        let is_in_doubt = has_policy && !is_known(table) && has_second_unique_index(table);
+        let table = table.label();
+        return is_in_doubt.then_some((id, ApplyError::UnknownSchema { table }));
+    }
+    let root = relmap.followed(previous?)?;
+    let shape = root.remote_layout.shape.as_ref()?;
+    shape.member(root.remote_oid)?.partitioning.as_ref()?;
+    if shape.member(id).is_some() {
+        return None;
+    }
+    let is_applied = Disposal::of(root.state, root.copied_at_lsn, lsn) == Disposal::Apply;
+    let keepers = config.keep_lost_partitions.as_ref();
+    let keeps_rows = keepers.is_none_or(|tables| tables.contains(&root.local()));
+    let table = root.label();
+    let error = if !is_known(root) {
+        ApplyError::UnknownSchema { table }
+    } else if is_applied && !keeps_rows && root.remote_layout.left_at.is_none() {
+        ApplyError::LostPartition { table }
+    } else {
+        return None;
+    };
+    Some((root.remote_oid, error))
+}
+
+/// The message itself shows a change of the identity.
+fn has_second_unique_index(table: &Table) -> bool {
+    let member = table.remote_layout.member(table.remote_oid);
+    member.is_some_and(|member| {
+        let is_second = |index: &Index| index.is_unique && Some(index) != member.identity_index();
+        member.indexes.iter().any(is_second)
+    })
+}

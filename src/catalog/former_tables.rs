@@ -1,0 +1,50 @@
+//! The local tables that a subscription with `follow_schema` has followed, and no longer does.
+//!
+//! Their rows came from the provider. So when such a table is published again, or another takes its
+//! name there, it can be healed, where a stranger's table could only be added to.
+
+use super::tables::Table;
+use super::{query, run, to_json};
+use crate::error::Result;
+
+/// Each has the id zero. One that was renamed or dropped here since is the user's again.
+pub fn load(subscription: i64) -> Result<Vec<Table>> {
+    query(
+        "SELECT 0 AS id, c.oid::int8 AS local_oid, remote_oid, remote_schema, remote_name, remote_layout,
+             'ready' AS state, true AS replace_rows, false AS is_heal, '0/0' AS copied_at_lsn, '0/0' AS paired_at_lsn,
+             '0/0' AS oid_changed_at_lsn
+         FROM inflow.former_table JOIN pg_class AS c ON c.oid = relation JOIN pg_namespace AS n ON n.oid = relnamespace
+         WHERE subscription_id = $1 AND (nspname, relname) = (remote_schema::name, remote_name::name)",
+        &[&subscription],
+    )
+}
+
+pub fn remember(subscription: i64, table: &Table) -> Result<()> {
+    run(
+        "DELETE FROM inflow.former_table
+         WHERE subscription_id = $1 AND (relation = $2 OR NOT EXISTS (SELECT FROM pg_class WHERE oid = relation))",
+        &[&subscription, &table.local()],
+    )?;
+    run(
+        "INSERT INTO inflow.former_table VALUES ($1, $2, $3, $4, $5, $6::jsonb)",
+        &[
+            &subscription,
+            &table.local(),
+            &i64::from(table.remote_oid),
+            &table.remote_schema,
+            &table.remote_name,
+            &to_json(&table.remote_layout),
+        ],
+    )?;
+    Ok(())
+}
+
+pub fn forget(subscription: i64, table: &Table) -> Result<()> {
+    let sql = "DELETE FROM inflow.former_table WHERE subscription_id = $1 AND relation = $2";
+    run(sql, &[&subscription, &table.local()]).map(drop)
+}
+
+pub fn forget_all(subscription: i64) -> Result<()> {
+    let sql = "DELETE FROM inflow.former_table WHERE subscription_id = $1";
+    run(sql, &[&subscription]).map(drop)
+}

@@ -1,0 +1,101 @@
+//! Following what has changed inside the tables.
+
+use std::collections::BTreeMap;
+
+use super::follow::{Round, owns_rows};
+use super::plan::table::{Situation, TablePlan, plan};
+use super::types::Types;
+use super::{local, run};
+use crate::catalog::layout::KnownLayout;
+use crate::catalog::subscription::Subscription;
+use crate::catalog::tables::{Table, TableState};
+use crate::error::Result;
+use crate::pg::modify::find_by_name;
+use crate::pg::transaction::transaction;
+use crate::provider::picture::Picture;
+use crate::provider::publications::{PublishedColumn, PublishedTable};
+
+/// A statement on a partitioned table alters all its partitions, so they are planned together.
+pub(super) fn follow(round: &mut Round) -> Result<()> {
+    let mut families: BTreeMap<u32, Vec<Table>> = BTreeMap::new();
+    let is_outdated = |table: &&Table| {
+        let remote = round.published(table.remote_oid);
+        remote.is_some_and(|remote| !table.remote_layout.is_picture_of(remote))
+    };
+    transaction(|| {
+        for table in round.tables.iter().filter(is_outdated) {
+            families
+                .entry(local::root(table.local())?)
+                .or_default()
+                .push(table.clone());
+        }
+        Ok(())
+    })?;
+    for tables in families.into_values() {
+        round.attempt(&tables, |round| follow_family(round, &tables))?;
+    }
+    Ok(())
+}
+
+fn follow_family(round: &mut Round, tables: &[Table]) -> Result<()> {
+    let (subscription, types) = (round.subscription, Types::of(round.picture));
+    let mut plans: Vec<(Table, &PublishedTable, TablePlan)> = Vec::new();
+    let mut owner = None;
+    for table in tables {
+        let table = round.lock(table)?;
+        let remote = round
+            .published(table.remote_oid)
+            .expect("it was chosen for that");
+        let mut ours = local::table(table.local())?;
+        ours.owns_rows = owns_rows(subscription, &table, Some(remote))?;
+        owner.get_or_insert(ours.owner.into());
+        let plan = plan(&Situation {
+            old: &table.remote_layout,
+            new: remote,
+            ours: &ours,
+            create_indexes: subscription.options.create_indexes,
+            type_of: &|column| types.provide(column),
+        })?;
+        plans.push((table, remote, plan));
+    }
+    let steps: Vec<_> = plans.iter().flat_map(|it| it.2.steps.clone()).collect();
+    if let Some(stop) = plans.iter().find_map(|it| it.2.stop.clone()) {
+        return Err(run::stop(stop, &steps));
+    }
+    run::steps(subscription, owner, steps)?;
+    for (mut table, remote, mut plan) in plans {
+        let has_new_columns = !table.remote_layout.has_columns_of(remote);
+        let owes_more = plan.layout.owed.is_some() && plan.layout.owed != table.remote_layout.owed;
+        if has_new_columns || owes_more || !plan.steps.is_empty() || plan.layout.is_unplaced {
+            plan.layout.changed_at = round.position_after()?;
+        }
+        // The copier has checked its snapshot against the old picture.
+        if has_new_columns && table.state == TableState::Copying {
+            plan.heal
+                .get_or_insert("its columns have changed".to_owned());
+        }
+        table.remote_layout = plan.layout;
+        round.save(&table, plan.heal)?;
+    }
+    Ok(())
+}
+
+/// For a table that is new to the subscription, and exists here already.
+pub(super) fn add_missing(
+    subscription: &Subscription,
+    picture: &Picture,
+    remote: &PublishedTable,
+) -> Result<()> {
+    let Ok(ours) = find_by_name(&remote.schema, &remote.name) else {
+        return Ok(());
+    };
+    let ours = local::table(ours)?;
+    let plan = plan(&Situation {
+        old: &KnownLayout::default(),
+        new: remote,
+        ours: &ours,
+        create_indexes: false,
+        type_of: &|column: &PublishedColumn| Types::of(picture).provide(column),
+    })?;
+    run::steps(subscription, Some(ours.owner.into()), plan.steps)
+}

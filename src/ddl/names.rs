@@ -1,0 +1,259 @@
+//! Following tables that were renamed, moved, replaced, taken out of the publications or put back.
+
+use pgrx::pg_sys::Oid;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::follow::Round;
+use super::plan::table::rebase;
+use super::plan::{Stop, interim_name, name_aside, pairing};
+use super::{local, owed, run, types};
+use crate::catalog::former_tables;
+use crate::catalog::subscription::Subscription;
+use crate::catalog::tables::{Table, TableState};
+use crate::error::Result;
+use crate::lsn::Lsn;
+use crate::pg::transaction::transaction;
+use crate::provider::publications::PublishedTable;
+use crate::provider::shape::Member;
+use crate::quote::{self, identifier};
+
+/// A schema, and a name in it.
+type Name = (String, String);
+
+/// A local table whose pairing changes, and its partner from now on.
+struct Change<'a> {
+    table: Table,
+    remote: Option<&'a PublishedTable>,
+}
+
+fn name_of(member: &Member) -> Name {
+    (member.schema.clone(), member.name.clone())
+}
+
+fn is_former(table: &Table) -> bool {
+    table.id == 0
+}
+
+/// The old and new names of the partitioned tables above it and the partitions below it.
+fn renamed_relatives<'a>(
+    table: &'a Table,
+    remote: &'a PublishedTable,
+) -> impl Iterator<Item = (Name, Name)> {
+    let family = table.remote_layout.shape.iter().flat_map(|it| &it.family);
+    family
+        .filter(|it| it.oid != table.remote_oid)
+        .filter_map(|before| {
+            let now = remote.shape.member(before.oid)?;
+            Some((name_of(before), name_of(now))).filter(|(from, to)| from != to)
+        })
+}
+
+/// Names may be traded among any of the tables, so all of this is one transaction.
+pub(super) fn follow(round: &mut Round) -> Result<()> {
+    let (subscription, published) = (round.subscription, &round.picture.tables);
+    let mut candidates = round.tables.clone();
+    candidates.extend(transaction(|| former_tables::load(subscription.id))?);
+    let mut partners = vec![None; candidates.len()];
+    for (place, remote) in pairing::pair(&candidates, published)
+        .into_iter()
+        .zip(published)
+    {
+        if let Some(place) = place.filter(|_| !round.dropped_here.contains(&remote.oid)) {
+            partners[place] = Some(remote);
+        }
+    }
+    let unpaired = candidates
+        .iter()
+        .zip(&partners)
+        .filter(|(_, it)| it.is_none());
+    let spare: FxHashSet<Oid> = unpaired.map(|(table, _)| table.local()).collect();
+    let changes = candidates.into_iter().zip(partners);
+    let changes = changes.map(|(table, remote)| Change { table, remote });
+    let changes: Vec<Change> = changes.filter(|change| change.is_due(round)).collect();
+    if changes.is_empty() {
+        return Ok(());
+    }
+    let tables: Vec<Table> = changes.iter().map(|it| it.table.clone()).collect();
+    round.attempt(&tables, |round| {
+        rename(subscription, &changes, &spare)?;
+        // Rows are added last, since one may take an OID that another gives up.
+        let mut added = Vec::new();
+        for change in &changes {
+            added.extend(change.store(round)?);
+        }
+        added.iter().try_for_each(|table| round.add(table))
+    })
+}
+
+impl Change<'_> {
+    fn is_due(&self, round: &Round) -> bool {
+        let table = &self.table;
+        let has_left = is_former(table) || table.remote_layout.left_at.is_some();
+        match self.remote {
+            None => !has_left || (!is_former(table) && round.published(table.remote_oid).is_some()),
+            Some(remote) => {
+                has_left
+                    || table.remote_oid != remote.oid
+                    || !table.has_name_of(remote)
+                    || renamed_relatives(table, remote).next().is_some()
+            }
+        }
+    }
+
+    /// Returns the row to add, if it takes a new one.
+    fn store(&self, round: &mut Round) -> Result<Option<Table>> {
+        let subscription = round.subscription;
+        let mut table = if is_former(&self.table) {
+            self.table.clone()
+        } else {
+            round.lock(&self.table)?
+        };
+        let Some(remote) = self.remote else {
+            let is_displaced = round.published(table.remote_oid).is_some();
+            if is_displaced || table.state != TableState::Ready {
+                table.remote_oid = if is_displaced { 0 } else { table.remote_oid };
+                owed::retire(subscription, &table)?;
+            } else {
+                table.remote_layout.left_at = Some(round.position_after()?);
+                table.save_layout()?;
+            }
+            return Ok(None);
+        };
+        let has_left = is_former(&table) || table.remote_layout.left_at.take().is_some();
+        let is_replaced = table.remote_oid != remote.oid;
+        if is_replaced {
+            table.remote_layout = rebase(&table.remote_layout, table.remote_oid, remote);
+        }
+        for member in table
+            .remote_layout
+            .shape
+            .iter_mut()
+            .flat_map(|it| &mut it.family)
+        {
+            if let Some(now) = remote.shape.member(member.oid) {
+                (member.schema, member.name) = name_of(now);
+            }
+        }
+        let mut table = table.paired_with(remote.into());
+        if !has_left && !is_replaced {
+            table.save_remote()?;
+            return Ok(None);
+        }
+        let reason = if is_replaced {
+            "another has taken its place"
+        } else {
+            "it is published again"
+        };
+        subscription.log(format_args!(
+            "will heal table \"{}\", because {reason}",
+            table.label()
+        ));
+        table.delete(subscription.id)?;
+        table.remote_layout.changed_at = round.position_after()?;
+        table.remote_layout.is_unplaced = true;
+        if is_replaced {
+            table.oid_changed_at_lsn = table.remote_layout.changed_at;
+        }
+        let had_rows = matches!(table.state, TableState::Copied | TableState::Ready);
+        Ok(Some(Table {
+            state: TableState::Pending,
+            is_heal: table.is_heal || had_rows,
+            replace_rows: table.replace_rows || had_rows,
+            delete_extra: table.delete_extra.filter(|_| !had_rows),
+            copied_at_lsn: if is_replaced {
+                Lsn::ZERO
+            } else {
+                table.copied_at_lsn
+            },
+            ..table
+        }))
+    }
+}
+
+/// A table that has been given another name here is left alone. `spare` are those that we have
+/// followed and no longer do, which give up their names when these are needed.
+fn rename(subscription: &Subscription, changes: &[Change], spare: &FxHashSet<Oid>) -> Result<()> {
+    let mut moves: FxHashMap<Oid, (Name, Name)> = FxHashMap::default();
+    for Change { table, remote } in changes {
+        let Some(remote) = remote else { continue };
+        let from = (table.remote_schema.clone(), table.remote_name.clone());
+        if !table.has_name_of(remote) && local::name(table.local())?.as_ref() == Some(&from) {
+            moves.insert(
+                table.local(),
+                (from, (remote.schema.clone(), remote.name.clone())),
+            );
+        }
+        let root = local::root(table.local())?;
+        for (from, to) in renamed_relatives(table, remote) {
+            if let Some(relative) = local::find(&from.0, &from.1)?
+                && local::root(relative)? == root
+            {
+                moves.insert(relative, (from, to));
+            }
+        }
+    }
+    let rename = |schema: &str, from: &str, to: &str| {
+        format!(
+            "ALTER TABLE {} RENAME TO {}",
+            quote::qualified(schema, from),
+            identifier(to)
+        )
+    };
+    for (oid, (from, _)) in &moves {
+        run::statement(subscription, rename(&from.0, &from.1, &interim_name(oid)))?;
+    }
+    for (oid, (from, (schema, name))) in &moves {
+        if let Some(holder) = local::find(schema, name)? {
+            let is_taken = |name: &str| !matches!(local::find(schema, name), Ok(None));
+            let aside = rename(schema, name, &name_aside(name, is_taken));
+            if !spare.contains(&holder) {
+                let problem = format!(
+                    "table \"{}\" is now called \"{schema}.{name}\", which is taken here",
+                    from.1
+                );
+                return Err(run::stop(
+                    Stop {
+                        problem,
+                        fix: vec![aside],
+                    },
+                    &[],
+                ));
+            }
+            run::statement(subscription, aside)?;
+        }
+        let interim = interim_name(oid);
+        if from.0 != *schema {
+            types::ensure_schema(schema)?;
+            free_index_names(subscription, *oid, schema)?;
+            let (table, schema) = (quote::qualified(&from.0, &interim), identifier(schema));
+            run::statement(
+                subscription,
+                format!("ALTER TABLE {table} SET SCHEMA {schema}"),
+            )?;
+        }
+        run::statement(subscription, rename(schema, &interim, name))?;
+    }
+    Ok(())
+}
+
+/// A table takes its indexes along, and their names may be taken by those of a table that stayed.
+fn free_index_names(subscription: &Subscription, table: Oid, schema: &str) -> Result<()> {
+    for index in local::table(table)?.indexes {
+        let is_taken = |name: &str| {
+            [schema, &index.schema]
+                .iter()
+                .any(|it| !matches!(local::find(it, name), Ok(None)))
+        };
+        if local::find(schema, &index.name)?.is_some() {
+            let (from, to) = (
+                quote::qualified(&index.schema, &index.name),
+                name_aside(&index.name, is_taken),
+            );
+            run::statement(
+                subscription,
+                format!("ALTER INDEX {from} RENAME TO {}", identifier(&to)),
+            )?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,215 @@
+//! A picture of all that the publications hold, taken under one snapshot.
+
+use std::collections::BTreeSet;
+
+use rustc_hash::FxHashMap;
+use serde::Deserialize;
+
+use super::definitions::{FIRST_USER_OID, Named, TypeDefinition, collation_name};
+use super::publications::PublishedTable;
+use super::shape::{Link, Member, Membership, Shape};
+use super::{Capability, Provider};
+use crate::error::Result;
+use crate::error_class::ErrorClass;
+use crate::protocol::Malformed;
+use crate::quote::{self, literal};
+
+/// The server lists published tables from its present catalog, whatever the snapshot, and can fail
+/// on one that is dropped at that moment.
+const TRIES: usize = 3;
+
+pub struct Picture {
+    /// Each has its `shape`.
+    pub tables: Vec<PublishedTable>,
+    /// Every type that their columns need, by OID.
+    pub types: FxHashMap<u32, TypeDefinition>,
+}
+
+#[derive(Deserialize)]
+struct Details {
+    oid: u32,
+    /// Its OIDs, each after its parent.
+    family: Vec<u32>,
+    column_versions: Vec<(i16, u32)>,
+    checks: Vec<Named>,
+    memberships: Vec<Membership>,
+}
+
+/// SQL for the [`Link`] of the table `c`. Attaching a table updates the catalog rows of all its
+/// columns, and never those of its system columns. With no OID, `pg_get_expr` takes no lock.
+const LINK: &str = "(
+    SELECT json_build_object(
+        'parent', h.inhparent::int8, 'version', h.xmin::text::int8, 'bound', pg_get_expr(c.relpartbound, 0),
+        'is_from_birth', EXISTS (
+            SELECT FROM pg_attribute AS a JOIN pg_attribute AS s ON (s.attrelid, s.attnum) = (c.oid, -1)
+            WHERE a.attrelid = c.oid AND a.attnum > 0 AND a.xmin = s.xmin AND a.cmin = s.cmin))
+    FROM pg_inherits AS h WHERE h.inhrelid = c.oid AND c.relispartition)";
+
+/// SQL for the key columns of the table `c`, from three vectors of the catalog.
+fn key_columns(numbers: &str, collations: &str, opclasses: &str, options: &str) -> String {
+    let collation = collation_name("k.collation_oid", "a.attcollation");
+    format!(
+        "ARRAY(SELECT json_build_object(
+                 'number', k.number, 'name', coalesce(a.attname, ''), 'collation', {collation},
+                 'opclass', (SELECT json_build_array(nspname, opcname)
+                     FROM pg_opclass AS oc JOIN pg_namespace AS ocn ON ocn.oid = opcnamespace
+                     WHERE oc.oid = k.opclass AND NOT opcdefault),
+                 'options', coalesce(k.options, 0))
+             FROM unnest({numbers}::int2[], {collations}::oid[], {opclasses}::oid[], {options}::int2[])
+                 WITH ORDINALITY AS k (number, collation_oid, opclass, options, place)
+             LEFT JOIN pg_attribute AS a ON (a.attrelid, a.attnum) = (c.oid, k.number)
+             WHERE k.opclass IS NOT NULL ORDER BY k.place)"
+    )
+}
+
+fn oid_array(oids: impl IntoIterator<Item = u32>) -> String {
+    format!("'{{{}}}'::oid[]", quote::list(oids, |oid| oid.to_string()))
+}
+
+impl Provider {
+    pub fn picture(&mut self, publications: &[String]) -> Result<Picture> {
+        let mut tries = 1;
+        loop {
+            match self.in_one_snapshot(|provider| provider.read_picture(publications)) {
+                Err(error)
+                    if tries < TRIES
+                        && ErrorClass::of(error.sqlstate()) != ErrorClass::Connection =>
+                {
+                    self.run("ROLLBACK")?;
+                    tries += 1;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn read_picture(&mut self, publications: &[String]) -> Result<Picture> {
+        let mut tables = self.published_tables(publications)?;
+        let published = oid_array(tables.iter().map(|table| table.oid));
+        let details = self.details(&published, publications)?;
+        let relatives: BTreeSet<u32> = details.iter().flat_map(|it| it.family.clone()).collect();
+        let members = self.members(&oid_array(relatives), &published)?;
+        let members: FxHashMap<u32, Member> = members.into_iter().map(|it| (it.oid, it)).collect();
+        let mut details: FxHashMap<u32, Details> =
+            details.into_iter().map(|it| (it.oid, it)).collect();
+        let columns = tables.iter().flat_map(|table| &table.columns);
+        let types =
+            self.type_definitions(columns.map(|it| it.type_oid).collect::<BTreeSet<_>>())?;
+        let types = types.into_iter().map(|it| (it.oid, it)).collect();
+        for table in &mut tables {
+            let missing = || Malformed::Invalid("a published table is not in the catalog");
+            let details = details.remove(&table.oid).ok_or_else(missing)?;
+            let family = details.family.iter().map(|oid| members.get(oid).cloned());
+            table.shape = Shape {
+                major: self.identity.major,
+                family: family.collect::<Option<_>>().ok_or_else(missing)?,
+                column_versions: details.column_versions,
+                checks: details.checks,
+                memberships: details.memberships,
+                publishes_deletes: table.publishes_deletes,
+                types: types_of(table, &types),
+            };
+        }
+        Ok(Picture { tables, types })
+    }
+
+    fn details(&mut self, tables: &str, publications: &[String]) -> Result<Vec<Details>> {
+        let names = quote::list(publications, |name| literal(name));
+        let (is_filtered, by_schema) = if self.has(Capability::Filters) {
+            (
+                "r.prqual IS NOT NULL",
+                "UNION SELECT s.oid, false FROM pg_class AS c JOIN pg_publication_namespace AS s ON pnnspid = c.relnamespace
+                 WHERE c.oid = ANY (above.oids) AND pnpubid IN (SELECT oid FROM ours)",
+            )
+        } else {
+            ("false", "")
+        };
+        self.query(&format!(
+            "WITH ours AS (SELECT oid, puballtables FROM pg_publication WHERE pubname IN ({names}))
+             SELECT t.oid::int8, (above.oids || below.oids)::int8[] AS family,
+                 ARRAY(SELECT json_build_array(attnum, xmin::text::int8) FROM pg_attribute
+                     WHERE attrelid = t.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum) AS column_versions,
+                 ARRAY(SELECT json_build_array(oid::int8, conname) FROM pg_constraint
+                     WHERE conrelid = t.oid AND contype = 'c' ORDER BY oid) AS checks,
+                 ARRAY(SELECT json_build_array(oid::int8, is_filtered) FROM (
+                         SELECT oid, false FROM ours WHERE puballtables
+                         UNION SELECT r.oid, {is_filtered} FROM pg_publication_rel AS r
+                         WHERE prrelid = ANY (above.oids) AND prpubid IN (SELECT oid FROM ours)
+                         {by_schema}
+                     ) AS m (oid, is_filtered) ORDER BY oid) AS memberships
+             FROM unnest({tables}) AS t (oid), LATERAL (
+                 WITH RECURSIVE up (oid, depth) AS (
+                     SELECT t.oid, 0 UNION ALL
+                     SELECT inhparent, depth - 1 FROM up JOIN pg_class AS c ON c.oid = up.oid
+                     JOIN pg_inherits ON inhrelid = up.oid WHERE c.relispartition
+                 ) SELECT array_agg(oid ORDER BY depth) AS oids FROM up
+             ) AS above, LATERAL (
+                 WITH RECURSIVE down (oid, depth) AS (
+                     SELECT t.oid, 0 UNION ALL
+                     SELECT inhrelid, depth + 1 FROM down JOIN pg_class AS c ON c.oid = down.oid
+                     JOIN pg_inherits ON inhparent = down.oid WHERE c.relkind = 'p'
+                 ) SELECT array_agg(oid ORDER BY depth, oid) AS oids FROM down WHERE depth > 0
+             ) AS below"
+        ))
+    }
+
+    fn members(&mut self, members: &str, published: &str) -> Result<Vec<Member>> {
+        let partition_key = key_columns("p.partattrs", "p.partcollation", "p.partclass", "NULL");
+        let index_key = key_columns("i.indkey", "i.indcollation", "i.indclass", "i.indoption");
+        let nulls_not_distinct = if self.has(Capability::NullsNotDistinct) {
+            "i.indnullsnotdistinct"
+        } else {
+            "false"
+        };
+        self.query(&format!(
+            "SELECT c.oid::int8, n.nspname AS schema, c.relname AS name, c.relreplident AS identity,
+                 c.relfilenode::int8 AS file, c.reltoastrelid::int8 AS toast, {LINK} AS link,
+                 (SELECT json_build_object(
+                         'strategy', p.partstrat, 'key', {partition_key}, 'text', coalesce(pg_get_partkeydef(c.oid), ''),
+                         'hashes_oids', p.partstrat = 'h' AND EXISTS (
+                             SELECT FROM unnest(p.partattrs::int2[], p.partclass::oid[]) AS k (number, opclass)
+                             JOIN pg_attribute AS a ON (a.attrelid, a.attnum) = (c.oid, k.number)
+                             JOIN pg_opclass AS oc ON oc.oid = k.opclass JOIN pg_type AS taken ON taken.oid = oc.opcintype
+                             WHERE taken.typtype = 'p' AND a.atttypid >= {FIRST_USER_OID}))
+                     FROM pg_partitioned_table AS p WHERE p.partrelid = c.oid) AS partitioning,
+                 ARRAY(SELECT json_build_object(
+                         'oid', x.oid::int8, 'name', x.relname, 'method', (SELECT amname FROM pg_am WHERE oid = x.relam),
+                         'key', {index_key},
+                         'include', ARRAY(SELECT a.attname FROM unnest(i.indkey) WITH ORDINALITY AS k (number, place)
+                             JOIN pg_attribute AS a ON (a.attrelid, a.attnum) = (c.oid, k.number)
+                             WHERE k.place > i.indnkeyatts ORDER BY k.place),
+                         'is_plain', i.indexprs IS NULL AND i.indpred IS NULL AND NOT i.indisexclusion,
+                         'is_unique', i.indisunique, 'is_exclusion', i.indisexclusion, 'is_primary', i.indisprimary,
+                         'is_identity', i.indisreplident, 'is_constraint', con.oid IS NOT NULL,
+                         'is_deferrable', NOT i.indimmediate, 'is_deferred', coalesce(con.condeferred, false),
+                         'nulls_not_distinct', {nulls_not_distinct}, 'is_inherited', x.relispartition)
+                     FROM pg_index AS i JOIN pg_class AS x ON x.oid = i.indexrelid
+                     LEFT JOIN pg_constraint AS con ON (con.conrelid, con.conindid) = (c.oid, x.oid) AND con.contype IN ('p', 'u', 'x')
+                     WHERE i.indrelid = c.oid AND i.indisvalid AND (i.indisprimary OR i.indisreplident OR c.oid = ANY ({published}))
+                     ORDER BY x.oid) AS indexes
+             FROM pg_class AS c JOIN pg_namespace AS n ON n.oid = c.relnamespace WHERE c.oid = ANY ({members})"
+        ))
+    }
+
+    /// Those of these tables that are partitions now.
+    pub fn links(&mut self, tables: impl IntoIterator<Item = u32>) -> Result<FxHashMap<u32, Link>> {
+        let links: Vec<(u32, Link)> = self.query(&format!(
+            "SELECT json_build_array(c.oid::int8, {LINK}) FROM pg_class AS c
+             WHERE c.oid = ANY ({}) AND c.relispartition",
+            oid_array(tables)
+        ))?;
+        Ok(links.into_iter().collect())
+    }
+}
+
+fn types_of(table: &PublishedTable, all: &FxHashMap<u32, TypeDefinition>) -> Vec<TypeDefinition> {
+    let mut due: Vec<u32> = table.columns.iter().map(|it| it.type_oid).collect();
+    let mut reached = BTreeSet::new();
+    while let Some(oid) = due.pop() {
+        if oid >= FIRST_USER_OID && reached.insert(oid) {
+            due.extend(all.get(&oid).into_iter().flat_map(TypeDefinition::parts));
+        }
+    }
+    let reached = reached.iter().filter_map(|oid| all.get(oid));
+    reached.filter(|it| it.element.is_none()).cloned().collect()
+}

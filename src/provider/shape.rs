@@ -1,0 +1,144 @@
+//! What the provider's catalog says of a published table beyond its columns. It is stored, so that
+//! the next look can tell what has happened since.
+
+use serde::{Deserialize, Serialize};
+
+use super::definitions::{Named, TypeDefinition};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Shape {
+    /// The provider's version. An upgrade gives most objects new OIDs and row versions.
+    pub major: u32,
+    /// The partitioned tables above it, the table itself, and its partitions, each after its
+    /// parent.
+    pub family: Vec<Member>,
+    /// Each column's number and the `xmin` of its catalog row, which any change of type renews.
+    pub column_versions: Vec<(i16, u32)>,
+    pub checks: Vec<Named>,
+    /// What puts it in the publications.
+    pub memberships: Vec<Membership>,
+    pub publishes_deletes: bool,
+    /// Its columns' types and their parts, except arrays and those that come with the server.
+    pub types: Vec<TypeDefinition>,
+}
+
+/// A row of the provider's catalog that publishes a table. A new row filter makes a new one.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Membership {
+    pub oid: u32,
+    pub is_filtered: bool,
+}
+
+/// A table, or a member of a partitioned one.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Member {
+    pub oid: u32,
+    pub schema: String,
+    pub name: String,
+    /// For a partition.
+    pub link: Option<Link>,
+    /// For a partitioned table.
+    pub partitioning: Option<Partitioning>,
+    /// A rewrite or a TRUNCATE gives it a new one.
+    pub file: u32,
+    /// The OID of its TOAST table, or zero. Only a rewrite by ALTER TABLE replaces it.
+    pub toast: u32,
+    /// As `pg_class.relreplident`.
+    pub identity: char,
+    /// All of the published table's. Of the others', only the primary key and the identity.
+    pub indexes: Vec<Index>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Link {
+    pub parent: u32,
+    /// The `xmin` of its row in `pg_inherits`, which is new if it was attached again.
+    pub version: u32,
+    /// `FOR VALUES …`, in the provider's words. It must be checked before it is used.
+    pub bound: String,
+    /// It was created as a partition, so it has never had a row that its parent lacked.
+    pub is_from_birth: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Partitioning {
+    /// As `pg_partitioned_table.partstrat`.
+    pub strategy: char,
+    pub key: Vec<KeyColumn>,
+    /// As `pg_get_partkeydef` has it. It is compared, and never run.
+    pub text: String,
+    /// It hashes values that hold OIDs, such as an enum's, so each server places rows differently.
+    pub hashes_oids: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct KeyColumn {
+    /// Zero for an expression.
+    pub number: i16,
+    pub name: String,
+    /// The schema and name of a collation that is not the column's.
+    pub collation: Option<(String, String)>,
+    /// The same for an operator class that is no default.
+    pub opclass: Option<(String, String)>,
+    /// As `pg_index.indoption`.
+    pub options: u8,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Index {
+    pub oid: u32,
+    pub name: String,
+    pub method: String,
+    pub key: Vec<KeyColumn>,
+    pub include: Vec<String>,
+    /// It has no expression, predicate or exclusion operator.
+    pub is_plain: bool,
+    pub is_unique: bool,
+    pub is_exclusion: bool,
+    pub is_primary: bool,
+    pub is_identity: bool,
+    pub is_constraint: bool,
+    pub is_deferrable: bool,
+    pub is_deferred: bool,
+    pub nulls_not_distinct: bool,
+    /// It is a part of an index of the partitioned table above.
+    pub is_inherited: bool,
+}
+
+impl Shape {
+    pub fn member(&self, oid: u32) -> Option<&Member> {
+        self.family.iter().find(|member| member.oid == oid)
+    }
+
+    /// The partitions below `oid`, at any depth.
+    pub fn below(&self, oid: u32) -> &[Member] {
+        let place = self.family.iter().position(|member| member.oid == oid);
+        place.map_or(&[], |place| &self.family[place + 1..])
+    }
+}
+
+impl Member {
+    /// The index by which the provider's changes name a row, if there is one.
+    pub fn identity_index(&self) -> Option<&Index> {
+        self.indexes.iter().find(|index| match self.identity {
+            'd' => index.is_primary && !index.is_deferrable,
+            'i' => index.is_identity,
+            _ => false,
+        })
+    }
+
+    pub fn primary_key(&self) -> Option<&Index> {
+        self.indexes.iter().find(|index| index.is_primary)
+    }
+}
+
+impl Index {
+    pub fn names(&self) -> Vec<String> {
+        self.key.iter().map(|column| column.name.clone()).collect()
+    }
+
+    /// Whether it can refuse a row.
+    pub fn constrains(&self) -> bool {
+        self.is_unique || self.is_exclusion
+    }
+}
