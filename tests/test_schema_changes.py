@@ -147,6 +147,18 @@ def test_a_partition_is_followed_and_the_inbox_hears_of_its_rows(link, change, b
     assert copy == set(link.source.column("SELECT id FROM p"))
 
 
+def test_publishing_by_the_root_or_by_the_partitions_can_change(link):
+    link.source.run(PARTITIONED)
+    link.start("FOR TABLE p", **FOLLOW)
+    for row, by_root in enumerate((True, False), 1):
+        link.backlog(
+            f"DELETE FROM p WHERE id = {row}",
+            f"ALTER PUBLICATION pub SET (publish_via_partition_root = {by_root})",
+            f"UPDATE p SET v = {row}",
+        )
+        link.assert_same("p")
+
+
 def test_a_partition_that_is_new_and_empty_costs_no_heal_and_an_archive_keeps_a_dropped_one(link):
     link.source.run(PARTITIONED)
     link.start("FOR TABLE p WITH (publish_via_partition_root, publish = 'insert')", **FOLLOW)
@@ -229,6 +241,15 @@ def test_a_stop_spares_other_tables_and_its_hint_works(link, here, change):
     link.source.run(f"UPDATE {table} SET id = id")
     link.assert_same(table, columns="id")
     assert differences(link) == []
+
+
+def test_a_composite_type_with_other_fields_here_is_a_stop(link):
+    link.source.run(TABLE, "CREATE TYPE home AS (street text, town text)")
+    link.target.run("CREATE TYPE home AS (town text, street text)")
+    link.start(**FOLLOW)
+    link.backlog("ALTER TABLE t ADD h home", "INSERT INTO t VALUES (1, 'a', '(street,town)')")
+    paste_hint(link)
+    link.assert_same("t", columns="to_jsonb(t)")
 
 
 def test_readers_do_not_queue_behind_a_statement_that_waits_for_its_lock(link):

@@ -7,7 +7,13 @@ use super::tables::Table;
 use super::{query, run, to_json};
 use crate::error::Result;
 
-/// Each has the id zero. One that was renamed or dropped here since is the user's again.
+impl Table {
+    pub fn is_former(&self) -> bool {
+        self.id == 0
+    }
+}
+
+/// One that was renamed or dropped here since is the user's again.
 pub fn load(subscription: i64) -> Result<Vec<Table>> {
     query(
         "SELECT 0 AS id, c.oid::int8 AS local_oid, remote_oid, remote_schema, remote_name, remote_layout,

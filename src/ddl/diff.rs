@@ -192,10 +192,11 @@ fn of_types(picture: &Picture, known: &[Table]) -> Result<Vec<Difference>> {
                     .get(&definition.oid)
                     .copied()
                     .filter(|_| !is_alike || definition.kind == 'd');
-                let steps = plan(old, definition, &ours, &field_type)?.steps;
+                let plan = plan(old, definition, &ours, &field_type)?;
+                let steps = Vec::from_iter(plan.steps.into_iter().map(|it| it.sql));
                 (
                     "has other labels, fields or constraints here",
-                    Vec::from_iter(steps.into_iter().map(|it| it.sql)).join("; "),
+                    plan.stop.map_or(steps, |stop| stop.fix).join("; "),
                 )
             }
         };

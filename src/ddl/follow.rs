@@ -176,6 +176,9 @@ impl<'a> Round<'a> {
 
     /// The table's present row, locked.
     pub fn lock(&self, table: &Table) -> Result<Table> {
+        if table.is_former() {
+            return Ok(table.clone());
+        }
         table
             .lock_if_unchanged(self.subscription.id)?
             .ok_or_else(|| {

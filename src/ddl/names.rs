@@ -30,10 +30,6 @@ fn name_of(member: &Member) -> Name {
     (member.schema.clone(), member.name.clone())
 }
 
-fn is_former(table: &Table) -> bool {
-    table.id == 0
-}
-
 /// The old and new names of the partitioned tables above it and the partitions below it.
 fn renamed_relatives<'a>(
     table: &'a Table,
@@ -88,9 +84,11 @@ pub(super) fn follow(round: &mut Round) -> Result<()> {
 impl Change<'_> {
     fn is_due(&self, round: &Round) -> bool {
         let table = &self.table;
-        let has_left = is_former(table) || table.remote_layout.left_at.is_some();
+        let has_left = table.is_former() || table.remote_layout.left_at.is_some();
         match self.remote {
-            None => !has_left || (!is_former(table) && round.published(table.remote_oid).is_some()),
+            None => {
+                !has_left || (!table.is_former() && round.published(table.remote_oid).is_some())
+            }
             Some(remote) => {
                 has_left
                     || table.remote_oid != remote.oid
@@ -103,14 +101,16 @@ impl Change<'_> {
     /// Returns the row to add, if it takes a new one.
     fn store(&self, round: &mut Round) -> Result<Option<Table>> {
         let subscription = round.subscription;
-        let mut table = if is_former(&self.table) {
-            self.table.clone()
-        } else {
-            round.lock(&self.table)?
-        };
+        let mut table = round.lock(&self.table)?;
         let Some(remote) = self.remote else {
             let is_displaced = round.published(table.remote_oid).is_some();
-            if is_displaced || table.state != TableState::Ready {
+            // Its changes would meet the heal of the table that now has its rows.
+            let has_heir = round
+                .picture
+                .tables
+                .iter()
+                .any(|it| it.shape.member(table.remote_oid).is_some());
+            if has_heir || table.state != TableState::Ready {
                 table.remote_oid = if is_displaced { 0 } else { table.remote_oid };
                 owed::retire(subscription, &table)?;
             } else {
@@ -119,7 +119,7 @@ impl Change<'_> {
             }
             return Ok(None);
         };
-        let has_left = is_former(&table) || table.remote_layout.left_at.take().is_some();
+        let has_left = table.is_former() || table.remote_layout.left_at.take().is_some();
         let is_replaced = table.remote_oid != remote.oid;
         if is_replaced {
             table.remote_layout = rebase(&table.remote_layout, table.remote_oid, remote);

@@ -212,14 +212,19 @@ fn take_in(round: &mut Round, remote: &PublishedTable) -> Result<()> {
     if tables::load_one(subscription.id, remote.oid)?.is_some() {
         return Ok(());
     }
-    let is_strangers = local::find(&remote.schema, &remote.name)?.is_some();
+    // The publications may have gone from the root to the partitions, or back.
+    let formers = former_tables::load(subscription.id)?;
+    let has_our_rows = formers
+        .iter()
+        .any(|it| remote.shape.member(it.remote_oid).is_some());
+    let is_strangers = !has_our_rows && local::find(&remote.schema, &remote.name)?.is_some();
     columns::add_missing(subscription, round.picture, remote)?;
     make_family(round, remote, None)?;
     columns::add_missing(subscription, round.picture, remote)?;
     let mut table = relmap::validate_table(subscription, remote, TableState::Pending)?;
     table.remote_layout.changed_at = round.position_after()?;
     // A partition's first rows are new rows of a table that has had its copy.
-    if create::place_of(table.local())?.parent.is_some() {
+    if has_our_rows || create::place_of(table.local())?.parent.is_some() {
         (table.is_heal, table.replace_rows) = (true, true);
         table.delete_extra = is_strangers.then_some(false);
     }

@@ -10,8 +10,9 @@ use super::plan::{Stop, interim_name, name_aside};
 use super::run;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::Table;
-use crate::catalog::{self, run_as_user};
+use crate::catalog::{self, former_tables, run_as_user};
 use crate::error::{Result, failure};
+use crate::pg::transaction::transaction;
 use crate::protocol::Malformed;
 use crate::provider::definitions::{FIRST_USER_OID, Field, TypeDefinition};
 use crate::provider::picture::Picture;
@@ -189,19 +190,23 @@ impl<'a> Types<'a> {
 /// since a new label can be used only after the commit.
 pub(super) fn follow(round: &mut Round) -> Result<()> {
     let (subscription, picture) = (round.subscription, round.picture);
-    let stored = |table: &Table| {
-        table
+    let present = |old: &TypeDefinition| picture.types.get(&old.oid).unwrap_or(old).clone();
+    let is_outdated = |table: &Table| {
+        let stored = table
             .remote_layout
             .shape
             .as_ref()
-            .map(|it| it.types.clone())
+            .map_or(&[][..], |it| &it.types);
+        let now = round
+            .published(table.remote_oid)
+            .filter(|_| !table.is_former());
+        stored.iter().any(|old| present(old) != *old)
+            || now.is_some_and(|it| it.shape.types != stored)
     };
-    let present = |types: Vec<TypeDefinition>| -> Vec<TypeDefinition> {
-        let now = |old: TypeDefinition| picture.types.get(&old.oid).cloned().unwrap_or(old);
-        types.into_iter().map(now).collect()
-    };
-    let is_outdated = |table: &&Table| stored(table).is_some_and(|old| present(old.clone()) != old);
-    let outdated: Vec<Table> = round.tables.iter().filter(is_outdated).cloned().collect();
+    // A table that comes back must not have the same labels traded again.
+    let mut outdated = transaction(|| former_tables::load(subscription.id))?;
+    outdated.extend(round.tables.iter().cloned());
+    outdated.retain(is_outdated);
     let mut old: FxHashMap<u32, TypeDefinition> = FxHashMap::default();
     for table in &outdated {
         let shape = table.remote_layout.shape.iter();
@@ -235,20 +240,28 @@ pub(super) fn follow(round: &mut Round) -> Result<()> {
         for &definition in &new {
             if let Some(ours) = local(definition)? {
                 let plan = plan(old.get(&definition.oid), definition, &ours, &field_type)?;
+                if let Some(stop) = plan.stop {
+                    return Err(run::stop(stop, &[]));
+                }
                 misleading.extend(plan.heals.then_some(definition.oid));
                 run::steps(subscription, None, plan.steps)?;
             }
         }
         for table in &outdated {
             let mut table = round.lock(table)?;
-            let layout = &mut table.remote_layout;
-            layout.changed_at = round.position_after()?;
-            let types = &mut layout.shape.get_or_insert_default().types;
-            *types = present(std::mem::take(types));
-            let changed = types.iter().find(|it| misleading.contains(&it.oid));
+            let Some(shape) = &mut table.remote_layout.shape else {
+                continue;
+            };
+            shape.types = shape.types.iter().map(present).collect();
+            let changed = shape.types.iter().find(|it| misleading.contains(&it.oid));
             let reason =
                 changed.map(|it| format!("values of type \"{}\" have a new meaning", it.name));
-            round.save(&table, reason)?;
+            if table.is_former() {
+                former_tables::remember(subscription.id, &table)?;
+            } else {
+                table.remote_layout.changed_at = round.position_after()?;
+                round.save(&table, reason)?;
+            }
         }
         Ok(())
     })

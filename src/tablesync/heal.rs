@@ -130,9 +130,9 @@ fn apply_backlog(
     MessageStore::Backlog.read(table.id, |bytes, message| {
         let is_wanted = source.lsn < snapshot && Some(source.lsn) != subscription.skip_lsn;
         match message {
-            Message::Begin(next) => {
+            Message::Begin(_, next) => {
                 source = next;
-                xact.begin(source);
+                xact.begin_part(source);
                 Ok(())
             }
             Message::Change(change) if is_wanted || matches!(change, Change::Relation(_)) => {

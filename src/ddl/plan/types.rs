@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::{Stage, Step, untangle};
+use super::{Stage, Step, Stop, untangle};
 use crate::error::Result;
 use crate::provider::definitions::{Field, Named, TypeDefinition};
 use crate::quote::{self, identifier, literal};
@@ -22,6 +22,7 @@ pub struct TypePlan {
     pub steps: Vec<Step>,
     /// Earlier changes would be taken without an error, and mean something else.
     pub heals: bool,
+    pub stop: Option<Stop>,
 }
 
 /// `ours` has the name of `new` already. `field_type` gives a field's type as SQL.
@@ -34,6 +35,7 @@ pub fn plan(
     let (mut statements, mut heals) = (Vec::new(), false);
     let name = quote::qualified(&new.schema, &new.name);
     let before = old.unwrap_or(new);
+    let mut stop = None;
     match (new.kind, ours.kind) {
         ('e', 'e') => {
             let renames = renames(&before.labels, &new.labels, &ours.labels);
@@ -109,9 +111,26 @@ pub fn plan(
                 )
             }));
             let present = after(&renames, &present);
+            let is_misplaced = |(place, name): (usize, &String)| {
+                let there = new.fields.iter().position(|it| it.name == *name);
+                there.is_some_and(|there| there != place)
+            };
+            if present.len() > new.fields.len() || present.iter().enumerate().any(is_misplaced) {
+                let kept = ours
+                    .fields
+                    .iter()
+                    .zip(&new.fields)
+                    .take_while(|(ours, theirs)| **ours == theirs.name);
+                let drop = |field: &String| {
+                    format!("ALTER TYPE {name} DROP ATTRIBUTE {}", identifier(field))
+                };
+                stop = Some(Stop {
+                    problem: format!("type {name} has other fields here"),
+                    fix: ours.fields[kept.count()..].iter().map(drop).collect(),
+                });
+            }
             // Fields that merely have other names here are left alone.
-            let lacking = new.fields.iter().filter(|it| !present.contains(&it.name));
-            for field in lacking.filter(|_| present.len() < new.fields.len()) {
+            for field in new.fields.iter().skip(present.len()) {
                 let (field, data_type) = (identifier(&field.name), field_type(field)?);
                 statements.push(format!(
                     "ALTER TYPE {name} ADD ATTRIBUTE {field} {data_type}"
@@ -138,6 +157,7 @@ pub fn plan(
     Ok(TypePlan {
         steps: steps.collect(),
         heals,
+        stop,
     })
 }
 
