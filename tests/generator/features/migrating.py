@@ -14,6 +14,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import psycopg
@@ -95,8 +96,8 @@ def follow(world: World, all_tables: bool = False, by_root: bool = False, **opti
     source.run("; ".join(f"INSERT INTO {table} {at.rows(table)}" for table in ("one", "two") * 2))
     for session in (source, world.target):
         world.cleanups.append(
-            lambda session=session: session.run("SET LOCAL lock_timeout = 0; DROP SCHEMA IF EXISTS elsewhere CASCADE")
-        )  # type: ignore[misc]
+            partial(session.run, "SET LOCAL lock_timeout = 0; DROP SCHEMA IF EXISTS elsewhere CASCADE")
+        )
     subscription = Subscription("main", source, world.target)
     create(world, subscription, create_tables=True, follow_schema=True, **options)
     world.subscriptions["main"] = subscription
