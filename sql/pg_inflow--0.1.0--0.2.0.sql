@@ -10,7 +10,8 @@ ALTER TABLE inflow.subscription_table
     ADD delete_extra boolean,
     ADD paired_at_lsn pg_lsn NOT NULL DEFAULT '0/0',
     ADD oid_changed_at_lsn pg_lsn NOT NULL DEFAULT '0/0',
-    ADD is_heal boolean NOT NULL DEFAULT false;
+    ADD is_heal boolean NOT NULL DEFAULT false,
+    ADD earlier_partners jsonb NOT NULL DEFAULT '[]';
 
 CREATE TABLE inflow.former_table (
     subscription_id bigint NOT NULL,

@@ -60,6 +60,7 @@ CREATE TABLE inflow.subscription_table (
     paired_at_lsn pg_lsn NOT NULL DEFAULT '0/0',
     oid_changed_at_lsn pg_lsn NOT NULL DEFAULT '0/0',
     is_heal boolean NOT NULL DEFAULT false,
+    earlier_partners jsonb NOT NULL DEFAULT '[]',
     UNIQUE (subscription_id, remote_oid)
 );
 CREATE INDEX ON inflow.subscription_table (relation);

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import TABLE
+from support import TABLE, needs
 
 ROTATE = f"ALTER TABLE t RENAME TO old; {TABLE}"
 
@@ -140,3 +140,92 @@ def test_rows_that_nobody_changed_here_are_no_local_writes(own_link):
     link.source.run("UPDATE t SET v = 'new'")
     link.wait()
     assert link.target.column("SELECT v FROM t ORDER BY id") == ["new", "new", "mine"]
+
+
+LOOSE_PARTITION = f"{TABLE} PARTITION BY LIST (id); CREATE TABLE part (LIKE t INCLUDING ALL)"
+ATTACH = "ALTER TABLE t ATTACH PARTITION part DEFAULT"
+BY_ROOT = "FOR ALL TABLES WITH (publish_via_partition_root)"
+REMAKE = "DROP TABLE t; CREATE TABLE u (id int PRIMARY KEY, v text)"
+
+
+def test_a_row_is_found_through_the_root_in_the_transaction_that_put_it_in_the_leaf(link):
+    link.both(LOOSE_PARTITION)
+    link.start(BY_ROOT)
+    link.target.run(ATTACH)
+    link.source.run(f"INSERT INTO part VALUES (1), (2); {ATTACH}; UPDATE t SET v = 'new'; DELETE FROM t WHERE id = 2")
+    link.assert_same("t")
+
+
+@pytest.mark.parametrize("is_held", [False, True], ids=["behind", "held"])
+@pytest.mark.parametrize("story", ["attached", "made again"])
+def test_a_change_outlives_the_pairing_that_it_was_made_under(link, story, is_held):
+    table = "part" if story == "attached" else "t"
+    link.both(LOOSE_PARTITION if story == "attached" else TABLE)
+    link.start(BY_ROOT, on_error="quarantine")
+    if is_held:
+        link.target.run(f"ALTER TABLE {table} ADD CONSTRAINT picky CHECK (id <> 1)")
+    else:
+        link.call("disable_subscription")
+    link.source.run(f"INSERT INTO {table} VALUES (1)")
+    if is_held:
+        link.until("quarantined")
+        link.target.run(f"ALTER TABLE {table} DROP CONSTRAINT picky")
+    if story == "attached":
+        link.both(ATTACH)
+    else:
+        link.source.run(REMAKE)
+        link.target.run("ALTER TABLE t RENAME TO u")
+    link.call("refresh_subscription", copy_data=False)
+    link.call("replay_quarantined" if is_held else "enable_subscription")
+    link.wait()
+    assert ids(link.target, "t" if story == "attached" else "u") == [1]
+
+
+def test_a_held_change_of_a_leaf_is_not_overtaken_through_the_root(link):
+    link.both(LOOSE_PARTITION)
+    link.start(BY_ROOT, on_error="quarantine")
+    link.target.run("ALTER TABLE part ADD CONSTRAINT picky CHECK (v <> 'bad')", ATTACH)
+    link.source.run("INSERT INTO part VALUES (1, 'bad')", ATTACH, "DELETE FROM t")
+    link.until("quarantined = 2")
+    link.target.run("ALTER TABLE part DROP CONSTRAINT picky")
+    link.call("replay_quarantined")
+    link.assert_same("t")
+
+
+def test_a_pairing_that_a_prepared_transaction_made_is_kept(link):
+    needs(15, link.source, link.target)
+    link.both(TABLE)
+    link.start(two_phase=True)
+    link.source.run(f"BEGIN; DROP TABLE t; {TABLE}; INSERT INTO t VALUES (1); PREPARE TRANSACTION '{link.name}'")
+    link.source.run(f"COMMIT PREPARED '{link.name}'")
+    link.wait()
+    link.backlog("ALTER TABLE t RENAME TO u; INSERT INTO u VALUES (2)")
+    link.wait()
+    assert ids(link.target, "t") == [1, 2]
+
+
+@pytest.mark.parametrize("is_seen_by_stream", [False, True])
+def test_a_refresh_brings_the_rows_that_a_successor_had_before_it_took_the_name(link, is_seen_by_stream):
+    link.both(TABLE)
+    link.start()
+    link.source.run("CREATE TABLE u (LIKE t INCLUDING ALL); INSERT INTO u VALUES (1)")
+    link.source.run("DROP TABLE t; ALTER TABLE u RENAME TO t")
+    if is_seen_by_stream:
+        link.source.run("INSERT INTO t VALUES (2)")
+    link.wait()
+    link.call("refresh_subscription")
+    link.assert_same("t")
+
+
+def test_a_restart_says_that_it_waits_for_a_prepared_transaction_of_the_old_slot(link):
+    needs(15, link.source, link.target)
+    link.both(TABLE)
+    link.start(two_phase=True)
+    link.source.run(f"BEGIN; INSERT INTO t VALUES (1); PREPARE TRANSACTION '{link.name}'")
+    gid = link.target.until("SELECT gid FROM pg_prepared_xacts WHERE database = current_database()")
+    link.call("disable_subscription")
+    link.source.run(f"COMMIT PREPARED '{link.name}'")
+    link.call("restart_subscription")
+    assert gid in link.until("error_message")
+    link.target.run(f"COMMIT PREPARED '{gid}'")
+    link.assert_same("t")

@@ -73,5 +73,80 @@ def test_a_merge_sorts_out_unique_values_that_have_changed_hands(link):
     link.both("CREATE TABLE t (id int PRIMARY KEY, v text UNIQUE)")
     link.source.run("INSERT INTO t VALUES (1, 'a'), (2, 'b'), (3, 'c')")
     link.start()
-    link.target.run("ALTER TABLE t ADD note text; DELETE FROM t; INSERT INTO t VALUES (1, 'b'), (2, 'a'), (4, 'c')")
+    link.target.run(
+        "ALTER TABLE t ADD note text; DELETE FROM t",
+        "INSERT INTO t VALUES (1, 'b', 'of 1'), (2, 'a', 'of 2'), (4, 'c', 'of 4')",
+    )
     assert copy_again(link, "resync_table") == [(1, "a"), (2, "b"), (3, "c")]
+    assert link.target.column("SELECT note FROM t ORDER BY id") == ["of 1", "of 2", None]
+
+
+@pytest.mark.parametrize("call", ["resync_table", "restart_subscription"])
+@pytest.mark.parametrize("here", ["id int PRIMARY KEY, v text UNIQUE", "id int, v text PRIMARY KEY"])
+def test_a_merge_stops_where_two_copied_rows_clash_here(link, call, here):
+    link.source.run(TABLE, "INSERT INTO t VALUES (1, 'a'), (2, 'b')")
+    link.target.run(f"CREATE TABLE t ({here}, note text)")
+    link.start()
+    link.call("disable_subscription")
+    link.source.run("INSERT INTO t VALUES (3, 'a')")
+    link.call(call, *(["t"] if call == "resync_table" else []))
+    link.call("enable_subscription")
+    assert link.target.until("SELECT error_message FROM inflow.tables").startswith("duplicate key")
+    assert link.target.rows("SELECT id, v FROM t ORDER BY 1") == [(1, "a"), (2, "b")]
+
+
+@pytest.mark.parametrize("call", ["restart_subscription", "verify"])
+def test_another_shards_row_with_the_same_id_is_left_alone(link, call):
+    link.source.run("CREATE TABLE t (id int PRIMARY KEY, shard int, v text)")
+    link.target.run("CREATE TABLE t (id int, shard int, v text, PRIMARY KEY (shard, id))")
+    link.source.run("INSERT INTO t VALUES (1, 1, 'ours')")
+    link.start()
+    link.target.run("DELETE FROM t; INSERT INTO t VALUES (1, 2, 'theirs')")
+    link.call(call, delete_extra=False, **({"repair": True} if call == "verify" else {}))
+    link.wait()
+    assert link.target.column("SELECT v FROM t ORDER BY shard") == ["ours", "theirs"]
+
+
+def test_a_table_with_no_key_is_not_emptied_through_a_cascade(link):
+    link.source.run("CREATE TABLE t (id int, v text); INSERT INTO t VALUES (1)")
+    link.target.run("CREATE TABLE t (n serial PRIMARY KEY, id int, v text)")
+    link.start()
+    link.target.run("CREATE TABLE child (n int REFERENCES t ON DELETE CASCADE); INSERT INTO child SELECT n FROM t")
+    for trigger in link.target.column("SELECT tgname FROM pg_trigger WHERE tgrelid = 't'::regclass"):
+        link.target.run(f'ALTER TABLE t ENABLE ALWAYS TRIGGER "{trigger}"')
+    with fails("55000", "foreign key"):
+        link.call("resync_table", "t")
+
+
+@pytest.mark.parametrize(
+    "change",
+    ["ALTER TABLE t DETACH PARTITION part", "ALTER PUBLICATION pub SET (publish_via_partition_root = false)"],
+    ids=["detached", "published by leaf"],
+)
+@pytest.mark.parametrize("call", ["restart_subscription", "refresh_subscription"])
+def test_rows_that_came_under_another_name_are_not_copied_twice(link, change, call):
+    link.both("CREATE TABLE t (id int) PARTITION BY LIST (id); CREATE TABLE part PARTITION OF t DEFAULT")
+    link.source.run("INSERT INTO t VALUES (1)")
+    link.start("FOR ALL TABLES WITH (publish_via_partition_root)")
+    (link.both if "DETACH" in change else link.source.run)(change)
+    link.call(call)
+    if call == "refresh_subscription":
+        assert "has no key" in link.target.until("SELECT max(error_message) FROM inflow.tables")
+        link.call("resync_table", "part")
+    link.assert_same("part")
+
+
+def test_a_truncate_beside_a_table_that_is_being_copied_fires_no_delete_trigger(link):
+    link.both(TABLE, "CREATE TABLE copied (id int PRIMARY KEY)")
+    link.source.run("INSERT INTO t VALUES (1); INSERT INTO copied VALUES (1)")
+    link.start()
+    link.target.run(
+        "CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'a delete'; END $$",
+        "CREATE TRIGGER refuse BEFORE DELETE ON t FOR EACH ROW EXECUTE FUNCTION refuse()",
+        "ALTER TABLE t ENABLE ALWAYS TRIGGER refuse",
+    )
+    link.call("disable_subscription")
+    link.call("resync_table", "copied")
+    link.source.run("TRUNCATE t, copied")
+    link.call("enable_subscription")
+    link.assert_same("t", "copied")

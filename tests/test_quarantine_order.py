@@ -147,3 +147,18 @@ def test_backlogs_that_cannot_be_applied_do_not_grow_without_end(own_link):
     link.until("error_sqlstate = '53400'")
     link.target.run("ALTER TABLE t DROP CONSTRAINT picky")
     link.assert_same("t")
+
+
+def test_values_that_are_rounded_into_one_here_change_hands_in_order(link):
+    link.source.run("CREATE TABLE t (id int PRIMARY KEY, at timestamp, n int)")
+    link.target.run("CREATE TABLE t (id int PRIMARY KEY, at timestamp(0) UNIQUE, n int)", PICKY)
+    link.start(on_error="quarantine")
+    link.source.run(
+        "INSERT INTO t VALUES (1, '2020-01-01 00:00:00.1', 500)",
+        "DELETE FROM t",
+        "INSERT INTO t VALUES (2, '2020-01-01 00:00:00.2', 0)",
+    )
+    assert held(link) == 3
+    link.target.run("ALTER TABLE t DROP CONSTRAINT picky")
+    link.call("replay_quarantined")
+    assert link.target.column("SELECT id FROM t") == [2] and held(link) == 0

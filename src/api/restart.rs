@@ -1,6 +1,6 @@
 //! Starting a subscription over, with a new slot and perhaps another provider.
 
-use pgrx::pg_sys::{InvalidOid, Oid};
+use pgrx::pg_sys::InvalidOid;
 
 use super::slots::{self, Claim};
 use super::subscriptions::{stopped, warn_of_prepared};
@@ -20,9 +20,10 @@ use crate::pg::backend::server;
 use crate::pg::modify::find_by_name;
 use crate::provider::publications::PublishedTable;
 use crate::provider::usual_patience;
+use crate::relmap::{self, FedBefore};
 use crate::shmem::{self, SharedState};
+use crate::tablesync;
 use crate::worker::lineage;
-use crate::{relmap, tablesync};
 
 pub fn restart(call: &mut Call) -> Result<Reply> {
     shmem::require_preload()?;
@@ -61,14 +62,14 @@ pub fn restart(call: &mut Call) -> Result<Reply> {
     ProviderRecord::new(&provider).save(after.id)?;
     held::delete_all(after.id)?;
     errors::clear(after.id, STREAM)?;
-    let followed: Vec<Oid> = known.iter().map(Table::local).collect();
+    let fed_before = FedBefore::new(&known, &known);
     tables::delete_all(after.id)?;
     let published = provider.picture(&after.publications)?.tables;
     keep_renamed_tables(&after, known, &published, copy_data, &mut problems)?;
     publication_sync::refresh(&after, &mut provider, copy_data, &mut problems)?;
     problems.into_result(&after.name)?;
     for table in tables::load(after.id)? {
-        if table.state == TableState::Pending && followed.contains(&table.local()) {
+        if table.state == TableState::Pending && fed_before.has(&table) {
             let remote = published
                 .iter()
                 .find(|remote| remote.oid == table.remote_oid);
@@ -118,6 +119,7 @@ fn keep_renamed_tables(
             is_heal: false,
             delete_extra: None,
             oid_changed_at_lsn: Lsn::ZERO,
+            earlier_partners: Vec::new(),
             ..table.paired_with(remote.into())
         };
         problems.check(relmap::map_published(subscription, &table, remote));

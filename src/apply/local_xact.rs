@@ -15,10 +15,11 @@ use super::applier::Config;
 use super::backlog::{Backlogs, Disposal};
 use super::open_table::{OpenTable, Shortcuts, UserCode};
 use super::table_batches::TableBatches;
+use super::writers::Writers;
 use super::{ApplyError, ApplyMode, Failure, Resolver, Scope, deferred, schema_doubt};
 use crate::catalog::subscription::OnConflict;
 use crate::catalog::tables::Table;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, failure};
 use crate::inbox::log as inbox;
 use crate::pg::backend::{process, server};
 use crate::pg::transaction;
@@ -66,8 +67,7 @@ pub struct LocalXact<'a> {
     current: Option<RelationId>,
     /// The table of the last change that was written.
     last_written: Option<RelationId>,
-    /// Which relation each local table was last written for.
-    writers: FxHashMap<Oid, RelationId>,
+    writers: Writers,
     /// The relation that the last message described, if that is what it did.
     last_described: Option<RelationId>,
     must_commit: bool,
@@ -102,7 +102,7 @@ impl<'a> LocalXact<'a> {
             counts: Counts::default(),
             current: None,
             last_written: None,
-            writers: FxHashMap::default(),
+            writers: Writers::default(),
             last_described: None,
             must_commit: false,
             tables_locked: 0,
@@ -265,13 +265,7 @@ impl<'a> LocalXact<'a> {
                 self.add_to_backlog(id, &table, message)?;
             }
             Some((table, Disposal::Apply)) => {
-                // The provider has put another table in the place of one whose changes may still
-                // wait.
-                if self
-                    .writers
-                    .insert(table.local(), id)
-                    .is_some_and(|other| other != id)
-                {
+                if self.writers.may_be_overtaken(table.local(), id) {
                     self.close_all()?;
                     self.current = Some(id);
                 }
@@ -414,25 +408,42 @@ impl<'a> LocalXact<'a> {
         }
         for (id, table) in &due {
             self.current = Some(*id);
-            let mut writer = relmap::open_table(&self.config.options, table)?;
-            // Foreign keys let tables be truncated only together, and one of these is being copied.
-            if is_partial {
-                writer.delete_all()?;
+            relmap::open_table(&self.config.options, table)?;
+        }
+        let tables: Vec<_> = due.iter().map(|(_, table)| table.local()).collect();
+        if tables.is_empty() {
+            return Ok(());
+        }
+        let options = relmap::writer_options(&self.config.options);
+        match transaction::subtransaction(|| options.truncate(&tables, restart_identity)) {
+            // This is how the server says that a foreign key stands in the way.
+            Err(error @ Error::Postgres(_))
+                if error.sqlstate() == ERRCODE_FEATURE_NOT_SUPPORTED =>
+            {
+                if !is_partial {
+                    return Err(ApplyError::Refused(error));
+                }
             }
+            outcome => return Ok(outcome?),
         }
-        if !is_partial {
-            let tables: Vec<_> = due.iter().map(|(_, table)| table.local()).collect();
-            let options = relmap::writer_options(&self.config.options);
-            transaction::subtransaction(|| options.truncate(&tables, restart_identity)).map_err(
-                |error| match error {
-                    // This is how the server says that a foreign key stands in the way.
-                    Error::Postgres(_) if error.sqlstate() == ERRCODE_FEATURE_NOT_SUPPORTED => {
-                        ApplyError::Refused(error)
-                    }
-                    other => ApplyError::Other(other),
-                },
-            )?;
+        due.iter().try_for_each(|(id, table)| {
+            self.current = Some(*id);
+            self.delete_in_place_of_truncate(table)
+        })
+    }
+
+    /// Foreign keys let tables be truncated only together, and one of them is being copied.
+    fn delete_in_place_of_truncate(&self, table: &Table) -> Result<(), ApplyError> {
+        let mut writer = relmap::open_table(&self.config.options, table)?;
+        if !relmap::has_only_inbox_triggers(&writer)? {
+            return Err(ApplyError::Other(failure!(
+                ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+                "Deleting its rows instead would fire its triggers. Call inflow.resync_table for it too.",
+                "cannot truncate table \"{}\" without a table that refers to it and is copied again",
+                table.label()
+            )));
         }
+        writer.delete_all()?;
         Ok(())
     }
 
@@ -452,10 +463,9 @@ impl<'a> LocalXact<'a> {
         self.close_all()?;
         inbox::set_source_index(None);
         self.backlogs.write()?;
-        // A prepared transaction would keep the rows locked. The stream finds the same pairings
-        // again after a restart.
+        // A prepared transaction would keep the rows locked, so its caller saves them afterwards.
         if !matches!(scope, Scope::Prepared(_)) {
-            self.relmap.save_pairings()?;
+            self.relmap.new_pairings().save()?;
         }
         if matches!(scope, Scope::Savepoint) && self.must_commit {
             deferred::fire_deferred_triggers()?;

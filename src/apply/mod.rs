@@ -18,7 +18,9 @@ mod open_table;
 mod policy;
 mod schema_doubt;
 mod table_batches;
+pub mod unique_order;
 pub mod write_set;
+mod writers;
 
 pub use applier::{Applier, ApplyMode, Scope};
 pub use conflict::{Authors, Resolver};

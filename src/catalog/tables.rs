@@ -1,7 +1,7 @@
 //! The tables of a subscription.
 
 use pgrx::pg_sys::Oid;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::layout::KnownLayout;
 use super::message_store::MessageStore;
@@ -47,7 +47,23 @@ pub struct Table {
     pub paired_at_lsn: Lsn,
     /// Before this, it followed a table with another OID.
     pub oid_changed_at_lsn: Lsn,
+    #[serde(default)]
+    pub earlier_partners: Vec<EarlierPartner>,
 }
+
+/// A pairing that has ended. Changes from its time may still be on their way, or in quarantine.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EarlierPartner {
+    pub oid: u32,
+    pub schema: String,
+    pub name: String,
+    /// The table itself, one of its partitions, or a table above it.
+    pub local_oid: u32,
+    pub until: Lsn,
+}
+
+/// A table that is made again every minute must not grow its row for ever.
+const MOST_EARLIER_PARTNERS: usize = 1000;
 
 /// A table of the provider, as it was called at one point of its WAL.
 #[derive(Clone, Copy)]
@@ -120,7 +136,14 @@ impl Table {
     }
 
     /// This table, as the partner of the one that was seen.
-    pub fn paired_with(self, seen: Sighting) -> Table {
+    pub fn paired_with(mut self, seen: Sighting) -> Table {
+        let partner = (self.remote_oid, &*self.remote_schema, &*self.remote_name);
+        if partner != (seen.oid, seen.schema, seen.name) {
+            self.earlier_partners = self.partners_until(seen.lsn);
+            if self.earlier_partners.len() > MOST_EARLIER_PARTNERS {
+                self.earlier_partners.remove(0);
+            }
+        }
         Table {
             remote_oid: seen.oid,
             remote_schema: seen.schema.to_owned(),
@@ -133,6 +156,18 @@ impl Table {
             },
             ..self
         }
+    }
+
+    /// All the partners that it has had, if the present pairing ends at `until`.
+    pub fn partners_until(&self, until: Lsn) -> Vec<EarlierPartner> {
+        let present = EarlierPartner {
+            oid: self.remote_oid,
+            schema: self.remote_schema.clone(),
+            name: self.remote_name.clone(),
+            local_oid: self.local_oid,
+            until,
+        };
+        [self.earlier_partners.clone(), vec![present]].concat()
     }
 
     /// Stores it under a new id.
@@ -155,8 +190,8 @@ impl Table {
             "INSERT INTO inflow.subscription_table (
                  id, subscription_id, relation, remote_oid, remote_schema, remote_name,
                  remote_layout, state, replace_rows, delete_extra, paired_at_lsn, oid_changed_at_lsn,
-                 is_heal, copied_at_lsn
-             ) VALUES ($1, $2, $3, $4, $5, $6, $7::jsonb, $8, $9, $10, $11, $12, $13, $14)",
+                 is_heal, copied_at_lsn, earlier_partners
+             ) VALUES ($1, $2, $3, $4, $5, $6, $7::jsonb, $8, $9, $10, $11, $12, $13, $14, $15::jsonb)",
             &[
                 &id,
                 &subscription,
@@ -172,6 +207,7 @@ impl Table {
                 &self.oid_changed_at_lsn,
                 &self.is_heal,
                 &if self.is_heal { self.copied_at_lsn } else { Lsn::ZERO },
+                &to_json(&self.earlier_partners),
             ],
         )?;
         super::former_tables::forget(subscription, self)
@@ -181,7 +217,8 @@ impl Table {
     pub fn save_pairing(&self) -> Result<bool> {
         let changed = run(
             "UPDATE inflow.subscription_table AS t
-             SET (remote_oid, remote_schema, remote_name, paired_at_lsn, oid_changed_at_lsn) = ($2, $3, $4, $5, $6)
+             SET (remote_oid, remote_schema, remote_name, paired_at_lsn, oid_changed_at_lsn, earlier_partners)
+                 = ($2, $3, $4, $5, $6, $7::jsonb)
              WHERE id = $1 AND paired_at_lsn <= $5 AND NOT EXISTS (
                  SELECT FROM inflow.subscription_table
                  WHERE (subscription_id, remote_oid) = (t.subscription_id, $2) AND id <> $1)",
@@ -192,6 +229,7 @@ impl Table {
                 &self.remote_name,
                 &self.paired_at_lsn,
                 &self.oid_changed_at_lsn,
+                &to_json(&self.earlier_partners),
             ],
         )?;
         Ok(changed == 1)

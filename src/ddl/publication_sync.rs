@@ -1,7 +1,7 @@
 //! Which tables a subscription follows.
 
+use pgrx::PgLogLevel;
 use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
-
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{columns, create, follow, owed};
@@ -9,12 +9,14 @@ use crate::catalog::former_tables;
 use crate::catalog::layout::KnownLayout;
 use crate::catalog::subscription::{SlotState, Subscription};
 use crate::catalog::tables::{self, Table, TableState};
-use crate::error::{Error, Report, Result};
+use crate::error::{Error, Report, Result, failure};
+use crate::lsn::Lsn;
+use crate::pg::report;
 use crate::pg::transaction::subtransaction;
 use crate::pg::user::LocalSettings;
 use crate::provider::Provider;
 use crate::provider::publications::PublishedTable;
-use crate::relmap::{pair_by_local_name, validate_table};
+use crate::relmap::{FedBefore, Kin, pair_by_local_name, validate_table};
 
 /// Gathers what is wrong, to report all of it in one error.
 #[derive(Default)]
@@ -92,7 +94,8 @@ pub fn refresh(
     let has_new_publications = Subscription::by_id(subscription.id)?
         .is_some_and(|it| it.publications != subscription.publications);
     let followed: FxHashSet<u32> = known.iter().map(|table| table.remote_oid).collect();
-    let (pairs, gone) = pair_by_local_name(known, published)?;
+    let (pairs, gone) = pair_by_local_name(known.clone(), published)?;
+    let fed_before = FedBefore::new(&known, &gone);
     for table in &gone {
         if follows_schema {
             owed::retire(subscription, table)?;
@@ -108,7 +111,11 @@ pub fn refresh(
             continue;
         };
 
-        if table.remote_oid == remote.oid {
+        let layout = &table.remote_layout;
+        // The stream may have met the new table already, but it has left the picture of the old.
+        let is_remade = table.remote_oid != remote.oid
+            || (!follows_schema && layout.shape.is_some() && layout.member(remote.oid).is_none());
+        if !is_remade {
             if !table.has_name_of(remote) {
                 table = table.paired_with(remote.into());
                 table.save_pairing()?;
@@ -116,17 +123,12 @@ pub fn refresh(
             if !follows_schema || has_new_publications {
                 fill_gap(subscription, &table, remote, copy_data)?;
             }
-        } else if followed.contains(&remote.oid) {
+        } else if table.remote_oid != remote.oid && followed.contains(&remote.oid) {
             // It has the rows of one table and the name of another, which went elsewhere until now.
             table.delete(subscription.id)?;
             added.push((remote, Some(table)));
         } else {
-            // The provider's table was made again, so what we know of its columns no longer holds.
-            Table {
-                remote_layout: KnownLayout::first_sight(remote),
-                ..table.paired_with(remote.into())
-            }
-            .save_remote()?;
+            follow_successor(subscription, table, remote, copy_data)?;
         }
     }
     for (remote, replaced) in added {
@@ -152,15 +154,69 @@ pub fn refresh(
         if let Some(table) =
             problems.check(made.and_then(|()| validate_table(subscription, remote, state)))
         {
-            let replace_rows = replaced.is_some();
+            let has_our_rows = replaced.is_none() && copy_data && fed_before.has(&table);
             Table {
-                replace_rows,
+                replace_rows: replaced.is_some() || has_our_rows,
+                delete_extra: has_our_rows.then_some(false),
                 ..table
             }
             .insert(subscription.id)?;
         }
     }
-    Ok(())
+    match published.first() {
+        Some(remote) if !follows_schema && !gone.is_empty() => {
+            bequeath_partners(subscription, &gone, remote.seen_at)
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Another table has taken the place of the provider's. It may have had rows before it was
+/// published, which the stream has never sent.
+fn follow_successor(
+    subscription: &Subscription,
+    table: Table,
+    remote: &PublishedTable,
+    copy_data: bool,
+) -> Result<()> {
+    let table = Table {
+        remote_layout: KnownLayout::first_sight(remote),
+        ..table.paired_with(remote.into())
+    };
+    table.save_remote()?;
+    if !copy_data {
+        return Ok(());
+    }
+    let warning = failure!(
+        ERRCODE_WARNING,
+        "To make ours equal to the new one, call inflow.resync_table.",
+        "the provider has another table in the place of \"{}\", and ours keeps the rows of the old one",
+        table.label()
+    );
+    report::ereport(PgLogLevel::WARNING, warning);
+    match table.lock_if_unchanged(subscription.id)? {
+        Some(table) => {
+            add_missing_rows(subscription, &table, remote, "another has taken its place")
+        }
+        None => Ok(()),
+    }
+}
+
+/// A partition that is now published through its parent, or the other way round, may have changes
+/// under its old name that we have yet to apply.
+fn bequeath_partners(subscription: &Subscription, gone: &[Table], until: Lsn) -> Result<()> {
+    let mut tables = tables::load(subscription.id)?;
+    let kin = Kin::among(&tables);
+    let mut heirs = FxHashSet::default();
+    for table in gone {
+        if let Some(place) = kin.place_of(table.local()) {
+            let partners = table.partners_until(until);
+            tables[place].earlier_partners.extend(partners);
+            heirs.insert(place);
+        }
+    }
+    let save = |place: usize| tables[place].save_pairing().map(drop);
+    heirs.into_iter().try_for_each(save)
 }
 
 /// With `follow_schema` the worker renames, alters, detaches and heals. Until it has, our tables
@@ -256,10 +312,24 @@ fn fill_gap(
         owed: table.remote_layout.owed.take(),
         ..KnownLayout::first_sight(remote)
     };
-    // Rows with no key cannot be told from those that we have.
-    if !(copy_data && (has_more_columns || has_more_rows)) || remote.key.is_empty() {
-        return table.save_layout();
+    table.save_layout()?;
+    if copy_data && (has_more_columns || has_more_rows) {
+        add_missing_rows(subscription, &table, remote, "more of it is published")?;
     }
-    follow::start_heal(subscription, &table, "more of it is published")?;
+    Ok(())
+}
+
+/// Has a locked table healed, with no row removed.
+fn add_missing_rows(
+    subscription: &Subscription,
+    table: &Table,
+    remote: &PublishedTable,
+    reason: &str,
+) -> Result<()> {
+    // Rows with no key cannot be told from those that we have.
+    if remote.key.is_empty() {
+        return Ok(());
+    }
+    follow::start_heal(subscription, table, reason)?;
     tables::keep_extra_rows(subscription.id, table.local())
 }

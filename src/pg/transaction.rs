@@ -17,6 +17,12 @@ pub fn current_level() -> SubTransactionId {
     plain::GetCurrentSubTransactionId()
 }
 
+/// Gives the present transaction or savepoint an id, if it has none.
+#[cfg(feature = "extension")]
+pub fn current_xid() -> pg_sys::TransactionId {
+    plain::GetCurrentTransactionId()
+}
+
 pub fn require(action: &'static str) -> Result<()> {
     if is_active() {
         Ok(())

@@ -6,12 +6,14 @@ use serde::Deserialize;
 use crate::apply::write_set::{Key, KeyColumn, TableKeys, TextForm};
 use crate::catalog;
 use crate::error::Result;
-use crate::relmap::RelMapEntry;
+use crate::relmap::{RelMapEntry, RemoteColumn};
 
 #[derive(Deserialize)]
 struct LocalColumn {
     name: String,
     base_type: u32,
+    typmod: i32,
+    is_domain: bool,
     /// Its collation tells apart all texts that differ.
     is_deterministic: bool,
     is_generated: bool,
@@ -19,6 +21,7 @@ struct LocalColumn {
 
 const COLUMNS: &str = "
     SELECT attname AS name, coalesce(nullif(typbasetype, 0), t.oid)::int8 AS base_type,
+        greatest(atttypmod, typtypmod) AS typmod, typtype = 'd' AS is_domain,
         coalesce(collisdeterministic, true) AS is_deterministic, attgenerated <> '' AS is_generated
     FROM pg_attribute JOIN pg_type AS t ON t.oid = atttypid
     LEFT JOIN pg_collation AS c ON c.oid = attcollation
@@ -47,11 +50,23 @@ const INDEXES: &str = "
         AND indrelid = ANY (ARRAY(SELECT relid::oid FROM pg_partition_tree($1)) || $1)
     ORDER BY 1, 2, 3";
 
+/// Whether values that differ on the provider differ here too, and are not rounded into one.
+fn keeps_values_apart(local: &LocalColumn, remote: &RemoteColumn) -> bool {
+    use pg_sys::*;
+    let (ours, theirs) = (Oid::from(local.base_type), Oid::from(remote.type_oid));
+    let is_integer = |data_type| [INT2OID, INT4OID, INT8OID].contains(&data_type);
+    // The stream does not say what the provider's domain stands for.
+    let are_both_domains = local.is_domain && remote.type_oid >= FirstNormalObjectId;
+    [TEXTOID, VARCHAROID, BPCHAROID].contains(&ours)
+        || (is_integer(theirs) && (is_integer(ours) || ours == NUMERICOID))
+        || ((ours == theirs || are_both_domains) && [-1, remote.typmod].contains(&local.typmod))
+}
+
 /// `None` for a column that has to be left out of a hash.
-fn text_form(column: &LocalColumn) -> Option<TextForm> {
+fn text_form(column: &LocalColumn, remote: &RemoteColumn) -> Option<TextForm> {
     use pg_sys::*;
     match Oid::from(column.base_type) {
-        _ if !column.is_deterministic => None,
+        _ if !column.is_deterministic || !keeps_values_apart(column, remote) => None,
         BOOLOID | INT2OID | INT4OID | INT8OID | OIDOID | UUIDOID | TEXTOID | VARCHAROID
         | NAMEOID | DATEOID | TIMEOID | TIMESTAMPOID | INETOID | CIDROID | MACADDROID => {
             Some(TextForm::Unique)
@@ -64,7 +79,8 @@ fn text_form(column: &LocalColumn) -> Option<TextForm> {
     }
 }
 
-pub(super) fn read(table: Oid, entry: &RelMapEntry) -> Result<TableKeys> {
+/// `family` is the table that `table` counts as.
+pub(super) fn read(table: Oid, family: Oid, entry: &RelMapEntry) -> Result<TableKeys> {
     let columns: Vec<LocalColumn> = catalog::query(COLUMNS, &[&table])?;
     let indexes: Vec<LocalIndex> = catalog::query(INDEXES, &[&table])?;
     let names = entry.local_names();
@@ -73,10 +89,11 @@ pub(super) fn read(table: Oid, entry: &RelMapEntry) -> Result<TableKeys> {
     let key = |mut wanted: Vec<&str>, nulls_are_equal| {
         wanted.sort_unstable();
         let column = |name: &str| {
+            let index = index_of(name)?;
             Some(KeyColumn {
                 local_name: name.to_owned(),
-                index: index_of(name)?,
-                form: text_form(local(name)?)?,
+                index,
+                form: text_form(local(name)?, &entry.remote().columns[index])?,
             })
         };
         Key {
@@ -112,5 +129,5 @@ pub(super) fn read(table: Oid, entry: &RelMapEntry) -> Result<TableKeys> {
         let plain = index.columns.iter().filter_map(Option::as_deref);
         keys.push(key(plain.collect(), index.nulls_are_equal));
     }
-    Ok(TableKeys::new(table.into(), keys))
+    Ok(TableKeys::new(family.into(), keys))
 }

@@ -87,6 +87,7 @@ impl Quarantine {
     fn rebuild(&mut self) -> Result<()> {
         let tables = tables::load(self.subscription)?;
         let locals = tables.iter().map(Table::local).collect();
+        self.scanner = Scanner::default();
         let mut relmap = RelMap::new(tables, self.follows_schema);
         let mut write_sets = WriteSets::default();
         let entries = held::quarantined(self.subscription)?;
@@ -138,8 +139,9 @@ impl Quarantine {
         // The provider does not send the unique values that an update or a delete gives up. So a
         // row that was in this transaction's way may be one that a held transaction moves out of
         // it.
-        let is_held = |table: &&Oid| self.write_sets.latest_in(table.to_u32()).is_some();
-        if let Some(&table) = xact.contested_tables().iter().find(is_held) {
+        let contested = xact.contested_tables().to_vec();
+        let mut families = contested.iter().map(|&it| scan::family(xact.relmap(), it));
+        if let Some(table) = families.find(|it| self.write_sets.latest_in(it.to_u32()).is_some()) {
             self.contested = Some((source.lsn, table));
             return Err(ApplyError::MustWait);
         }

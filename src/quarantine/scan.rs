@@ -9,9 +9,10 @@ use super::keys;
 use crate::apply::write_set::{TableKeys, WriteSet};
 use crate::error::Result;
 use crate::lsn::Lsn;
+use crate::pg::backend::server;
 use crate::pg::watch::Watch;
 use crate::protocol::pgoutput::{Change, RelationId};
-use crate::relmap::{RelMap, RelMapEntry, RemoteRelation};
+use crate::relmap::{RelMap, RemoteRelation};
 
 /// A table's keys, which hold until either side changes it.
 struct Cached {
@@ -27,6 +28,14 @@ pub(super) struct Touched {
     pub(super) relations: Vec<Rc<RemoteRelation>>,
     /// One for each subscribed table.
     pub(super) write_sets: Vec<WriteSet>,
+}
+
+/// The table that a change to `table` counts for. A partition's rows may be sent under its own name and
+/// later under its parent's, so it counts as the highest table above it that is subscribed too.
+pub(super) fn family(relmap: &RelMap, table: Oid) -> Oid {
+    let is_subscribed = |above: &Oid| relmap.tables().iter().any(|it| it.local() == *above);
+    let mut ancestors = server::partition_ancestors(table).into_iter();
+    ancestors.rfind(is_subscribed).unwrap_or(table)
 }
 
 #[derive(Default)]
@@ -60,24 +69,30 @@ impl Scanner {
         for id in ids {
             let entry = relmap.entry(id, lsn)?;
             touched.relations.push(entry.remote().clone());
-            if let Some(table) = entry.table() {
-                let keys = self.keys(table.local(), entry)?;
+            if let Some(table) = entry.table().map(|table| table.local()) {
+                let keys = self.keys(relmap, id, lsn, table)?;
                 touched.write_sets.push(keys.write_set(row));
             }
         }
         Ok(touched)
     }
 
-    fn keys(&mut self, table: Oid, entry: &RelMapEntry) -> Result<&TableKeys> {
-        let holds = |cached: &Cached| {
-            cached.watch.is_quiet() && cached.remote.message == entry.remote().message
-        };
+    fn keys(
+        &mut self,
+        relmap: &mut RelMap,
+        id: RelationId,
+        lsn: Lsn,
+        table: Oid,
+    ) -> Result<&TableKeys> {
+        let remote = relmap.entry(id, lsn)?.remote().clone();
+        let holds =
+            |cached: &Cached| cached.watch.is_quiet() && cached.remote.message == remote.message;
         if !self.cache.get(&table).is_some_and(holds) {
             let watch = Watch::new();
             watch.add(table);
             let cached = Cached {
-                remote: entry.remote().clone(),
-                keys: keys::read(table, entry)?,
+                remote,
+                keys: keys::read(table, family(relmap, table), relmap.entry(id, lsn)?)?,
                 watch,
             };
             self.cache.insert(table, cached);

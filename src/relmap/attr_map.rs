@@ -144,6 +144,18 @@ impl AttrMap {
         self.key_is_unique || (!local_key.is_empty() && local_key.iter().all(is_sent))
     }
 
+    /// Our own key, if it is the provider's and further columns that the provider sends.
+    pub fn wider_local_key(&self) -> Option<&[usize]> {
+        let ours = self.local.key();
+        let is_sent = |position: &usize| self.positions.contains(&Some(*position));
+        let is_wider = self.key_is_unique
+            && self
+                .key_positions()
+                .all(|position| ours.contains(&position))
+            && self.key_positions().count() < ours.len();
+        (is_wider && ours.iter().all(is_sent)).then_some(ours)
+    }
+
     /// Whether the table has no column with values of its own.
     pub fn fills_every_column(&self) -> bool {
         let stored = self

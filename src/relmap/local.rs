@@ -1,5 +1,7 @@
 //! Opening a subscribed table as the subscription's worker would, from any process.
 
+use pgrx::PgLogLevel;
+
 use super::AttrMap;
 use crate::catalog::layout::KnownLayout;
 use crate::catalog::subscription::{Options, Subscription};
@@ -7,8 +9,8 @@ use crate::catalog::tables::{Table, TableState};
 use crate::error::{Error, Result, failure};
 use crate::lsn::Lsn;
 use crate::pg::modify::find_by_name;
-use crate::pg::transaction;
 use crate::pg::user::{Impersonation, LocalSettings};
+use crate::pg::{report, transaction};
 use crate::provider::publications::PublishedTable;
 use crate::settings;
 use crate::writer::{RelationWriter, WriterOptions};
@@ -104,13 +106,30 @@ pub fn validate_table(
         copied_at_lsn: Lsn::ZERO,
         paired_at_lsn: remote.seen_at,
         oid_changed_at_lsn: Lsn::ZERO,
+        earlier_partners: Vec::new(),
     };
     let check = || {
-        let writer = open_table(&subscription.options, &table)?;
-        AttrMap::for_published(remote, writer.descriptor())
+        let mut writer = open_table(&subscription.options, &table)?;
+        let map = AttrMap::for_published(remote, writer.descriptor())?;
+        Ok(state == TableState::Pending && !map.identifies_rows() && !writer.is_empty()?)
     };
     // Rolling back lets go of the table's lock. Thousands of them would fill the server's lock
     // table.
-    transaction::dry_run(|| as_replica(subscription, check))?;
+    let may_double_rows = transaction::dry_run(|| as_replica(subscription, check))?;
+    if may_double_rows {
+        let notice = failure!(
+            ERRCODE_SUCCESSFUL_COMPLETION,
+            "If they are the provider's, call inflow.resync_table, so that none is there twice.",
+            "table \"{label}\" has rows already, and no key to tell them from those of its copy"
+        );
+        report::ereport(PgLogLevel::NOTICE, notice);
+    }
     Ok(table)
+}
+
+/// Whether no trigger fires, other than the inbox's.
+pub fn has_only_inbox_triggers(writer: &RelationWriter) -> Result<bool> {
+    let log_change = crate::catalog::log_change()?;
+    let mut functions = writer.traits().trigger_functions.iter();
+    Ok(functions.all(|&function| function == log_change))
 }

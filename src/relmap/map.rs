@@ -178,7 +178,8 @@ impl RelMap {
         };
         let changed = match pairing {
             Pairing::Known(table) => return Ok(Some(table.clone())),
-            Pairing::NotSubscribed => return Ok(None),
+            Pairing::NotSubscribed if self.follows_schema => return Ok(None),
+            Pairing::NotSubscribed => return Ok(self.tables.earlier_partner_of(seen).map(Rc::new)),
             Pairing::Ambiguous(other) => return Err(ambiguity(seen, other)),
             Pairing::Changed(table) => Table::clone(table).paired_with(seen),
         };
@@ -188,24 +189,14 @@ impl RelMap {
         Ok(Some(Rc::new(changed)))
     }
 
-    /// Stores the pairings that have changed, in the local transaction that has relied on them.
-    pub fn save_pairings(&self) -> Result<()> {
+    /// The pairings that have changed since the last commit.
+    pub fn new_pairings(&self) -> NewPairings {
         let committed = self
             .committed_tables
             .iter()
             .flat_map(SubscribedTables::iter);
-        for (before, now) in committed.zip(self.tables.iter()) {
-            if before != now && now.save_pairing()? {
-                log::info(format!(
-                    "pg_inflow now applies the provider's table \"{}\" (OID {}) where it applied \"{}\" (OID {})",
-                    now.label(),
-                    now.remote_oid,
-                    before.label(),
-                    before.remote_oid
-                ));
-            }
-        }
-        Ok(())
+        let pairs = committed.cloned().zip(self.tables.iter().cloned());
+        NewPairings(pairs.filter(|(before, now)| before != now).collect())
     }
 
     pub fn commit(&mut self) {
@@ -221,5 +212,30 @@ impl RelMap {
         if let Some(tables) = self.committed_tables.take() {
             self.tables = tables;
         }
+    }
+}
+
+/// Tables as they were, and as they are with their new partners.
+#[derive(Default)]
+pub struct NewPairings(Vec<(Rc<Table>, Rc<Table>)>);
+
+impl NewPairings {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn save(&self) -> Result<()> {
+        for (before, now) in &self.0 {
+            if now.save_pairing()? {
+                log::info(format!(
+                    "pg_inflow now applies the provider's table \"{}\" (OID {}) where it applied \"{}\" (OID {})",
+                    now.label(),
+                    now.remote_oid,
+                    before.label(),
+                    before.remote_oid
+                ));
+            }
+        }
+        Ok(())
     }
 }

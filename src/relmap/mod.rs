@@ -3,6 +3,7 @@
 
 pub mod align;
 mod attr_map;
+mod kin;
 mod local;
 mod map;
 mod ownership;
@@ -11,9 +12,12 @@ mod published;
 mod remote;
 
 pub use attr_map::AttrMap;
-pub use local::{as_replica, map_published, open_table, validate_table, writer_options};
+pub use kin::{FedBefore, Kin};
+pub use local::{
+    as_replica, has_only_inbox_triggers, map_published, open_table, validate_table, writer_options,
+};
 pub use map::{RelMap, RelMapEntry};
 pub use ownership::ExtraRows;
 pub use pairing::{Pairing, SubscribedTables, ambiguity};
 pub use published::{pair, pair_by_local_name};
-pub use remote::RemoteRelation;
+pub use remote::{RemoteColumn, RemoteRelation};

@@ -10,6 +10,7 @@ use std::rc::Rc;
 use pgrx::pg_sys::Oid;
 use rustc_hash::FxHashMap;
 
+use super::kin::are_kin;
 use crate::catalog;
 use crate::catalog::tables::{Sighting, Table, TableState};
 use crate::error::{Error, failure};
@@ -80,6 +81,21 @@ impl SubscribedTables {
             .filter(|table| seen.lsn < table.oid_changed_at_lsn)
             .or(self.with_oid(seen.oid))
             .map_or(Pairing::NotSubscribed, Pairing::Known)
+    }
+
+    /// For a relation that pairs with no table now: the one that took its changes at the time.
+    pub fn earlier_partner_of(&self, seen: Sighting) -> Option<Table> {
+        self.iter().find_map(|table| {
+            let partner = table.earlier_partners.iter().find(|it| {
+                (it.oid, &*it.schema, &*it.name) == (seen.oid, seen.schema, seen.name)
+                    && seen.lsn < it.until
+                    && are_kin(it.local_oid.into(), table.local())
+            })?;
+            Some(Table {
+                local_oid: partner.local_oid,
+                ..Table::clone(table)
+            })
+        })
     }
 
     /// `namesake` gives the local table that has the sighted name, which is where the built-in
@@ -154,6 +170,7 @@ mod tests {
             copied_at_lsn: Lsn::ZERO,
             paired_at_lsn: 50.into(),
             oid_changed_at_lsn: 30.into(),
+            earlier_partners: Vec::new(),
         };
         SubscribedTables::new([("a", 1), ("b", 2)].map(table).into())
     }

@@ -11,6 +11,7 @@ use crate::catalog::held::{self, Reason};
 use crate::crash_point;
 use crate::error::{Report, Result};
 use crate::pg::report;
+use crate::pg::transaction::transaction;
 use crate::protocol::pgoutput::{self, Change, End, Message, SourceXact, Xid};
 use crate::receive::{ChangeSource, Spool};
 use crate::shmem::Counter;
@@ -136,10 +137,13 @@ impl<S: ChangeSource> ApplyLoop<S> {
                 }
                 ending.before_commit()?;
                 Self::stamp(&self.session, end)?;
-                Ok(blocker)
+                Ok((blocker, xact.relmap().new_pairings()))
             });
             let failure = match outcome {
-                Ok((blocker, counts)) => {
+                Ok(((blocker, pairings), counts)) => {
+                    if gid.is_some() && !pairings.is_empty() {
+                        transaction(|| pairings.save())?;
+                    }
                     let lsn = source.lsn;
                     if is_skipped {
                         self.subscription

@@ -3,6 +3,7 @@
 
 mod heal;
 mod load;
+mod merge;
 mod ranges;
 
 use std::time::Duration;
@@ -11,6 +12,7 @@ use pgrx::PgLogLevel;
 use rustc_hash::FxHashMap;
 
 use self::load::Load;
+use self::merge::Merge;
 use self::ranges::RangeReaders;
 use crate::apply::{Authors, Resolver, timestamp};
 use crate::catalog::subscription::{Format, Purpose, Subscription};
@@ -205,7 +207,14 @@ impl<'a> TableSync<'a> {
         let map = AttrMap::for_published(remote, writer.descriptor())?;
         map.set_key_of(&mut writer)?;
         let load = Load::choose(options, table, remote, &mut writer, &map)?;
-        load.begin(&mut writer, &map)?;
+        let mut merge = None;
+        match &load {
+            Load::Replace => _ = writer.delete_all()?,
+            Load::Merge(extra) => {
+                merge = Some(Merge::begin(&mut writer, &map, extra, table.is_heal)?)
+            }
+            Load::Insert | Load::Resolve => {}
+        }
         // Only the server's own COPY fires statement triggers, as the built-in subscriber's does.
         let by_server = load.only_inserts()
             && !writer.traits().trigger_functions.is_empty()
@@ -239,11 +248,15 @@ impl<'a> TableSync<'a> {
             }
             let parser = RowParser::new(binary, remote.columns.len());
             let row = writer.new_replicated_row();
-            read_rows(&map, parser, row, next, |row| {
-                load.write(&mut writer, &map, row, resolver)
+            read_rows(&map, parser, row, next, |row| match &mut merge {
+                Some(merge) => merge.write(&mut writer, row, resolver),
+                None if load == Load::Resolve => resolver.insert(&mut writer, &map, row),
+                None => writer.queue_insert(row),
             })?
         };
-        load.end(&mut writer)?;
+        if let Some(merge) = merge {
+            merge.end(&mut writer, resolver)?;
+        }
         crash_point::reached("before_index_build");
         writer.finish()?;
         for reader in ranges.into_finished() {

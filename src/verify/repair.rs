@@ -1,17 +1,17 @@
 //! Making the rows that differ equal to the provider's.
 //!
 //! A row that both sides have is updated, since a delete could cascade, and would lose the columns
-//! that only we have. An update may need a unique value that another row has yet to give up, so
-//! that row goes first.
+//! that only we have.
 
 use pgrx::PgLogLevel;
 use rustc_hash::FxHashMap;
 
 use super::plan::{Plan, Values};
 use crate::apply::timestamp;
+use crate::apply::unique_order::{Update, update_in_order};
+use crate::catalog::conflicts;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::Table;
-use crate::catalog::{self, conflicts};
 use crate::cell::Cell;
 use crate::error::{Result, failure};
 use crate::lsn::Lsn;
@@ -19,7 +19,7 @@ use crate::pg::backend::server;
 use crate::pg::report;
 use crate::provider::publications::PublishedTable;
 use crate::relmap::{self, AttrMap, ExtraRows, as_replica};
-use crate::writer::{FoundRow, RelationWriter, ReplicatedRow};
+use crate::writer::{RelationWriter, ReplicatedRow};
 
 /// The table must be locked against writes.
 pub(super) fn write(
@@ -42,6 +42,13 @@ pub(super) fn write(
         if *extra_rows == ExtraRows::Remove {
             repair.pair_by_local_key(&mut plan)?;
         } else {
+            // A row that differs in the rest of our key may be another source's.
+            if repair.map.wider_local_key().is_some() {
+                let (extra, missing): (Vec<_>, Vec<_>) = plan.different.drain(..).unzip();
+                plan.extra.extend(extra);
+                plan.missing.extend(missing);
+                repair.pair_by_local_key(&mut plan)?;
+            }
             plan.extra.clear();
         }
         repair.run(plan)
@@ -50,23 +57,6 @@ pub(super) fn write(
     origin.attribute(Lsn::ZERO, timestamp(server::now())?, || {
         as_replica(subscription, write)
     })
-}
-
-/// An update that another row's unique value stands in the way of.
-struct Waiting {
-    old: FoundRow,
-    new: Values,
-    state: State,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum State {
-    Untried,
-    /// The rows that it waits for are being updated.
-    Started,
-    /// It has been deleted to break a cycle, and must be inserted again.
-    Lifted,
-    Finished,
 }
 
 struct Repair {
@@ -103,10 +93,7 @@ impl Repair {
     }
 
     fn row(&self, values: &Values) -> Result<ReplicatedRow> {
-        self.overlay(ReplicatedRow::new(self.map.local()), values)
-    }
-
-    fn overlay(&self, mut row: ReplicatedRow, values: &Values) -> Result<ReplicatedRow> {
+        let mut row = ReplicatedRow::new(self.map.local());
         for (position, value) in self.map.positions().zip(values) {
             match value {
                 Some(text) => row.set_str(position, text)?,
@@ -128,13 +115,13 @@ impl Repair {
         let mut extra = FxHashMap::default();
         for (index, old) in plan.extra.iter().enumerate() {
             if let Some(found) = self.writer.find(&self.row(old)?)? {
-                extra.insert(self.identity(&found)?, index);
+                extra.insert(found.place(), index);
             }
         }
         let mut unpaired: Vec<Option<Values>> = plan.extra.drain(..).map(Some).collect();
         for new in std::mem::take(&mut plan.missing) {
             let index = match self.writer.find(&self.row(&new)?)? {
-                Some(found) => extra.remove(&self.identity(&found)?),
+                Some(found) => extra.remove(&found.place()),
                 None => None,
             };
             match index.and_then(|index| unpaired[index].take()) {
@@ -146,81 +133,31 @@ impl Repair {
         Ok(())
     }
 
-    /// Tells apart any two rows that a unique index does.
-    fn identity(&mut self, row: &FoundRow) -> Result<String> {
-        self.writer.to_json(&row.to_row())
-    }
-
-    /// Updates the row, or else returns one that is in the way.
-    fn try_update(&mut self, old: &FoundRow, new: &Values) -> Result<Option<FoundRow>> {
-        let new = self.row(new)?;
-        let in_the_way = self.writer.find_conflicts(&new, Some(old))?.pop();
-        if in_the_way.is_none() && !self.writer.update_found(old, &new)? {
-            self.passed_over += 1;
-        }
-        Ok(in_the_way)
-    }
-
     fn update_all(&mut self, different: Vec<(Values, Values)>) -> Result<()> {
+        let mut passed_over = 0;
+        let mut write = |writer: &mut RelationWriter, update: &Update| {
+            passed_over += u64::from(!writer.update_found(&update.old, &update.new)?);
+            Ok(())
+        };
         let mut waiting = Vec::new();
-        let mut by_identity = FxHashMap::default();
         for (old, new) in different {
             let Some(old) = self.writer.find(&self.row(&old)?)? else {
                 self.passed_over += 1;
                 continue;
             };
-            if self.try_update(&old, &new)?.is_some() {
-                by_identity.insert(self.identity(&old)?, waiting.len());
-                let state = State::Untried;
-                waiting.push(Waiting { old, new, state });
+            let new = self.row(&new)?;
+            let update = Update { old, new };
+            match update.obstacle(&mut self.writer)? {
+                Some(_) => waiting.push(update),
+                None => write(&mut self.writer, &update)?,
             }
         }
-        if waiting.is_empty() {
-            return Ok(());
-        }
-        let may_lift = self.has_no_trigger_but_the_inbox()?;
-        // A search in depth, with a stack of its own because a chain can be as long as the table.
-        let mut stack: Vec<usize> = (0..waiting.len()).collect();
-        while let Some(&top) = stack.last() {
-            if matches!(waiting[top].state, State::Lifted | State::Finished) {
-                stack.pop();
-                continue;
-            }
-            waiting[top].state = State::Started;
-            let Some(other) = self.try_update(&waiting[top].old, &waiting[top].new)? else {
-                waiting[top].state = State::Finished;
-                continue;
-            };
-            match by_identity.get(&self.identity(&other)?) {
-                Some(&next) if waiting[next].state == State::Untried => stack.push(next),
-                Some(&next) if waiting[next].state == State::Started && may_lift => {
-                    self.writer.delete_found(&other)?;
-                    waiting[next].state = State::Lifted;
-                }
-                _ => {
-                    self.blocked += 1;
-                    waiting[top].state = State::Finished;
-                }
-            }
-        }
-        let mut lifted = waiting.iter().filter(|row| row.state == State::Lifted);
-        lifted.try_for_each(|row| self.put_back(row))
-    }
-
-    /// Rows that have swapped unique values can be updated in no order, so one has to leave the
-    /// table for a moment. That is harmless only if nothing acts on its delete.
-    fn has_no_trigger_but_the_inbox(&self) -> Result<bool> {
-        let sql = "SELECT 'inflow.log_change()'::regprocedure::oid::int8";
-        let inbox: u32 = catalog::value(sql, &[])?;
-        let mut functions = self.writer.traits().trigger_functions.iter();
-        Ok(functions.all(|function| function.to_u32() == inbox))
-    }
-
-    /// It keeps the columns that only we have. If its values are still taken, the unique index
-    /// raises an error, and that undoes the delete too.
-    fn put_back(&mut self, lifted: &Waiting) -> Result<()> {
-        let row = self.overlay(lifted.old.to_row(), &lifted.new)?;
-        self.writer.insert(&row)
+        // Taking a row out for a moment is harmless only if nothing acts on its delete.
+        let may_lift = relmap::has_only_inbox_triggers(&self.writer)?;
+        let blocked = update_in_order(&mut self.writer, waiting, may_lift, write)?;
+        self.blocked += blocked.len() as u64;
+        self.passed_over += passed_over;
+        Ok(())
     }
 
     fn warn(&self, count: u64, reason: &str) {

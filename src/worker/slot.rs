@@ -43,6 +43,14 @@ pub fn create(
     origin: &ReplicationOrigin,
     provider: &mut Provider,
 ) -> Result<Snapshot> {
+    // The new slot will never end it, and a copy would wait for its locks.
+    if let Some(gid) = transaction(|| subscription.prepared())?.first() {
+        return Err(failure!(
+            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            "Run COMMIT PREPARED or ROLLBACK PREPARED for it, as the provider did for its own.",
+            "cannot start over while prepared transaction \"{gid}\" is left from the old slot"
+        ));
+    }
     let name = subscription.slot_name.clone();
     let known = transaction(|| ProviderRecord::load_or_learn(subscription, provider))?;
     let record = ProviderRecord::new(provider);

@@ -1,7 +1,7 @@
 //! Rows on their way out of a table.
 
 use pgrx::datum::TimestampWithTimeZone;
-use pgrx::pg_sys::{RepOriginId, TransactionId};
+use pgrx::pg_sys::{Oid, RepOriginId, TransactionId};
 
 use super::row::{ColumnRef, ReplicatedRow};
 use super::value::FromColumn;
@@ -88,7 +88,12 @@ impl FoundRow {
 
     /// Whether both are the same version of the same row.
     pub fn is_same_row(&self, other: &FoundRow) -> bool {
-        self.stored.is_same_row(&other.stored)
+        self.place() == other.place()
+    }
+
+    /// Its table or partition, and its block and item there.
+    pub(crate) fn place(&self) -> (Oid, (u32, u16)) {
+        self.stored.place()
     }
 
     /// Who wrote it.

@@ -7,10 +7,10 @@ use std::ptr::null_mut;
 use pgrx::pg_sys::ScanDirection::ForwardScanDirection;
 use pgrx::pg_sys::{self, Oid, Relation, TupleTableSlot};
 
-use super::process;
 use super::trigger::Operation;
+use super::{process, server};
 use crate::error::Result;
-use crate::pg::{compat, memory, sys, transaction};
+use crate::pg::{compat, memory, transaction};
 
 /// The old row and the new one.
 pub(super) type Rows = [Option<*mut TupleTableSlot>; 2];
@@ -41,15 +41,8 @@ impl RowChange<'_> {
     /// The table, and then the partitioned tables above it.
     pub fn lineage(&self) -> Vec<Oid> {
         // SAFETY: see `new`.
-        unsafe {
-            let table = &*self.table;
-            let above = if (*table.rd_rel).relispartition {
-                sys::get_partition_ancestors(table.rd_id)
-            } else {
-                null_mut()
-            };
-            [vec![table.rd_id], memory::oids(above)].concat()
-        }
+        let table = unsafe { (*self.table).rd_id };
+        [vec![table], server::partition_ancestors(table)].concat()
     }
 
     pub(super) fn attribute_types(&self) -> impl Iterator<Item = Oid> {

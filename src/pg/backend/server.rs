@@ -265,3 +265,16 @@ pub fn invalidate(table: Oid) {
         pg_sys::CommandCounterIncrement();
     }
 }
+
+/// The partitioned tables above a table, from its parent to the root.
+pub fn partition_ancestors(table: Oid) -> Vec<Oid> {
+    assert!(transaction::is_active());
+    // SAFETY: there is a transaction, and the result is a list of OIDs.
+    memory::scratch(|| unsafe {
+        if pg_sys::get_rel_relispartition(table) {
+            memory::oids(sys::get_partition_ancestors(table))
+        } else {
+            Vec::new()
+        }
+    })
+}

@@ -144,8 +144,8 @@ impl StoredRow {
         }
     }
 
-    pub fn is_same_row(&self, other: &StoredRow) -> bool {
-        (self.table, self.tid) == (other.table, other.tid)
+    pub fn place(&self) -> (Oid, Tid) {
+        (self.table, self.tid)
     }
 
     /// The UTF-8 of each text value, where that differs from the database's bytes.

@@ -81,7 +81,7 @@ impl Step<'_> {
                     if !rows
                         .iter()
                         .chain(replacing)
-                        .any(|known| known.is_same_row(&row))
+                        .any(|known| known.place() == row.place())
                     {
                         rows.push(row);
                     }
