@@ -12,7 +12,8 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET row_security = on AS 
 DECLARE
     -- A restore plans one statement for each batch, and holds one batch in memory.
     batch_bytes CONSTANT integer := 65536;
-    of_inboxes CONSTANT regclass[] := '{inflow.event_inbox, inflow.dead_events, inflow.inbox_config, inflow.inbox_source}';
+    of_inboxes CONSTANT regclass[] :=
+        '{inflow.event_inbox, inflow.dead_events, inflow.inbox_config, inflow.inbox_source, inflow.inbox_key}';
     -- The others mean nothing on another server, or at a later time.
     of_subscriptions CONSTANT regclass[] := ARRAY(
         SELECT c.oid FROM pg_class AS c JOIN pg_depend AS d ON (d.classid, d.objid, d.deptype) = (c.tableoid, c.oid, 'e')
@@ -158,7 +159,7 @@ ALTER EVENT TRIGGER inflow_keep_triggers_enabled ENABLE ALWAYS;
 COMMENT ON EVENT TRIGGER inflow_keep_triggers_enabled IS 'Lets a restore with --disable-triggers fill pg_inflow''s tables.';
 
 -- These tell no more than pg_trigger and pg_stat_all_tables do, and a dump of an inbox's triggers needs them.
-GRANT SELECT ON inflow.dump, inflow.inbox_config, inflow.inbox_source,
+GRANT SELECT ON inflow.dump, inflow.inbox_config, inflow.inbox_source, inflow.inbox_key,
     inflow.held_transaction_id_seq, inflow.conflict_log_id_seq, inflow.event_inbox_id_seq TO PUBLIC;
 
 SELECT pg_catalog.pg_extension_config_dump('inflow.dump', 'UNION ALL SELECT * FROM inflow.dumped_rows()');

@@ -77,9 +77,22 @@ CREATE TABLE inflow.inbox_source (
     order_by text[],
     -- Version 0.1.0 knew a row by its replica identity first, and its dumps leave this to the default.
     has_old_key boolean NOT NULL DEFAULT true,
+    local_changes boolean,
     UNIQUE (relation, inbox)
 );
 COMMENT ON TABLE inflow.inbox_source IS 'Internal: the options given to enable_inbox. Read inflow.inboxes.';
+
+-- Writers only add rows here, so that none waits for another. The greatest version counts.
+CREATE TABLE inflow.inbox_key (
+    relation regclass,
+    inbox regclass,
+    version bigint,
+    id bigint,
+    table_hash bigint NOT NULL,
+    scheme bigint NOT NULL,
+    PRIMARY KEY (relation, inbox, version, id)
+);
+COMMENT ON TABLE inflow.inbox_key IS 'Internal: how each table''s rows were last hashed for an inbox.';
 
 CREATE FUNCTION inflow.follow_column_changes() RETURNS event_trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -120,6 +133,44 @@ CREATE EVENT TRIGGER inflow_follow_column_changes ON ddl_command_end WHEN TAG IN
 EXECUTE FUNCTION inflow.follow_column_changes();
 ALTER EVENT TRIGGER inflow_follow_column_changes ENABLE ALWAYS;
 COMMENT ON EVENT TRIGGER inflow_follow_column_changes IS 'Keeps enable_inbox''s columns through renames and drops.';
+
+CREATE FUNCTION inflow.keep_inbox_triggers() RETURNS event_trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    altered CONSTANT oid[] := ARRAY(SELECT objid FROM pg_event_trigger_ddl_commands() WHERE classid = 'pg_class'::regclass);
+    statement text;
+BEGIN
+    IF NOT EXISTS (TABLE inflow.inbox_source) THEN
+        RETURN;
+    END IF;
+    -- A dump of version 0.1.0 has this only as the state of the trigger.
+    UPDATE inflow.inbox_source AS s SET local_changes = t.tgenabled = 'A'
+    FROM pg_trigger AS t
+    WHERE s.local_changes IS NULL AND s.relation = ANY (altered) AND t.tgrelid = s.relation AND t.tgenabled IN ('A', 'R')
+        AND position(convert_to(s.id::text, 'SQL_ASCII') IN t.tgargs) > 0;
+    -- ENABLE TRIGGER leaves a trigger that fires for local writes alone. Altering a table runs this function again, and
+    -- may reach its partitions, so each round looks afresh.
+    LOOP
+        SELECT format('ALTER TABLE %s ENABLE %s TRIGGER %I', t.tgrelid::regclass,
+            CASE WHEN s.local_changes THEN 'ALWAYS' ELSE 'REPLICA' END, t.tgname)
+        INTO statement
+        FROM inflow.inbox_source AS s, pg_trigger AS t,
+            LATERAL (SELECT t.tgrelid || ARRAY(SELECT pg_partition_ancestors(t.tgrelid)::oid)) AS above (lineage)
+        WHERE t.tgfoid = 'inflow.log_change'::regproc AND t.tgenabled = 'O' AND s.local_changes IS NOT NULL
+            AND position(convert_to(s.id::text, 'SQL_ASCII') IN t.tgargs) > 0
+            AND s.relation = ANY (lineage) AND lineage && altered
+        ORDER BY cardinality(lineage) LIMIT 1;
+        EXIT WHEN NOT FOUND;
+        EXECUTE statement;
+    END LOOP;
+END
+$$;
+COMMENT ON FUNCTION inflow.keep_inbox_triggers IS 'Internal: has an inbox''s trigger fire as before when it is enabled again.';
+
+CREATE EVENT TRIGGER inflow_keep_inbox_triggers ON ddl_command_end WHEN TAG IN ('ALTER TABLE')
+EXECUTE FUNCTION inflow.keep_inbox_triggers();
+ALTER EVENT TRIGGER inflow_keep_inbox_triggers ENABLE ALWAYS;
+COMMENT ON EVENT TRIGGER inflow_keep_inbox_triggers IS 'Has an inbox''s trigger log replicated changes after ENABLE TRIGGER.';
 
 CREATE FUNCTION inflow.keep_attached_inboxes() RETURNS event_trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$

@@ -60,7 +60,9 @@ UPDATE pg_catalog.pg_extension SET extconfig = NULL, extcondition = NULL WHERE e
 
 -- As in inbox.sql.
 
-ALTER TABLE inflow.inbox_source ADD order_by text[], ADD has_old_key boolean NOT NULL DEFAULT true;
+ALTER TABLE inflow.inbox_source ADD order_by text[], ADD has_old_key boolean NOT NULL DEFAULT true, ADD local_changes boolean;
+UPDATE inflow.inbox_source AS s SET local_changes = t.tgenabled <> 'R' FROM pg_catalog.pg_trigger AS t
+WHERE t.tgrelid = s.relation AND position(pg_catalog.convert_to(s.id::text, 'SQL_ASCII') IN t.tgargs) > 0;
 COMMENT ON TABLE inflow.inbox_config IS 'Internal: what create_inbox and alter_inbox were given. Read inflow.inboxes.';
 ALTER TABLE inflow.dead_events ADD source_index bigint, ADD receipt bigint, ADD order_hash bigint, ADD old_order_hash bigint;
 
@@ -79,6 +81,18 @@ COMMENT ON COLUMN inflow.event_inbox.source_index IS 'The change''s place in its
 COMMENT ON COLUMN inflow.event_inbox.receipt IS 'Names the event''s latest lease.';
 COMMENT ON COLUMN inflow.event_inbox.order_hash IS 'Internal: equal for events with equal values in order_by.';
 COMMENT ON COLUMN inflow.event_inbox.old_order_hash IS 'Internal: that hash before an update that changed those values.';
+
+-- Writers only add rows here, so that none waits for another. The greatest version counts.
+CREATE TABLE inflow.inbox_key (
+    relation regclass,
+    inbox regclass,
+    version bigint,
+    id bigint,
+    table_hash bigint NOT NULL,
+    scheme bigint NOT NULL,
+    PRIMARY KEY (relation, inbox, version, id)
+);
+COMMENT ON TABLE inflow.inbox_key IS 'Internal: how each table''s rows were last hashed for an inbox.';
 
 CREATE OR REPLACE FUNCTION inflow.follow_column_changes() RETURNS event_trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -113,6 +127,44 @@ BEGIN
     END LOOP;
 END
 $$;
+
+CREATE FUNCTION inflow.keep_inbox_triggers() RETURNS event_trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    altered CONSTANT oid[] := ARRAY(SELECT objid FROM pg_event_trigger_ddl_commands() WHERE classid = 'pg_class'::regclass);
+    statement text;
+BEGIN
+    IF NOT EXISTS (TABLE inflow.inbox_source) THEN
+        RETURN;
+    END IF;
+    -- A dump of version 0.1.0 has this only as the state of the trigger.
+    UPDATE inflow.inbox_source AS s SET local_changes = t.tgenabled = 'A'
+    FROM pg_trigger AS t
+    WHERE s.local_changes IS NULL AND s.relation = ANY (altered) AND t.tgrelid = s.relation AND t.tgenabled IN ('A', 'R')
+        AND position(convert_to(s.id::text, 'SQL_ASCII') IN t.tgargs) > 0;
+    -- ENABLE TRIGGER leaves a trigger that fires for local writes alone. Altering a table runs this function again, and
+    -- may reach its partitions, so each round looks afresh.
+    LOOP
+        SELECT format('ALTER TABLE %s ENABLE %s TRIGGER %I', t.tgrelid::regclass,
+            CASE WHEN s.local_changes THEN 'ALWAYS' ELSE 'REPLICA' END, t.tgname)
+        INTO statement
+        FROM inflow.inbox_source AS s, pg_trigger AS t,
+            LATERAL (SELECT t.tgrelid || ARRAY(SELECT pg_partition_ancestors(t.tgrelid)::oid)) AS above (lineage)
+        WHERE t.tgfoid = 'inflow.log_change'::regproc AND t.tgenabled = 'O' AND s.local_changes IS NOT NULL
+            AND position(convert_to(s.id::text, 'SQL_ASCII') IN t.tgargs) > 0
+            AND s.relation = ANY (lineage) AND lineage && altered
+        ORDER BY cardinality(lineage) LIMIT 1;
+        EXIT WHEN NOT FOUND;
+        EXECUTE statement;
+    END LOOP;
+END
+$$;
+COMMENT ON FUNCTION inflow.keep_inbox_triggers IS 'Internal: has an inbox''s trigger fire as before when it is enabled again.';
+
+CREATE EVENT TRIGGER inflow_keep_inbox_triggers ON ddl_command_end WHEN TAG IN ('ALTER TABLE')
+EXECUTE FUNCTION inflow.keep_inbox_triggers();
+ALTER EVENT TRIGGER inflow_keep_inbox_triggers ENABLE ALWAYS;
+COMMENT ON EVENT TRIGGER inflow_keep_inbox_triggers IS 'Has an inbox''s trigger log replicated changes after ENABLE TRIGGER.';
 
 CREATE FUNCTION inflow.keep_attached_inboxes() RETURNS event_trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -236,8 +288,10 @@ BEGIN
         CONTINUE WHEN ours IN (
             'inflow.event_inbox'::regclass, 'inflow.dead_events'::regclass, 'inflow.connection_key'::regclass
         );
+        -- What an inbox's trigger writes in such a worker is our own.
         EXECUTE pg_catalog.format('CREATE TRIGGER ignore_published BEFORE INSERT OR UPDATE OR DELETE ON %s
-            FOR EACH ROW WHEN (inflow.is_built_in_worker()) EXECUTE FUNCTION inflow.ignore_row()', ours);
+            FOR EACH ROW WHEN (inflow.is_built_in_worker() AND pg_catalog.pg_trigger_depth() = 0)
+            EXECUTE FUNCTION inflow.ignore_row()', ours);
         EXECUTE pg_catalog.format('ALTER TABLE %s ENABLE ALWAYS TRIGGER ignore_published', ours);
     END LOOP;
 END
@@ -287,7 +341,8 @@ LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET row_security = on AS 
 DECLARE
     -- A restore plans one statement for each batch, and holds one batch in memory.
     batch_bytes CONSTANT integer := 65536;
-    of_inboxes CONSTANT regclass[] := '{inflow.event_inbox, inflow.dead_events, inflow.inbox_config, inflow.inbox_source}';
+    of_inboxes CONSTANT regclass[] :=
+        '{inflow.event_inbox, inflow.dead_events, inflow.inbox_config, inflow.inbox_source, inflow.inbox_key}';
     -- The others mean nothing on another server, or at a later time.
     of_subscriptions CONSTANT regclass[] := ARRAY(
         SELECT c.oid FROM pg_class AS c JOIN pg_depend AS d ON (d.classid, d.objid, d.deptype) = (c.tableoid, c.oid, 'e')
@@ -433,7 +488,7 @@ ALTER EVENT TRIGGER inflow_keep_triggers_enabled ENABLE ALWAYS;
 COMMENT ON EVENT TRIGGER inflow_keep_triggers_enabled IS 'Lets a restore with --disable-triggers fill pg_inflow''s tables.';
 
 -- These tell no more than pg_trigger and pg_stat_all_tables do, and a dump of an inbox's triggers needs them.
-GRANT SELECT ON inflow.dump, inflow.inbox_config, inflow.inbox_source,
+GRANT SELECT ON inflow.dump, inflow.inbox_config, inflow.inbox_source, inflow.inbox_key,
     inflow.held_transaction_id_seq, inflow.conflict_log_id_seq, inflow.event_inbox_id_seq TO PUBLIC;
 
 SELECT pg_catalog.pg_extension_config_dump('inflow.dump', 'UNION ALL SELECT * FROM inflow.dumped_rows()');
@@ -531,6 +586,7 @@ CREATE FUNCTION inflow.discard_dead_events(ids bigint[] DEFAULT NULL, inbox regc
 RETURNS bigint LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_discard_dead_events';
 COMMENT ON FUNCTION inflow.discard_dead_events IS 'Deletes dead events. Returns how many.';
 
+REVOKE ALL ON FUNCTION inflow.keep_inbox_triggers FROM PUBLIC;
 REVOKE ALL ON FUNCTION inflow.keep_attached_inboxes, inflow.backfill_inbox, inflow.alter_inbox, inflow.drop_inbox,
     inflow.release_event, inflow.extend_lease, inflow.discard_dead_events FROM PUBLIC;
 

@@ -85,8 +85,10 @@ BEGIN
         CONTINUE WHEN ours IN (
             'inflow.event_inbox'::regclass, 'inflow.dead_events'::regclass, 'inflow.connection_key'::regclass
         );
+        -- What an inbox's trigger writes in such a worker is our own.
         EXECUTE pg_catalog.format('CREATE TRIGGER ignore_published BEFORE INSERT OR UPDATE OR DELETE ON %s
-            FOR EACH ROW WHEN (inflow.is_built_in_worker()) EXECUTE FUNCTION inflow.ignore_row()', ours);
+            FOR EACH ROW WHEN (inflow.is_built_in_worker() AND pg_catalog.pg_trigger_depth() = 0)
+            EXECUTE FUNCTION inflow.ignore_row()', ours);
         EXECUTE pg_catalog.format('ALTER TABLE %s ENABLE ALWAYS TRIGGER ignore_published', ours);
     END LOOP;
 END

@@ -5,6 +5,7 @@ import random
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -175,6 +176,45 @@ def test_a_late_worker_cannot_touch_an_event_that_another_has_taken(box):
         box.run("SELECT inflow.ack_events('{1,2}', receipts => '{5}')")
     take = "SELECT inflow.ack_events(array_agg(id), receipts => array_agg(receipt)) FROM inflow.claim_events(1, '0')"
     assert box.value(take) == 1
+
+
+@pytest.mark.parametrize("locker", ["extend_lease(2, {receipt}, '1 hour')", "claim_events(1)"])
+@pytest.mark.parametrize(
+    "call, left",
+    [
+        ("ack_events('{{2}}', receipts => '{{{receipt}}}')", []),
+        ("fail_event(2, 'no', receipt => {receipt})", [("r", "no")]),
+        ("release_event(2, receipt => {receipt})", [("r", None)]),
+        ("extend_lease(2, {receipt}, '1 hour')", [("l", None)]),
+    ],
+)
+def test_a_receipt_holds_while_its_event_is_locked_but_not_taken(box, locker, call, left):
+    box.run("INSERT INTO t VALUES (1), (2)")
+    receipt = box.value("SELECT receipt FROM inflow.claim_events(2, '0')")
+    box.run(f"SELECT inflow.release_event(1, receipt => {receipt})")
+    with ThreadPoolExecutor() as pool, box.connect() as other:
+        with other.transaction():
+            other.execute(f"SELECT inflow.{locker.format(receipt=receipt)}")
+            done = pool.submit(box.run, f"SELECT inflow.{call.format(receipt=receipt)}")
+            box.until(
+                "SELECT bool_or(wait_event_type = 'Lock') FROM pg_stat_activity WHERE datname = current_database()"
+            )
+        done.result()
+    assert box.rows("SELECT hold, last_error FROM inflow.event_inbox WHERE id = 2") == left
+
+
+def test_an_open_claim_takes_over_any_number_of_leases(box):
+    box.run("INSERT INTO t SELECT generate_series(1, 500)")
+    receipt = box.value("SELECT min(receipt) FROM inflow.claim_events(500, '0')")
+    with ThreadPoolExecutor() as pool, box.connect() as other:
+        with other.transaction():
+            take = "SELECT inflow.ack_events(array_agg(id)) FROM inflow.claim_events(100)"
+            assert [other.execute(take).fetchone() for _ in range(5)] == [(100,)] * 5
+            marks = """SELECT count(*) <= current_setting('max_locks_per_transaction')::int FROM pg_locks
+                WHERE locktype = 'advisory' AND pid = pg_backend_pid()"""
+            assert other.execute(marks).fetchone() == (True,)
+            late = pool.submit(box.value, f"SELECT inflow.ack_events('{{500}}', receipts => '{{{receipt}}}')")
+        assert late.result() == 0
 
 
 @pytest.mark.parametrize("max_attempts", [1, 2, 10])

@@ -105,7 +105,8 @@ def test_another_role_dumps_what_it_may_read_and_is_told_of_the_rest(busy, subsc
         assert ("cannot read of inflow.subscriptions" in load(restored, file)) != whole
         kept = {name for name, rows in contents(restored).items() if rows}
         inboxes = {
-            f"inflow.{table}" for table in ("event_inbox", "dead_events", "inbox_config", "inbox_source", "other")
+            f"inflow.{table}"
+            for table in ("event_inbox", "dead_events", "inbox_config", "inbox_source", "inbox_key", "other")
         }
         assert kept == (set(original) if whole else inboxes | {"sequences"})
         restored.drop()

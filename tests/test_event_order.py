@@ -64,6 +64,138 @@ def test_a_rows_events_follow_its_changes_whatever_other_triggers_do(db, seed):
     assert len(events) > 12 and replay(events) == dict(db.rows("SELECT id, to_jsonb(t) FROM t"))
 
 
+HALVES = """PARTITION BY RANGE (id);
+    CREATE TABLE low PARTITION OF t FOR VALUES FROM (MINVALUE) TO (10); CREATE TABLE high PARTITION OF t DEFAULT"""
+ALL = "'{INSERT,UPDATE,DELETE,TRUNCATE}'"
+
+
+def function(name, body, returns="trigger"):
+    return f"CREATE FUNCTION {name} RETURNS {returns} LANGUAGE plpgsql AS $$ BEGIN {body}; RETURN NULL; END $$"
+
+
+@pytest.mark.parametrize("layout", ["", HALVES], ids=["plain", "partitioned"])
+def test_a_rows_events_follow_its_changes_whatever_functions_do(db, layout):
+    db.run(
+        f"CREATE TABLE t (id int PRIMARY KEY, n int) {layout}; SELECT inflow.enable_inbox('t')",
+        function("move(k int)", "UPDATE t SET id = k + 10 WHERE id = k; UPDATE t SET n = 1 WHERE id = k + 10", "int"),
+        function("revive(k int)", "INSERT INTO t VALUES (k, 2); UPDATE t SET n = 3 WHERE id = k", "int"),
+        "SET enable_seqscan = off",
+        "INSERT INTO t VALUES (1, 0), (2, 0) RETURNING move(id)",
+        "WITH new AS (INSERT INTO t VALUES (3, 0) RETURNING id) SELECT move(id) FROM new",
+        "UPDATE t SET n = 5 WHERE id = 11 RETURNING move(id)",
+        "DELETE FROM t WHERE id = 12 RETURNING revive(id)",
+    )
+    assert replay(db.rows(EVENTS)) == {id: {"id": id, "n": n} for id, n in ((12, 3), (13, 1), (21, 1))}
+
+
+@pytest.mark.parametrize(
+    "action, reaction",
+    [("SET NULL", "UPDATE t SET team = 0 WHERE id = 1"), ("CASCADE", "INSERT INTO t VALUES (1, 0)")],
+)
+def test_a_foreign_keys_action_comes_before_what_a_later_trigger_does(db, action, reaction):
+    db.run(
+        "CREATE TABLE team (id int PRIMARY KEY); INSERT INTO team VALUES (0), (1); SET enable_seqscan = off",
+        f"CREATE TABLE t (id int PRIMARY KEY, team int REFERENCES team ON DELETE {action})",
+        function("adopt()", reaction),
+        "CREATE TRIGGER adopt AFTER DELETE ON team FOR EACH ROW EXECUTE FUNCTION adopt()",
+        "SELECT inflow.enable_inbox('t'); INSERT INTO t VALUES (1, 1)",
+        "DELETE FROM team WHERE id = 1",
+    )
+    assert replay(db.rows(EVENTS)) == {1: {"id": 1, "team": 0}}
+
+
+@pytest.mark.parametrize("layout", ["", HALVES], ids=["plain", "partitioned"])
+def test_a_truncate_stands_between_what_its_triggers_do_before_and_after_it(db, layout):
+    db.run(
+        f"CREATE TABLE t (id int PRIMARY KEY) {layout}; SELECT inflow.enable_inbox('t', {ALL})",
+        function("early()", "INSERT INTO t VALUES (1)"),
+        function("late()", "INSERT INTO t VALUES (12); DELETE FROM t; INSERT INTO t VALUES (3)"),
+        "CREATE TRIGGER a BEFORE TRUNCATE ON t EXECUTE FUNCTION early()",
+        "CREATE TRIGGER b AFTER TRUNCATE ON t EXECUTE FUNCTION late()",
+        "TRUNCATE t",
+    )
+    assert db.column(EVENTS) == ["INSERT", "TRUNCATE", "INSERT", "DELETE", "INSERT"]
+
+
+@pytest.mark.parametrize("mover", ["local", "leaves", "root"])
+def test_a_move_between_partitions_joins_the_old_row_to_the_new(link, mover):
+    link.both(f"CREATE TABLE t (id int PRIMARY KEY) {HALVES}")
+    link.target.run("SELECT inflow.enable_inbox('t')")
+    link.start(f"FOR TABLE t WITH (publish_via_partition_root = {mover == 'root'})")
+    writer = link.target if mover == "local" else link.source
+    writer.run("INSERT INTO t VALUES (1), (2)", "UPDATE t SET id = id + 10", "INSERT INTO t VALUES (3)")
+    link.wait()
+    assert batches(link.target) == [["t1", "t2", "t3"], [None, None], ["t11", "t12"]]
+
+
+@pytest.mark.parametrize(
+    "key, change",
+    [
+        ("", "ADD PRIMARY KEY (id)"),
+        ("", "ADD w int DEFAULT 0"),
+        ("PRIMARY KEY", "ALTER id TYPE text"),
+        ("PRIMARY KEY", "DROP CONSTRAINT t_pkey"),
+        ("PRIMARY KEY", "SET SCHEMA other"),
+    ],
+)
+def test_waiting_events_keep_their_order_when_rows_come_to_be_known_otherwise(db, key, change):
+    db.run(
+        f"CREATE SCHEMA other; CREATE TABLE t (id int {key}, v text)",
+        "CREATE TRIGGER own AFTER INSERT OR UPDATE ON t FOR EACH ROW EXECUTE FUNCTION inflow.log_change()",
+        "INSERT INTO t VALUES (1), (2), (3)",
+        f"ALTER TABLE t {change}",
+    )
+    leased = db.column("SELECT id FROM inflow.claim_events(10, '1 hour')")
+    db.run(
+        "SET search_path = public, other",
+        "BEGIN; UPDATE t SET v = 'undone'; ROLLBACK",
+        "BEGIN; SAVEPOINT s; UPDATE t SET v = 'undone'; ROLLBACK TO s; UPDATE t SET v = 'a'; COMMIT",
+    )
+    assert batches(db) == []
+    db.run(f"SELECT inflow.ack_events(ARRAY{leased})")
+    assert batches(db) == [["t1"], ["t2", "t3"]]
+
+
+def test_a_new_key_keeps_the_order_though_a_trigger_changes_the_first_row_again(db):
+    db.run(
+        "CREATE TABLE t (id int, v text); SELECT inflow.enable_inbox('t'); INSERT INTO t VALUES (1)",
+        "SELECT inflow.claim_events(1, '1 hour')",
+        function("again()", "UPDATE t SET v = 'b' WHERE v = 'a'"),
+        "ALTER TABLE t ADD PRIMARY KEY (id); CREATE TRIGGER a AFTER UPDATE ON t FOR EACH ROW EXECUTE FUNCTION again()",
+        "UPDATE t SET v = 'a'",
+    )
+    assert batches(db) == [] and replay(db.rows(EVENTS)) == {1: {"id": 1, "v": "b"}}
+
+
+@pytest.mark.parametrize("built_in", [False, True])
+def test_replicated_events_keep_their_order_through_a_new_key(link, built_in):
+    link.both("CREATE TABLE t (id int, v text); ALTER TABLE t REPLICA IDENTITY FULL")
+    db = link.target
+    db.run("SELECT inflow.enable_inbox('t')")
+    if built_in:
+        link.source.run("CREATE PUBLICATION pub FOR TABLE t")
+        options = "PUBLICATION pub WITH (copy_data = false)"
+        db.run(f"CREATE SUBSCRIPTION {link.name} CONNECTION '{link.source.conninfo}' {options}")
+    else:
+        link.start()
+    link.source.run("INSERT INTO t VALUES (1), (2), (3)")
+    db.until("SELECT count(*) = 3 FROM t")
+    db.run("ALTER TABLE t ADD PRIMARY KEY (id)")
+    link.source.run("UPDATE t SET v = 'a'")
+    db.until("SELECT count(v) = 3 FROM t")
+    assert batches(db) == [["t1", "t2", "t3"], ["t1"], ["t2", "t3"]]
+
+
+def test_a_deferrable_key_is_warned_of(db):
+    db.run(TABLE, "CREATE TABLE loose (id int PRIMARY KEY DEFERRABLE)")
+    warnings = []
+    with db.connect() as session:
+        session.add_notice_handler(lambda notice: warnings.append((notice.message_primary, notice.message_hint)))
+        session.execute("SELECT inflow.enable_inbox('t'), inflow.enable_inbox('loose')")
+    [(message, hint)] = warnings
+    assert "public.loose is deferrable" in message and "NOT DEFERRABLE" in hint
+
+
 def test_what_a_before_trigger_does_comes_first(db):
     db.run(
         TABLE,

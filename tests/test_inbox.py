@@ -116,6 +116,46 @@ def test_a_built_in_subscription_fills_the_inbox_but_not_with_its_copy(link):
     assert link.target.rows("SELECT row_key, source ~ '^pg_' FROM inflow.event_inbox") == [({"id": 2}, True)]
 
 
+@pytest.mark.parametrize("via_root", [False, True])
+def test_a_providers_truncate_of_partitions_is_logged(link, via_root):
+    link.both(
+        "CREATE TABLE t (id int PRIMARY KEY) PARTITION BY RANGE (id)",
+        "CREATE TABLE low PARTITION OF t FOR VALUES FROM (0) TO (10)",
+        "CREATE TABLE rest PARTITION OF t DEFAULT PARTITION BY RANGE (id); CREATE TABLE high PARTITION OF rest DEFAULT",
+    )
+    link.target.run(
+        "SELECT inflow.enable_inbox('t', '{DELETE,TRUNCATE}'), inflow.create_inbox('é')",
+        "CREATE TRIGGER own AFTER TRUNCATE ON rest EXECUTE FUNCTION inflow.log_change('é')",
+        "ALTER TABLE rest ENABLE REPLICA TRIGGER own",
+        "SELECT inflow.enable_inbox('t', '{UPDATE}', inbox => inflow.create_inbox('uninterested'))",
+    )
+    link.start(f"FOR TABLE t WITH (publish_via_partition_root = {via_root})")
+    link.source.run("INSERT INTO t VALUES (1), (11), (12)", "TRUNCATE rest", "TRUNCATE t")
+    link.assert_same("t")
+    events = "SELECT table_name, operation, old_data, source_index FROM inflow.{} ORDER BY id"
+    # A publication through the root does not send the TRUNCATE of a partition.
+    deletes = [] if via_root else [("t", "DELETE", {"id": 11}, 1), ("t", "DELETE", {"id": 12}, None)]
+    assert link.target.rows(events.format("event_inbox")) == [*deletes, ("t", "TRUNCATE", None, 1)]
+    assert link.target.rows(events.format("é")) == [("rest", "TRUNCATE", None, 1)] * (1 if via_root else 2)
+    assert link.target.rows(events.format("uninterested")) == []
+
+
+@pytest.mark.parametrize("local_changes", [True, False])
+@pytest.mark.parametrize("toggled", ["t", "part"])
+def test_a_trigger_that_is_enabled_again_fires_as_before(link, toggled, local_changes):
+    link.both("CREATE TABLE t (id int PRIMARY KEY) PARTITION BY RANGE (id); CREATE TABLE part PARTITION OF t DEFAULT")
+    db = link.target
+    db.run(f"SELECT inflow.enable_inbox('t', '{{INSERT,TRUNCATE}}', local_changes => {local_changes})")
+    link.start()
+    db.run(f"ALTER TABLE {toggled} DISABLE TRIGGER ALL", "INSERT INTO t VALUES (0)")
+    assert db.value("SELECT tables::text FROM inflow.inboxes") == ("{}" if toggled == "t" else "{t}")
+    db.run(f"ALTER TABLE {toggled} ENABLE TRIGGER ALL", "INSERT INTO t VALUES (1)")
+    link.source.run("INSERT INTO t VALUES (2)", "TRUNCATE t")
+    link.wait()
+    assert [new for _, _, new in db.rows(EVENTS)] == [{"id": 1}] * local_changes + [{"id": 2}, None]
+    assert db.value("SELECT tables::text FROM inflow.inboxes") == "{t}"
+
+
 def test_a_commit_sends_one_notification_also_from_the_worker(link):
     link.both(TABLE)
     link.target.run("SELECT inflow.enable_inbox('t')")

@@ -196,6 +196,20 @@ def assert_events_keep_their_order(db):
     assert len(ids) == 2 and min(ids) > 105
 
 
+def test_a_stored_trigger_that_is_enabled_again_fires_as_before(released, subscriber):
+    old = released.target
+    store_events(old)
+    old.run(f"ALTER TABLE t ENABLE ALWAYS TRIGGER t{1 << 50}, ENABLE REPLICA TRIGGER t{1 << 51}")
+    restored, dump = subscriber.new_database(), subscriber.home / f"{released.name}.sql"
+    subscriber.program("pg_dump", "-f", dump, old.conninfo)
+    subscriber.program("psql", "-v", "ON_ERROR_STOP=1", "-f", dump, restored.conninfo)
+    old.run(UPDATE)
+    for db in (old, restored):
+        db.run("ALTER TABLE t DISABLE TRIGGER USER", "ALTER TABLE t ENABLE TRIGGER USER")
+        assert db.column("SELECT tgenabled FROM pg_trigger WHERE tgrelid = 't'::regclass ORDER BY tgname") == ["A", "R"]
+    restored.drop()
+
+
 def test_stored_events_keep_their_order_through_the_update_and_through_a_dump(released, subscriber):
     old, consumer = released.target, new_role(released.target)
     store_events(old)

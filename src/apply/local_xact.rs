@@ -21,6 +21,7 @@ use crate::catalog::subscription::OnConflict;
 use crate::catalog::tables::Table;
 use crate::error::{Error, Result, failure};
 use crate::inbox::log as inbox;
+use crate::inbox::truncate::log_for_parents;
 use crate::pg::backend::{process, server};
 use crate::pg::transaction;
 use crate::protocol::framing;
@@ -415,7 +416,11 @@ impl<'a> LocalXact<'a> {
             return Ok(());
         }
         let options = relmap::writer_options(&self.config.options);
-        match transaction::subtransaction(|| options.truncate(&tables, restart_identity)) {
+        let truncate = || {
+            log_for_parents(&tables)?;
+            options.truncate(&tables, restart_identity)
+        };
+        match transaction::subtransaction(truncate) {
             // This is how the server says that a foreign key stands in the way.
             Err(error @ Error::Postgres(_))
                 if error.sqlstate() == ERRCODE_FEATURE_NOT_SUPPORTED =>

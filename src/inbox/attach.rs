@@ -1,12 +1,13 @@
 //! Attaching an inbox to a table. The DDL runs as the caller, so the server checks their rights.
 
+use pgrx::PgLogLevel;
 use pgrx::pg_sys::Oid;
 
 use super::{forget_dropped, require_owner, route, upgrade};
 use crate::catalog::{self, run_as_user};
 use crate::error::{Error, Result, failure};
 use crate::pg::backend::server;
-use crate::pg::user;
+use crate::pg::{report, user};
 use crate::quote::{identifier, literal};
 
 const ROW_OPERATIONS: [&str; 3] = ["INSERT", "UPDATE", "DELETE"];
@@ -85,6 +86,22 @@ fn check_tables(table: Oid, name: &str, inbox: Oid, inbox_name: &str) -> Result<
     Ok(())
 }
 
+/// Until such a key is checked two rows may share it, and no order of their events suits a consumer
+/// that goes by the key alone.
+fn warn_of_deferrable_key(table: Oid, name: &str) -> Result<()> {
+    let sql = "SELECT FROM pg_index WHERE indisprimary AND NOT indimmediate
+                   AND (indrelid = $1 OR indrelid IN (SELECT relid FROM pg_partition_tree($1)))";
+    if catalog::run(sql, &[&table])? > 0 {
+        let warning = failure!(
+            ERRCODE_WARNING,
+            "Make the key NOT DEFERRABLE, or have consumers remove an old row only if it equals old_data.",
+            "the primary key of {name} is deferrable, so an event may give a key to a row before another event frees it"
+        );
+        report::ereport(PgLogLevel::WARNING, warning);
+    }
+    Ok(())
+}
+
 /// Drops the triggers of one attachment, and returns its id.
 fn drop_triggers(table: Oid, name: &str, inbox: Oid) -> Result<Option<i64>> {
     let id: Option<i64> = catalog::first(
@@ -115,6 +132,7 @@ pub fn attach(table: Oid, inbox: Oid, attachment: &Attachment) -> Result<()> {
     attachment.check_operations()?;
     check_tables(table, &name, inbox, &inbox_name)?;
     attachment.check_columns(table, &name)?;
+    warn_of_deferrable_key(table, &name)?;
     run_as_user(&format!("LOCK TABLE {name} IN SHARE ROW EXCLUSIVE MODE"))?;
     upgrade::one(inbox)?;
     // A DROP of the inbox must wait, and then see the attachment.
@@ -122,8 +140,8 @@ pub fn attach(table: Oid, inbox: Oid, attachment: &Attachment) -> Result<()> {
     forget_dropped()?;
     let id = drop_triggers(table, &name, inbox)?.map_or_else(|| new_id(&name, &inbox_name), Ok)?;
     catalog::run(
-        "INSERT INTO inflow.inbox_source VALUES ($1, $2, $3, $4, $5, $6, false)
-         ON CONFLICT (id) DO UPDATE SET (columns, initial_copy, order_by, has_old_key) = ($4, $5, $6, false)",
+        "INSERT INTO inflow.inbox_source VALUES ($1, $2, $3, $4, $5, $6, false, $7)
+         ON CONFLICT (id) DO UPDATE SET (columns, initial_copy, order_by, has_old_key, local_changes) = ($4, $5, $6, false, $7)",
         &[
             &id,
             &table,
@@ -131,6 +149,7 @@ pub fn attach(table: Oid, inbox: Oid, attachment: &Attachment) -> Result<()> {
             &attachment.columns,
             &attachment.initial_copy,
             &attachment.order_by,
+            &attachment.local_changes,
         ],
     )?;
     let function = format!("inflow.log_change({}, '{id}')", literal(&inbox_name));

@@ -5,15 +5,14 @@
 
 use pgrx::pg_sys::Oid;
 
-use super::route::{InboxSource, Route};
-use super::sink::{Envelope, Sink, as_owner};
+use super::direct::Direct;
+use super::route::InboxSource;
 use super::{require_owner, upgrade};
 use crate::catalog::{self, run_as_user};
 use crate::error::{Result, failure};
-use crate::pg::backend::change_encoder::EncodedChange;
 use crate::pg::backend::row_change;
+use crate::pg::backend::trigger::Operation;
 use crate::pg::transaction;
-use crate::pg::watch::Watch;
 
 /// Returns how many rows it logged.
 pub fn backfill(table: Oid, inbox: Oid) -> Result<u64> {
@@ -69,28 +68,7 @@ fn leaves(table: Oid) -> Result<Vec<Oid>> {
 }
 
 fn log_rows(leaf: Oid, source: &InboxSource, inbox: Oid) -> Result<u64> {
-    let (mut route, mut sink) = (None, None);
-    let (mut change, mut count) = (EncodedChange::default(), 0);
-    row_change::scan(leaf, |row| {
-        let route = match &mut route {
-            Some(route) => route,
-            None => route.insert(Route::new(source, inbox, row, Watch::new())?),
-        };
-        route.encoder.encode(row, &mut change);
-        let _owner = as_owner(route.inbox_owner);
-        let sink = match &mut sink {
-            Some(sink) => sink,
-            None => sink.insert(Sink::open(route)?),
-        };
-        let envelope = Envelope {
-            operation: row.operation(),
-            id: None,
-            source_index: None,
-        };
-        count += 1;
-        sink.write(route, &change, envelope)
-    })?;
-    let _owner = sink.as_ref().map(|sink| as_owner(sink.owner()));
-    drop(sink);
-    Ok(count)
+    let mut log = Direct::new(source, inbox);
+    row_change::scan(leaf, Operation::Snapshot, |row| log.write(row))?;
+    Ok(log.finish())
 }

@@ -5,7 +5,7 @@
 //! be its last.
 
 use super::select::{Holds, Request, Selection, select};
-use super::{COLUMNS, Inbox, as_consumer, dead};
+use super::{COLUMNS, Inbox, as_consumer, consume, dead};
 use crate::error::Result;
 use crate::pg::backend::function::ResultSet;
 use crate::pg::backend::spi::{self, Plan, Time};
@@ -100,6 +100,9 @@ pub fn claim(
     let as_stored = lease.is_none().then_some(&mut *result);
     let (selection, is_returned) = release_and_select(inbox, &request, as_stored)?;
     park_and_wake(inbox, &selection, now)?;
+    if lease.is_none() {
+        consume::mark_taken(&selection.taken_over);
+    }
     let claimed = selection.claimed;
     match lease {
         _ if is_returned || claimed.is_empty() => Ok(()),

@@ -1,11 +1,15 @@
 //! What becomes of an event after it was claimed.
 //!
 //! A receipt stays on its event until the lease is ended or another begins, so a worker that is late
-//! can still finish if nobody has taken over. A claim with no lease takes over by a row lock alone.
-//! That is why a call with a receipt skips an event that is locked.
+//! can still finish if nobody has taken over. An event's row lock does not tell whether somebody has:
+//! it may be the worker's own, from another connection. So a call with a receipt waits for that lock,
+//! unless a claim has marked the event as taken.
+
+use std::cell::Cell;
 
 use super::{Inbox, as_consumer, dead, wake};
 use crate::error::{Result, failure};
+use crate::pg::backend::lock::Lock;
 use crate::pg::backend::server;
 use crate::pg::backend::spi::{self, Plan, Time};
 
@@ -17,6 +21,31 @@ const LONGEST_RETRY: i64 = 3_600_000_000;
 pub struct Claimed {
     pub id: i64,
     pub receipt: Option<i64>,
+}
+
+/// Spares late workers the wait for a claim that stays open. The server has room for only so many
+/// locks, and without a mark they get the same answer when the claim's transaction ends.
+pub(super) fn mark_taken(ids: &[i64]) {
+    thread_local! {
+        /// A transaction, and how many marks it has made.
+        static MARKS: Cell<(i64, usize)> = const { Cell::new((0, 0)) };
+    }
+    if ids.is_empty() {
+        return;
+    }
+    let (transaction, (last, count)) = (server::transaction_start(), MARKS.get());
+    let count = if last == transaction { count } else { 0 };
+    let room =
+        (server::number_setting(c"max_locks_per_transaction") as usize).saturating_sub(count);
+    let marks = ids.iter().take(room).map(|&id| Lock::TakenEvent(id));
+    MARKS.set((
+        transaction,
+        count + marks.filter(|mark| mark.try_take()).count(),
+    ));
+}
+
+fn is_taken(id: i64) -> bool {
+    Lock::TakenEvent(id).is_taken()
 }
 
 /// Microseconds: doubling with each attempt, and then anywhere between half of that and all of it.
@@ -32,12 +61,13 @@ pub fn acknowledge(inbox: &Inbox, events: &[Claimed]) -> Result<u64> {
     let (leased, receipts): (Vec<i64>, Vec<i64>) = events
         .iter()
         .filter_map(|event| Some((event.id, event.receipt?)))
+        .filter(|&(id, _)| !is_taken(id))
         .unzip();
     as_consumer(|| {
         if !leased.is_empty() {
             let sql = format!(
                 "SELECT e.id FROM unnest($1, $2) AS given (id, receipt), LATERAL (
-                     SELECT id FROM {name} WHERE id = given.id AND receipt = given.receipt FOR UPDATE SKIP LOCKED
+                     SELECT id FROM {name} WHERE id = given.id AND receipt = given.receipt FOR UPDATE
                  ) AS e"
             );
             ids.extend(spi::query::<i64>(&sql, &[&leased, &receipts], Plan::Keep)?);
@@ -49,12 +79,14 @@ pub fn acknowledge(inbox: &Inbox, events: &[Claimed]) -> Result<u64> {
 
 /// Locks an event if it is still the worker's, and returns how many attempts came before this one.
 fn earlier_attempts(inbox: &Inbox, event: Claimed) -> Result<Option<i64>> {
+    if event.receipt.is_some() && is_taken(event.id) {
+        return Ok(None);
+    }
     // A lease has counted its own attempt already.
     let sql = format!(
         "SELECT greatest(attempts - (hold IS NOT DISTINCT FROM 'l' OR $2 IS NOT NULL)::int, 0) FROM {}
-         WHERE id = $1 AND ($2 IS NULL OR receipt = $2) FOR UPDATE {}",
-        inbox.name,
-        event.receipt.map_or("", |_| "SKIP LOCKED"),
+         WHERE id = $1 AND ($2 IS NULL OR receipt = $2) FOR UPDATE",
+        inbox.name
     );
     Ok(spi::query(&sql, &[&event.id, &event.receipt], Plan::Keep)?.pop())
 }
@@ -105,10 +137,12 @@ pub fn release(inbox: &Inbox, event: Claimed, retry_in: i64) -> Result<bool> {
 
 /// Returns whether the event was still the worker's.
 pub fn extend_lease(inbox: &Inbox, id: i64, receipt: i64, lease: i64) -> Result<bool> {
+    if is_taken(id) {
+        return Ok(false);
+    }
     let name = &inbox.name;
     let sql = format!(
-        "UPDATE {name} SET (hold, available_at) = ('l', $3)
-         WHERE id = (SELECT id FROM {name} WHERE id = $1 AND receipt = $2 FOR UPDATE SKIP LOCKED)"
+        "UPDATE {name} SET (hold, available_at) = ('l', $3) WHERE id = $1 AND receipt = $2"
     );
     let end = Time(server::now() + lease);
     Ok(as_consumer(|| spi::run(&sql, &[&id, &receipt, &end], Plan::Keep))? > 0)

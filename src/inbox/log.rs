@@ -4,9 +4,9 @@ use std::cell::{Cell as Flag, RefCell};
 
 use pgrx::pg_sys::{self, Oid};
 
-use super::nested;
 use super::route::Route;
 use super::sink::{self, Envelope, Sink, as_owner};
+use super::{moved, nested};
 use crate::error::{Result, failure};
 use crate::pg::backend::change_encoder::EncodedChange;
 use crate::pg::backend::server;
@@ -31,11 +31,12 @@ thread_local! {
 pub fn set_source_index(index: Option<i64>) {
     SOURCE_INDEX.set(index);
     INDEXED.with_borrow_mut(Vec::clear);
+    nested::forget();
 }
 
 /// A change can make several events, as when its row moves to another partition. Only the first gets
 /// the index, or a consumer would take the others for repeats.
-fn take_source_index(inbox: Oid) -> Option<i64> {
+pub(super) fn take_source_index(inbox: Oid) -> Option<i64> {
     let index = SOURCE_INDEX.get()?;
     INDEXED.with_borrow_mut(|indexed| {
         let is_first = !indexed.contains(&inbox);
@@ -131,10 +132,12 @@ fn write_in_batch(call: &TriggerCall, route: &Route, change: &EncodedChange) -> 
             route.inbox_name
         ));
     }
+    let [old_row, _] = sink::row_hashes(route, call.operation(), change);
     let envelope = Envelope {
         operation: call.operation(),
         id: None,
         source_index: take_source_index(route.inbox),
+        moved_from: moved::origin_of(call, route, old_row),
     };
     sink.write(route, change, envelope)?;
     SINKS.with_borrow_mut(|sinks| sinks.push((route.inbox, sink)));
@@ -144,12 +147,14 @@ fn write_in_batch(call: &TriggerCall, route: &Route, change: &EncodedChange) -> 
 fn write_now(call: &TriggerCall, route: &Route, change: &EncodedChange) -> Result<()> {
     let (operation, is_nested) = (call.operation(), call.is_nested());
     let source_index = (!is_nested).then(|| take_source_index(route.inbox));
-    let rows = sink::row_hashes(route, operation, change);
-    nested::in_order(call, route, rows, |id| {
+    let [old, new] = sink::row_hashes(route, operation, change);
+    let moved_from = moved::origin_of(call, route, old);
+    nested::in_order(call, route, [old.or(moved_from), new], |id| {
         let envelope = Envelope {
             operation,
             id,
             source_index: source_index.flatten(),
+            moved_from,
         };
         Sink::open(route)?.write(route, change, envelope)
     })

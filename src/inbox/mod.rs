@@ -5,13 +5,17 @@ pub mod backfill;
 pub mod claim;
 pub mod consume;
 pub mod dead;
+mod direct;
+mod fence;
 pub mod log;
+mod moved;
 mod nested;
 mod order;
 mod route;
 mod select;
 pub mod setup;
 mod sink;
+pub mod truncate;
 pub mod upgrade;
 pub mod wake;
 
@@ -125,6 +129,8 @@ fn forget_dropped() -> Result<()> {
         ("inbox_config", "inbox"),
         ("dead_events", "inbox"),
         ("inbox_source", "relation"),
+        ("inbox_key", "relation"),
+        ("inbox_key", "inbox"),
     ] {
         let sql = format!(
             "DELETE FROM inflow.{table} WHERE NOT EXISTS (SELECT FROM pg_class WHERE oid = {column})"

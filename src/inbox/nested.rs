@@ -1,21 +1,21 @@
-//! Keeping a row's events in the order of its changes, whatever other triggers it has.
+//! Keeping a row's events in the order of its changes, whatever else its statement sets off.
 //!
-//! AFTER triggers fire when their statement ends. If one of them changes a row again, that inner
-//! statement's triggers fire at once, so its event can be logged before that of the outer change. We
+//! AFTER triggers fire when their statement ends. If a trigger or a function changes a row again before
+//! that, the inner statement's triggers fire at once, so its event is logged before the outer one. We
 //! remember such events. When the outer one comes, those that truly follow it get new ids. Nobody has
 //! seen the old ones, since all this happens in one transaction.
 
 use std::cell::RefCell;
 
-use pgrx::pg_sys::{Oid, SubTransactionId};
+use pgrx::pg_sys::{CommandId, Oid, SubTransactionId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::as_consumer;
 use super::route::Route;
+use super::{as_consumer, fence, order};
 use crate::error::Result;
 use crate::pg::backend::server;
 use crate::pg::backend::spi::{self, Plan};
-use crate::pg::backend::trigger::{Succession, TriggerCall};
+use crate::pg::backend::trigger::{self, Operation, Succession, TriggerCall};
 use crate::pg::events::{self, Event, Listener};
 use crate::pg::transaction;
 
@@ -46,8 +46,14 @@ struct Logged {
 struct Remembered {
     /// In the order in which they were logged.
     events: Vec<Logged>,
-    /// Places in `events`, in the order of their ids.
+    /// When the client's statement began in which they were logged.
+    statement: i64,
+    /// No event's command is later.
+    last_command: CommandId,
+    /// Places in `events`, in the order of their ids. Most statements never need them, so they are
+    /// listed on demand, and only the first `listed` events are here.
     by_row: FxHashMap<Row, Vec<usize>>,
+    listed: usize,
 }
 
 thread_local! {
@@ -56,16 +62,27 @@ thread_local! {
 
 impl Remembered {
     fn add(&mut self, event: Logged) {
-        for row in event.change.rows() {
-            let places = self.by_row.entry(row).or_default();
-            let at = places.partition_point(|&place| self.events[place].id < event.id);
-            places.insert(at, self.events.len());
-        }
+        self.last_command = self.last_command.max(event.change.succession.command);
         self.events.push(event);
+    }
+
+    fn list_all(&mut self) {
+        for (new, event) in self.events.iter().enumerate().skip(self.listed) {
+            for row in event.change.rows() {
+                let places = self.by_row.entry(row).or_default();
+                let at = places.partition_point(|&place| self.events[place].id < event.id);
+                places.insert(at, new);
+            }
+        }
+        self.listed = self.events.len();
     }
 
     fn roll_back(&mut self, level: SubTransactionId) {
         while let Some(event) = self.events.pop_if(|event| event.level >= level) {
+            if self.listed <= self.events.len() {
+                continue;
+            }
+            self.listed -= 1;
             for row in event.change.rows() {
                 let places = self.by_row.entry(row).or_default();
                 let at = places.iter().rposition(|&place| place == self.events.len());
@@ -86,16 +103,24 @@ impl Remembered {
     }
 
     /// The places of the events that must come after `outer`, in the order of their ids.
-    fn followers(&self, outer: &Change) -> Vec<usize> {
+    fn followers(&mut self, outer: &Change) -> Vec<usize> {
         let Succession {
-            command, written, ..
+            command,
+            replaced,
+            written,
+            ..
         } = outer.succession;
+        if self.last_command <= command {
+            return Vec::new();
+        }
+        self.list_all();
         let is_later = |event: &Logged| event.change.succession.command > command;
         // A later command can still be the earlier change: a BEFORE trigger may delete the row that
         // an insert is about to replace. So under the new key, only the very version counts.
         let replaces_it = |&place: &usize| self.events[place].change.succession.replaced == written;
         let [old, new] = outer.rows;
-        let mut pending: Vec<usize> = self.last_of(old, is_later).collect();
+        // The old row of an insert is only a guess at where it came from.
+        let mut pending: Vec<usize> = self.last_of(replaced.and(old), is_later).collect();
         pending.extend(self.last_of(new, is_later).filter(replaces_it));
         // Whatever came after those in their rows moves with them.
         let mut found = FxHashSet::default();
@@ -117,14 +142,43 @@ impl Remembered {
         followers
     }
 
-    /// Gives the followers of `outer` new ids, and returns their old and new ones.
-    fn make_room(&mut self, outer: &Change, mut new_id: impl FnMut() -> i64) -> Vec<[i64; 2]> {
-        let followers = self.followers(outer);
+    /// The same for a TRUNCATE: all that has happened to its table since.
+    fn followers_of_truncate(&mut self, call: &TriggerCall, route: &Route) -> Vec<usize> {
+        let Some(first) = call.first_command_since() else {
+            return Vec::new();
+        };
+        self.list_all();
+        let table = (route.inbox, order::table_hash(route.table_token));
+        let follows = |&place: &usize| {
+            let change = &self.events[place].change;
+            let is_in_table = |(inbox, hash): Row| (inbox, order::table_hash(hash as u64)) == table;
+            change.succession.command >= first && change.rows().any(is_in_table)
+        };
+        let mut followers: Vec<usize> = (0..self.events.len()).filter(follows).collect();
+        followers.sort_unstable_by_key(|&place| self.events[place].id);
+        followers
+    }
+
+    /// Gives events new ids, and returns their old and new ones.
+    fn renumber(&mut self, places: Vec<usize>, sequence: Oid) -> Vec<[i64; 2]> {
         let renumber = |place: usize| {
-            let id = new_id();
+            let id = server::nextval(sequence);
             [std::mem::replace(&mut self.events[place].id, id), id]
         };
-        followers.into_iter().map(renumber).collect()
+        places.into_iter().map(renumber).collect()
+    }
+
+    /// Whether an earlier change of the same row may still be waiting for its trigger.
+    fn may_be_early(&self, call: &TriggerCall, route: &Route, change: &Change) -> bool {
+        // That change wrote the version which this one replaces, or freed the key which it takes.
+        let [old, new] = change.rows;
+        let takes_a_key = new.is_some() && (new != old || change.succession.replaced.is_none());
+        // A statement keeps its table open until its triggers have fired. Only a foreign key's
+        // action leaves them to the statement around it. And a row may have left the open partition.
+        (change.succession.replaces_own || takes_a_key)
+            && (call.shares_its_table()
+                || (route.follows_foreign_key && call.is_nested())
+                || (route.is_partition && !self.events.is_empty()))
     }
 }
 
@@ -145,40 +199,59 @@ pub fn in_order(
     rows: [Option<i64>; 2],
     write: impl FnOnce(Option<i64>) -> Result<()>,
 ) -> Result<()> {
-    let (Some(sequence), Some(succession)) = (route.sequence, call.succession()) else {
+    let Some(sequence) = route.sequence else {
         return write(None);
     };
-    let change = Change {
+    let change = call.succession().map(|succession| Change {
         rows: rows.map(|hash| Some((route.inbox, hash?))),
         succession,
-    };
-    let is_nested = call.is_nested();
+    });
+    let statement = trigger::statement_start();
     let may_be_early = REMEMBERED.with_borrow_mut(|known| {
-        let last = known
-            .events
-            .last()
-            .map(|last| last.change.succession.command);
-        if !is_nested && last.is_some_and(|last| last < succession.command) {
-            // The statement that they were nested in has ended.
-            *known = Remembered::default();
+        if known.statement != statement {
+            *known = Remembered {
+                statement,
+                ..Remembered::default()
+            };
         }
-        let continues_one = || change.rows().any(|row| known.by_row.contains_key(&row));
-        is_nested && (call.shares_its_table() || continues_one())
+        change.is_some_and(|change| known.may_be_early(call, route, &change))
     });
     let id = may_be_early.then(|| server::nextval(sequence));
     write(id)?;
     let moves = REMEMBERED.with_borrow_mut(|known| {
-        let moves = known.make_room(&change, || server::nextval(sequence));
-        if let Some(id) = id {
+        let followers = match &change {
+            _ if known.events.is_empty() => Vec::new(),
+            Some(change) => known.followers(change),
+            None if call.operation() == Operation::Truncate => {
+                known.followers_of_truncate(call, route)
+            }
+            None => Vec::new(),
+        };
+        let moves = known.renumber(followers, sequence);
+        if let (Some(id), Some(change)) = (id, change) {
             events::listen(Listener::NestedEvents, on_event);
             let level = transaction::current_level();
             known.add(Logged { change, id, level });
         }
         moves
     });
-    let sql = || format!("UPDATE {} SET id = $2 WHERE id = $1", route.inbox_name);
-    for [old, new] in moves {
-        as_consumer(|| spi::run(&sql(), &[&old, &new], Plan::Keep))?;
-    }
-    Ok(())
+    moves
+        .into_iter()
+        .try_for_each(|[old, new]| move_event(route, old, new))
+}
+
+fn move_event(route: &Route, old: i64, new: i64) -> Result<()> {
+    let sql = format!("UPDATE {} SET id = $2 WHERE id = $1", route.inbox_name);
+    as_consumer(|| spi::run(&sql, &[&old, &new], Plan::Keep))?;
+    fence::after_move(route, old, new)
+}
+
+/// For when no statement is running.
+#[inline]
+pub fn forget() {
+    REMEMBERED.with_borrow_mut(|known| {
+        if !known.events.is_empty() {
+            *known = Remembered::default();
+        }
+    });
 }

@@ -1,6 +1,6 @@
 //! Where a trigger's events go, what they hold, and whether they may go there.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use pgrx::pg_sys::{self, Oid};
@@ -42,6 +42,14 @@ const REQUIRED: usize = 5;
 /// One trigger's settings, kept until its table or its inbox changes.
 pub struct Route {
     watch: Watch,
+    /// The table that holds the rows.
+    pub table: Oid,
+    /// Whether that is a partition of the table which the events name.
+    pub is_partition: bool,
+    /// Whether a foreign key's action may change its rows.
+    pub follows_foreign_key: bool,
+    /// When `fence` last compared the encoder with its record.
+    pub checked_in_epoch: Cell<u64>,
     pub inbox: Oid,
     pub inbox_name: String,
     pub inbox_owner: Oid,
@@ -149,13 +157,17 @@ impl InboxSource {
 
     /// For a trigger made with CREATE TRIGGER. It may write to the default inbox, since attaching
     /// it takes a grant, and to any other only if the table's owner could.
-    fn by_hand(call: &TriggerCall, name: Option<&String>, lineage: &[Oid]) -> Result<InboxSource> {
+    fn by_hand(
+        inherited: Option<Oid>,
+        name: Option<&String>,
+        lineage: &[Oid],
+    ) -> Result<InboxSource> {
         let sql = "SELECT tgrelid::int8 FROM unnest($1) WITH ORDINALITY AS l (oid, place)
                    JOIN pg_trigger ON tgrelid = l.oid AND tgname = (SELECT tgname FROM pg_trigger WHERE oid = $2)
                    WHERE tgparentid = 0 ORDER BY place LIMIT 1";
         let tables: Vec<i64> = lineage.iter().map(|oid| oid.to_u32().into()).collect();
-        let top = if call.is_inherited() {
-            catalog::first(sql, &[&tables, &call.oid()])?
+        let top = if let Some(trigger) = inherited {
+            catalog::first(sql, &[&tables, &trigger])?
         } else {
             None
         };
@@ -190,17 +202,18 @@ impl InboxSource {
             has_old_key: Some(false),
         })
     }
-}
 
-impl Route {
-    fn read(call: &TriggerCall) -> Result<Route> {
-        let (change, arguments) = (call.change(), call.arguments());
-        let (watch, lineage) = (Watch::new(), change.lineage());
-        lineage.iter().for_each(|&table| watch.add(table));
+    /// What a trigger with these arguments logs, and its inbox. `inherited` is the trigger, if a
+    /// partition has it from its parent.
+    pub fn of_trigger(
+        arguments: &[String],
+        lineage: &[Oid],
+        inherited: Option<Oid>,
+    ) -> Result<(InboxSource, Oid)> {
         let attached = arguments
             .get(1)
-            .map_or(Ok(None), |id| InboxSource::attached(id, &lineage))?;
-        let by_hand = || InboxSource::by_hand(call, arguments.first(), &lineage);
+            .map_or(Ok(None), |id| InboxSource::attached(id, lineage))?;
+        let by_hand = || InboxSource::by_hand(inherited, arguments.first(), lineage);
         let source = attached.map_or_else(by_hand, Ok)?;
         let Some(inbox) = source.existing_inbox.map(Oid::from) else {
             return Err(failure!(
@@ -210,6 +223,17 @@ impl Route {
                 arguments.first().map_or("", String::as_str)
             ));
         };
+        Ok((source, inbox))
+    }
+}
+
+impl Route {
+    fn read(call: &TriggerCall) -> Result<Route> {
+        let change = call.change();
+        let (watch, lineage) = (Watch::new(), change.lineage());
+        lineage.iter().for_each(|&table| watch.add(table));
+        let inherited = call.is_inherited().then(|| call.oid());
+        let (source, inbox) = InboxSource::of_trigger(&call.arguments(), &lineage, inherited)?;
         Route::new(&source, inbox, &change, watch)
     }
 
@@ -240,8 +264,14 @@ impl Route {
             order_by: source.order_by.as_deref(),
         };
         let by_name = || server::stable_hash(quote::qualified(&schema, &name).as_bytes(), 0);
+        let actions = "SELECT FROM pg_constraint WHERE conrelid = $1 AND contype = 'f'
+                           AND (confdeltype NOT IN ('a', 'r') OR confupdtype NOT IN ('a', 'r'))";
         Ok(Route {
             watch,
+            table,
+            is_partition: table != source.table.into(),
+            follows_foreign_key: catalog::run(actions, &[&table])? > 0,
+            checked_in_epoch: Cell::new(0),
             inbox,
             inbox_name: catalog::table_name(inbox)?,
             inbox_owner: owner.into(),

@@ -40,6 +40,8 @@ pub struct Request {
 #[derive(Default)]
 pub struct Selection {
     pub claimed: Vec<i64>,
+    /// Those of them for which a late worker still has a receipt.
+    pub taken_over: Vec<i64>,
     /// Ids, and when each comes due.
     pub parked: Vec<(i64, i64)>,
     pub woken: Vec<i64>,
@@ -231,6 +233,7 @@ pub fn select(
             outlet.add_locked(walk.queue);
         }
         selection.claimed.push(event.id);
+        selection.taken_over.extend(event.receipt.map(|_| event.id));
         walk.note_successors(&event);
         if goes_alone {
             break;

@@ -111,7 +111,10 @@ pub fn status() -> Result<Vec<Vec<Option<String>>>> {
         "SELECT inbox::text AS name, relowner::int8 AS owner, max_attempts::text,
              (SELECT count(*)::text FROM inflow.dead_events AS d WHERE d.inbox = known.inbox) AS dead,
              ARRAY(SELECT relation::oid FROM inflow.inbox_source AS s
-                 WHERE s.inbox = known.inbox AND relation IN (SELECT oid FROM pg_class) ORDER BY relation::text)::text AS tables
+                 WHERE s.inbox = known.inbox AND EXISTS (
+                     SELECT FROM pg_trigger WHERE tgrelid = relation AND tgenabled <> 'D'
+                         AND position(convert_to(s.id::text, 'SQL_ASCII') IN tgargs) > 0)
+                 ORDER BY relation::text)::text AS tables
          FROM ({INBOXES}) AS known JOIN pg_class ON oid = inbox
          WHERE $2 OR has_table_privilege($1, inbox, 'SELECT') ORDER BY 1"
     );

@@ -2,8 +2,8 @@
 
 use pgrx::pg_sys::{Oid, RepOriginId};
 
-use super::order;
 use super::route::{FIELDS, Route, fits};
+use super::{fence, order};
 use crate::cell::Cell;
 use crate::error::Result;
 use crate::pg::backend::change_encoder::EncodedChange;
@@ -26,6 +26,8 @@ pub struct Envelope {
     /// Left to the inbox's default if `None`.
     pub id: Option<i64>,
     pub source_index: Option<i64>,
+    /// For an insert, the hash that its row may have had in another partition.
+    pub moved_from: Option<i64>,
 }
 
 /// The hashes of a change's row, before and after it.
@@ -111,7 +113,9 @@ impl Sink {
         let source = self.origin.as_ref().and_then(|known| known.1.as_deref());
         // The built-in subscriber does not say which source transaction it is applying.
         let stamp = Some(origin::stamp()).filter(|stamp| source.is_some() && stamp.lsn != 0);
-        let [hash, old_hash] = as_stored(row_hashes(route, envelope.operation, change));
+        let [old, new] = row_hashes(route, envelope.operation, change);
+        let rows = fence::due(route)?.unwrap_or([old.or(envelope.moved_from), new]);
+        let [hash, old_hash] = as_stored(rows);
         let ordered_by =
             [&change.old, &change.new].map(|side| side.order_hash.map(order::order_hash));
         let [ordered_by, was_ordered_by] = as_stored(ordered_by);

@@ -29,6 +29,8 @@ pub enum Event {
 pub enum Listener {
     Inbox,
     NestedEvents,
+    MovedRows,
+    Fences,
     Notifications,
     Subscriptions,
     SpiResults,

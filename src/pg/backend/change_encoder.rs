@@ -94,6 +94,31 @@ impl ChangeEncoder {
         self.key.is_some()
     }
 
+    /// Two encoders of one table with equal schemes give a row equal hashes.
+    pub fn scheme(&self) -> i64 {
+        let describe = |parts: &[KeyPart]| -> Vec<u32> {
+            let numbers = |part: &KeyPart| {
+                let (data_type, collation) = (part.data_type.to_u32(), part.collation.to_u32());
+                [
+                    part.index as u32,
+                    data_type,
+                    part.modifier as u32,
+                    collation,
+                ]
+            };
+            parts.iter().flat_map(numbers).collect()
+        };
+        let order_by = describe(self.order_by.as_deref().unwrap_or_default());
+        let numbers = [
+            describe(&self.identity),
+            vec![self.has_key().into()],
+            order_by,
+        ]
+        .concat();
+        let bytes: Vec<u8> = numbers.into_iter().flat_map(u32::to_be_bytes).collect();
+        stable_hash(&bytes, 0) as i64
+    }
+
     /// Fills the sides that the operation has. Returns false for an update that changed no watched
     /// column.
     pub fn encode(&self, change: &RowChange, into: &mut EncodedChange) -> bool {
@@ -150,6 +175,7 @@ unsafe fn is_unchanged(old: *mut TupleTableSlot, new: *mut TupleTableSlot, index
 struct KeyPart {
     index: usize,
     data_type: Oid,
+    modifier: i32,
     collation: Oid,
     /// The type's own hash, where that survives a dump and restore. Otherwise the text form is
     /// hashed.
@@ -171,6 +197,7 @@ impl KeyPart {
             KeyPart {
                 index,
                 data_type,
+                modifier: attribute.atttypmod,
                 collation: attribute.attcollation,
                 hash: (stable && (*hash).fn_oid != pg_sys::InvalidOid).then_some(hash),
             }

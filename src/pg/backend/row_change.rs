@@ -69,8 +69,13 @@ impl RowChange<'_> {
 }
 
 /// Hands `each` every row that an ordinary table has now, whatever the isolation level. Writers wait
-/// from then until the transaction ends. The caller must have checked the user's rights.
-pub fn scan(table: Oid, mut each: impl FnMut(&RowChange) -> Result<()>) -> Result<()> {
+/// from then until the transaction ends. The caller must have checked the user's rights. For a delete
+/// it is the change's old row, and otherwise the new one.
+pub fn scan(
+    table: Oid,
+    operation: Operation,
+    mut each: impl FnMut(&RowChange) -> Result<()>,
+) -> Result<()> {
     transaction::require("scanning a table")?;
     // SAFETY: there is a transaction, and the table's kind is checked before it is scanned. What is
     // opened is closed on each path that returns, and by the rollback otherwise.
@@ -85,12 +90,35 @@ pub fn scan(table: Oid, mut each: impl FnMut(&RowChange) -> Result<()>) -> Resul
         let mut outcome = Ok(());
         while outcome.is_ok() && pg_sys::table_scan_getnextslot(scan, ForwardScanDirection, slot) {
             process::check_interrupts();
-            let row = RowChange::new(table, Operation::Snapshot, [None, Some(slot)]);
+            let rows = match operation {
+                Operation::Delete => [Some(slot), None],
+                _ => [None, Some(slot)],
+            };
+            let row = RowChange::new(table, operation, rows);
             outcome = memory::scratch(|| each(&row));
         }
         pg_sys::table_endscan(scan);
         pg_sys::ExecDropSingleTupleTableSlot(slot);
         pg_sys::UnregisterSnapshot(snapshot);
+        pg_sys::table_close(table, pg_sys::NoLock as c_int);
+        outcome
+    })
+}
+
+/// Takes the lock of a TRUNCATE ahead of it.
+pub fn lock_for_truncate(table: Oid) {
+    assert!(transaction::is_active());
+    // SAFETY: there is a transaction, and any OID can be locked.
+    unsafe { pg_sys::LockRelationOid(table, pg_sys::AccessExclusiveLock as c_int) }
+}
+
+/// Hands `work` the change that a TRUNCATE of the table would be.
+pub fn truncation(table: Oid, work: impl FnOnce(&RowChange) -> Result<()>) -> Result<()> {
+    transaction::require("opening a table")?;
+    // SAFETY: there is a transaction, and the table is open while the change lives.
+    memory::scratch(|| unsafe {
+        let table = pg_sys::table_open(table, pg_sys::AccessShareLock as c_int);
+        let outcome = work(&RowChange::new(table, Operation::Truncate, [None, None]));
         pg_sys::table_close(table, pg_sys::NoLock as c_int);
         outcome
     })

@@ -152,6 +152,11 @@ pub fn transaction_id() -> i64 {
     plain::GetCurrentTransactionId().into_inner().into()
 }
 
+pub fn transaction_start() -> i64 {
+    // SAFETY: it reads a variable.
+    unsafe { pg_sys::GetCurrentTransactionStartTimestamp() }
+}
+
 pub fn in_transaction_block() -> bool {
     plain::IsTransactionBlock()
 }

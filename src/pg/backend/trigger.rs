@@ -1,9 +1,13 @@
 //! A trigger's call.
 
-use pgrx::pg_sys::{self, CommandId, ItemPointerData, Oid, TriggerData};
+use std::ffi::c_int;
+use std::ptr::null_mut;
+
+use pgrx::pg_sys::ScanDirection::ForwardScanDirection;
+use pgrx::pg_sys::{self, CommandId, HeapTupleData, ItemPointerData, Oid, TriggerData};
 
 use super::row_change::RowChange;
-use crate::pg::{memory, text};
+use crate::pg::{memory, sys, text};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Operation {
@@ -16,13 +20,15 @@ pub enum Operation {
 }
 
 /// A row version's place in its table.
-pub type Version = (Oid, u64);
+pub type Version = (Oid, u32, u16);
 
 /// Where a change stands among those of its transaction.
 #[derive(Clone, Copy)]
 pub struct Succession {
     pub command: CommandId,
     pub replaced: Option<Version>,
+    /// Whether this transaction wrote the version that was replaced.
+    pub replaces_own: bool,
     pub written: Option<Version>,
 }
 
@@ -91,18 +97,61 @@ impl<'a> TriggerCall<'a> {
 
     /// Whether another trigger made this change.
     pub fn is_nested(&self) -> bool {
+        self.depth() > 1
+    }
+
+    /// How many triggers are running, this one included.
+    pub fn depth(&self) -> i32 {
         // SAFETY: the function takes no argument, and reads a counter.
         let depth = unsafe {
             pg_sys::OidFunctionCall0Coll(pg_sys::F_PG_TRIGGER_DEPTH.into(), pg_sys::InvalidOid)
         };
-        depth.value() as i32 > 1
+        depth.value() as i32
     }
 
-    /// Whether a statement around this one has the table open too, and so may have changed rows
-    /// whose triggers are still to fire.
+    /// True if a statement around this one has the table open too, and so may have changed rows
+    /// whose triggers are still to fire. A scan by this statement can make it true as well.
     pub fn shares_its_table(&self) -> bool {
         // SAFETY: the trigger's table is open.
         unsafe { (*self.0.tg_relation).rd_refcnt > 1 }
+    }
+
+    /// For a TRUNCATE, the first command that has written to the table since. Each version that the
+    /// table holds is that recent, whether it still lives or not.
+    pub fn first_command_since(&self) -> Option<CommandId> {
+        const HELD: c_int = pg_sys::NoLock as c_int;
+        assert!(self.operation() == Operation::Truncate);
+        // SAFETY: the TRUNCATE has locked the table and its partitions. Only heaps are scanned, and
+        // a command is read only from a version that this transaction wrote.
+        memory::scratch(|| unsafe {
+            let top = &*self.0.tg_relation;
+            let members = match (*top.rd_rel).relkind as u8 {
+                pg_sys::RELKIND_PARTITIONED_TABLE => {
+                    memory::oids(sys::find_all_inheritors(top.rd_id, HELD, null_mut()))
+                }
+                _ => vec![top.rd_id],
+            };
+            let mut first = None;
+            for member in members {
+                let table = pg_sys::table_open(member, HELD);
+                let form = &*(*table).rd_rel;
+                if form.relkind as u8 == pg_sys::RELKIND_RELATION
+                    && form.relam == pg_sys::HEAP_TABLE_AM_OID
+                {
+                    let any = &raw mut pg_sys::SnapshotAnyData;
+                    let scan = pg_sys::table_beginscan(table, any, 0, null_mut());
+                    while let Some(row) = pg_sys::heap_getnext(scan, ForwardScanDirection).as_ref()
+                    {
+                        let command =
+                            is_own(row).then(|| pg_sys::HeapTupleHeaderGetCmin(row.t_data));
+                        first = first.into_iter().chain(command).min();
+                    }
+                    pg_sys::table_endscan(scan);
+                }
+                pg_sys::table_close(table, HELD);
+            }
+            first
+        })
     }
 
     /// `None` for a TRUNCATE, and for a table that is no heap.
@@ -120,16 +169,31 @@ impl<'a> TriggerCall<'a> {
                 Operation::Delete => (first, None),
                 Operation::Truncate | Operation::Snapshot => return None,
             };
-            let version =
-                |place: ItemPointerData| (table.rd_id, pgrx::itemptr::item_pointer_to_u64(place));
+            let version = |place: ItemPointerData| {
+                let (block, offset) = pgrx::itemptr::item_pointer_get_both(place);
+                (table.rd_id, block, offset)
+            };
             Some(Succession {
                 command: match new {
                     Some(new) => pg_sys::HeapTupleHeaderGetCmin(new.t_data),
                     None => pg_sys::HeapTupleHeaderGetCmax(old?.t_data),
                 },
                 replaced: old.map(|row| version(row.t_self)),
+                replaces_own: old.is_some_and(|row| is_own(row)),
                 written: new.map(|row| version(row.t_self)),
             })
         }
     }
+}
+
+/// Whether this transaction wrote a row version.
+unsafe fn is_own(row: &HeapTupleData) -> bool {
+    // SAFETY: the caller passes a stored version, with its header.
+    unsafe { pg_sys::TransactionIdIsCurrentTransactionId((*row.t_data).t_choice.t_heap.t_xmin) }
+}
+
+/// When the client's statement began, around which no other can be.
+pub fn statement_start() -> i64 {
+    // SAFETY: it reads a variable.
+    unsafe { pg_sys::GetCurrentStatementStartTimestamp() }
 }
