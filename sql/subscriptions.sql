@@ -172,7 +172,7 @@ CREATE FUNCTION inflow.worker_status(
     OUT id bigint, OUT pid integer, OUT streaming boolean, OUT lacks_worker boolean, OUT received_lsn pg_lsn,
     OUT applied_lsn pg_lsn, OUT provider_lsn pg_lsn, OUT retained_bytes bigint, OUT lag interval,
     OUT transactions bigint, OUT inserts bigint, OUT updates bigint, OUT deletes bigint, OUT conflicts bigint,
-    OUT errors bigint, OUT groups bigint, OUT group_retries bigint
+    OUT errors bigint, OUT groups bigint, OUT group_retries bigint, OUT batches bigint
 ) RETURNS SETOF record LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_worker_status';
 COMMENT ON FUNCTION inflow.worker_status IS 'Internal: the workers'' counters. Read inflow.subscriptions.';
 
@@ -221,7 +221,8 @@ SELECT s.name, s.enabled,
     e.message AS error_message, e.sqlstate AS error_sqlstate,
     e.relation AS error_table, e.source_lsn AS error_lsn, e.occurred_at AS error_at, e.row_key AS error_key,
     e.detail AS error_detail, e.hint AS error_hint,
-    COALESCE(w.groups, 0) AS groups, COALESCE(w.group_retries, 0) AS group_retries, s.create_indexes
+    COALESCE(w.groups, 0) AS groups, COALESCE(w.group_retries, 0) AS group_retries,
+    COALESCE(w.batches, 0) AS batches, s.create_indexes
 FROM inflow.visible_subscription AS s
 LEFT JOIN inflow.worker_status() AS w ON w.id = s.id
 LEFT JOIN LATERAL (

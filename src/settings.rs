@@ -14,6 +14,8 @@ static COPY_RANGE_SIZE: GucSetting<i32> = GucSetting::<i32>::new(1 << 20);
 static MAX_RETRY_INTERVAL: GucSetting<i32> = GucSetting::<i32>::new(10_000);
 static CONFLICT_RETENTION: GucSetting<i32> = GucSetting::<i32>::new(7 * 24 * 3600);
 static MAX_QUARANTINE_SIZE: GucSetting<i32> = GucSetting::<i32>::new(256 << 10);
+static BATCH_THRESHOLD: GucSetting<i32> = GucSetting::<i32>::new(16 << 10);
+static MAX_BATCH_WAL: GucSetting<i32> = GucSetting::<i32>::new(1 << 20);
 static FAST_PATHS: GucSetting<bool> = GucSetting::<bool>::new(true);
 
 /// A setting that needs a restart can be defined only while the library is preloaded.
@@ -86,6 +88,27 @@ pub fn define(preloading: bool) {
         GucFlags::UNIT_KB,
     );
     let about =
+        c"How much of the provider's WAL a subscription must be behind to catch up in batches.";
+    number(
+        c"inflow.batch_threshold",
+        about,
+        &BATCH_THRESHOLD,
+        1,
+        i32::MAX,
+        Sighup,
+        GucFlags::UNIT_KB,
+    );
+    let about = c"The most WAL that one batch has the provider read. Zero turns batches off.";
+    number(
+        c"inflow.max_batch_wal",
+        about,
+        &MAX_BATCH_WAL,
+        0,
+        i32::MAX,
+        Sighup,
+        GucFlags::UNIT_KB,
+    );
+    let about =
         c"Groups transactions, batches rows and takes other shortcuts. Turn it off for diagnosis.";
     GucRegistry::define_bool_guc(c"inflow.fast_paths", about, c"", &FAST_PATHS, Sighup, plain);
 }
@@ -108,6 +131,14 @@ pub fn conflict_retention() -> Duration {
 
 pub fn max_quarantine_bytes() -> u64 {
     (MAX_QUARANTINE_SIZE.get() as u64) << 10
+}
+
+pub fn batch_threshold_bytes() -> u64 {
+    (BATCH_THRESHOLD.get() as u64) << 10
+}
+
+pub fn max_batch_wal_bytes() -> u64 {
+    (MAX_BATCH_WAL.get() as u64) << 10
 }
 
 pub fn fast_paths() -> bool {

@@ -55,6 +55,8 @@ def busy(link):
     link.target.run(
         "SELECT inflow.fail_event(id, 'no', inbox => 'inflow.other') FROM inflow.claim_events(1, inbox => 'inflow.other')",
         r"INSERT INTO inflow.table_backlog SELECT id, 0, '\x00ff5c' FROM inflow.subscription_table",
+        """INSERT INTO inflow.former_table
+           SELECT subscription_id, relation, 1, 'public', 'gone', remote_layout FROM inflow.subscription_table""",
     )
     return link
 

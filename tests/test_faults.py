@@ -47,7 +47,7 @@ def test_pgbench_through_a_killed_worker_and_restarts_of_both_servers(own_link):
 
 @pytest.fixture(scope="module")
 def victim():
-    with Server(**SUBSCRIBER) as server:
+    with Server(**SUBSCRIBER, **{"inflow.batch_threshold": "64kB"}) as server:
         yield server
 
 
@@ -83,9 +83,15 @@ class Story:
             "SELECT inflow.enable_inbox('log')", "ALTER TABLE log ADD CONSTRAINT positive CHECK (n >= 0)", "CHECKPOINT"
         )
         target.run(f"ALTER DATABASE {target.name} SET synchronous_commit = on")
+        in_batches = "batch" in self.point
         with contextlib.suppress(psycopg.OperationalError):
-            link.create(streaming=True, two_phase=source.server.major >= 15, on_error="quarantine")
+            two_phase = source.server.major >= 15 and not in_batches
+            link.create(streaming=not in_batches, two_phase=two_phase, on_error="quarantine")
         self.settle()
+        if in_batches:
+            self.call("disable_subscription")
+            self.write(one_by_one(2000, "INSERT INTO log VALUES (i)"))
+            self.call("enable_subscription")
         self.write(one_by_one(50, "INSERT INTO log VALUES (i)"), "INSERT INTO log SELECT generate_series(1, 15000)")
         self.write("BEGIN; INSERT INTO log VALUES (1); PREPARE TRANSACTION 'p'", "COMMIT PREPARED 'p'")
         self.settle()

@@ -26,7 +26,8 @@ FAR_BEHIND = "SELECT pg_current_wal_lsn() - confirmed_flush_lsn > 2e6 FROM pg_re
 
 def test_a_reader_always_sees_the_right_total(own_link):
     rng, writer = random.Random(SEED), random.Random(SEED)
-    link = own_link({"logical_decoding_work_mem": "64kB"}, {"wal_receiver_timeout": "1s", "wal_writer_delay": "1s"})
+    here = {"wal_receiver_timeout": "1s", "wal_writer_delay": "1s", "inflow.batch_threshold": "8kB"}
+    link = own_link({"logical_decoding_work_mem": "64kB"}, here)
     source, target = link.source, link.target
     link.both(
         "CREATE TABLE accounts (id int PRIMARY KEY, balance int); CREATE TABLE transfers (a int, b int, amount int)"
@@ -59,6 +60,17 @@ def test_a_reader_always_sees_the_right_total(own_link):
         choices = {"streaming": [True, False], "group_transactions": [True, False], "format": ["auto", "text"]}
         link.call("alter_subscription", **{option: rng.choice(values) for option, values in choices.items()})
 
+    def switch_batches():
+        target.server.reload(**{"inflow.max_batch_wal": rng.choice(["0", "1GB", "1GB"])})
+
+    def stay_in_a_transaction():
+        with source.connect() as connection, connection.transaction():
+            connection.execute("INSERT INTO transfers VALUES (0, 0, 0)")
+            # It holds the slot's restart back, and spans batches on both sides of a stop.
+            link.call("alter_subscription", streaming=False)
+            link.backlog(TRANSFERS.format(count=100, commits=100), "CHECKPOINT")
+            link.wait()
+
     def kill_the_worker_outright():
         pid = link.until("pid")
         target.server.kill(pid)
@@ -75,6 +87,8 @@ def test_a_reader_always_sees_the_right_total(own_link):
             "connection goes silent": proxy.silence,
             "lock is held": hold_a_lock,
             "subscription is altered": alter,
+            "batches are switched": switch_batches,
+            "a transaction stays open": stay_in_a_transaction,
         }
         with repeatedly(transfer, read):
             for name in (list(faults) + rng.choices(list(faults), k=FAULTS))[:FAULTS]:
@@ -89,4 +103,6 @@ def test_a_reader_always_sees_the_right_total(own_link):
     transfers = source.value("SELECT count(*) FROM transfers")
     event = "(new_data->>'a')::int, (new_data->>'b')::int, (new_data->>'amount')::int"
     assert target.digest("inflow.event_inbox", event) == source.digest("transfers")
-    print(f"SOAK: {transfers} transfers, {dict(done)}")
+    starts = target.server.log_text().count("catches up in batches")
+    assert starts > 0
+    print(f"SOAK: {transfers} transfers, {starts} starts in batches, {dict(done)}")

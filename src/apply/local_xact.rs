@@ -452,6 +452,19 @@ impl<'a> LocalXact<'a> {
         Ok(())
     }
 
+    /// Announces the pages that these changes will need, as far as their tables are open. The
+    /// leaves come first, since they say where the rows are.
+    pub fn prefetch(&mut self, changes: &[(RelationId, RowChange)]) -> Result<(), ApplyError> {
+        for has_leaves in [false, true].into_iter().filter(|_| self.shortcuts.queues) {
+            for &(id, change) in changes {
+                if let Some(table) = self.open.get_mut(&id) {
+                    table.prefetch(change, has_leaves)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// Writes what has been put off in short parts, and calls `meanwhile` between them. The commit
     /// would write it too, but all at once.
     pub fn flush(&mut self, mut meanwhile: impl FnMut() -> Result<()>) -> Result<(), ApplyError> {

@@ -10,8 +10,8 @@ use super::{ApplyError, Resolver};
 use crate::cell::Cell;
 use crate::error::{Result, failure};
 use crate::inbox::log as inbox;
-use crate::pg::modify::{Outcome, Traits};
-use crate::protocol::pgoutput::Tuple;
+use crate::pg::modify::{Outcome, Pages, Traits};
+use crate::protocol::pgoutput::{RowChange, Tuple};
 use crate::relmap::{AttrMap, RemoteRelation};
 use crate::writer::{RelationWriter, ReplicatedRow};
 
@@ -277,6 +277,20 @@ impl OpenTable {
             }
         }
         Ok(())
+    }
+
+    /// `has_leaves` says that the pages of the indexes have been announced.
+    pub fn prefetch(&mut self, change: RowChange, has_leaves: bool) -> Result<(), ApplyError> {
+        let (tuple, pages) = match (change, has_leaves) {
+            (RowChange::Insert { .. }, true) => return Ok(()),
+            (RowChange::Insert { new }, false) => (new, Pages::AllLeaves),
+            (RowChange::Update { old, new }, false) => (old.unwrap_or(new), Pages::KeyLeaf),
+            (RowChange::Update { old, new }, true) => (old.unwrap_or(new), Pages::Row),
+            (RowChange::Delete { old }, false) => (old, Pages::KeyLeaf),
+            (RowChange::Delete { old }, true) => (old, Pages::Row),
+        };
+        self.map.fill_row(tuple, &mut self.row)?;
+        Ok(self.writer.prefetch(&self.row, pages)?)
     }
 
     /// Writes a short part of what waits, and returns whether more is left.

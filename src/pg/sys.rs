@@ -24,7 +24,12 @@ macro_rules! guarded {
     )+};
 }
 
+/// Only the server looks inside.
+pub type BTScanInsert = *mut std::ffi::c_void;
+
 guarded! {
+    pub fn _bt_compare(index: Relation, key: BTScanInsert, page: Page, item: OffsetNumber) -> i32;
+    pub fn _bt_mkscankey(index: Relation, entry: IndexTuple) -> BTScanInsert;
     pub fn Async_Notify(channel: *const c_char, payload: *const c_char);
     pub fn ExecCleanupTupleRouting(state: *mut ModifyTableState, routing: *mut PartitionTupleRouting);
     pub fn ExecComputeStoredGenerated(

@@ -3,6 +3,8 @@
 
 #![cfg_attr(not(feature = "extension"), allow(dead_code, unused_imports))]
 
+#[cfg(feature = "extension")]
+pub mod batches;
 mod copy;
 pub mod definitions;
 pub mod identity;
@@ -85,9 +87,19 @@ pub struct ProviderStatus {
     pub position: Lsn,
     /// Its commits may be waiting for us.
     pub has_synchronous_standbys: bool,
+    /// One of those may be a connection with our name.
+    pub may_list_us: bool,
     /// When the server started, as [`STARTED_AT`] gives it.
     pub started_at: i64,
 }
+
+/// It errs towards yes, since it takes a part of a name for the whole.
+const MAY_LIST_US: &str = "(SELECT strpos(names, '*') > 0
+    OR (names <> '' AND strpos(replace(names, '\"\"', '\"'), lower(current_setting('application_name'))) > 0)
+    FROM lower(current_setting('synchronous_standby_names')) AS names)";
+
+/// Where the WAL ends that the provider can decode.
+const END_OF_WAL: &str = "CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END";
 
 pub const STARTED_AT: &str = "(extract(epoch FROM pg_postmaster_start_time()) * 1e6)::int8";
 
@@ -191,7 +203,7 @@ impl Provider {
         self.value(&format!(
             "SELECT current_setting('wal_level') AS wal_level, {STARTED_AT} AS started_at,
                  current_setting('max_replication_slots')::int - (SELECT count(*) FROM pg_replication_slots) AS free_slots,
-                 CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END AS position,
+                 {END_OF_WAL} AS position, {MAY_LIST_US} AS may_list_us,
                  current_setting('synchronous_standby_names') <> '' AS has_synchronous_standbys",
         ))
     }

@@ -54,6 +54,32 @@ pub struct StreamRequest<'a> {
     pub logical_messages: bool,
 }
 
+impl StreamRequest<'_> {
+    /// The names and values of pgoutput's options.
+    pub(super) fn plugin_options(&self) -> Vec<(&'static str, String)> {
+        let version = if self.two_phase {
+            3
+        } else {
+            1 + u8::from(self.streaming)
+        };
+        let names = quote::list(self.publications, |name| identifier(name));
+        let mut options = vec![
+            ("proto_version", version.to_string()),
+            ("publication_names", names),
+        ];
+        for (is_wanted, name, value) in [
+            (self.binary, "binary", "true"),
+            (self.streaming, "streaming", "on"),
+            (self.two_phase, "two_phase", "on"),
+            (self.only_without_origin, "origin", "none"),
+            (self.logical_messages, "messages", "true"),
+        ] {
+            options.extend(is_wanted.then(|| (name, value.to_owned())));
+        }
+        options
+    }
+}
+
 impl Provider {
     pub fn slot(&mut self, name: &str) -> Result<Option<Slot>> {
         let sql = format!(
@@ -133,25 +159,8 @@ impl Provider {
 
     /// From here on, the connection carries the stream and nothing else.
     pub fn start_replication(mut self, request: &StreamRequest) -> Result<Connection> {
-        let version = if request.two_phase {
-            3
-        } else {
-            1 + u8::from(request.streaming)
-        };
-        let names =
-            replication_literal(&quote::list(request.publications, |name| identifier(name)));
-        let mut options = format!("proto_version '{version}', publication_names {names}");
-        for (wanted, option) in [
-            (request.binary, ", binary 'true'"),
-            (request.streaming, ", streaming 'on'"),
-            (request.two_phase, ", two_phase 'on'"),
-            (request.only_without_origin, ", origin 'none'"),
-            (request.logical_messages, ", messages 'true'"),
-        ] {
-            if wanted {
-                options += option;
-            }
-        }
+        let option = |(name, value): &(_, String)| format!("{name} {}", replication_literal(value));
+        let options = quote::list(&request.plugin_options(), option);
         let slot = identifier(request.slot_name);
         self.run(&format!(
             "START_REPLICATION SLOT {slot} LOGICAL {} ({options})",

@@ -55,6 +55,11 @@ impl ChangeBuffer {
         framing::messages(&self.bytes[self.cursor..]).next()?.ok()
     }
 
+    /// The messages that are yet to be read.
+    pub fn ahead(&self) -> impl Iterator<Item = &[u8]> {
+        framing::messages(&self.bytes[self.cursor..]).map_while(Result::ok)
+    }
+
     /// Moves to the next message. False if there is none.
     #[inline]
     pub fn advance(&mut self) -> bool {
@@ -96,13 +101,15 @@ impl ChangeBuffer {
     }
 
     /// Drops what will not be read again, which may include the current message. It waits until
-    /// that is half of the buffer, so that each byte is moved about once.
+    /// that is half of the buffer, or a large part of it, so that each byte is moved only a few times.
     pub fn compact(&mut self) {
         self.mark = self.mark.filter(|mark| self.cursor - mark < LONGEST_REWIND);
         let spent = self.mark.unwrap_or(self.cursor);
-        if spent > self.bytes.len() / 2 {
+        if spent > (self.bytes.len() / 2).min(2 * LONGEST_REWIND) {
             self.bytes.drain(..spent);
-            self.bytes.shrink_to(3 * LONGEST_REWIND);
+            if self.bytes.len() < LONGEST_REWIND {
+                self.bytes.shrink_to(3 * LONGEST_REWIND);
+            }
             self.mark = self.mark.map(|_| 0);
             self.cursor -= spent;
             self.whole_end = self.whole_end.saturating_sub(spent);

@@ -6,10 +6,15 @@
 //!       └─ Feedback ◄┘
 //! ```
 //!
-//! The source is a [`ChangeStream`], which other extensions use too.
+//! The source is a [`ChangeStream`], which other extensions use too, or while we are far behind,
+//! `Batches`.
 
 #![cfg_attr(not(feature = "extension"), allow(dead_code))]
 
+#[cfg(feature = "extension")]
+mod batch_size;
+#[cfg(feature = "extension")]
+mod batches;
 #[cfg(feature = "extension")]
 mod buffer;
 mod change_stream;
@@ -30,6 +35,8 @@ pub use change_stream::ChangeStream;
 pub use options::StreamOptions;
 #[cfg(feature = "extension")]
 pub use {
+    batch_size::{Backlog, BatchLimits, CAUGHT_UP},
+    batches::Batches,
     feedback::Urgency,
     messages::timestamp,
     receiver::{REPORT_INTERVAL, Receiver},
@@ -52,4 +59,9 @@ pub trait ChangeSource {
 
     /// The longest time that may pass between two statuses.
     fn status_interval(&self) -> Duration;
+
+    /// For a source that sends in bulk and then pauses: how many bytes to take ahead of their turn.
+    fn bulk_read_ahead(&self) -> Option<usize> {
+        None
+    }
 }

@@ -15,17 +15,27 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(1);
 
 pub struct Pace {
     pause: Duration,
+    shortest: Duration,
 }
 
 impl Default for Pace {
     fn default() -> Self {
         Pace {
             pause: SHORTEST_PAUSE,
+            shortest: SHORTEST_PAUSE,
         }
     }
 }
 
 impl Pace {
+    /// A source that sends many messages at once fills no socket in the longest pause.
+    pub fn for_bulk() -> Self {
+        Pace {
+            pause: LONGEST_PAUSE,
+            shortest: LONGEST_PAUSE,
+        }
+    }
+
     #[inline]
     pub fn pause(&self) -> Duration {
         self.pause
@@ -43,7 +53,7 @@ impl Pace {
         self.pause = self
             .pause
             .mul_f32(factor)
-            .clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+            .clamp(self.shortest, LONGEST_PAUSE);
     }
 }
 

@@ -23,6 +23,7 @@ const MESSAGES_PER_CLOCK_READ: u32 = 16;
 /// We are behind if a transaction is sent this long after its commit, by the provider's clock
 /// alone. A provider that keeps up sends within a few milliseconds.
 const BEHIND: Micros = 20_000;
+const FAR_BEHIND: Micros = 1_000_000;
 /// Gathering ends at the first of these. They are guesses, at half of a group's time and size.
 const GATHER_TIME: Duration = Duration::from_millis(50);
 const GATHER_BYTES: usize = 2 << 20;
@@ -38,10 +39,13 @@ pub struct Receiver<S> {
     buffer: ChangeBuffer,
     feedback: Feedback,
     pace: Pace,
+    read_ahead: usize,
     messages_taken: u32,
     read_at: Instant,
     /// The position of the latest transaction to arrive, if it was sent long after its commit.
     late_transaction: Option<Lsn>,
+    /// How long after.
+    delay: Micros,
     /// The provider has sent all that committed before this.
     keepalive: Lsn,
     reply_wanted: bool,
@@ -52,11 +56,14 @@ pub struct Receiver<S> {
 impl<S: ChangeSource> Receiver<S> {
     /// `source` must give the transactions that commit from `start` on.
     pub fn new(source: S, start: Lsn) -> Self {
+        let bulk = source.bulk_read_ahead();
         Receiver {
             source,
             buffer: ChangeBuffer::default(),
             feedback: Feedback::starting_at(start),
-            pace: Pace::default(),
+            pace: bulk.map_or_else(Pace::default, |_| Pace::for_bulk()),
+            read_ahead: bulk.unwrap_or(READ_AHEAD),
+            delay: 0,
             messages_taken: 0,
             read_at: Instant::now(),
             late_transaction: None,
@@ -75,6 +82,14 @@ impl<S: ChangeSource> Receiver<S> {
     /// The message that `advance` last moved to.
     pub fn message(&self) -> &[u8] {
         self.buffer.message()
+    }
+
+    pub fn source(&mut self) -> &mut S {
+        &mut self.source
+    }
+
+    pub fn is_far_behind(&self) -> bool {
+        self.is_behind() && self.delay > FAR_BEHIND
     }
 
     pub fn feedback(&mut self) -> &mut Feedback {
@@ -141,14 +156,14 @@ impl<S: ChangeSource> Receiver<S> {
         self.buffer.compact();
         self.read_at = Instant::now();
         let mut frames = 0;
-        while self.buffer.unread() < READ_AHEAD {
+        while self.buffer.unread() < self.read_ahead {
             match self.source.next_frame()? {
                 Some(Frame::Data { sent_at, message }) => {
                     if pgoutput::begins_transaction(message)
                         && let Message::Begin(_, xact) = Message::parse(message)?
                     {
-                        let is_late = sent_at.saturating_sub(xact.time) > BEHIND;
-                        self.late_transaction = is_late.then_some(xact.lsn);
+                        self.delay = sent_at.saturating_sub(xact.time);
+                        self.late_transaction = (self.delay > BEHIND).then_some(xact.lsn);
                     }
                     self.buffer.push(message);
                 }

@@ -15,11 +15,12 @@ pub enum Counter {
     Errors,
     Groups,
     GroupRetries,
+    Batches,
 }
 
 impl Counter {
     /// In the order of the columns of `inflow.worker_status`.
-    pub const ALL: [Counter; 8] = [
+    pub const ALL: [Counter; 9] = [
         Counter::Transactions,
         Counter::Inserts,
         Counter::Updates,
@@ -28,6 +29,7 @@ impl Counter {
         Counter::Errors,
         Counter::Groups,
         Counter::GroupRetries,
+        Counter::Batches,
     ];
 }
 

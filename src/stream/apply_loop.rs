@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 
 use super::lock_waits::LockWaits;
+use super::prefetch::Prefetcher;
 use super::recovery::{Recovery, RetryState, Tries, decide};
 use super::schema::SchemaWatch;
 use super::spooled::Ending;
@@ -60,6 +61,7 @@ pub struct ApplyLoop<S> {
     pub(super) quarantine: Quarantine,
     pub(super) lock_waits: LockWaits,
     pub(super) schema: SchemaWatch,
+    pub(super) prefetcher: Prefetcher,
     /// Large transactions that are still open on the provider.
     pub(super) streamed: FxHashMap<Xid, Spool>,
     committed_at: Instant,
@@ -118,6 +120,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
             quarantine,
             lock_waits: LockWaits::default(),
             schema: SchemaWatch::default(),
+            prefetcher: Prefetcher::default(),
         };
         apply_loop.note_prepared()?;
         apply_loop.refresh_schema()?;
@@ -195,6 +198,15 @@ impl<S: ChangeSource> ApplyLoop<S> {
             Recovery::Stop => return Err(Halt::Failed(report)),
         }
         Ok((recovery, report))
+    }
+
+    pub fn source(&mut self) -> &mut S {
+        self.receiver.source()
+    }
+
+    /// Whether the latest transaction was sent seconds after its commit.
+    pub fn is_far_behind(&self) -> bool {
+        self.receiver.is_far_behind()
     }
 
     pub fn tables(&self) -> &SubscribedTables {

@@ -8,6 +8,7 @@
 use std::time::{Duration, Instant};
 
 use super::apply_loop::{ApplyLoop, Halt, OUT_OF_PLACE};
+use super::prefetch::{self, Prefetcher};
 use super::recovery::{Recovery, RetryState};
 use crate::apply::{ApplyError, LocalXact, Scope, timestamp};
 use crate::catalog::errors::ErrorReport;
@@ -78,7 +79,8 @@ impl<S: ChangeSource> ApplyLoop<S> {
                 // The inbox reads from the session which source transaction a change belongs to.
                 self.session
                     .set_for_later(source.lsn, timestamp(source.time)?)?;
-                let end = apply_until_commit(&mut self.receiver, xact, source)?;
+                let end =
+                    apply_until_commit(&mut self.receiver, &mut self.prefetcher, xact, source)?;
                 crash_point::reached("in_group");
                 let bytes = self.receiver.buffer().bytes_since_mark();
                 let has_room = may_group
@@ -138,13 +140,19 @@ impl<S: ChangeSource> ApplyLoop<S> {
 #[inline]
 fn apply_until_commit(
     receiver: &mut Receiver<impl ChangeSource>,
+    prefetcher: &mut Prefetcher,
     xact: &mut LocalXact,
     source: SourceXact,
 ) -> Result<End, ApplyError> {
     loop {
         let message = receiver.next_message()?;
         match Message::parse(message)? {
-            Message::Change(change) => xact.apply(message, change)?,
+            Message::Change(change) => {
+                xact.apply(message, change)?;
+                if prefetcher.is_due() {
+                    prefetch::announce(xact, receiver.buffer().ahead())?;
+                }
+            }
             Message::Commit(end) if end.source.lsn == source.lsn => return Ok(end),
             Message::Remark(_) => {}
             _ => return Err(OUT_OF_PLACE.into()),

@@ -14,6 +14,7 @@ mod apply_loop;
 mod group;
 mod hand_over;
 mod lock_waits;
+mod prefetch;
 mod recovery;
 mod schema;
 mod spooled;

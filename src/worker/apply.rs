@@ -10,12 +10,14 @@ use std::rc::Rc;
 use super::monitor::ProviderMonitor;
 use super::owner::OwnerWatch;
 use super::scheduler::SyncScheduler;
+use super::source::{Batching, Source};
 use super::{Assignment, enter, long_patience, publications, report_error, slot, tablesync};
 use crate::catalog::errors::{self, ErrorReport, STREAM};
 use crate::catalog::message_store;
 use crate::catalog::provider_record::{Addition, ProviderRecord};
 use crate::catalog::subscription::{Format, Purpose, SlotState, Subscription};
-use crate::error::Result;
+use crate::error::{Report, Result};
+use crate::error_class::ErrorClass;
 use crate::lsn::Lsn;
 use crate::origin::{OriginSession, ReplicationOrigin};
 use crate::pg::backend::{process, server};
@@ -23,13 +25,13 @@ use crate::pg::report::catch;
 use crate::pg::transaction::{self, transaction};
 use crate::provider::slot::StreamRequest;
 use crate::provider::{Provider, Refusal, usual_patience};
-use crate::receive::{ChangeStream, REPORT_INTERVAL, Urgency};
-use crate::shmem::Shared;
+use crate::receive::{Batches, CAUGHT_UP, ChangeStream, REPORT_INTERVAL, Urgency};
+use crate::shmem::{Counter, Shared};
 use crate::stream::{ApplyLoop, Halt, RetryState, Step};
 
 const WAITING: &CStr = c"waiting for changes";
 
-pub(super) type Stream = ApplyLoop<ChangeStream>;
+pub(super) type Stream = ApplyLoop<Source>;
 
 pub fn main(argument: &str) -> Result<()> {
     let assignment = Assignment::read(argument);
@@ -54,6 +56,7 @@ pub fn main(argument: &str) -> Result<()> {
         session: None,
         scheduler: SyncScheduler::new(shared),
         monitor: ProviderMonitor::new(shared),
+        batching: Batching::new(),
     };
     let outcome = catch(|| worker.run()).unwrap_or_else(|caught| {
         transaction::abandon();
@@ -81,6 +84,7 @@ struct ApplyWorker {
     session: Option<Rc<OriginSession>>,
     scheduler: SyncScheduler,
     monitor: ProviderMonitor,
+    batching: Batching,
     owner: OwnerWatch,
     /// The stream must reach this addition without the publications that it adds.
     detour: Option<Addition>,
@@ -93,6 +97,7 @@ struct Terms {
     record: ProviderRecord,
     /// We chose the binary format, which the user did not ask for.
     chose_binary: bool,
+    in_batches: bool,
 }
 
 impl ApplyWorker {
@@ -151,6 +156,10 @@ impl ApplyWorker {
         terms: &Terms,
         retry: &mut RetryState,
     ) -> Result<&'static str, Box<ErrorReport>> {
+        if terms.in_batches && ErrorClass::of(error.report.sqlstate) == ErrorClass::Connection {
+            self.give_up_batches(&error.report);
+            return Ok("batches have failed");
+        }
         match Refusal::of(&error.report) {
             Some(Refusal::MissingPublication) => {
                 let session = self.session.as_ref().expect("a stream has a session");
@@ -169,6 +178,13 @@ impl ApplyWorker {
             }
             _ => Err(error),
         }
+    }
+
+    /// That is no error: if the cause is not peculiar to batches, the stream meets it too.
+    fn give_up_batches(&mut self, cause: &Report) {
+        self.batching.note_ended(false);
+        self.subscription
+            .log(format_args!("gives up batches: {}", cause.message));
     }
 
     fn connect(&self) -> Result<Provider> {
@@ -208,36 +224,46 @@ impl ApplyWorker {
         self.monitor.note(&status, Some(&slot));
         self.monitor.post_lookout(&self.subscription);
         let session = match &self.session {
-            Some(session) => session,
-            None => self.session.insert(Rc::new(origin.setup_session()?)),
+            Some(session) => session.clone(),
+            None => self
+                .session
+                .insert(Rc::new(origin.setup_session()?))
+                .clone(),
         };
+        let wants_batches = self.batching.is_possible(&self.subscription, &record)
+            && Batching::suits(&status, &slot, session.progress());
+        let (subscription, shared) = (self.subscription.clone(), self.shared);
         let mut is_binary = false;
         let open = |request: &StreamRequest| {
-            let mut request = *request;
             is_binary = request.binary;
+            if wants_batches {
+                match Batches::start(provider, request, Batching::limits()) {
+                    Ok(batches) => {
+                        subscription.log("is far behind, and catches up in batches");
+                        return Ok(Source::Batches(Box::new(batches)));
+                    }
+                    Err(error) => self.give_up_batches(&error.into_report()),
+                }
+                provider = self.connect()?;
+                slot::check(&mut self.subscription, origin, &mut provider)?;
+            }
+            let mut request = *request;
             if let Some(addition) = &self.detour {
                 request.publications = &addition.earlier;
                 request.streaming = false;
             }
-            Ok(ChangeStream::start(provider, &request)?
+            let stream = ChangeStream::start(provider, &request)?
                 .overlooking(publications::young(&record))
-                .ending_at(self.detour.as_ref().map(|addition| addition.lsn)))
+                .ending_at(self.detour.as_ref().map(|addition| addition.lsn));
+            Ok(Source::Stream(Box::new(stream)))
         };
-        let stream = ApplyLoop::start(
-            &self.subscription,
-            self.shared,
-            session.clone(),
-            retry,
-            open,
-        )?;
-        let chose_binary = is_binary && self.subscription.options.format == Format::Auto;
-        Ok((
-            stream,
-            Terms {
-                record,
-                chose_binary,
-            },
-        ))
+        let mut stream = ApplyLoop::start(&subscription, shared, session, retry, open)?;
+        let terms = Terms {
+            record,
+            chose_binary: is_binary && subscription.options.format == Format::Auto,
+            in_batches: stream.source().batches().is_some(),
+        };
+        Ok((stream, terms))
     }
 
     /// Returns `Ok` when the subscription has changed in a way that needs a new worker.
@@ -271,6 +297,7 @@ impl ApplyWorker {
                 .probe_if_due(&self.subscription, record, stream)?;
 
             let step = stream.step()?;
+            self.choose_source(stream, record, &step)?;
             match (&last_step, &step) {
                 (Step::Idle, Step::Worked) => process::report_activity(true, c"applying changes"),
                 (Step::Worked, Step::Idle) => process::report_activity(false, WAITING),
@@ -282,6 +309,31 @@ impl ApplyWorker {
             }
             last_step = step;
         }
+    }
+
+    /// Ends the connection if the other source is now the better one.
+    fn choose_source(
+        &mut self,
+        stream: &mut Stream,
+        record: &ProviderRecord,
+        step: &Step,
+    ) -> Result<(), Halt> {
+        if let Some(batches) = stream.source().batches() {
+            let statistics = self.shared.statistics();
+            statistics.add(Counter::Batches, batches.take_count());
+            if let Some(reason) = batches.end().filter(|_| *step == Step::Idle) {
+                // Whoever waits for this position need not wait for the new connection too.
+                stream.rest(false, |_, _| Urgency::Now)?;
+                self.batching.note_ended(reason == CAUGHT_UP);
+                return Err(Halt::Reconnect(reason));
+            }
+        } else if stream.is_far_behind() && self.batching.is_possible(&self.subscription, record) {
+            if Batching::would_suit(&self.subscription, stream.applied()) {
+                return Err(Halt::Reconnect("it has fallen far behind"));
+            }
+            self.batching.note_unsuited();
+        }
+        Ok(())
     }
 
     /// Reads the catalog again. False if the subscription's settings have changed.

@@ -10,6 +10,7 @@ mod publications;
 mod scheduler;
 pub mod scout;
 pub mod slot;
+mod source;
 mod tablesync;
 
 use std::ffi::CStr;

@@ -163,6 +163,6 @@ impl ProviderMonitor {
     }
 }
 
-fn connect(subscription: &Subscription) -> Result<Provider> {
+pub(super) fn connect(subscription: &Subscription) -> Result<Provider> {
     subscription.connect_with_patience(Purpose::Probe, Some(PROBE_PATIENCE))
 }

@@ -305,6 +305,15 @@ impl RelationWriter {
         Ok(self.0.find(&key.descriptor, &key.cells)?.map(FoundRow::new))
     }
 
+    #[cfg(feature = "extension")]
+    pub(crate) fn prefetch(
+        &mut self,
+        row: &ReplicatedRow,
+        pages: crate::pg::modify::Pages,
+    ) -> Result<()> {
+        self.0.prefetch(&row.descriptor, &row.cells, pages)
+    }
+
     /// Locks and returns the rows that unique indexes would not let stand beside `row`, the one
     /// with its key first.
     ///

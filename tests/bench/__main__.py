@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import subprocess
 from pathlib import Path
 
-from harness import Server, on_loopback
+from harness import Server
 
 from . import catch_up, chart, growth, others, queue, workloads
-from .catch_up import BINARY, CEILING, OURS, TEXT
+from .catch_up import BINARY, OURS, OURS_WITH_OPTION, TEXT
 from .measure import Cost, median_cost
+from .network import Site, cable
 
 # WAL files are kept for reuse, as on a server that has been running, so that no engine pays for making them.
 SETTINGS = {
@@ -47,36 +49,28 @@ def shown(cost: Cost) -> str:
     return f"{cost.wall:.2f} / {cost.cpu:.2f}"
 
 
-def ratio(value: float, goal: float) -> str:
-    return f"{value:.2f}× ({goal:g}{'' if value >= goal else ', **missed**'})"
-
-
 def catch_ups(
-    provider: Server, subscriber: Server, chosen: list[workloads.Workload], rounds: int
+    provider: Server, subscriber: Server, chosen: list[workloads.Workload], rounds: int, has_goals: bool
 ) -> dict[str, dict[str, Cost]]:
     results = {}
-    table("Workload", OURS, TEXT, BINARY, "Wall (goal)", "CPU (goal)", "Share of the ceiling", "Peak MB")
+    table("Workload", OURS, TEXT, BINARY, "Wall" + " (goal)" * has_goals, "CPU", "Peak MB")
     for workload in chosen:
-        engines = (
-            [OURS, TEXT, BINARY]
-            + [CEILING] * (not workload.copies)
-            + [f"{OURS} with a policy"] * bool(workload.also_with)
-        )
+        engines = [OURS, TEXT, BINARY] + [OURS_WITH_OPTION] * bool(workload.also_with)
         costs = results[workload.name] = catch_up.run(provider, subscriber, workload, engines, rounds)
-        share = f"{costs[CEILING].wall / costs[OURS].wall:.0%}" if CEILING in costs else ""
-        gains = map(ratio, gain(costs), workload.goal or (0, 0))
-        row(
-            f"`{workload.name}`",
-            *(shown(costs[engine]) for engine in engines[:3]),
-            *gains,
-            share,
-            f"{costs[OURS].megabytes:.0f}",
-        )
+        lines = {
+            OURS: (f"`{workload.name}`", workload.goal),
+            OURS_WITH_OPTION: (f"…with `{workload.also_with}`", workload.goal_with),
+        }
+        for engine in filter(costs.__contains__, lines):
+            (label, goal), (wall, cpu) = lines[engine], gain(costs, engine)
+            verdict = f" ({goal:g}{'' if wall >= goal else ', **missed**'})" if goal and has_goals else ""
+            times = (shown(costs[each]) for each in (engine, TEXT, BINARY))
+            row(label, *times, f"{wall:.2f}×{verdict}", f"{cpu:.2f}×", f"{costs[engine].megabytes:.0f}")
     return results
 
 
-def gain(costs: dict[str, Cost]) -> tuple[float, float]:
-    ours, text, binary = costs[OURS], costs[TEXT], costs[BINARY]
+def gain(costs: dict[str, Cost], engine: str = OURS) -> tuple[float, float]:
+    ours, text, binary = costs[engine], costs[TEXT], costs[BINARY]
     return min(text.wall, binary.wall) / ours.wall, min(text.cpu, binary.cpu) / ours.cpu
 
 
@@ -100,32 +94,35 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="where to draw the ratios, as SVG")
-    parser.add_argument("--tcp", action="store_true", help="reach the provider over loopback TCP, not a Unix socket")
+    route = parser.add_mutually_exclusive_group()
+    route.add_argument(
+        "--unix", action="store_true", help="use a Unix socket, not the cable with TLS, which needs root"
+    )
+    route.add_argument("--round-trip", type=float, default=0, metavar="MS", help="delay the cable")
     arguments = parser.parse_args()
     library = subprocess.check_output([os.environ["PG_CONFIG"], "--pkglibdir"], text=True).strip()
     chosen = [workload for workload in workloads.MAIN if workload.name in arguments.parts]
 
-    with (
-        Server(None, None, **SETTINGS | (on_loopback() if arguments.tcp else {})) as provider,
-        Server(None, None, shared_preload_libraries="pg_inflow", wal_level="replica", **SETTINGS) as subscriber,
-    ):
+    provider = Site(None, None, **SETTINGS)
+    subscriber = Site(None, None, shared_preload_libraries="pg_inflow", wal_level="replica", **SETTINGS)
+    link = contextlib.nullcontext() if arguments.unix else cable(provider, subscriber, arguments.round_trip / 1000)
+    with link, provider, subscriber:
         version = provider.database("postgres").value("SHOW server_version")
         print(
             f"PostgreSQL {version}, {os.cpu_count()} cores. Wall / CPU seconds, the median of {arguments.rounds} rounds."
         )
-        results = catch_ups(provider, subscriber, chosen, arguments.rounds)
+        results = catch_ups(
+            provider, subscriber, chosen, arguments.rounds, not (arguments.unix or arguments.round_trip)
+        )
         if arguments.chart:
             arguments.chart.write_text(chart.draw({name: gain(costs) for name, costs in results.items()}))
         table("Measure", "Result")
-        for name, costs in results.items():
-            if policy := costs.get(f"{OURS} with a policy"):
-                row(f"`{name}` with a conflict policy", f"{policy.wall / costs[OURS].wall:.2f}× the time")
         scale(provider, subscriber, arguments.parts, min(arguments.rounds, 3))
         for name in filter(arguments.parts.__contains__, OTHERS):
             for label, result in OTHERS[name](provider, subscriber):
                 row(label, result)
 
-    if (Path(library) / "pglogical.so").exists():
+    if arguments.unix and (Path(library) / "pglogical.so").exists():
         for workload in (each for each in chosen if each.name in WITH_PGLOGICAL):
             cost = median_cost([catch_up.with_pglogical(SETTINGS, workload) for _ in range(arguments.rounds)])
             times = cost.wall / results[workload.name][OURS].wall

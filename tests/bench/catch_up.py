@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import time
 from typing import Self
 
 from harness import Database, Server
 
 from .measure import Cost, median_cost, until
+from .network import conninfo
 from .workloads import Workload
 
-OURS, TEXT, BINARY, CEILING, PGLOGICAL = "pg_inflow", "built-in, text", "built-in, binary", "ceiling", "pglogical"
+OURS, OURS_WITH_OPTION, TEXT, BINARY = "pg_inflow", "pg_inflow with an option", "built-in, text", "built-in, binary"
 
 COPY_SLOT = "SELECT pg_copy_logical_replication_slot(current_database(), 'run')"
 HAND_WRITTEN_INBOX = """
@@ -32,13 +32,13 @@ class Backlog:
         for database in (self.source, self.template):
             database.run(*workload.schema.split("\n") if len(workload.schema) > 100_000 else [workload.schema])
             database.run(workload.initial or "SELECT", "CREATE TABLE finished (id int PRIMARY KEY)", "VACUUM ANALYZE")
+        self.template.run(workload.local or "SELECT")
         self.source.run(f"CREATE PUBLICATION pub FOR ALL TABLES {workload.publish}", "CHECKPOINT")
         self.source.run("SELECT pg_create_logical_replication_slot(current_database(), 'pgoutput')")
 
     def fill(self) -> Self:
         self.source.run("SET synchronous_commit = off", self.workload.backlog, "RESET synchronous_commit")
         self.source.run("INSERT INTO finished VALUES (1)")
-        self.end = self.source.value("SELECT pg_current_wal_lsn()")
         self.source.run("VACUUM ANALYZE", "CHECKPOINT")
         self.digests = [self.source.digest(table) for table in self.workload.tables]
         return self
@@ -48,20 +48,7 @@ class Backlog:
         self.source.drop()
         self.template.drop()
 
-    def ceiling(self) -> Cost:
-        self.source.run(COPY_SLOT)
-        options = ("-o", "proto_version=1", "-o", "publication_names=pub", "-o", "binary=true", "-F", "0")
-        began = time.monotonic()
-        where = ("-d", self.source.conninfo, "-S", "run", "-E", self.end, "-f", "/dev/null")
-        self.source.server.program("pg_recvlogical", "--start", *where, *options)
-        wall = time.monotonic() - began
-        self.source.until("SELECT NOT active FROM pg_replication_slots WHERE slot_name = 'run'")
-        self.source.run("SELECT pg_drop_replication_slot('run')")
-        return Cost(wall)
-
     def drain(self, engine: str) -> Cost:
-        if engine == CEILING:
-            return self.ceiling()
         workload, target = self.workload, self.subscriber.new_database(f"TEMPLATE {self.template.name}")
         if not workload.copies:
             self.source.run(COPY_SLOT)
@@ -78,6 +65,8 @@ class Backlog:
         if not self.workload.copies:
             target.run(create)
         target.run("CHECKPOINT")
+        if self.workload.is_cold:
+            self.subscriber.restart_cold()
         return (
             until(target, create, copied)
             if self.workload.copies
@@ -89,10 +78,17 @@ class Backlog:
         target.run("CREATE EXTENSION pg_inflow", "SELECT inflow.enable_inbox('t')" if workload.logged else "SELECT")
         options = [] if workload.copies else ["create_slot => false", "copy_data => false", "enabled => false"]
         options += ["synchronous_commit => 'on'"] * workload.durable + [workload.also_with] * (engine != OURS)
-        arguments = ", ".join([f"'run', '{self.source.conninfo}', '{{pub}}'", *options])
+        options += filter(None, [workload.options])
+        if workload.refusing:
+            target.run(f"ALTER TABLE t ADD CONSTRAINT refusing CHECK ({workload.refusing})")
+        arguments = ", ".join([f"'run', '{conninfo(self.source)}', '{{pub}}'", *options])
         create = f"SELECT inflow.create_subscription({arguments})"
         copied = "SELECT bool_and(state = 'ready') FROM inflow.subscription_table"
-        return self.timed(target, create, "SELECT inflow.enable_subscription('run')", copied), "inflow.event_inbox"
+        cost = self.timed(target, create, "SELECT inflow.enable_subscription('run')", copied)
+        if workload.refusing:
+            target.run("ALTER TABLE t DROP CONSTRAINT refusing")
+            assert target.value("SELECT inflow.replay_quarantined('run')") == 1
+        return cost, "inflow.event_inbox"
 
     def with_built_in(self, target: Database, engine: str) -> tuple[Cost, str]:
         workload = self.workload
@@ -100,7 +96,7 @@ class Backlog:
         options = [] if workload.copies else ["create_slot = false", "copy_data = false", "enabled = false"]
         options += [f"binary = {engine == BINARY}", *["synchronous_commit = on"] * workload.durable]
         create = (
-            f"CREATE SUBSCRIPTION run CONNECTION '{self.source.conninfo}' PUBLICATION pub WITH ({', '.join(options)})"
+            f"CREATE SUBSCRIPTION run CONNECTION '{conninfo(self.source)}' PUBLICATION pub WITH ({', '.join(options)})"
         )
         copied = "SELECT bool_and(srsubstate IN ('s', 'r')) FROM pg_subscription_rel"
         return self.timed(target, create, "ALTER SUBSCRIPTION run ENABLE", copied), "events"
@@ -113,9 +109,16 @@ def in_turns(runs: list[tuple[Backlog, str]], rounds: int) -> list[Cost]:
 
 
 def run(provider: Server, subscriber: Server, workload: Workload, engines: list[str], rounds: int) -> dict[str, Cost]:
+    def track_commit_times(setting: str) -> None:
+        if workload.tracks_commit_times:
+            subscriber.configure(track_commit_timestamp=setting)
+            subscriber.restart()
+
+    track_commit_times("on")
     backlog = Backlog(provider, subscriber, workload).fill()
     costs = in_turns([(backlog, engine) for engine in engines], rounds)
     backlog.close()
+    track_commit_times("off")
     return dict(zip(engines, costs, strict=True))
 
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 from harness import Database, Link, Server
 
@@ -52,7 +53,7 @@ def hold(link: Link, count: int, *statements: str) -> None:
 
 
 def quarantine(
-    provider: Server, subscriber: Server, count: int, rows: int = 1, local: str = "SELECT", **options: object
+    provider: Server, subscriber: Server, count: int, rows: int = 1, local: str = "SELECT", **options: Any
 ) -> Costs:
     """Holds `count` transactions that update `rows` rows in turn, and replays them."""
     with new_link(provider, subscriber) as link:

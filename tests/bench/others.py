@@ -10,6 +10,7 @@ from harness import Database, Link, Server
 
 from . import workloads
 from .measure import cpu_of, private_megabytes
+from .network import conninfo
 
 Rows = Iterator[tuple[str, str]]
 
@@ -41,7 +42,7 @@ def delays(link: Link, count: int) -> list[float]:
 def latency(provider: Server, subscriber: Server) -> Rows:
     link = Link(provider.new_database(), subscriber.new_database())
     link.both(workloads.ordinary())
-    link.start()
+    link.start(connection=conninfo(link.source))
     ours, theirs = [], []
     for _ in range(10):
         ours += delays(link, 1000)
@@ -63,7 +64,7 @@ def verifying(provider: Server, subscriber: Server) -> Rows:
     link = Link(provider.new_database(), subscriber.new_database())
     link.both(workloads.ordinary())
     link.source.run(workloads.rows(1_000_000), "VACUUM ANALYZE t", "CREATE PUBLICATION pub FOR ALL TABLES")
-    create = link.statement("create_subscription", link.source.conninfo, "{pub}")
+    create = link.statement("create_subscription", conninfo(link.source), "{pub}")
     copy = seconds(link.target, create, link.statement("wait_until_current"))
     link.target.run("ANALYZE t")
     yield (

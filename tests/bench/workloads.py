@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 COLUMNS = "id bigint NOT NULL, account int, quantity int, amount numeric(12, 2), note text, at timestamptz"
 
@@ -29,8 +30,8 @@ class Workload:
     schema: str
     backlog: str
     changes: int
-    # The least ratios to the better built-in mode, of wall time and of CPU time.
-    goal: tuple[float, float] | None = None
+    # The least ratio of the better built-in mode's wall time to ours, over the cable.
+    goal: float | None = None
     # Run on both sides, so it must give both the same rows.
     initial: str = ""
     tables: tuple[str, ...] = ("t",)
@@ -38,24 +39,33 @@ class Workload:
     durable: bool = False
     copies: bool = False
     logged: bool = False
-    # An option of ours for which this workload is run a second time.
+    # Run on the subscriber alone, for every engine.
+    local: str = ""
+    tracks_commit_times: bool = False
+    # Nothing of the subscriber's database is in memory when it starts.
+    is_cold: bool = False
+    # A check that only our subscriber has. It refuses the backlog's first transaction, which is replayed at the end.
+    refusing: str = ""
+    options: str = ""
+    # An option of ours with which this workload is run a second time, and the goal for that.
     also_with: str = ""
+    goal_with: float | None = None
 
 
 def fixed(statement: str) -> str:
     return statement.replace("clock_timestamp()", "timestamptz '2026-01-01' + i * interval '1 s'")
 
 
-def small(count: int, name: str = "small", **more: object) -> Workload:
+def small(count: int, name: str = "small", **more: Any) -> Workload:
     backlog = transactions(count, f"INSERT INTO t VALUES ({values()})")
-    return Workload(name, ordinary(), backlog, count, **more)  # type: ignore[arg-type]
+    return Workload(name, ordinary(), backlog, count, **more)
 
 
 def in_bulk(count: int, statement: str) -> str:
     return transactions(count // 10_000, statement.replace("RANGE", "(i - 1) * 10000 + 1 AND i * 10000"))
 
 
-def bulk_insert(count: int, name: str = "bulk_insert", goal: tuple[float, float] | None = None) -> Workload:
+def bulk_insert(count: int, name: str = "bulk_insert", goal: float | None = None) -> Workload:
     insert = f"INSERT INTO t SELECT {values('j')} FROM generate_series((i - 1) * 10000 + 1, i * 10000) AS j"
     return Workload(name, ordinary(), in_bulk(count, insert), count, goal)
 
@@ -85,34 +95,95 @@ MIXED = f"""
     DELETE FROM t WHERE id = i + 100000"""
 ONE_UPDATE = "UPDATE t SET quantity = quantity + 1, at = clock_timestamp() WHERE id = i"
 
-SMALL = small(300_000, goal=(1.25, 2), also_with="on_conflict => 'apply_remote'")
-BULK_INSERT = bulk_insert(600_000, goal=(1.7, 1.7))
+# 7919 is a prime, so this visits each of a table's ids once, far from the last.
+SHUFFLED = "(j::int8 * 7919) % {count} + 1"
+SHUFFLED_UPDATE = f"""
+    UPDATE t SET quantity = quantity + 1 FROM generate_series((i - 1) * 10000 + 1, i * 10000) AS j
+    WHERE id = {SHUFFLED}"""
+# A join by any other method would meet the rows in the order in which they are stored.
+IN_THAT_ORDER = "SET enable_hashjoin = off; SET enable_mergejoin = off"
+
+SHOP_SCHEMA = """
+    CREATE TYPE status AS ENUM ('new', 'paid', 'shipped');
+    CREATE TABLE customers (id uuid PRIMARY KEY, email text, spent numeric(12, 2), seen timestamptz);
+    CREATE TABLE orders (id uuid PRIMARY KEY, customer uuid, status status, details jsonb, at timestamptz);
+    CREATE TABLE items (id uuid PRIMARY KEY, order_id uuid, product int, quantity int, price numeric(12, 2));
+    CREATE INDEX ON customers (email); CREATE INDEX ON orders (customer); CREATE INDEX ON orders (status, at);
+    CREATE INDEX ON items (order_id); CREATE INDEX ON items (product);"""
+SHOP_ROWS = (
+    "INSERT INTO customers SELECT md5('c' || i)::uuid, i || '@example.com', 0 FROM generate_series(0, 49999) AS i;"
+)
+SHOP = """
+    INSERT INTO orders VALUES (md5('o' || i)::uuid, md5('c' || i * 31 % 50000)::uuid, 'new',
+        jsonb_build_object('channel', 'web', 'coupon', i % 7, 'note', md5(i::text)), clock_timestamp());
+    INSERT INTO items SELECT md5(j || 'i' || i)::uuid, md5('o' || i)::uuid, i * j % 5000, j, 9.99
+        FROM generate_series(1, 3) AS j;
+    UPDATE customers SET spent = spent + 59.94, seen = clock_timestamp() WHERE id = md5('c' || i * 31 % 50000)::uuid;
+    UPDATE orders SET status = 'paid' WHERE id = md5('o' || greatest(i - 100, 1))::uuid"""
+AUDIT = """
+    CREATE TABLE audit (id bigint, before int, after int, at timestamptz DEFAULT now());
+    CREATE FUNCTION audit() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+        INSERT INTO public.audit VALUES (NEW.id, OLD.quantity, NEW.quantity); RETURN NULL; END $$;
+    CREATE TRIGGER audit AFTER UPDATE ON t FOR EACH ROW EXECUTE FUNCTION audit();
+    ALTER TABLE t ENABLE ALWAYS TRIGGER audit"""
+
+
+def shop(name: str, goal: float, **more: Any) -> Workload:
+    tables = ("customers", "orders", "items")
+    return Workload(name, SHOP_SCHEMA, transactions(30_000, SHOP), 180_000, goal, SHOP_ROWS, tables, **more)
+
+
+def one_row_updates(name: str, goal: float, first: str = "", **more: Any) -> Workload:
+    backlog = transactions(150_000, f"{first}{ONE_UPDATE}")
+    return Workload(name, ordinary(), backlog, 150_000, goal, fixed(rows(150_001)), **more)
+
+
+SMALL = small(300_000, goal=3, also_with="on_conflict => 'apply_remote'")
+BULK_INSERT = bulk_insert(600_000, goal=1.8)
 MAIN = [
     SMALL,
     Workload(
-        "tpcb", TPCB_SCHEMA, transactions(75_000, TPCB), 300_000, (1.8, 2), TPCB_ROWS,
+        "tpcb", TPCB_SCHEMA, transactions(75_000, TPCB), 300_000, 2.5, TPCB_ROWS,
         ("branches", "tellers", "accounts", "history"), also_with="on_conflict => 'apply_remote'",
     ),
     BULK_INSERT,
     Workload(
         "bulk_update", ordinary(), in_bulk(300_000, "UPDATE t SET quantity = quantity + 1 WHERE id BETWEEN RANGE"),
-        300_000, (1.5, 1.5), fixed(rows(300_000)),
+        300_000, 1.8, fixed(rows(300_000)),
     ),
     Workload(
-        "bulk_delete", ordinary(), in_bulk(600_000, "DELETE FROM t WHERE id BETWEEN RANGE"), 600_000, (1.5, 1.5),
+        "shuffled_update", ordinary(), in_bulk(300_000, f"{IN_THAT_ORDER}; {SHUFFLED_UPDATE.format(count=300_000)}"),
+        300_000, 1.8, fixed(rows(300_000)),
+    ),
+    Workload(
+        "bulk_delete", ordinary(), in_bulk(600_000, "DELETE FROM t WHERE id BETWEEN RANGE"), 600_000, 1.5,
         fixed(rows(610_000)),
     ),
+    shop("shop", 2),
+    one_row_updates("inbox", 2.2, logged=True),
+    one_row_updates(
+        "held", 2, "IF i = 1 THEN UPDATE t SET quantity = -1 WHERE id = 150001; COMMIT; END IF; ",
+        refusing="quantity >= 0", options="on_error => 'quarantine'",
+    ),
+    one_row_updates("trigger", 1.3, local=AUDIT, also_with="group_through => '{triggers}'", goal_with=2),
+    shop(
+        "tracked", 1.3, tracks_commit_times=True, options="on_conflict => 'newest_wins'",
+        also_with="group_through => '{commit_times}'", goal_with=2,
+    ),
     Workload(
-        "partitioned", PARTITIONED, transactions(100_000, MIXED), 300_000, (2, 2.5), fixed(rows(200_000)),
+        "cold", ordinary(), transactions(50_000, ONE_UPDATE.replace("id = i", "id = hashint4(i) % 1000000 + 1000000")),
+        50_000, 1.8, fixed(rows(2_000_000)), is_cold=True,
+    ),
+    Workload(
+        "partitioned", PARTITIONED, transactions(100_000, MIXED), 300_000, 2, fixed(rows(200_000)),
         publish="WITH (publish_via_partition_root)",
     ),
     Workload(
         "keyless", f"CREATE TABLE t ({COLUMNS}); ALTER TABLE t REPLICA IDENTITY FULL;",
-        "UPDATE t SET quantity = quantity + 1 WHERE id % 100 = 0", 1000, (30, 30), fixed(rows(100_000)),
+        "UPDATE t SET quantity = quantity + 1 WHERE id % 100 = 0", 1000, 30, fixed(rows(100_000)),
     ),
-    Workload("inbox", ordinary(), transactions(150_000, ONE_UPDATE), 150_000, (2, 2), fixed(rows(150_000)), logged=True),
-    small(30_000, "durable", goal=(5, 2), durable=True),
-    Workload("copy", ordinary(), rows(1_500_000), 1_500_000, (1.5, 1.2), copies=True),
+    small(30_000, "durable", goal=5, durable=True),
+    Workload("copy", ordinary(), rows(1_500_000), 1_500_000, 1.5, copies=True),
 ]  # fmt: skip
 
 MANY = [f"t{n}" for n in range(2000)]

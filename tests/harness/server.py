@@ -141,6 +141,15 @@ class Server:
         self.stop(mode)
         self.start()
 
+    def restart_cold(self) -> None:
+        """Also has the kernel forget its tables and indexes."""
+        self.stop()
+        for path in (self.data / "base").glob("*/*"):
+            with path.open("rb") as file:
+                os.fdatasync(file)
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        self.start()
+
     def crash(self) -> None:
         """Stops with no checkpoint, which loses the commits that were not written yet, and starts again."""
         self.restart("immediate")

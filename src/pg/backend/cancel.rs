@@ -3,7 +3,7 @@
 //! A walsender that waits does not notice that we have gone. It would keep its slot, and finish the
 //! command at some later time that nobody expects.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
@@ -60,40 +60,59 @@ impl Request {
 }
 
 thread_local! {
-    static UNANSWERED: Cell<Option<Request>> = const { Cell::new(None) };
+    /// By connection, since each has at most one command under way.
+    static UNANSWERED: RefCell<Vec<(*mut c_void, Request)>> = const { RefCell::new(Vec::new()) };
     static IS_HOOKED: Cell<bool> = const { Cell::new(false) };
 }
 
-fn cancel_unanswered() {
-    if let Some(request) = UNANSWERED.take() {
+fn cancel_all() {
+    for (_, request) in UNANSWERED.take() {
         request.send();
     }
 }
 
-/// Runs `command`, and cancels it on the provider if it fails here or the process exits meanwhile.
-///
-/// # Safety
-/// `connection` must be a live `PGconn`.
-pub(super) unsafe fn unless_answered<T, E>(
-    connection: *mut c_void,
-    command: impl FnOnce() -> Result<T, E>,
-) -> Result<T, E> {
-    type GetCancel = unsafe extern "C" fn(*mut c_void) -> *mut c_void;
-    if !IS_HOOKED.replace(true) {
-        process::at_exit(cancel_unanswered);
-    }
-    // SAFETY: the types are libpq's, and the caller vouches for the connection.
-    UNANSWERED.set(Some(unsafe {
-        Request {
-            send: libpq(c"PQcancel"),
-            free: libpq(c"PQfreeCancel"),
-            raw: libpq::<GetCancel>(c"PQgetCancel")(connection),
+/// A command that is under way. It is cancelled if this is dropped, or the process exits, before
+/// the answer.
+pub(super) struct Unanswered(*mut c_void);
+
+impl Unanswered {
+    /// # Safety
+    /// `connection` must be a live `PGconn`.
+    pub(super) unsafe fn on(connection: *mut c_void) -> Self {
+        type GetCancel = unsafe extern "C" fn(*mut c_void) -> *mut c_void;
+        if !IS_HOOKED.replace(true) {
+            process::at_exit(cancel_all);
         }
-    }));
-    let outcome = command();
-    if outcome.is_err() {
-        cancel_unanswered();
+        // SAFETY: the types are libpq's, and the caller vouches for the connection.
+        let request = unsafe {
+            Request {
+                send: libpq(c"PQcancel"),
+                free: libpq(c"PQfreeCancel"),
+                raw: libpq::<GetCancel>(c"PQgetCancel")(connection),
+            }
+        };
+        UNANSWERED.with_borrow_mut(|all| all.push((connection, request)));
+        Unanswered(connection)
     }
-    UNANSWERED.set(None);
-    outcome
+
+    fn take_request(&self) -> Option<Request> {
+        UNANSWERED.with_borrow_mut(|all| {
+            let place = all
+                .iter()
+                .position(|(connection, _)| *connection == self.0)?;
+            Some(all.swap_remove(place).1)
+        })
+    }
+
+    pub(super) fn answered(self) {
+        self.take_request();
+    }
+}
+
+impl Drop for Unanswered {
+    fn drop(&mut self) {
+        if let Some(request) = self.take_request() {
+            request.send();
+        }
+    }
 }

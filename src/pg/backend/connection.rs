@@ -10,7 +10,8 @@ use std::time::Duration;
 use pgrx::pg_sys::ffi::pg_guard_ffi_boundary as guarded;
 use pgrx::pg_sys::{self, WalRcvExecStatus, WalReceiverConn, WalReceiverFunctionsType};
 
-use super::{cancel, server};
+use super::cancel::Unanswered;
+use super::server;
 use crate::error::{Error, Report, Result, SqlState, failure};
 use crate::pg::report::catch;
 use crate::pg::{compat, memory, sys, text, transaction};
@@ -173,7 +174,7 @@ pub fn silent(limit: Duration) -> Error {
 }
 
 /// libpq's messages are in no known encoding.
-unsafe fn libpq_message(message: *const c_char) -> String {
+pub(super) unsafe fn libpq_message(message: *const c_char) -> String {
     // SAFETY: the caller passes null or a string.
     let bytes = unsafe {
         message.as_ref().map_or(&b"unknown error"[..], |_| {
@@ -263,7 +264,7 @@ impl Connection {
     }
 
     /// libpq's `PGconn`.
-    fn inner(&self) -> *mut c_void {
+    pub(super) fn inner(&self) -> *mut c_void {
         // SAFETY: in every supported version, the library's struct starts with that pointer.
         unsafe { *self.raw.cast() }
     }
@@ -321,8 +322,9 @@ impl Connection {
             memory::scratch(|| unsafe {
                 let command = text::to_server_c(command)?;
                 let send = || exec(self.raw, command.as_ptr(), width as c_int, types.as_ptr());
-                let result =
-                    &*cancel::unless_answered(self.inner(), || within(limit, || guarded(send)))?;
+                let unanswered = Unanswered::on(self.inner());
+                let result = &*within(limit, || guarded(send))?;
+                unanswered.answered();
                 if result.status == WalRcvExecStatus::WALRCV_ERROR {
                     let lost = pgrx::PgSqlErrorCode::ERRCODE_CONNECTION_FAILURE.into();
                     let sqlstate = if result.sqlstate == 0 {

@@ -7,6 +7,8 @@ mod cancel;
 pub mod change_encoder;
 pub mod connection;
 #[cfg(feature = "extension")]
+pub mod copy_out;
+#[cfg(feature = "extension")]
 pub mod dependency;
 pub mod entry;
 #[cfg(feature = "extension")]

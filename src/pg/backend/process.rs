@@ -282,3 +282,13 @@ pub fn crash() {
     // SAFETY: signals this very process.
     unsafe { libc::kill(own_pid(), libc::SIGKILL) };
 }
+
+/// How many sectors this process has had the kernel read from a disk, and not from its cache.
+pub fn sectors_read() -> u64 {
+    let mut usage = std::mem::MaybeUninit::<libc::rusage>::zeroed();
+    // SAFETY: the struct is plain numbers, which stay zero if the call fails.
+    unsafe {
+        libc::getrusage(libc::RUSAGE_SELF, usage.as_mut_ptr());
+        usage.assume_init().ru_inblock as u64
+    }
+}

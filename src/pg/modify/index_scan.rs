@@ -99,33 +99,57 @@ impl IndexScan {
         self.finds_nulls || self.positions.iter().all(|&at| key[at].is_some())
     }
 
-    /// Puts each row that the index has for `key` in `rel.found`, until `stop` returns true.
+    /// Starts over for `key`. With `None` it lets go of its pages, which VACUUM would wait for.
     #[inline]
-    pub unsafe fn until(&mut self, rel: &ResultRel, key: &[Value], mut stop: impl FnMut() -> bool) {
-        for (scan_key, &position) in self.keys.iter_mut().zip(&self.positions) {
-            scan_key.sk_argument = key[position].unwrap_or(pg_sys::Datum::null());
-            scan_key.sk_flags = match key[position] {
-                Some(_) => 0,
-                None => (pg_sys::SK_ISNULL | pg_sys::SK_SEARCHNULL) as c_int,
-            };
+    unsafe fn restart(&mut self, rel: &ResultRel, key: Option<&[Value]>) {
+        let mut keys = null_mut();
+        if let Some(key) = key {
+            for (scan_key, &position) in self.keys.iter_mut().zip(&self.positions) {
+                scan_key.sk_argument = key[position].unwrap_or(pg_sys::Datum::null());
+                scan_key.sk_flags = match key[position] {
+                    Some(_) => 0,
+                    None => (pg_sys::SK_ISNULL | pg_sys::SK_SEARCHNULL) as c_int,
+                };
+            }
+            keys = self.keys.as_mut_ptr();
         }
-        let count = self.keys.len() as c_int;
         // SAFETY: the scan was begun on this table with this many keys. It allocates for its own
         // later use, so it runs in the context that lasts as long as it does.
         unsafe {
-            let lasting = (*rel.estate).es_query_cxt;
-            let restart = |keys| {
-                let _lasting = memory::Switched::to(lasting);
-                pg_sys::index_rescan(self.scan, keys, count, null_mut(), 0);
-            };
+            let _lasting = memory::Switched::to((*rel.estate).es_query_cxt);
+            pg_sys::index_rescan(self.scan, keys, self.keys.len() as c_int, null_mut(), 0);
+        }
+    }
+
+    /// Puts each row that the index has for `key` in `rel.found`, until `stop` returns true.
+    #[inline]
+    pub unsafe fn until(&mut self, rel: &ResultRel, key: &[Value], mut stop: impl FnMut() -> bool) {
+        // SAFETY: as in `restart`.
+        unsafe {
+            self.restart(rel, Some(key));
             let advance = || {
-                let _lasting = memory::Switched::to(lasting);
+                let _lasting = memory::Switched::to((*rel.estate).es_query_cxt);
                 pg_sys::index_getnext_slot(self.scan, ForwardScanDirection, rel.found)
             };
-            restart(self.keys.as_mut_ptr());
             while advance() && !stop() {}
-            // A scan that has stopped keeps pages pinned, which VACUUM would wait for.
-            restart(null_mut());
+            self.restart(rel, None);
+        }
+    }
+
+    #[cfg(feature = "extension")]
+    pub unsafe fn first_tid(
+        &mut self,
+        rel: &ResultRel,
+        key: &[Value],
+    ) -> Option<pg_sys::ItemPointerData> {
+        // SAFETY: as in `restart`. The TID is copied before the scan moves.
+        unsafe {
+            self.restart(rel, Some(key));
+            let _lasting = memory::Switched::to((*rel.estate).es_query_cxt);
+            let tid = pg_sys::index_getnext_tid(self.scan, ForwardScanDirection);
+            let tid = tid.as_ref().copied();
+            self.restart(rel, None);
+            tid
         }
     }
 

@@ -8,6 +8,8 @@
 //! rel_info      what is known about a table across transactions
 //! ```
 
+#[cfg(feature = "extension")]
+mod btree_leaf;
 mod bulk;
 mod cells;
 mod convert;
@@ -31,6 +33,8 @@ mod tuple_search;
 pub use bulk::{Rows, truncate};
 pub use cells::Cells;
 pub use descriptor::{Column, Descriptor};
+#[cfg(feature = "extension")]
+pub use executor::prefetch::Pages;
 pub use executor::{Key, Locator, Modification, Options, Outcome};
 pub use rel_info::{Traits, find_by_name};
 pub(super) use result_rel::value_of;

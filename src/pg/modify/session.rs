@@ -281,6 +281,16 @@ impl Session {
         })
     }
 
+    #[cfg(feature = "extension")]
+    pub fn prefetch(
+        &mut self,
+        descriptor: &Descriptor,
+        cells: &Cells,
+        pages: super::Pages,
+    ) -> Result<()> {
+        self.step(&[], &[descriptor], |step| step.prefetch(cells, pages))
+    }
+
     pub fn conflicts(
         &mut self,
         descriptor: &Descriptor,

@@ -153,6 +153,14 @@ impl TupleSearch {
         }
     }
 
+    /// Where the table's own key says that a row is, with no look at the table itself.
+    #[cfg(feature = "extension")]
+    pub unsafe fn block_of(&mut self, rel: &ResultRel, key: &[Value]) -> Option<u32> {
+        let index = self.index.as_mut().filter(|index| index.is_table_key())?;
+        // SAFETY: needs only that `rel` is live.
+        unsafe { index.first_tid(rel, key).map(|tid| tid_of(tid).0) }
+    }
+
     /// Whether it reads an index, and may stop at the first row that matches.
     #[inline]
     fn uses_own_versions(&self) -> bool {

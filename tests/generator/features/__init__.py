@@ -1,6 +1,7 @@
 """What can happen in a situation. A new feature is a subclass of `Feature`, its actions, and a line here."""
 
 from ..plan import Feature
+from .batches import Batches
 from .built_in import BuiltIn
 from .faults import Crashes, Terminations
 from .inboxes import Inboxes
@@ -18,6 +19,7 @@ FEATURES: list[type[Feature]] = [
     Tables,
     Triggers,
     Subscribing,
+    Batches,
     SecondSubscription,
     Renames,
     Rotations,

@@ -8,6 +8,8 @@ mod access;
 mod change;
 #[cfg(feature = "extension")]
 mod compare;
+#[cfg(feature = "extension")]
+pub mod prefetch;
 mod search;
 mod values;
 

@@ -136,7 +136,7 @@ impl Executor {
 
     /// `None` for a key that no partition would take, which the server can only say by an error.
     #[inline]
-    unsafe fn route_key(&mut self) -> Result<Option<usize>> {
+    pub(super) unsafe fn route_key(&mut self) -> Result<Option<usize>> {
         if !self.rel_info.traits.partitioned {
             return Ok(Some(ROOT));
         }
