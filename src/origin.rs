@@ -157,6 +157,9 @@ impl ReplicationOrigin {
     /// [`subtransaction`](crate::subtransaction), and the session holds the origin until the
     /// transaction ends. Either way an error undoes both rows and position, and is returned.
     ///
+    /// `PREPARE TRANSACTION` then fails with 0A000, because `ROLLBACK PREPARED` would undo only the
+    /// rows. For a source that prepares, see [`prepared_transaction`](crate::prepared_transaction).
+    ///
     /// ```no_run
     /// # use pg_inflow::*;
     /// # fn example(lsn: Lsn, time: pgrx::datum::TimestampWithTimeZone) -> Result<()> {
@@ -197,6 +200,7 @@ impl ReplicationOrigin {
                     time: time.into(),
                 },
             )?;
+            server::allow_only_commit();
             work().map(Some)
         };
         if transaction::is_active() {
@@ -241,11 +245,14 @@ impl ReplicationOrigin {
 }
 
 /// This session's hold on an origin. Dropping it releases the origin: at once, or if the open
-/// transaction has set a position, when that ends.
+/// transaction has a position to commit, when that ends.
 ///
 /// Each commit records the origin, with the position and time that were last set, and the origin's
 /// progress moves with that commit, also across a crash. A rollback moves nothing, and takes back
-/// what was set inside it.
+/// what was set inside it. A position that was set between transactions stays set for a retry.
+///
+/// A prepare moves the origin as a commit does, and `ROLLBACK PREPARED` does not move it back. So
+/// `PREPARE TRANSACTION` warns; see [`prepared_transaction`](crate::prepared_transaction).
 ///
 /// ```compile_fail,E0277
 /// # fn example(session: pg_inflow::OriginSession) {
@@ -315,8 +322,7 @@ impl OriginSession {
         time: TimestampWithTimeZone,
     ) -> Result<()> {
         transaction::require_idle_worker("finishing a prepared transaction")?;
-        self.set_for_later(lsn, time)?;
-        transaction::finish_prepared(gid, commit)
+        transaction::finish_prepared(gid, commit, || self.set_for_later(lsn, time))
     }
 }
 

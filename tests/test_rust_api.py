@@ -93,6 +93,14 @@ def test_find_locks_the_row_and_says_who_wrote_it(tracked):
         assert tracked.column("SELECT id FROM users FOR KEY SHARE SKIP LOCKED") == [2]
 
 
+@pytest.mark.parametrize("then, left", [("SELECT", []), ("TRUNCATE users; INSERT INTO users VALUES (2)", [2])])
+def test_a_row_that_was_found_before_a_commit_stands_for_no_other(db, then, left):
+    with db.connect() as session:
+        session.execute(f"BEGIN; {USERS}; INSERT INTO users VALUES (1); SELECT tests.keep_user(1); {then}; COMMIT")
+        session.execute("SELECT tests.delete_kept_user()")
+    assert db.column("SELECT id FROM users") == left
+
+
 def test_without_tracking_origin_and_time_are_absent(db):
     db.run(USERS, "INSERT INTO users VALUES (1, 'a')")
     assert db.value("SELECT tests.find_user(1) - 'xmin'") == {"name": "a", "origin": None, "time": None}
@@ -159,6 +167,50 @@ def test_apply_commits_rows_and_position_together_and_once(tracked):
     assert tracked.column(calls) == ["applied", "old", "23505", "applied"]
     assert tracked.value("SELECT tests.apply_user(2, 4)") == "old"
     assert (progress(tracked), tracked.column("SELECT id FROM users ORDER BY id")) == ("0/2", [1, 3])
+
+
+@pytest.mark.parametrize("story", ["retry", "drop", "prepare"])
+def test_a_workers_rows_commit_with_their_position_and_no_other(new_server, story):
+    db = new_server().database("postgres")
+    db.run("CREATE EXTENSION pg_inflow", USERS, "SELECT inflow.origin_create('feed')")
+    assert db.value("SELECT tests.start_worker(%s)", [story])
+    db.until("SELECT to_regclass('done') IS NOT NULL")
+    assert (progress(db), db.column("SELECT id FROM users")) == ("0/1", [1])
+    assert "preparing this transaction" not in db.server.log_text()
+
+
+def test_a_reset_waits_for_rows_whose_position_was_set_before_their_transaction(tracked):
+    reset = "SELECT inflow.origin_session_reset()"
+    with tracked.connect() as session:
+        for statement in (SETUP, stamp("0/10"), "BEGIN", "INSERT INTO users VALUES (1)"):
+            session.execute(statement)
+        session.execute(f"SAVEPOINT s; {stamp('0/20')}; {reset}; ROLLBACK TO s; COMMIT")
+        assert progress(tracked) == "0/10"
+        for statement in (SETUP, stamp("0/30"), f"BEGIN; {reset}; INSERT INTO users VALUES (2); COMMIT"):
+            session.execute(statement)
+        assert progress(tracked) == "0/10"
+
+
+def test_what_apply_has_written_cannot_be_prepared(tracked):
+    with tracked.connect() as session:
+        with fails("0A000", 'origin "feed"'):
+            session.execute("BEGIN; SELECT tests.apply_user(1, 1); PREPARE TRANSACTION 'p'")
+        session.execute("BEGIN; SAVEPOINT s; SELECT tests.apply_user(1, 1); ROLLBACK TO s; PREPARE TRANSACTION 'p'")
+        session.execute("ROLLBACK PREPARED 'p'")
+        assert progress(tracked) is None
+        assert tracked.value("SELECT tests.apply_user(1, 1)") == "applied"
+
+
+def test_a_prepare_that_moves_an_origin_says_so(tracked):
+    warnings = []
+    with tracked.connect() as session:
+        session.add_notice_handler(lambda notice: warnings.append(notice.message_primary))
+        session.execute(SETUP)
+        for id in (1, 2):
+            session.execute(f"BEGIN; {stamp('0/10')}; INSERT INTO users VALUES ({id}); PREPARE TRANSACTION 'p'")
+            session.execute("COMMIT PREPARED 'p'")
+    assert warnings == ['preparing this transaction moves replication origin "feed" to 0/10']
+    assert (progress(tracked), tracked.column("SELECT id FROM users ORDER BY id")) == ("0/10", [1, 2])
 
 
 def test_position_and_time_stay_set_for_later_commits(tracked):

@@ -1,4 +1,4 @@
-//! The origin functions. Unlike the server's own, they can be granted, and a rollback never moves
+//! The origin functions. Unlike the server's own, they can be granted, and an abort never moves
 //! an origin.
 
 use std::cell::RefCell;

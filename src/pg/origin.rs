@@ -12,16 +12,19 @@ use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr::null_mut;
 
+use pgrx::PgLogLevel;
 use pgrx::pg_sys::{self, Datum, RepOriginId, SubTransactionId};
 
 use super::events::{self, Event, Listener};
-use super::{compat, plain, report, text, transaction};
-use crate::error::{Error, Result};
+use super::{compat, modify, plain, report, text, transaction};
+use crate::error::{Error, Result, failure};
 use crate::lsn::Lsn;
 
 const NO_ORIGIN: RepOriginId = 0;
 /// The server's `DoNotReplicateId`.
 const SOME_ORIGIN: RepOriginId = RepOriginId::MAX;
+/// The server's `TopSubTransactionId`.
+const TOP_LEVEL: SubTransactionId = 1;
 
 /// A source transaction's position and commit time.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -45,6 +48,12 @@ struct Session {
     abandoned: bool,
     /// A new handle took it over in the open transaction, and must resume after that position.
     taken_over: bool,
+    /// Its handle went inside `attribute`, where the origin cannot be given up.
+    dropped: bool,
+    /// The first level of the open transaction whose position may move only with a commit.
+    commit_only_from: Option<SubTransactionId>,
+    /// The open transaction is prepared because its source was, so its position is the prepare's.
+    mirrors_prepare: bool,
 }
 
 thread_local! {
@@ -264,14 +273,49 @@ pub fn was_taken_over() -> bool {
     SESSION.with_borrow(|session| session.taken_over)
 }
 
-/// Gives up the origin. If the open transaction has set a position, that waits for its end, or its
-/// rows would commit without the position, and be applied again.
+/// Gives up the origin. If the open transaction has a position to commit, that waits for its end, or
+/// its rows would commit without the position, and be applied again.
 pub fn release_session(serial: u64) {
-    if require_session(serial).is_ok() && transaction::is_active() && pending().is_some() {
-        SESSION.with_borrow_mut(|session| session.abandoned = true);
-    } else {
-        reset_session(serial);
+    if require_session(serial).is_err() {
+        let _ = SESSION.try_with(|session| {
+            let mut session = session.borrow_mut();
+            session.dropped |= session.serial == serial && in_server() == SOME_ORIGIN;
+        });
+        return;
     }
+    if transaction::is_active() {
+        adopt_earlier_position();
+        if pending().is_some() {
+            return SESSION.with_borrow_mut(|session| session.abandoned = true);
+        }
+    }
+    reset_session(serial);
+}
+
+/// Does the release that `attribute` has held up.
+fn release_if_dropped() {
+    let dropped =
+        |session: &mut Session| std::mem::take(&mut session.dropped).then_some(session.serial);
+    if let Some(serial) = SESSION.with_borrow_mut(dropped) {
+        release_session(serial);
+    }
+}
+
+/// A position that was set before the open transaction, and has yet to commit, belongs to the rows
+/// that this one has written.
+fn adopt_earlier_position() {
+    let earlier =
+        SESSION.with_borrow(|session| session.undo.first().map_or(stamp(), |undo| undo.1));
+    let has_written = plain::GetTopTransactionIdIfAny() != pg_sys::InvalidTransactionId
+        || modify::has_waiting_rows();
+    if has_written && would_move_to(earlier) {
+        SESSION.with_borrow_mut(|session| session.undo.insert(0, (TOP_LEVEL, earlier)));
+    }
+}
+
+fn would_move_to(stamp: Stamp) -> bool {
+    let origin = SESSION.with_borrow(|session| session.is_live().then_some(session.origin));
+    origin.is_some_and(|origin| progress(origin, false).is_ok_and(|at| at < stamp.lsn.into()))
 }
 
 /// This cannot fail, since the server's only check is that the session holds an origin.
@@ -296,11 +340,56 @@ fn reset_session(serial: u64) {
 pub fn set_stamp(serial: u64, stamp: Stamp) -> Result<()> {
     require_session(serial)?;
     let (before, level) = (replace_stamp(stamp), transaction::current_level());
-    SESSION.with_borrow_mut(|session| {
-        if session.undo.last().is_none_or(|(last, _)| *last != level) {
-            session.undo.push((level, before));
-        }
+    // What is set between transactions is part of none, so no rollback takes it back.
+    if transaction::is_active() {
+        SESSION.with_borrow_mut(|session| {
+            if session.undo.last().is_none_or(|(last, _)| *last != level) {
+                session.undo.push((level, before));
+            }
+        });
+    }
+    Ok(())
+}
+
+/// Refuses `PREPARE TRANSACTION` for the open transaction, unless the present level rolls back.
+pub fn allow_only_commit() {
+    let level = transaction::current_level();
+    SESSION.with_borrow_mut(|session| _ = session.commit_only_from.get_or_insert(level));
+}
+
+/// Says that the open transaction is about to be prepared as its source was.
+pub fn mirror_prepare() {
+    SESSION.with_borrow_mut(|session| session.mirrors_prepare = session.is_live());
+}
+
+/// The server moves an origin at the prepare, and nothing of ours need be loaded in the session that
+/// later rolls the rows back. That is right only where the source has prepared too.
+fn check_prepare() -> Result<()> {
+    let (origin, is_refused, is_meant) = SESSION.with_borrow(|session| {
+        (
+            session.origin,
+            session.commit_only_from.is_some(),
+            session.mirrors_prepare,
+        )
     });
+    if is_meant || !would_move_to(stamp()) {
+        return Ok(());
+    }
+    let name = name(origin)?.unwrap_or_default();
+    if is_refused {
+        return Err(failure!(
+            ERRCODE_FEATURE_NOT_SUPPORTED,
+            "Commit it instead. ROLLBACK PREPARED would undo the rows, but not the position.",
+            "cannot prepare a transaction that has applied changes of replication origin \"{name}\""
+        ));
+    }
+    let warning = failure!(
+        ERRCODE_WARNING,
+        "ROLLBACK PREPARED will not move it back. Roll back only if the source does.",
+        "preparing this transaction moves replication origin \"{name}\" to {}",
+        Lsn::from(stamp().lsn)
+    );
+    report::ereport(PgLogLevel::WARNING, warning);
     Ok(())
 }
 
@@ -342,6 +431,7 @@ pub fn attribute<T>(origin: RepOriginId, stamp: Stamp, work: impl FnOnce() -> T)
                     SHARED.with(|shared| shared.set(self.1));
                 }
             }
+            release_if_dropped();
         }
     }
     let _restore = Restore(
@@ -422,12 +512,18 @@ fn undo_from(level: SubTransactionId) {
         while let Some((_, before)) = session.undo.pop_if(|(set_at, _)| *set_at >= level) {
             replace_stamp(before);
         }
+        session.commit_only_from.take_if(|set_at| *set_at >= level);
     });
 }
 
 fn on_event(event: Event) -> Result<()> {
     match event {
         Event::BeforeCommit | Event::BeforePrepare => {
+            // The `attribute` may have been another library's, which knows nothing of our session.
+            release_if_dropped();
+            if event == Event::BeforePrepare {
+                check_prepare()?;
+            }
             arm();
             if is_committing() {
                 watch_for_errors();
@@ -446,7 +542,10 @@ fn on_event(event: Event) -> Result<()> {
             SESSION.with_borrow_mut(|session| {
                 session.undo.clear();
                 session.taken_over = false;
+                session.commit_only_from = None;
+                session.mirrors_prepare = false;
             });
+            release_if_dropped();
         }
     }
     let (abandoned, serial) = SESSION.with_borrow(|session| (session.abandoned, session.serial));

@@ -39,6 +39,7 @@ functions! {
     fn GetCurrentSubTransactionId() -> SubTransactionId;
     fn GetCurrentTimestamp() -> TimestampTz;
     fn GetDatabaseEncoding() -> c_int;
+    fn GetTopTransactionIdIfAny() -> TransactionId;
     fn GetUserId() -> Oid;
     fn IsInParallelMode() -> bool;
     fn IsTransactionBlock() -> bool;

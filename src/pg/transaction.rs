@@ -77,7 +77,8 @@ pub fn with_snapshot<T>(work: impl FnOnce() -> T) -> T {
 /// rollback never moves it.
 ///
 /// What pgrx allocates in the server's memory inside `work` ends with the transaction, as under
-/// pgrx's `BackgroundWorker::transaction`. So read a `String` from SPI, and not a `&str`.
+/// pgrx's `BackgroundWorker::transaction`. So read a `String` from SPI, and not a `&str`, and let
+/// no `PgRelation` leave `work`.
 ///
 /// ```no_run
 /// # use pg_inflow::*;
@@ -96,6 +97,10 @@ pub fn transaction<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 }
 
 /// Like [`transaction`], but ends as `PREPARE TRANSACTION` does, under the name `gid`.
+///
+/// It is for a transaction that the source has prepared. The session's origin moves at the prepare,
+/// and stays there even if the transaction is later rolled back. So set the position of the source's
+/// prepare, and [finish it](crate::OriginSession::finish_prepared) as the source does.
 pub fn prepared_transaction<T>(gid: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
     let gid = server_gid(gid)?;
     run(|| with_snapshot(work), Some(gid))
@@ -127,6 +132,7 @@ pub fn run<T, E: From<Error>>(
             text::prepare_conversions();
             let value = work()?;
             if let Some(gid) = &prepare_as {
+                origin::mirror_prepare();
                 pg_sys::BeginTransactionBlock();
                 pg_sys::CommitTransactionCommand();
                 pg_sys::PrepareTransactionBlock(gid.as_ptr());
@@ -141,10 +147,11 @@ pub fn run<T, E: From<Error>>(
     }
 }
 
-/// Commits or rolls back a prepared transaction.
-pub fn finish_prepared(gid: &str, commit: bool) -> Result<()> {
+/// Commits or rolls back a prepared transaction. A failure takes back the position that `stamp` sets.
+pub fn finish_prepared(gid: &str, commit: bool, stamp: impl FnOnce() -> Result<()>) -> Result<()> {
     let finish = || {
         let gid = text::to_server_c(gid)?;
+        stamp()?;
         origin::arm();
         // SAFETY: this is the only work of a top-level transaction, as the server demands.
         unsafe { sys::FinishPreparedTransaction(gid.as_ptr(), commit) };
@@ -160,8 +167,16 @@ pub fn finish_prepared(gid: &str, commit: bool) -> Result<()> {
 /// A cancel (57014) is returned like any other error; pass on what you do not handle.
 ///
 /// `work` may use an `SpiClient` from outside. After a rollback, the rows that it has read stay
-/// readable, and fetching from a cursor that it has opened raises 55000. A cursor that it has
-/// declared in SQL is closed, so as after `CLOSE`, pgrx's `find_cursor` must have no handle left to it.
+/// readable, and fetching from a cursor that it has opened raises 55000.
+///
+/// # Two handles of pgrx that must not leave `work`
+///
+/// pgrx ties neither of these to the life of what it points to. Using or dropping one too late can
+/// crash the server, here as after a `CLOSE` or a PL/pgSQL `EXCEPTION` block without this crate.
+///
+/// - A `PgRelation` that `work` opens is closed when the savepoint ends. Return its OID instead.
+/// - A cursor that `work` declares in SQL is closed by a rollback, even if `find_cursor` has given a
+///   handle to it. Return its name instead.
 ///
 /// ```no_run
 /// # use pg_inflow::*;

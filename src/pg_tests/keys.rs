@@ -89,6 +89,65 @@ mod tests {
     }
 
     #[pg_test]
+    fn a_found_row_is_gone_once_its_table_is_truncated_in_place() {
+        let mut writer = users();
+        let mut earlier = Vec::new();
+        for id in [1, 2, 2] {
+            let row = user(&writer, id, "a");
+            writer.insert(&row).unwrap();
+            let found = writer.find(&row).unwrap().unwrap();
+            for gone in &earlier {
+                assert!(!found.is_same_row(gone));
+                assert!(!writer.update_found(gone, &row).unwrap());
+                assert!(!writer.delete_found(gone).unwrap());
+            }
+            failure(|| {
+                assert!(writer.delete_found(&found)?);
+                Err::<(), _>(crate::Error::NoSessionOrigin)
+            });
+            assert!(found.is_same_row(&writer.find(&row).unwrap().unwrap()));
+            earlier.push(found);
+            writer.finish().unwrap();
+            run("TRUNCATE users");
+            writer = open("users");
+        }
+    }
+
+    #[pg_test]
+    fn a_deferrable_primary_key_finds_rows() {
+        for layout in [
+            "",
+            "PARTITION BY LIST (id); CREATE TABLE rest PARTITION OF t DEFAULT",
+        ] {
+            run(&format!(
+                "CREATE TABLE t (id int PRIMARY KEY DEFERRABLE, name text) {layout}"
+            ));
+            run("SET LOCAL session_replication_role = replica");
+            let mut writer = open("t");
+            let [a, b, c, d] = ["a", "b", "c", "d"].map(|name| user(&writer, 1, name));
+            let mut key = writer.new_row();
+            key.set("id", 1).unwrap();
+            writer.insert(&a).unwrap();
+            writer.upsert(&b).unwrap();
+            assert_eq!(show("TABLE t"), "(1,b)");
+
+            writer.insert(&c).unwrap();
+            assert_eq!(failure(|| writer.delete(&key)), "21000");
+            assert_eq!(failure(|| writer.delete(&a)), "21000");
+            assert!(writer.update(&c, &d).unwrap());
+            assert_eq!(show("TABLE t"), "(1,b) (1,d)");
+            assert!(writer.delete(&b).unwrap());
+            assert_eq!(
+                writer.find(&key).unwrap().unwrap().get("name").ok(),
+                Some("d")
+            );
+            assert!(writer.delete(&key).unwrap() && !writer.delete(&key).unwrap());
+            writer.finish().unwrap();
+            run("DROP TABLE t");
+        }
+    }
+
+    #[pg_test]
     fn a_key_outside_every_partition_finds_no_row() {
         run(
             "CREATE TABLE t (id int PRIMARY KEY, name text) PARTITION BY RANGE (id);

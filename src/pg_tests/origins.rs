@@ -2,7 +2,7 @@
 mod tests {
     use pgrx::prelude::*;
 
-    use crate::pg_tests::failure;
+    use crate::pg_tests::{failure, show};
     use crate::{Error, Lsn, ReplicationOrigin, transaction};
 
     #[pg_test]
@@ -47,6 +47,23 @@ mod tests {
         origin.move_to(100.into()).unwrap();
         assert_eq!(origin.setup_session().unwrap().progress(), Lsn::from(100));
         origin.drop().unwrap();
+    }
+
+    #[pg_test]
+    fn a_session_that_is_dropped_inside_attribute_is_released() {
+        let [held, other] = ["held", "other"].map(|name| ReplicationOrigin::create(name).unwrap());
+        let (session, now) = (held.setup_session().unwrap(), pgrx::datum::now());
+        let release = || {
+            drop(session);
+            Ok(())
+        };
+        let nested = || other.attribute(2.into(), now, release);
+        other.attribute(1.into(), now, nested).unwrap();
+        assert_eq!(
+            show("SELECT pg_replication_origin_session_is_setup()"),
+            "(f)"
+        );
+        held.drop().unwrap();
     }
 
     #[pg_test]

@@ -5,6 +5,54 @@
     reason = "pgrx keeps a SQLSTATE only for its own report"
 )]
 
+use crate::pg_tests::{open, run, user};
+use crate::{ReplicationOrigin, Result, prepared_transaction, transaction};
+
+crate::worker_functions! { inflow_test_worker => work; }
+
+/// Applies user 1 at position 1 in the way that `story` names, and then makes the table `done`.
+fn work(story: &str) -> Result<()> {
+    pgrx::bgworkers::BackgroundWorker::connect_worker_to_spi(Some("postgres"), None);
+    let origin = transaction(|| ReplicationOrigin::get("feed"))?;
+    let (session, time) = (
+        origin.setup_session()?,
+        transaction(|| Ok(pgrx::datum::now()))?,
+    );
+    let sql = |statement| {
+        run(statement);
+        Ok(())
+    };
+    let insert = || sql("INSERT INTO users VALUES (1)");
+    match story {
+        "retry" => {
+            session.set_transaction_origin(1.into(), time)?;
+            assert!(transaction(|| insert().and_then(|()| sql("SELECT 1 / 0"))).is_err());
+            transaction(insert)?;
+        }
+        "drop" => {
+            session.set_transaction_origin(1.into(), time)?;
+            transaction(|| {
+                let mut writer = open("users");
+                writer.queue_insert(&user(&writer, 1, "queued"))?;
+                drop(session);
+                writer.finish()
+            })?;
+        }
+        "prepare" => {
+            prepared_transaction("mine", || origin.apply(1.into(), time, insert))?;
+            assert!(
+                session
+                    .finish_prepared("unknown", true, 2.into(), time)
+                    .is_err()
+            );
+            transaction(|| sql("CREATE TABLE later ()"))?;
+            session.finish_prepared("mine", true, 1.into(), time)?;
+        }
+        _ => unreachable!(),
+    }
+    transaction(|| sql("CREATE TABLE done ()"))
+}
+
 #[pgrx::pg_schema]
 mod tests {
     use std::cell::RefCell;
@@ -20,6 +68,7 @@ mod tests {
 
     thread_local! {
         static KEPT: RefCell<Option<RelationWriter>> = RefCell::default();
+        static FOUND: RefCell<Option<crate::FoundRow>> = RefCell::default();
         static OUTSIDE: RefCell<Vec<String>> = RefCell::default();
     }
 
@@ -76,6 +125,30 @@ mod tests {
             "origin": found.commit_origin(),
             "time": found.commit_time().map(i64::from),
         }))))
+    }
+
+    #[pg_extern]
+    fn keep_user(id: i32) -> Result<(), ErrorReport> {
+        let mut writer = RelationWriter::open_by_name("public", "users")?;
+        FOUND.set(writer.find(&user(&writer, id, ""))?);
+        Ok(())
+    }
+
+    #[pg_extern]
+    fn delete_kept_user() -> Result<bool, ErrorReport> {
+        let found = FOUND.take().expect("keep_user comes first");
+        Ok(RelationWriter::open_by_name("public", "users")?.delete_found(&found)?)
+    }
+
+    #[pg_extern]
+    fn start_worker(story: &str) -> bool {
+        pgrx::bgworkers::BackgroundWorkerBuilder::new("test")
+            .set_library("pg_inflow")
+            .set_function("inflow_test_worker")
+            .set_extra(story)
+            .enable_spi_access()
+            .load_dynamic()
+            .is_ok()
     }
 
     /// Inserts the user whose id is the next position, under a session that ends with the call.

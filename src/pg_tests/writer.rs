@@ -671,6 +671,54 @@ mod tests {
     }
 
     #[pg_test]
+    fn json_keeps_every_number_that_a_float_holds() {
+        run("CREATE TABLE t (id int PRIMARY KEY, name text, numbers jsonb);
+             INSERT INTO t SELECT 1, 'a', jsonb_agg(1000::float8 / n) FROM generate_series(1, 1000) AS n");
+        let mut writer = open("t");
+        let found = writer.find(&user(&writer, 1, "")).unwrap().unwrap();
+        let numbers = found.get::<pgrx::JsonB>("numbers").unwrap();
+        let expected = Vec::from_iter((1..=1000).map(|n| 1000.0 / f64::from(n)));
+        assert_eq!(
+            serde_json::from_value::<Vec<f64>>(numbers.0).unwrap(),
+            expected
+        );
+    }
+
+    #[pg_test]
+    fn nothing_reads_through_an_index_that_was_put_off() {
+        for layout in [
+            "",
+            "PARTITION BY LIST (id); CREATE TABLE rest PARTITION OF t DEFAULT",
+        ] {
+            run(&format!(
+                "CREATE TABLE t (id int PRIMARY KEY, name text) {layout}"
+            ));
+            run("SET LOCAL enable_seqscan = off;
+                 PREPARE change AS UPDATE t SET name = name || '!' WHERE id = 1; EXECUTE change");
+            let uses_index = || {
+                let plan = Spi::explain("EXECUTE change").unwrap();
+                plan.0.to_string().contains("Index Name")
+            };
+            let (mut writer, mut other) = (open("t"), open("t"));
+            let row = user(&writer, 1, "a");
+            failure(|| {
+                assert!(writer.defer_indexes()? && !uses_index());
+                Err::<(), _>(Error::NoSessionOrigin)
+            });
+            assert!(uses_index() && writer.defer_indexes().unwrap());
+            writer.insert(&row).unwrap();
+            run("EXECUTE change");
+            assert_eq!(show("SELECT name FROM t WHERE id = 1"), "(a!)");
+            assert_eq!(failure(|| other.delete(&row)), "55006");
+            assert_eq!(failure(|| other.find_conflicts(&row, None)), "55006");
+            other.finish().unwrap();
+            writer.finish().unwrap();
+            assert!(uses_index() && open("t").delete(&row).unwrap());
+            run("DEALLOCATE change; DROP TABLE t");
+        }
+    }
+
+    #[pg_test]
     fn deferred_indexes_are_built_before_they_are_needed() {
         let mut writer = users();
         assert!(writer.defer_indexes().unwrap());

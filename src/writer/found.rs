@@ -88,10 +88,11 @@ impl FoundRow {
 
     /// Whether both are the same version of the same row.
     pub fn is_same_row(&self, other: &FoundRow) -> bool {
-        self.place() == other.place()
+        self.stored.is_same_row(&other.stored)
     }
 
     /// Its table or partition, and its block and item there.
+    #[cfg(feature = "extension")]
     pub(crate) fn place(&self) -> (Oid, (u32, u16)) {
         self.stored.place()
     }

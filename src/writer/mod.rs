@@ -150,6 +150,9 @@ impl RelationWriter {
     /// column. That index alone decides if `positions` covers it. Of several rows that match, one
     /// is taken, as for `REPLICA IDENTITY FULL`. With no positions, each call that finds a row
     /// fails.
+    ///
+    /// A deferrable primary key counts only by default. While rows share it, the key row must have
+    /// every column of one of them, or the call fails with 21000.
     pub fn set_key_columns(&mut self, positions: &[usize]) -> Result<()> {
         self.set_key(positions, KeyKind::FirstMatch)
     }
@@ -397,6 +400,11 @@ impl RelationWriter {
     /// the entries are inserted one by one instead, and nobody waits. Returns false, and changes
     /// nothing, unless the table is empty, [plain](Traits::is_plain) and the user's own, has no
     /// exclusion constraint, and is not being vacuumed or altered.
+    ///
+    /// Until they are built, this session's SQL reads the table without its indexes, and a duplicate
+    /// key is raised only by the build, even one from `INSERT … ON CONFLICT`. Another writer that
+    /// looks for a row there fails with 55006. One of another extension cannot tell, so
+    /// [`flush`](Self::flush) before you call such code.
     pub fn defer_indexes(&mut self) -> Result<bool> {
         self.0.defer_indexes()
     }

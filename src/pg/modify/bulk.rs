@@ -9,6 +9,7 @@ use pgrx::pg_sys::{self, Oid, ScanDirection::ForwardScanDirection};
 use super::deferred_indexes;
 use super::entries::ALL;
 use super::executor::{self, ROOT, Step};
+use super::hidden_indexes::HiddenIndexes;
 use super::rel_info;
 use super::result_rel::{Purpose, ResultRel};
 use super::tid_cache::Tid;
@@ -154,7 +155,7 @@ impl Step<'_> {
     }
 
     pub fn defer_indexes(&mut self) -> Result<bool> {
-        if self.executor().defers_indexes {
+        if self.executor().defers_indexes() {
             return Ok(true);
         }
         let (is_empty, this) = (self.is_empty()?, self.executor());
@@ -172,7 +173,8 @@ impl Step<'_> {
             if !deferred_indexes::reserve(&tables) {
                 return Ok(false);
             }
-            this.defers_indexes = true;
+            let oids = tables.iter().map(|&table| (*table).rd_id).collect();
+            this.deferred = Some(HiddenIndexes::of(oids));
             for rel in usize::from(this.rel_info.traits.partitioned)..this.result_rels.len() {
                 this.reopen(rel, Purpose::Insert);
             }

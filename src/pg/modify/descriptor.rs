@@ -70,7 +70,7 @@ impl Descriptor {
     }
 
     /// The positions of the columns of the replica identity index, else of the primary key. Empty
-    /// with neither.
+    /// with neither. A deferrable key does not count, since rows may share it for a time.
     pub fn key(&self) -> &[usize] {
         &self.0.key
     }

@@ -48,6 +48,8 @@ impl Traits {
 pub(super) struct RelInfo {
     pub descriptor: Descriptor,
     pub traits: Traits,
+    /// The positions of the columns of a deferrable primary key, which rows may share for a time.
+    pub deferrable_key: Vec<usize>,
     /// The positions of the columns that decide a row's partition, at any level.
     pub partition_columns: Vec<usize>,
     /// The tables that hold our rows: the table itself, or its partitions but for foreign ones.
@@ -188,7 +190,7 @@ pub(super) unsafe fn firing_triggers<'a>(
     triggers.iter().filter(|trigger| fires(trigger))
 }
 
-/// The replica identity index, else the primary key, and the attributes of its key.
+/// The replica identity index, else a primary key that is not deferrable, and the attributes of its key.
 ///
 /// # Safety
 /// `table` must be open and locked.
@@ -204,6 +206,25 @@ pub unsafe fn key_index(table: Relation) -> Option<(Oid, Vec<usize>)> {
             .find(|&oid| oid != pg_sys::InvalidOid)?;
         let attributes = read_index(oid, |_, form| key_attributes(form).flatten().collect())?;
         Some((oid, attributes))
+    }
+}
+
+unsafe fn deferrable_key(table: Relation, descriptor: &Descriptor) -> Vec<usize> {
+    let position = |index| descriptor.columns().iter().position(|it| it.index == index);
+    // SAFETY: the caller has `table` open and locked, and the list is one of OIDs.
+    unsafe {
+        let indexes = memory::oids(pg_sys::RelationGetIndexList(table));
+        let key = indexes.into_iter().find_map(|index| {
+            read_index(index, |_, form| {
+                (form.indisprimary && !form.indimmediate).then(|| {
+                    key_attributes(form)
+                        .flatten()
+                        .filter_map(position)
+                        .collect()
+                })
+            })?
+        });
+        key.unwrap_or_default()
     }
 }
 
@@ -382,6 +403,7 @@ unsafe fn read(root: Relation) -> Result<RelInfo> {
         let replication_role = pg_sys::SessionReplicationRole;
         Ok(RelInfo {
             unread,
+            deferrable_key: deferrable_key(root, &descriptor),
             descriptor,
             traits,
             partition_columns,

@@ -155,7 +155,7 @@ impl Session {
         shared.working_at.set(Some(level));
         let is_stale = |executor: &mut Executor| {
             executor.level == level
-                && if executor.defers_indexes {
+                && if executor.defers_indexes() {
                     !loading
                 } else {
                     !executor.rel_info.is_current()
@@ -456,6 +456,15 @@ pub fn close_dropped_writers() {
     for shared in dropped {
         shared.close_from(transaction::current_level());
     }
+}
+
+/// Whether a writer may hold rows that it has yet to write.
+pub fn has_waiting_rows() -> bool {
+    let waits = |shared: &Rc<Shared>| match shared.executors.try_borrow() {
+        Ok(executors) => executors.iter().any(Executor::has_waiting),
+        Err(_) => true,
+    };
+    OPEN.try_with(|open| open.borrow().iter().any(waits)) == Ok(true)
 }
 
 fn on_event(event: Event) -> Result<()> {

@@ -12,7 +12,7 @@ use super::tid_cache::Tid;
 use super::tuple_search;
 use crate::cell::Cell;
 use crate::pg::user::LocalSettings;
-use crate::pg::{memory, text};
+use crate::pg::{memory, sys, text};
 
 /// Types whose binary form is exact and simple. A found row holds all others as text.
 const KEPT_IN_BINARY: [Oid; 12] = [
@@ -69,9 +69,7 @@ impl Authorship {
         let (mut time, mut origin) = (0, 0);
         // SAFETY: by the caller's promise. Commit times are asked for only when they are tracked.
         unsafe {
-            let xmin =
-                pg_sys::slot_getsysattr(slot, pg_sys::MinTransactionIdAttributeNumber, &mut false);
-            let xmin = TransactionId::from(xmin.value() as u32);
+            let xmin = xmin_of(slot);
             let known = pg_sys::track_commit_timestamp
                 && pg_sys::TransactionIdGetCommitTsData(xmin, &mut time, &mut origin);
             Authorship {
@@ -83,15 +81,61 @@ impl Authorship {
     }
 }
 
+/// What tells apart the rows that have had one TID, since rewriting or truncating a table gives it to
+/// another.
+#[derive(Debug)]
+pub(super) struct Version {
+    file: Oid,
+    xmin: TransactionId,
+    /// A table that is new or truncated in this transaction keeps its file at a truncation, and the
+    /// next row has the same `xmin`. Its command differs, but is known only until the commit.
+    command: Option<pg_sys::CommandId>,
+    /// A hash of the stored values, for after that commit.
+    digest: u64,
+}
+
+impl Version {
+    /// # Safety
+    /// `rel` must be live, and a row must have been found.
+    pub(super) unsafe fn of(rel: &ResultRel) -> Self {
+        // SAFETY: by the caller's promise. A tuple's values lie between its header and its end, and
+        // a copy goes with the change's memory.
+        unsafe {
+            let tuple = &*pg_sys::ExecFetchSlotHeapTuple(rel.found, false, &mut false);
+            let start = (*tuple.t_data).t_hoff;
+            let values = tuple.t_data.cast::<u8>().add(start.into());
+            let command = || sys::infallible::HeapTupleHeaderGetCmin(rel.found_header());
+            Version {
+                file: (*(*rel.table).rd_rel).relfilenode,
+                xmin: xmin_of(rel.found),
+                command: rel.found_is_own().then(command),
+                digest: sys::hash_bytes_extended(values, tuple.t_len as i32 - i32::from(start), 0),
+            }
+        }
+    }
+
+    pub(super) fn is(&self, other: &Version) -> bool {
+        (self.file, self.xmin, self.digest) == (other.file, other.xmin, other.digest)
+            && self.command.zip(other.command).is_none_or(|(a, b)| a == b)
+    }
+}
+
+unsafe fn xmin_of(slot: *mut TupleTableSlot) -> TransactionId {
+    // SAFETY: the caller's slot holds a row that was read from a table.
+    let xmin = unsafe {
+        pg_sys::slot_getsysattr(slot, pg_sys::MinTransactionIdAttributeNumber, &mut false)
+    };
+    TransactionId::from(xmin.value() as u32)
+}
+
 #[derive(Debug)]
 pub struct StoredRow {
     pub descriptor: Descriptor,
     pub cells: Cells,
     pub authorship: Authorship,
     pub(super) table: Oid,
-    /// The table's `relfilenode`, without which the TID means nothing.
-    pub(super) file: Oid,
     pub(super) tid: Tid,
+    pub(super) version: Version,
 }
 
 impl StoredRow {
@@ -138,14 +182,18 @@ impl StoredRow {
                 cells,
                 authorship,
                 table: (*rel.table).rd_id,
-                file: (*(*rel.table).rd_rel).relfilenode,
                 tid,
+                version: Version::of(rel),
             }
         }
     }
 
     pub fn place(&self) -> (Oid, Tid) {
         (self.table, self.tid)
+    }
+
+    pub fn is_same_row(&self, other: &StoredRow) -> bool {
+        self.place() == other.place() && self.version.is(&other.version)
     }
 
     /// The UTF-8 of each text value, where that differs from the database's bytes.

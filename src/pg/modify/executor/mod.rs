@@ -24,6 +24,7 @@ use super::cells::Cells;
 use super::convert::{Converter, Value};
 use super::deferred_indexes;
 use super::entries::ALL;
+use super::hidden_indexes::HiddenIndexes;
 use super::rel_info::{self, RelInfo};
 use super::result_rel::{Purpose, ResultRel};
 use super::stored::StoredRow;
@@ -102,7 +103,8 @@ pub struct Executor {
     granted: (Oid, Privileges),
     /// Who queued the rows or index entries that wait, and so as whom they are written.
     queued_by: Option<Oid>,
-    pub(super) defers_indexes: bool,
+    /// Set while inserts leave the indexes out.
+    pub(super) deferred: Option<HiddenIndexes>,
 }
 
 /// An executor in the middle of [`Executor::step`], which is all that its operations need to be
@@ -163,7 +165,7 @@ impl Executor {
                 row: vec![None; width],
                 granted: (pg_sys::InvalidOid, 0),
                 queued_by: None,
-                defers_indexes: false,
+                deferred: None,
                 rel_info,
             };
             executor
@@ -196,6 +198,10 @@ impl Executor {
                 key.positions.iter().copied().filter(exists).collect()
             }
             _ if !own.is_empty() => own.to_vec(),
+            _ if !self.rel_info.deferrable_key.is_empty() => {
+                self.key_kind = KeyKind::Unique;
+                self.rel_info.deferrable_key.clone()
+            }
             _ => (0..columns.len())
                 .filter(|&position| !columns[position].generated)
                 .collect(),
@@ -249,12 +255,20 @@ impl Executor {
             if !unindexed.is_empty() {
                 deferred_indexes::complete(&unindexed);
             }
+            if let Some(hidden) = &self.deferred {
+                hidden.discard_plans();
+            }
         }
+    }
+
+    #[inline]
+    pub fn defers_indexes(&self) -> bool {
+        self.deferred.is_some()
     }
 
     /// Whether this level holds work that only it may finish.
     pub fn has_unfinished_work(&self) -> bool {
-        self.defers_indexes || self.has_waiting()
+        self.defers_indexes() || self.has_waiting()
     }
 
     /// Does one change: as the right user, with a snapshot and scratch memory, and with its AFTER
@@ -444,7 +458,7 @@ impl Executor {
                 table,
                 &self.rel_info.descriptor,
                 purpose,
-                self.defers_indexes,
+                self.defers_indexes(),
                 self.context,
             )
         };

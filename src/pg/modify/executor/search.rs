@@ -6,12 +6,13 @@ use std::ptr::null_mut;
 use pgrx::PgSqlErrorCode::{ERRCODE_CARDINALITY_VIOLATION, ERRCODE_CHECK_VIOLATION};
 use pgrx::pg_sys::{self, CmdType};
 
-use super::{Executor, Locator, ROOT, Step};
+use super::{Columns, Executor, Key, Locator, ROOT, Step};
 use crate::error::{Error, Report, Result};
 use crate::pg::modify::cells::Cells;
 use crate::pg::modify::duplicates::UniqueIndex;
 use crate::pg::modify::entries::ALL;
-use crate::pg::modify::stored::{Authorship, StoredRow};
+use crate::pg::modify::hidden_indexes::check_searchable;
+use crate::pg::modify::stored::{StoredRow, Version};
 use crate::pg::modify::tid_cache::Tid;
 use crate::pg::modify::tuple_search::{self, Finding, KeyKind, TupleSearch};
 use crate::pg::report;
@@ -62,6 +63,7 @@ impl Step<'_> {
             this.repurpose(index, None);
             this.read_from.push(index);
             let rel = &mut this.result_rels[index];
+            check_searchable(rel.table)?;
             rel.flush_rows();
             rel.stage(&this.row);
             rel.compute_generated(CmdType::CMD_INSERT);
@@ -105,21 +107,25 @@ impl Executor {
     ) -> Result<Option<usize>> {
         // SAFETY: this level is current, which is all that these calls need.
         unsafe {
-            if let Locator::Found(row) = locator {
-                return self.locate_again(row, update);
-            }
+            let key = match locator {
+                Locator::Key(key) => key,
+                Locator::Found(row) => return self.locate_again(row, update),
+            };
             loop {
                 let (finding, index) = if self.key_routes {
                     let Some(index) = self.route_key()? else {
                         return Ok(None);
                     };
-                    (self.search(index, update), index)
+                    (self.search(index, update)?, index)
                 } else {
                     self.search_partitions(update)?
                 };
                 match finding {
                     Finding::Row => return Ok(Some(index)),
                     Finding::Missing => return Ok(None),
+                    Finding::Ambiguous if self.options.key.is_none() => {
+                        return self.locate_among_twins(key, update).map(Some);
+                    }
                     Finding::Ambiguous => return Err(self.ambiguous_key()),
                     Finding::Changed => {
                         pgrx::check_for_interrupts!();
@@ -131,6 +137,34 @@ impl Executor {
                     }
                 }
             }
+        }
+    }
+
+    /// Rows that share a deferrable primary key are told apart by their other columns.
+    #[cold]
+    unsafe fn locate_among_twins(&mut self, key: &Cells, update: Option<&Cells>) -> Result<usize> {
+        let columns = self.rel_info.descriptor.columns();
+        let is_given = |&position: &usize| key.is_sent(position) && !columns[position].generated;
+        let whole = Key {
+            positions: (0..columns.len()).filter(is_given).collect(),
+            kind: KeyKind::FirstMatch,
+        };
+        if whole.positions.len() < columns.iter().filter(|it| !it.generated).count() {
+            return Err(self.ambiguous_key());
+        }
+        // SAFETY: this level is current. The slot keeps the found row when its scan is ended.
+        unsafe {
+            self.authorize(
+                self.granted.0,
+                &[(pg_sys::ACL_SELECT, Columns::At(&whole.positions))],
+            )?;
+            self.set_key(Some(&whole));
+            let found = self
+                .convert_key(key, false)
+                .and_then(|()| self.locate(Locator::Key(key), update));
+            self.set_key(None);
+            self.convert_key(key, false)?;
+            found?.ok_or_else(|| self.ambiguous_key())
         }
     }
 
@@ -154,7 +188,7 @@ impl Executor {
                 // Opening a partition may wait for its lock.
                 self.release_pins();
                 let index = self.result_rel_for(oid)?;
-                match (self.search(index, update), self.key_kind) {
+                match (self.search(index, update)?, self.key_kind) {
                     (Finding::Missing, _) => {}
                     (blocked @ Finding::Blocked(_), KeyKind::FirstMatch) => otherwise = blocked,
                     (Finding::Row, KeyKind::Unique) if first.is_some() => {
@@ -198,17 +232,15 @@ impl Executor {
             self.repurpose(index, update);
             self.read_from.push(index);
             let rel = &self.result_rels[index];
-            // A rewrite such as VACUUM FULL gives the TID to another row, which may share the xmin.
-            let unchanged = (*(*rel.table).rd_rel).relfilenode == row.file
-                && row.tid.0 < rel.blocks()
+            let unchanged = row.tid.0 < rel.blocks()
                 && tuple_search::fetch(rel, row.tid, &raw mut pg_sys::SnapshotSelfData)
-                && Authorship::of(rel.found).xmin == row.authorship.xmin;
+                && Version::of(rel).is(&row.version);
             Ok(unchanged.then_some(index))
         }
     }
 
     #[inline]
-    unsafe fn search(&mut self, index: usize, update: Option<&Cells>) -> Finding {
+    unsafe fn search(&mut self, index: usize, update: Option<&Cells>) -> Result<Finding> {
         // SAFETY: this level is current, so its result relations are live.
         unsafe {
             if update.is_some() {
@@ -216,6 +248,7 @@ impl Executor {
             }
             self.read_from.push(index);
             let rel = &mut self.result_rels[index];
+            check_searchable(rel.table)?;
             let mut search = rel
                 .search
                 .take()
@@ -228,7 +261,7 @@ impl Executor {
             let shortcuts = self.options.shortcuts.then_some(&*self.rel_info);
             let finding = search.find(rel, &self.key, update.is_some(), shortcuts);
             rel.search = Some(search);
-            finding
+            Ok(finding)
         }
     }
 
@@ -242,8 +275,12 @@ impl Executor {
             descriptor.name(),
             columns.join(", ")
         );
-        let hint = "The key is unique at the source. Remove the rows that do not come from there, \
-            or give the source a key that tells them apart.";
+        let hint = if self.options.key.is_some() {
+            "The key is unique at the source. Remove the rows that do not come from there, \
+            or give the source a key that tells them apart."
+        } else {
+            "The primary key is deferrable. Set every column of the key row to the values of one of them."
+        };
         Report::new(ERRCODE_CARDINALITY_VIOLATION, message)
             .hint(hint)
             .into()
