@@ -8,6 +8,7 @@ pub mod batches;
 mod copy;
 pub mod definitions;
 pub mod identity;
+#[cfg(feature = "extension")]
 pub mod picture;
 pub mod publications;
 mod refusal;

@@ -4,6 +4,7 @@
 #![cfg_attr(not(feature = "extension"), allow(dead_code))]
 
 mod cancel;
+#[cfg(feature = "extension")]
 pub mod change_encoder;
 pub mod connection;
 #[cfg(feature = "extension")]
@@ -25,6 +26,7 @@ pub mod new_objects;
 pub mod process;
 #[cfg(feature = "extension")]
 pub mod queue;
+#[cfg(feature = "extension")]
 pub mod row_change;
 pub mod server;
 #[cfg(feature = "extension")]
