@@ -22,7 +22,8 @@ CREATE FUNCTION inflow.create_subscription(
     on_conflict text DEFAULT 'error',
     on_error text DEFAULT 'retry',
     follow_schema boolean DEFAULT false,
-    create_indexes boolean DEFAULT false
+    create_indexes boolean DEFAULT false,
+    group_through text[] DEFAULT '{}'
 )
 RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_create_subscription';
 COMMENT ON FUNCTION inflow.create_subscription IS 'Subscribes this database to publications of a provider.';
@@ -48,7 +49,8 @@ CREATE FUNCTION inflow.alter_subscription(
     follow_schema boolean DEFAULT NULL,
     owner regrole DEFAULT NULL,
     new_name text DEFAULT NULL,
-    create_indexes boolean DEFAULT NULL
+    create_indexes boolean DEFAULT NULL,
+    group_through text[] DEFAULT NULL
 )
 RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_alter_subscription';
 COMMENT ON FUNCTION inflow.alter_subscription IS 'Changes a subscription. NULL leaves a value as it is.';

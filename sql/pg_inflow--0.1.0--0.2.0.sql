@@ -53,7 +53,7 @@ CREATE DOMAIN inflow.subscription_owner AS oid;
 COMMENT ON DOMAIN inflow.subscription_owner IS 'Internal: a role with "privileges" for this type owns a subscription.';
 ALTER TABLE inflow.subscription_config ALTER owner DROP NOT NULL, ALTER connection DROP NOT NULL,
     ADD owning_role inflow.subscription_owner, ADD sealed_connection text,
-    ADD create_indexes boolean NOT NULL DEFAULT false;
+    ADD create_indexes boolean NOT NULL DEFAULT false, ADD group_through text[] NOT NULL DEFAULT '{}';
 
 -- No command takes a table off pg_dump's list and leaves its grants as they are.
 UPDATE pg_catalog.pg_extension SET extconfig = NULL, extcondition = NULL WHERE extname = 'pg_inflow';
@@ -511,7 +511,7 @@ SELECT s.id, s.name, s.owning_role::regrole AS owner, s.enabled AND o.roname IS 
     o.roname AS origin_name, s.publications,
     s.slot_name, s.create_tables, s.format, s.streaming, s.two_phase, s.origin, s.failover, s.run_as_owner,
     s.synchronous_commit, s.group_transactions, s.on_conflict, s.on_error, s.follow_schema,
-    pg_catalog.pg_has_role(s.owning_role::oid, 'USAGE') AS is_own, s.create_indexes
+    pg_catalog.pg_has_role(s.owning_role::oid, 'USAGE') AS is_own, s.create_indexes, s.group_through
 FROM inflow.subscription_config AS s
 JOIN pg_catalog.pg_database AS d ON d.datname = pg_catalog.current_database()
 LEFT JOIN pg_catalog.pg_replication_origin AS o ON o.roname = pg_catalog.format('inflow_%s_%s', d.oid, s.id)
@@ -628,7 +628,8 @@ CREATE FUNCTION inflow.create_subscription(
     on_conflict text DEFAULT 'error',
     on_error text DEFAULT 'retry',
     follow_schema boolean DEFAULT false,
-    create_indexes boolean DEFAULT false
+    create_indexes boolean DEFAULT false,
+    group_through text[] DEFAULT '{}'
 )
 RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_create_subscription';
 COMMENT ON FUNCTION inflow.create_subscription IS 'Subscribes this database to publications of a provider.';
@@ -654,7 +655,8 @@ CREATE FUNCTION inflow.alter_subscription(
     follow_schema boolean DEFAULT NULL,
     owner regrole DEFAULT NULL,
     new_name text DEFAULT NULL,
-    create_indexes boolean DEFAULT NULL
+    create_indexes boolean DEFAULT NULL,
+    group_through text[] DEFAULT NULL
 )
 RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_alter_subscription';
 COMMENT ON FUNCTION inflow.alter_subscription IS 'Changes a subscription. NULL leaves a value as it is.';
@@ -725,7 +727,7 @@ SELECT s.name, s.enabled,
     e.relation AS error_table, e.source_lsn AS error_lsn, e.occurred_at AS error_at, e.row_key AS error_key,
     e.detail AS error_detail, e.hint AS error_hint,
     COALESCE(w.groups, 0) AS groups, COALESCE(w.group_retries, 0) AS group_retries,
-    COALESCE(w.batches, 0) AS batches, s.create_indexes
+    COALESCE(w.batches, 0) AS batches, s.create_indexes, s.group_through
 FROM inflow.visible_subscription AS s
 LEFT JOIN inflow.worker_status() AS w ON w.id = s.id
 LEFT JOIN LATERAL (

@@ -38,7 +38,8 @@ CREATE TABLE inflow.subscription_config (
     took_over_at bigint, -- in microseconds since 2000; rows that were committed earlier count as the provider's
     owning_role inflow.subscription_owner NOT NULL,
     sealed_connection text,
-    create_indexes boolean NOT NULL DEFAULT false
+    create_indexes boolean NOT NULL DEFAULT false,
+    group_through text[] NOT NULL DEFAULT '{}'
 );
 -- With no policy, this keeps connection strings even from pg_read_all_data.
 ALTER TABLE inflow.subscription_config ENABLE ROW LEVEL SECURITY;
@@ -191,7 +192,7 @@ SELECT s.id, s.name, s.owning_role::regrole AS owner, s.enabled AND o.roname IS 
     o.roname AS origin_name, s.publications,
     s.slot_name, s.create_tables, s.format, s.streaming, s.two_phase, s.origin, s.failover, s.run_as_owner,
     s.synchronous_commit, s.group_transactions, s.on_conflict, s.on_error, s.follow_schema,
-    pg_catalog.pg_has_role(s.owning_role::oid, 'USAGE') AS is_own, s.create_indexes
+    pg_catalog.pg_has_role(s.owning_role::oid, 'USAGE') AS is_own, s.create_indexes, s.group_through
 FROM inflow.subscription_config AS s
 JOIN pg_catalog.pg_database AS d ON d.datname = pg_catalog.current_database()
 LEFT JOIN pg_catalog.pg_replication_origin AS o ON o.roname = pg_catalog.format('inflow_%s_%s', d.oid, s.id)
@@ -222,7 +223,7 @@ SELECT s.name, s.enabled,
     e.relation AS error_table, e.source_lsn AS error_lsn, e.occurred_at AS error_at, e.row_key AS error_key,
     e.detail AS error_detail, e.hint AS error_hint,
     COALESCE(w.groups, 0) AS groups, COALESCE(w.group_retries, 0) AS group_retries,
-    COALESCE(w.batches, 0) AS batches, s.create_indexes
+    COALESCE(w.batches, 0) AS batches, s.create_indexes, s.group_through
 FROM inflow.visible_subscription AS s
 LEFT JOIN inflow.worker_status() AS w ON w.id = s.id
 LEFT JOIN LATERAL (

@@ -32,8 +32,23 @@ fn choice<T: Choice>(call: &Call, name: &str, present: Option<T>) -> Result<T> {
     if let (None, Some(present)) = (call.get::<Option<String>>(name)?, present) {
         return Ok(present);
     }
-    let given: String = call.get(name)?;
-    spelled(&given).ok_or_else(|| {
+    one_of(name, &call.get::<String>(name)?)
+}
+
+/// An option that is a set of such words. It is kept in one order, with each word once.
+fn choices<T: Choice>(call: &Call, name: &str, present: Option<Vec<T>>) -> Result<Vec<T>> {
+    if let (None, Some(present)) = (call.get::<Option<Vec<String>>>(name)?, present) {
+        return Ok(present);
+    }
+    let words: Vec<String> = call.get(name)?;
+    let given = words.iter().map(|word| one_of(name, word));
+    let given = given.collect::<Result<Vec<T>>>()?;
+    let all = T::ALL.iter().copied();
+    Ok(all.filter(|choice| given.contains(choice)).collect())
+}
+
+fn one_of<T: Choice>(name: &str, given: &str) -> Result<T> {
+    spelled(given).ok_or_else(|| {
         let words = quote::list(T::ALL, |choice| format!("'{}'", choice.word()));
         failure!(
             ERRCODE_INVALID_PARAMETER_VALUE,
@@ -54,7 +69,7 @@ fn flag(call: &Call, name: &str, present: Option<bool>) -> Result<bool> {
 pub fn read_options(call: &Call, present: Option<&Options>) -> Result<Options> {
     macro_rules! options {
         ($($name:ident: $read:ident),+) => {
-            Options { $($name: $read(call, stringify!($name), present.map(|now| now.$name))?),+ }
+            Options { $($name: $read(call, stringify!($name), present.cloned().map(|now| now.$name))?),+ }
         };
     }
     Ok(options!(
@@ -70,7 +85,8 @@ pub fn read_options(call: &Call, present: Option<&Options>) -> Result<Options> {
         on_conflict: choice,
         on_error: choice,
         follow_schema: flag,
-        create_indexes: flag
+        create_indexes: flag,
+        group_through: choices
     ))
 }
 

@@ -92,6 +92,7 @@ impl BuiltIn {
             },
             follow_schema: false,
             create_indexes: false,
+            group_through: Vec::new(),
         };
         Ok(Subscription {
             id: catalog::new_id(),

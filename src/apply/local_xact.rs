@@ -2,8 +2,8 @@
 //!
 //! Putting work off is sound only while nothing can tell. The hazard is the user's code, such as a
 //! trigger or a function in a default: it may read any table, and would miss a row that is still
-//! queued. So before a table with such code is written, every other table is closed, and the local
-//! transaction ends with that source transaction.
+//! queued. So before a change that runs such code, all that waits is written. The local transaction
+//! then ends with that source transaction, unless `group_through` lets it go on.
 
 use std::rc::Rc;
 
@@ -13,11 +13,12 @@ use rustc_hash::FxHashMap;
 
 use super::applier::Config;
 use super::backlog::{Backlogs, Disposal};
-use super::open_table::{OpenTable, Shortcuts, UserCode};
+use super::open_table::{OpenTable, Shortcuts};
 use super::table_batches::TableBatches;
+use super::user_code::UserCode;
 use super::writers::Writers;
 use super::{ApplyError, ApplyMode, Failure, Resolver, Scope, deferred, schema_doubt};
-use crate::catalog::subscription::OnConflict;
+use crate::catalog::subscription::{GroupThrough, OnConflict};
 use crate::catalog::tables::Table;
 use crate::error::{Error, Result, failure};
 use crate::inbox::log as inbox;
@@ -66,12 +67,14 @@ pub struct LocalXact<'a> {
     counts: Counts,
     /// The table of the change under way, to blame an error on.
     current: Option<RelationId>,
-    /// The table of the last change that was written.
-    last_written: Option<RelationId>,
+    /// The open tables whose writes may be waiting.
+    unflushed: Vec<RelationId>,
     writers: Writers,
     /// The relation that the last message described, if that is what it did.
     last_described: Option<RelationId>,
-    must_commit: bool,
+    /// The last source transaction that ran code of the user's, counted from 1.
+    ran_code_in: Option<u64>,
+    has_truncated: bool,
     /// How often a table was opened. Each stays locked until the transaction ends.
     tables_locked: usize,
 }
@@ -91,6 +94,7 @@ impl<'a> LocalXact<'a> {
             shortcuts: Shortcuts {
                 queues: mode != ApplyMode::RowByRow && settings::fast_paths(),
                 assumes_no_conflict: mode == ApplyMode::Fast || !has_policy,
+                has_no_policy: !has_policy,
                 ignores_authors: !server::tracks_commit_times(),
                 reorders: false,
             },
@@ -102,10 +106,11 @@ impl<'a> LocalXact<'a> {
             backlogs: Backlogs::default(),
             counts: Counts::default(),
             current: None,
-            last_written: None,
+            unflushed: Vec::new(),
             writers: Writers::default(),
             last_described: None,
-            must_commit: false,
+            ran_code_in: None,
+            has_truncated: false,
             tables_locked: 0,
         }
     }
@@ -139,7 +144,21 @@ impl<'a> LocalXact<'a> {
 
     /// Whether no further source transaction may join, since the user's code or a TRUNCATE has run.
     pub fn must_commit(&self) -> bool {
-        self.must_commit
+        let options = &self.config.options;
+        self.has_truncated
+            || (self.ran_code_in.is_some() && !options.groups_through(GroupThrough::Triggers))
+    }
+
+    /// Ends a source transaction that another is to follow. Its deferred triggers fire now, or they
+    /// would see the later ones' rows.
+    #[inline]
+    pub fn end_source(&mut self) -> Result<(), ApplyError> {
+        if self.ran_code_in == Some(self.counts.transactions) {
+            self.write_all_that_waits()?;
+            inbox::set_source_index(None);
+            transaction::fire_deferred_triggers();
+        }
+        Ok(())
     }
 
     /// The tables in which a row has met another on a unique value.
@@ -202,17 +221,17 @@ impl<'a> LocalXact<'a> {
 
     #[inline]
     fn write(&mut self, id: RelationId, change: RowChange) -> Result<(), ApplyError> {
-        // Whoever decodes this database must get the changes in the provider's order, a parent's
-        // row before its child's.
-        if !self.shortcuts.reorders
-            && let Some(last) = self.last_written.replace(id).filter(|&last| last != id)
-            && let Some(table) = self.open.get_mut(&last)
-        {
-            while table.flush_some()? {}
+        let mut table = self.open.get_mut(&id).expect("the caller has opened it");
+        let code = table.user_code(&change);
+        if code == UserCode::Any || !table.is_unflushed() {
+            match code {
+                UserCode::Any => self.prepare_for_code(id)?,
+                UserCode::OnlyInbox | UserCode::None => self.prepare_to_queue(id)?,
+            }
+            table = self.open.get_mut(&id).expect("it stays open");
         }
-        let table = self.open.get_mut(&id).expect("the caller has opened it");
-        if table.user_code() == UserCode::Any {
-            process::begin_statement();
+        if code == UserCode::OnlyInbox && self.shortcuts.queues {
+            inbox::begin_batch();
         }
         match change {
             RowChange::Insert { new } => {
@@ -227,7 +246,46 @@ impl<'a> LocalXact<'a> {
                 self.counts.deletes += 1;
                 table.handle_delete(old, &mut self.resolver)
             }
+        }?;
+        let may_have_changed = self.ran_code_in.is_some() && self.shortcuts.queues;
+        if may_have_changed && !table.has_same_code(self.config.log_change) {
+            return Err(ApplyError::ShortcutFailed("a table's code has changed"));
         }
+        Ok(())
+    }
+
+    fn prepare_to_queue(&mut self, id: RelationId) -> Result<(), ApplyError> {
+        // Whoever decodes this database must get the changes in the provider's order, a parent's
+        // row before its child's.
+        if !self.shortcuts.reorders {
+            self.flush_tables(&mut || Ok(()))?;
+        }
+        self.unflushed.push(id);
+        let table = self.open.get_mut(&id).expect("the caller has opened it");
+        table.note_unflushed();
+        Ok(())
+    }
+
+    /// The code cannot alter or truncate a table that is open. That fails, and in the try that
+    /// follows the other tables are closed.
+    fn prepare_for_code(&mut self, id: RelationId) -> Result<(), ApplyError> {
+        self.ran_code_in = Some(self.counts.transactions);
+        self.write_all_that_waits()?;
+        if !self.shortcuts.queues && self.open.len() > 1 {
+            let others = self.open.keys().copied().filter(|&other| other != id);
+            for other in others.collect::<Vec<_>>() {
+                self.close(other)?;
+            }
+        }
+        self.current = Some(id);
+        process::begin_statement();
+        Ok(())
+    }
+
+    fn write_all_that_waits(&mut self) -> Result<(), ApplyError> {
+        self.flush(|| Ok(()))?;
+        inbox::end_batch();
+        Ok(())
     }
 
     /// The subscribed table for a relation, and what is to become of its changes.
@@ -275,7 +333,7 @@ impl<'a> LocalXact<'a> {
                     && self.shortcuts.reorders;
                 let may_wait = is_crowded && self.relmap.entry(id, self.source.lsn)?.was_plain();
                 if !may_wait && !self.batches.has(id) {
-                    self.open_in_turn(id, &table)?;
+                    self.open_table(id, &table)?;
                     return Ok(true);
                 }
                 self.batches.add(id, self.source, message);
@@ -293,33 +351,16 @@ impl<'a> LocalXact<'a> {
             .add(table.id, self.source, self.source_index, remote, message)
     }
 
-    /// Opens a table, and first closes those that may not be open beside it.
-    fn open_in_turn(&mut self, id: RelationId, table: &Table) -> Result<(), ApplyError> {
-        let runs_code = |open: &OpenTable| open.user_code() == UserCode::Any;
-        if self.open.len() >= MOST_OPEN_TABLES || self.open.values().take(1).any(runs_code) {
+    fn open_table(&mut self, id: RelationId, table: &Table) -> Result<(), ApplyError> {
+        if self.open.len() >= MOST_OPEN_TABLES {
             self.close_all()?;
             self.current = Some(id);
         }
         let writer = relmap::open_table(&self.config.options, table)?;
-        let user_code = UserCode::of(writer.traits(), self.config.log_change);
-        match user_code {
-            UserCode::Any => {
-                self.close_all()?;
-                self.current = Some(id);
-                self.must_commit = true;
-            }
-            UserCode::OnlyInbox if self.shortcuts.queues => inbox::begin_batch(),
-            UserCode::OnlyInbox | UserCode::None => {}
-        }
-        self.keep_open(id, writer, user_code)
+        self.keep_open(id, writer)
     }
 
-    fn keep_open(
-        &mut self,
-        id: RelationId,
-        writer: RelationWriter,
-        user_code: UserCode,
-    ) -> Result<(), ApplyError> {
+    fn keep_open(&mut self, id: RelationId, writer: RelationWriter) -> Result<(), ApplyError> {
         if self.tables_locked == 0 {
             self.shortcuts.reorders = self.shortcuts.queues && !server::may_be_decoded();
         }
@@ -329,8 +370,8 @@ impl<'a> LocalXact<'a> {
             let table = entry.remote().label();
             return Err(ApplyError::NeedsText { table });
         }
-        let table = OpenTable::new(writer, entry.remote(), map, user_code, self.shortcuts)?;
-
+        let log_change = self.config.log_change;
+        let table = OpenTable::new(writer, entry.remote(), map, log_change, self.shortcuts)?;
         self.open.insert(id, table);
         self.tables_locked += 1;
         Ok(())
@@ -350,7 +391,7 @@ impl<'a> LocalXact<'a> {
                 self.relmap.entry(id, self.source.lsn)?.attr_map(&writer)?;
                 return Err(ApplyError::ShortcutFailed("a table has gained code"));
             }
-            self.keep_open(id, writer, UserCode::None)?;
+            self.keep_open(id, writer)?;
             for (source, message) in changes {
                 let Message::Change(Change::Row(_, change)) = Message::parse(message)? else {
                     unreachable!("only changes of rows are batched")
@@ -377,6 +418,7 @@ impl<'a> LocalXact<'a> {
         for id in self.open.keys().copied().collect::<Vec<_>>() {
             self.close(id)?;
         }
+        self.unflushed.clear();
         inbox::end_batch();
         Ok(())
     }
@@ -388,7 +430,7 @@ impl<'a> LocalXact<'a> {
         restart_identity: bool,
     ) -> Result<(), ApplyError> {
         self.close_all()?;
-        (self.must_commit, self.last_described) = (true, None);
+        (self.has_truncated, self.last_described) = (true, None);
         let mut due = Vec::new();
         let mut is_partial = false;
         for id in relations {
@@ -469,9 +511,18 @@ impl<'a> LocalXact<'a> {
     /// would write it too, but all at once.
     pub fn flush(&mut self, mut meanwhile: impl FnMut() -> Result<()>) -> Result<(), ApplyError> {
         self.apply_batches(&mut meanwhile)?;
-        for table in self.open.values_mut() {
-            while table.flush_some()? {
-                meanwhile()?;
+        self.flush_tables(&mut meanwhile)
+    }
+
+    fn flush_tables(
+        &mut self,
+        meanwhile: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<(), ApplyError> {
+        for id in self.unflushed.drain(..) {
+            if let Some(table) = self.open.get_mut(&id) {
+                while table.flush_some()? {
+                    meanwhile()?;
+                }
             }
         }
         Ok(())
@@ -485,7 +536,7 @@ impl<'a> LocalXact<'a> {
         if !matches!(scope, Scope::Prepared(_)) {
             self.relmap.new_pairings().save()?;
         }
-        if matches!(scope, Scope::Savepoint) && self.must_commit {
+        if matches!(scope, Scope::Savepoint) && (self.ran_code_in.is_some() || self.has_truncated) {
             deferred::fire_deferred_triggers()?;
         }
         Ok(Counts {

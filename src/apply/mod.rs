@@ -19,6 +19,7 @@ mod policy;
 mod schema_doubt;
 mod table_batches;
 pub mod unique_order;
+mod user_code;
 pub mod write_set;
 mod writers;
 

@@ -6,37 +6,14 @@ use std::rc::Rc;
 use pgrx::pg_sys::Oid;
 
 use super::coalesce::UpdateCoalescer;
+use super::user_code::{TableCode, UserCode};
 use super::{ApplyError, Resolver};
 use crate::cell::Cell;
 use crate::error::{Result, failure};
-use crate::inbox::log as inbox;
-use crate::pg::modify::{Outcome, Pages, Traits};
+use crate::pg::modify::{Authorship, Outcome, Pages};
 use crate::protocol::pgoutput::{RowChange, Tuple};
 use crate::relmap::{AttrMap, RemoteRelation};
 use crate::writer::{RelationWriter, ReplicatedRow};
-
-/// Which of the user's code runs when a table is written.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum UserCode {
-    None,
-    /// Only the inbox's trigger fires, which reads no table.
-    OnlyInbox,
-    /// It may read anything, so all must be written before it runs.
-    Any,
-}
-
-impl UserCode {
-    pub fn of(traits: &Traits, log_change: Oid) -> Self {
-        let only_logs = traits.trigger_functions == [log_change] && !traits.calls_user_code;
-        if traits.is_plain() {
-            UserCode::None
-        } else if only_logs && inbox::can_batch() {
-            UserCode::OnlyInbox
-        } else {
-            UserCode::Any
-        }
-    }
-}
 
 /// What a local transaction's mode, the subscription's policy and the settings allow.
 #[derive(Clone, Copy)]
@@ -45,17 +22,30 @@ pub struct Shortcuts {
     pub queues: bool,
     /// A row is written at once, and a unique index is left to raise any conflict.
     pub assumes_no_conflict: bool,
+    /// No policy turns a change into writes of another kind.
+    pub has_no_policy: bool,
     /// Commit times are not tracked, so nobody knows who last wrote a row.
     pub ignores_authors: bool,
     /// No logical slot decodes this transaction, so nobody sees in which order it writes.
     pub reorders: bool,
 }
 
+fn code_of_changes(writer: &RelationWriter, log_change: Oid, shortcuts: Shortcuts) -> TableCode {
+    let traits = writer.traits();
+    TableCode::of(traits, log_change).of_changes(
+        !shortcuts.assumes_no_conflict,
+        !shortcuts.has_no_policy || traits.partitioned,
+    )
+}
+
 pub struct OpenTable {
     writer: RelationWriter,
     remote: Rc<RemoteRelation>,
     map: Rc<AttrMap>,
-    user_code: UserCode,
+    /// By the kind of change.
+    code: TableCode,
+    /// Some of its writes may be waiting.
+    is_unflushed: bool,
     shortcuts: Shortcuts,
     coalescer: Option<UpdateCoalescer>,
     /// The change's new row, and its old key if it has one. Their memory serves row after row.
@@ -69,11 +59,12 @@ impl OpenTable {
         mut writer: RelationWriter,
         remote: &Rc<RemoteRelation>,
         map: Rc<AttrMap>,
-        user_code: UserCode,
+        log_change: Oid,
         shortcuts: Shortcuts,
     ) -> Result<Self> {
         map.set_key_of(&mut writer)?;
-        if shortcuts.queues && user_code != UserCode::Any {
+        let code = code_of_changes(&writer, log_change, shortcuts);
+        if shortcuts.queues && code.most() != UserCode::Any {
             writer.batch_index_entries();
         }
         let mut table = OpenTable {
@@ -84,7 +75,8 @@ impl OpenTable {
             coalescer: None,
             writer,
             map,
-            user_code,
+            code,
+            is_unflushed: false,
             shortcuts,
         };
         if table.can_coalesce() {
@@ -95,8 +87,23 @@ impl OpenTable {
     }
 
     #[inline]
-    pub fn user_code(&self) -> UserCode {
-        self.user_code
+    pub fn user_code(&self, change: &RowChange) -> UserCode {
+        self.code.of_change(change)
+    }
+
+    /// Whether its triggers and expressions are as when it was opened. Our lock keeps other sessions
+    /// from changing them, but not the code that we run.
+    pub fn has_same_code(&self, log_change: Oid) -> bool {
+        self.code == code_of_changes(&self.writer, log_change, self.shortcuts)
+    }
+
+    #[inline]
+    pub fn is_unflushed(&self) -> bool {
+        self.is_unflushed
+    }
+
+    pub fn note_unflushed(&mut self) {
+        self.is_unflushed = true;
     }
 
     /// Whether leaving out a version of a row can change no outcome, as far as this table goes.
@@ -104,8 +111,8 @@ impl OpenTable {
         let Shortcuts {
             queues,
             assumes_no_conflict,
-            ignores_authors,
             reorders,
+            ..
         } = self.shortcuts;
         let traits = self.writer.traits();
         let key = self.map.local().key();
@@ -113,10 +120,9 @@ impl OpenTable {
             && self.map.key_positions().all(|at| key.contains(&at));
         queues
             && assumes_no_conflict
-            && ignores_authors
             && reorders
             && has_same_key
-            && self.user_code == UserCode::None
+            && self.code.most() == UserCode::None
             && !traits.has_checks
             && !traits.has_other_unique_index
     }
@@ -147,7 +153,9 @@ impl OpenTable {
     /// Each partition has a queue of its own, so their rows would be written in another order.
     #[inline]
     fn may_queue(&self) -> bool {
-        self.shortcuts.queues && (self.shortcuts.reorders || !self.writer.traits().partitioned)
+        self.shortcuts.queues
+            && self.code.insert != UserCode::Any
+            && (self.shortcuts.reorders || !self.writer.traits().partitioned)
     }
 
     #[inline]
@@ -270,9 +278,11 @@ impl OpenTable {
         for cells in coalescer.drain() {
             let descriptor = self.map.local().clone();
             let row = ReplicatedRow { descriptor, cells };
-            if !self.writer.update(&row, &row)? {
+            // We have written the row before, unless two keys share a hash.
+            let is_uncommitted = |author: &Authorship| author.commit_time.is_none();
+            if self.writer.update_if(&row, &row, is_uncommitted)? != Outcome::Written {
                 return Err(ApplyError::ShortcutFailed(
-                    "the row of a coalesced update is missing",
+                    "the row of a coalesced update is missing, or is another's",
                 ));
             }
         }
@@ -296,7 +306,8 @@ impl OpenTable {
     /// Writes a short part of what waits, and returns whether more is left.
     pub fn flush_some(&mut self) -> Result<bool, ApplyError> {
         self.write_coalesced()?;
-        Ok(self.writer.flush_some()?)
+        self.is_unflushed = self.writer.flush_some()?;
+        Ok(self.is_unflushed)
     }
 
     pub fn close(mut self) -> Result<(), ApplyError> {

@@ -110,6 +110,12 @@ impl TableKeys {
         }
     }
 
+    /// Whether a change must wait behind one of `sets`.
+    pub fn meets(&self, change: RowChange, sets: &WriteSets) -> bool {
+        sets.latest_in(self.table).is_some()
+            && sets.latest_before(&self.write_set(Some(change))).is_some()
+    }
+
     /// `None` is a TRUNCATE.
     pub fn write_set(&self, change: Option<RowChange>) -> WriteSet {
         WriteSet {

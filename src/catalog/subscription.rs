@@ -17,7 +17,7 @@ use crate::pg::transaction;
 use crate::provider::{self, ConnectOptions, Provider};
 
 /// An enum that SQL knows by words.
-pub trait Choice: Copy + Serialize + 'static {
+pub trait Choice: Copy + PartialEq + Serialize + 'static {
     const ALL: &[Self];
 
     fn word(self) -> String {
@@ -45,6 +45,8 @@ choices! {
     SynchronousCommit { Off, Local, RemoteWrite, On, RemoteApply }
     OnConflict { Error, ApplyRemote, KeepLocal, NewestWins }
     OnError { Retry, Disable, Quarantine }
+    /// What could tell that source transactions are grouped, and is allowed to.
+    GroupThrough { Triggers, CommitTimes }
     /// What a connection to the provider is for, which shows in its `application_name`.
     Purpose { Stream, Check, Wait, Copy, Snapshot, Schema, Sequences, Probe }
     /// A slot is made once. The states before `Ready` let a worker tell its own unfinished work
@@ -76,6 +78,14 @@ pub struct Options {
     pub on_error: OnError,
     pub follow_schema: bool,
     pub create_indexes: bool,
+    pub group_through: Vec<GroupThrough>,
+}
+
+impl Options {
+    #[inline]
+    pub fn groups_through(&self, what: GroupThrough) -> bool {
+        self.group_through.contains(&what)
+    }
 }
 
 /// Not `Debug`, so that the connection string cannot slip into a message.
@@ -266,11 +276,26 @@ impl Subscription {
         )
     }
 
+    /// Another subscription that settles conflicts by the commit times of the rows that this one
+    /// writes.
+    pub fn reader_of_commit_times(&self) -> Result<Option<String>> {
+        let sql = "
+            SELECT other.name FROM inflow.subscription_config AS other
+            JOIN inflow.subscription_table AS theirs ON theirs.subscription_id = other.id
+            WHERE other.id <> $1 AND other.on_conflict = 'newest_wins'
+                AND coalesce(pg_partition_root(relation), relation) IN (
+                    SELECT coalesce(pg_partition_root(relation), relation)
+                    FROM inflow.subscription_table WHERE subscription_id = $1)
+            ORDER BY 1 LIMIT 1";
+        first(sql, &[&self.id])
+    }
+
     /// Writes the whole row. The caller has locked it and read it since, or it is new.
     pub fn save(&self) -> Result<()> {
         const COLUMNS: &str = "name, owner, connection, publications, enabled, slot_name, slot_state, skip_lsn, \
             disabled_at_lsn, provider_wins_ties, create_tables, format, streaming, two_phase, origin, failover, \
-            run_as_owner, synchronous_commit, group_transactions, on_conflict, on_error, follow_schema, create_indexes";
+            run_as_owner, synchronous_commit, group_transactions, on_conflict, on_error, follow_schema, create_indexes, \
+            group_through";
         let row = format!(
             "SELECT {COLUMNS} FROM jsonb_populate_record(NULL::inflow.subscription_config,
                  $2::jsonb || jsonb_build_object('owner', $2::jsonb ->> 'owner_oid'))"

@@ -240,6 +240,20 @@ fn under_savepoint<T, E: From<Error>>(
     }
 }
 
+/// Fires the triggers that wait for the commit, as the commit would. No query may be under way.
+#[cfg(feature = "extension")]
+pub fn fire_deferred_triggers() {
+    assert!(is_active() && !spi_results::is_connected());
+    assert_eq!(current_level(), 1, "a rollback would lose their work");
+    // SAFETY: there is a transaction, at its top level and outside any query. The commit itself
+    // calls this more than once.
+    unsafe {
+        pg_sys::CommandCounterIncrement();
+        pg_sys::AfterTriggerFireDeferred();
+        pg_sys::CommandCounterIncrement();
+    }
+}
+
 /// Aborts whatever transaction a worker has open.
 pub fn abandon() {
     origin::disarm();

@@ -136,16 +136,53 @@ impl Quarantine {
             meanwhile();
             xact.apply(message, change)
         })?;
-        // The provider does not send the unique values that an update or a delete gives up. So a
-        // row that was in this transaction's way may be one that a held transaction moves out of
-        // it.
-        let contested = xact.contested_tables().to_vec();
-        let mut families = contested.iter().map(|&it| scan::family(xact.relmap(), it));
-        if let Some(table) = families.find(|it| self.write_sets.latest_in(it.to_u32()).is_some()) {
+        if !self.is_empty() {
+            xact.flush(|| Ok(()))?;
+        }
+        if let Some(table) = self.contested_table(xact) {
             self.contested = Some((source.lsn, table));
             return Err(ApplyError::MustWait);
         }
         Ok(None)
+    }
+
+    /// The provider does not send the unique values that an update or a delete gives up. So a row
+    /// that was in the way of `xact` may be one that a held transaction moves out of it. This
+    /// returns a table where that may have happened.
+    #[inline]
+    pub fn contested_table(&self, xact: &mut LocalXact) -> Option<Oid> {
+        if self.is_empty() {
+            return None;
+        }
+        let contested = xact.contested_tables().to_vec();
+        let mut families = contested.iter().map(|&it| scan::family(xact.relmap(), it));
+        families.find(|it| self.write_sets.latest_in(it.to_u32()).is_some())
+    }
+
+    /// Whether the transaction that committed at `lsn` is known to overtake nothing that is held.
+    /// `messages` are those that have arrived after its `Begin`. It takes no lock: a replay only
+    /// removes entries, and touches no row that such a transaction does.
+    #[inline]
+    pub fn lets_pass<'m>(
+        &mut self,
+        relmap: &mut RelMap,
+        lsn: Lsn,
+        messages: impl Iterator<Item = &'m [u8]>,
+    ) -> Result<bool> {
+        if self.is_empty() {
+            return Ok(true);
+        }
+        for message in messages {
+            let held = &self.write_sets;
+            match Message::parse(message)? {
+                Message::Commit(_) => return Ok(true),
+                Message::Change(change)
+                    if self.scanner.is_apart(relmap, lsn, message, change, held)? => {}
+                Message::Remark(_) => {}
+                _ => break,
+            }
+        }
+        Ok(false)
     }
 
     /// The entry that a transaction must wait behind. If there may be one, this waits for a replay

@@ -6,7 +6,7 @@ use pgrx::pg_sys::Oid;
 use rustc_hash::FxHashMap;
 
 use super::keys;
-use crate::apply::write_set::{TableKeys, WriteSet};
+use crate::apply::write_set::{TableKeys, WriteSet, WriteSets};
 use crate::error::Result;
 use crate::lsn::Lsn;
 use crate::pg::backend::server;
@@ -75,6 +75,28 @@ impl Scanner {
             }
         }
         Ok(touched)
+    }
+
+    /// Whether a change is known to touch nothing of `held`. This leaves `relmap` as it is, so it
+    /// cannot tell for a change that would teach it something.
+    pub(super) fn is_apart(
+        &mut self,
+        relmap: &mut RelMap,
+        lsn: Lsn,
+        message: &[u8],
+        change: Change,
+        held: &WriteSets,
+    ) -> Result<bool> {
+        match change {
+            Change::Relation(relation) => Ok(relmap.knows(message, relation)),
+            Change::Row(id, row) if relmap.has_entry(id) => {
+                match relmap.entry(id, lsn)?.table().map(|table| table.local()) {
+                    Some(table) => Ok(!self.keys(relmap, id, lsn, table)?.meets(row, held)),
+                    None => Ok(true),
+                }
+            }
+            Change::Row(..) | Change::Truncate { .. } => Ok(false),
+        }
     }
 
     fn keys(

@@ -115,6 +115,11 @@ impl RelMap {
         self.relations.get(id).is_ok()
     }
 
+    /// Whether a relation has had a change since it was described, so that `entry` changes nothing.
+    pub fn has_entry(&self, id: RelationId) -> bool {
+        self.entries.contains_key(&id)
+    }
+
     /// With `follow_schema`, the relation if this is its first change and it is not as we last saw
     /// it in the provider's catalog.
     pub fn surprise(&self, id: RelationId) -> Result<Option<&RemoteRelation>> {

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
+use super::group::Grouping;
 use super::lock_waits::LockWaits;
 use super::prefetch::Prefetcher;
 use super::recovery::{Recovery, RetryState, Tries, decide};
@@ -59,6 +60,7 @@ pub struct ApplyLoop<S> {
     pub(super) receiver: Receiver<S>,
     pub(super) applier: Applier,
     pub(super) quarantine: Quarantine,
+    pub(super) grouping: Grouping,
     pub(super) lock_waits: LockWaits,
     pub(super) schema: SchemaWatch,
     pub(super) prefetcher: Prefetcher,
@@ -118,6 +120,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
             retry,
             applier,
             quarantine,
+            grouping: Grouping::new(),
             lock_waits: LockWaits::default(),
             schema: SchemaWatch::default(),
             prefetcher: Prefetcher::default(),

@@ -170,6 +170,7 @@ mod tests {
             "origin": "any", "failover": false, "run_as_owner": false, "synchronous_commit": "off",
             "group_transactions": true, "on_conflict": "error", "on_error": "retry",
             "follow_schema": changed.contains("follow_schema"), "create_indexes": false,
+            "group_through": [],
         });
         for (name, word) in [("on_conflict", "keep_local"), ("on_error", "quarantine")] {
             if changed.contains(word) {

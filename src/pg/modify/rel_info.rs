@@ -25,6 +25,12 @@ use crate::pg::{compat, memory, plain, sys, text, transaction};
 pub struct Traits {
     /// The functions of the triggers that fire under the present `session_replication_role`.
     pub trigger_functions: Vec<Oid>,
+    /// Those of them that fire for each row that is inserted.
+    pub insert_triggers: Vec<Oid>,
+    /// Those that fire for each row that is updated.
+    pub update_triggers: Vec<Oid>,
+    /// Those that fire for each row that is deleted.
+    pub delete_triggers: Vec<Oid>,
     /// A default, check, domain, index or partition key calls a function that might read or write
     /// tables.
     pub calls_user_code: bool,
@@ -453,8 +459,19 @@ unsafe fn add_traits(table: Relation, traits: &mut Traits) {
     // SAFETY: the caller has `table` open and locked, and the columns named hold expressions.
     unsafe {
         for trigger in firing_triggers(table) {
-            if !traits.trigger_functions.contains(&trigger.tgfoid) {
-                traits.trigger_functions.push(trigger.tgfoid);
+            use pg_sys::{
+                TRIGGER_TYPE_DELETE as DELETE, TRIGGER_TYPE_INSERT as INSERT,
+                TRIGGER_TYPE_ROW as ROW, TRIGGER_TYPE_UPDATE as UPDATE,
+            };
+            for (bits, functions) in [
+                (0, &mut traits.trigger_functions),
+                (ROW | INSERT, &mut traits.insert_triggers),
+                (ROW | UPDATE, &mut traits.update_triggers),
+                (ROW | DELETE, &mut traits.delete_triggers),
+            ] {
+                if trigger.tgtype as u32 & bits == bits && !functions.contains(&trigger.tgfoid) {
+                    functions.push(trigger.tgfoid);
+                }
             }
         }
         traits.has_checks |= (*(*table).rd_att)

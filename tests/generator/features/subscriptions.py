@@ -17,6 +17,7 @@ OPTIONS: dict[str, list[Any]] = {
     "run_as_owner": [True, False],
     "synchronous_commit": ["on", "local", "off"],
     "group_transactions": [True, False],
+    "group_through": ["{triggers,commit_times}", "{triggers,commit_times}", "{triggers}", "{}"],
     "on_conflict": ["error", "apply_remote", "apply_remote", "keep_local", "newest_wins"],
     "on_error": ["retry", "disable", "quarantine"],
     "follow_schema": [True, False],
