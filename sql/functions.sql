@@ -284,4 +284,4 @@ COMMENT ON FUNCTION inflow.origin_transaction_setup IS
 REVOKE ALL ON ALL FUNCTIONS IN SCHEMA inflow FROM PUBLIC;
 -- These change nothing. All but origin_find are for the views, pg_dump and the triggers.
 GRANT EXECUTE ON FUNCTION inflow.worker_status, inflow.copy_status, inflow.inbox_status, inflow.origin_find,
-    inflow.worker_failure, inflow.dumped_rows, inflow.unseal, inflow.is_built_in_worker TO PUBLIC;
+    inflow.worker_failure, inflow.dumped_rows, inflow.unseal, inflow.is_built_in_worker, inflow.slow_because TO PUBLIC;

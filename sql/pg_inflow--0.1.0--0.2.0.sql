@@ -703,6 +703,26 @@ CREATE FUNCTION inflow.worker_status(
 ) RETURNS SETOF record LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_worker_status';
 COMMENT ON FUNCTION inflow.worker_status IS 'Internal: the workers'' counters. Read inflow.subscriptions.';
 
+CREATE FUNCTION inflow.slow_because(id bigint, relation regclass)
+RETURNS text LANGUAGE c STABLE AS 'MODULE_PATHNAME', 'inflow_slow_because';
+COMMENT ON FUNCTION inflow.slow_because IS 'Internal: what keeps a fast path off for a table. Read inflow.tables.';
+REVOKE ALL ON FUNCTION inflow.slow_because FROM PUBLIC;
+GRANT EXECUTE ON FUNCTION inflow.slow_because TO PUBLIC;
+
+CREATE OR REPLACE VIEW inflow.tables AS
+SELECT s.name AS subscription, t.relation,
+    CASE t.state WHEN 'copied' THEN 'copying' ELSE t.state END AS state,
+    CASE t.state WHEN 'copying' THEN COALESCE(c.rows_copied, 0) ELSE t.rows_copied END AS rows_copied,
+    CASE
+        WHEN t.state IN ('copied', 'ready') THEN 100
+        ELSE LEAST(99, COALESCE(100 * c.rows_copied / GREATEST(c.rows_expected, 1), 0))
+    END::integer AS percent_copied,
+    e.message AS error_message, inflow.slow_because(s.id, t.relation) AS slow_because
+FROM inflow.visible_subscription AS s
+JOIN inflow.subscription_table AS t ON t.subscription_id = s.id
+LEFT JOIN inflow.copy_status() AS c ON c.table_id = t.id
+LEFT JOIN inflow.subscription_error AS e ON (e.subscription_id, e.table_id) = (s.id, t.id);
+
 CREATE OR REPLACE VIEW inflow.subscriptions AS
 SELECT s.name, s.enabled,
     CASE

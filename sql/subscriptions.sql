@@ -186,6 +186,10 @@ CREATE FUNCTION inflow.copy_status(OUT table_id bigint, OUT rows_copied bigint, 
 RETURNS SETOF record LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_copy_status';
 COMMENT ON FUNCTION inflow.copy_status IS 'Internal: the copies under way. Read inflow.tables.';
 
+CREATE FUNCTION inflow.slow_because(id bigint, relation regclass)
+RETURNS text LANGUAGE c STABLE AS 'MODULE_PATHNAME', 'inflow_slow_because';
+COMMENT ON FUNCTION inflow.slow_because IS 'Internal: what keeps a fast path off for a table. Read inflow.tables.';
+
 -- A subscription runs only in the database that holds its origin. A dump, a clone and pg_upgrade leave that behind.
 CREATE VIEW inflow.visible_subscription WITH (security_barrier) AS
 SELECT s.id, s.name, s.owning_role::regrole AS owner, s.enabled AND o.roname IS NOT NULL AS enabled,
@@ -256,7 +260,7 @@ SELECT s.name AS subscription, t.relation,
         WHEN t.state IN ('copied', 'ready') THEN 100
         ELSE LEAST(99, COALESCE(100 * c.rows_copied / GREATEST(c.rows_expected, 1), 0))
     END::integer AS percent_copied,
-    e.message AS error_message
+    e.message AS error_message, inflow.slow_because(s.id, t.relation) AS slow_because
 FROM inflow.visible_subscription AS s
 JOIN inflow.subscription_table AS t ON t.subscription_id = s.id
 LEFT JOIN inflow.copy_status() AS c ON c.table_id = t.id

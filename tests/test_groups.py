@@ -184,6 +184,8 @@ def test_conflicts_in_a_group_are_settled_by_the_time_of_each_source_transaction
     link.backlog("DELETE FROM t WHERE id > 0", INSERTS)
     link.wait()
     assert commits(link, "t WHERE id > 0") == COUNT
+    reasons = dict(link.target.rows("SELECT subscription, slow_because FROM inflow.tables"))
+    assert "another subscription" in reasons[link.name] and "track_commit_timestamp" in reasons["other"]
 
 
 @pytest.fixture
@@ -239,11 +241,12 @@ def test_a_group_does_not_settle_a_conflict_with_a_value_that_a_held_transaction
 def test_groups_go_on_beside_a_replay_and_a_hit_waits_for_its_end(link, holding):
     retries = holding()
     link.target.run("ALTER TABLE t DROP CONSTRAINT picky")
-    link.call("disable_subscription")
-    link.source.run(INSERTS, "UPDATE t SET v = 'later' WHERE id = 0")
     with link.target.connect() as session, session.transaction():
         session.execute(link.statement("replay_quarantined"))
-        link.call("enable_subscription")
+        # The first insert waits for this one, until the others have arrived.
+        with link.target.connect() as obstacle, obstacle.transaction(force_rollback=True):
+            obstacle.execute("INSERT INTO t VALUES (1)")
+            link.source.run(INSERTS, "UPDATE t SET v = 'later' WHERE id = 0")
         link.target.until(f"SELECT count(*) = {COUNT + 1} FROM t")
         link.target.until("SELECT count(*) > 0 FROM pg_locks WHERE NOT granted")
     link.assert_same("t")

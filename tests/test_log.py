@@ -9,11 +9,11 @@ from support import TABLE
 def test_each_event_has_a_line_and_only_an_apply_error_is_an_error(link):
     server = link.target.server
     start = len(server.log_text())
-    link.both(TABLE, "CREATE TYPE mood AS ENUM ('calm')", "CREATE TABLE moods (m mood)")
+    link.both(TABLE, "CREATE TYPE mood AS (word text)", "CREATE TABLE moods (m mood)")
     link.source.run("INSERT INTO t VALUES (1), (2)")
     link.target.run("ALTER TABLE t ADD CHECK (id > 0)")
     link.start()
-    link.source.run("INSERT INTO moods VALUES ('calm')", "INSERT INTO t VALUES (-1)")
+    link.source.run("INSERT INTO moods VALUES ('(calm)')", "INSERT INTO t VALUES (-1)")
     link.call("skip_transaction", link.until("error_lsn"))
     link.wait()
     link.call("alter_subscription", on_error="quarantine")

@@ -151,6 +151,7 @@ def test_a_caller_with_no_rights_can_change_nothing(db):
         "inbox_status",
         "is_built_in_worker",
         "origin_find",
+        "slow_because",
         "unseal",
         "worker_failure",
         "worker_status",

@@ -10,6 +10,7 @@ mod restart;
 mod schema;
 mod secrets;
 mod slots;
+mod slow;
 mod status;
 mod subscriptions;
 mod switching;
@@ -51,6 +52,7 @@ sql_functions! {
     inflow_record_owner => secrets::record_owner;
     inflow_is_built_in_worker => secrets::is_built_in_worker;
     inflow_copy_status => status::copies;
+    inflow_slow_because => slow::because;
     inflow_inbox_status => inbox::status;
     inflow_log_change => inbox::log_change;
     inflow_enable_inbox => inbox::enable;

@@ -1,5 +1,7 @@
 //! What applying keeps from one local transaction to the next, and how each of those is run.
 
+use std::rc::Rc;
+
 use pgrx::pg_sys::{Oid, RepOriginId};
 
 use super::{ApplyError, Authors, Counts, Failure, LocalXact, Resolver};
@@ -9,6 +11,7 @@ use crate::catalog::tables::Table;
 use crate::error::Result;
 use crate::lsn::Lsn;
 use crate::pg::{text, transaction};
+use crate::provider::types::RemoteTypes;
 use crate::relmap::{RelMap, SubscribedTables};
 
 /// How many shortcuts a local transaction takes. Each failure moves it down this list.
@@ -37,8 +40,9 @@ pub(super) struct Config {
     pub(super) options: Options,
     /// The inbox's trigger function.
     pub(super) log_change: Oid,
-    /// Binary was our own choice, so a column that does not fit it is a reason to ask for text.
-    pub(super) binary_by_choice: bool,
+    /// What we know of the provider's types, if binary was our own choice. A column that does not
+    /// fit it is then a reason to ask for text.
+    pub(super) binary_by_choice: Option<Rc<RemoteTypes>>,
     /// With `follow_schema`: what we know of the provider's tables explains every transaction that
     /// committed before this.
     pub(super) schema_known_to: Lsn,
@@ -71,7 +75,7 @@ impl Applier {
             config: Config {
                 options: subscription.options.clone(),
                 log_change: catalog::log_change()?,
-                binary_by_choice: false,
+                binary_by_choice: None,
                 schema_known_to: u64::MAX.into(),
                 unsettled: Vec::new(),
                 keep_lost_partitions: None,
@@ -81,8 +85,13 @@ impl Applier {
         })
     }
 
-    pub fn note_binary_by_choice(&mut self) {
-        self.config.binary_by_choice = true;
+    pub fn note_binary_by_choice(&mut self, types: Rc<RemoteTypes>) {
+        self.config.binary_by_choice = Some(types);
+    }
+
+    #[inline]
+    pub fn is_binary_by_choice(&self) -> bool {
+        self.config.binary_by_choice.is_some()
     }
 
     pub fn set_schema_known_to(&mut self, lsn: Lsn) {

@@ -15,6 +15,8 @@ pub enum ApplyError {
     NeedsText {
         table: String,
     },
+    /// We chose the binary format, and a change must be stored for later.
+    MustStore,
     /// With `follow_schema`: this table is not as we last saw it in the provider's catalog.
     UnknownSchema {
         table: String,
@@ -60,6 +62,7 @@ impl ApplyError {
         let problem = match self {
             ApplyError::Refused(error) | ApplyError::Other(error) => return error,
             ApplyError::MustWait => "it must wait behind a held transaction".to_owned(),
+            ApplyError::MustStore => "it must be stored as text".to_owned(),
             ApplyError::NeedsText { table } => format!("table \"{table}\" needs the text format"),
             ApplyError::UnknownSchema { table } | ApplyError::LostPartition { table } => {
                 format!("table \"{table}\" has changed")

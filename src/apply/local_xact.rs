@@ -317,9 +317,8 @@ impl<'a> LocalXact<'a> {
             None | Some((_, Disposal::Ignore)) => {}
             Some((table, Disposal::Backlog)) => {
                 // A column may stop fitting before the backlog is applied, and text fits any.
-                if self.config.binary_by_choice {
-                    let table = table.label();
-                    return Err(ApplyError::NeedsText { table });
+                if self.config.binary_by_choice.is_some() {
+                    return Err(ApplyError::MustStore);
                 }
                 self.add_to_backlog(id, &table, message)?;
             }
@@ -366,7 +365,9 @@ impl<'a> LocalXact<'a> {
         }
         let entry = self.relmap.entry(id, self.source.lsn)?;
         let map = entry.attr_map(&writer)?;
-        if self.config.binary_by_choice && !map.binary_is_safe() {
+        if let Some(types) = &self.config.binary_by_choice
+            && !map.binary_is_safe_by(types)
+        {
             let table = entry.remote().label();
             return Err(ApplyError::NeedsText { table });
         }

@@ -27,5 +27,6 @@ pub use applier::{Applier, ApplyMode, Scope};
 pub use conflict::{Authors, Resolver};
 pub use error::{ApplyError, Failure};
 pub use local_xact::{Counts, LocalXact};
+pub use user_code::{TableCode, UserCode};
 
 pub use crate::receive::timestamp;

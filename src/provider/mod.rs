@@ -16,6 +16,7 @@ pub mod rows;
 pub mod sequences;
 pub mod shape;
 pub mod slot;
+pub mod types;
 mod version;
 mod writers;
 

@@ -6,11 +6,13 @@ use pgrx::pg_sys::{self, Oid};
 use super::RemoteRelation;
 use crate::cell::Cell;
 use crate::error::{Result, failure};
+use crate::pg::backend::data_type;
 use crate::pg::compat;
 use crate::pg::modify::{Column, Descriptor};
 use crate::protocol::Malformed;
 use crate::protocol::pgoutput::Tuple;
 use crate::provider::publications::PublishedTable;
+use crate::provider::types::{BinaryForm, RemoteTypes};
 use crate::quote;
 use crate::writer::{RelationWriter, ReplicatedRow};
 
@@ -38,6 +40,18 @@ fn binary_is_safe(remote_type: u32, local: &Column) -> bool {
     remote_type == local.to_u32() && (SAME_IN_BINARY.contains(&local) || is_safe_interval)
 }
 
+/// The same, by what the provider has said of its types. Needs a transaction.
+fn binary_is_safe_by(types: &RemoteTypes, remote_type: u32, local: &Column) -> bool {
+    let base = types.base_of(remote_type);
+    let is_text = [pg_sys::TEXTOID, pg_sys::VARCHAROID].contains(&base.into());
+    binary_is_safe(base, local)
+        || match types.form_of(base).or(is_text.then_some(BinaryForm::Text)) {
+            Some(BinaryForm::Text) => data_type::receives_text(local.base_type_oid()),
+            Some(BinaryForm::Labels) => data_type::is_array_of_enum(local.base_type_oid()),
+            None => false,
+        }
+}
+
 /// What the map needs to know of one of the provider's columns.
 struct Wanted<'a> {
     /// `None` for a column that is not stored.
@@ -54,7 +68,8 @@ pub struct AttrMap {
     key_positions: Vec<Option<usize>>,
     /// No two of the provider's rows have the same key, as they may with `REPLICA IDENTITY FULL`.
     key_is_unique: bool,
-    binary_is_safe: bool,
+    /// The provider's type and the local position, where those alone do not make binary safe.
+    unlike_types: Vec<(u32, usize)>,
 }
 
 impl AttrMap {
@@ -89,8 +104,10 @@ impl AttrMap {
         check_columns(local, &wanted)?;
         let position = |column: &Wanted| local.position(column.local_name?);
         let key_position = |column: &Wanted| position(column).filter(|_| column.in_key);
-        let fits_binary = |column: &Wanted| {
-            position(column).is_none_or(|at| binary_is_safe(column.type_oid, &local.columns()[at]))
+        let unlike_type = |column: &Wanted| {
+            let at = position(column)?;
+            (!binary_is_safe(column.type_oid, &local.columns()[at]))
+                .then_some((column.type_oid, at))
         };
         Ok(AttrMap {
             local: local.clone(),
@@ -101,7 +118,7 @@ impl AttrMap {
                 && wanted
                     .iter()
                     .all(|column| !column.in_key || column.local_name.is_some()),
-            binary_is_safe: wanted.iter().all(fits_binary),
+            unlike_types: wanted.iter().filter_map(unlike_type).collect(),
         })
     }
 
@@ -167,7 +184,13 @@ impl AttrMap {
     }
 
     pub fn binary_is_safe(&self) -> bool {
-        self.binary_is_safe
+        self.unlike_types.is_empty()
+    }
+
+    /// The same, where the provider has said what its own types are.
+    pub fn binary_is_safe_by(&self, types: &RemoteTypes) -> bool {
+        let mut columns = self.unlike_types.iter();
+        columns.all(|&(remote, at)| binary_is_safe_by(types, remote, &self.local.columns()[at]))
     }
 
     /// Makes `row` hold the tuple's values. Returns whether each of them was sent.

@@ -13,7 +13,7 @@ use std::time::Duration;
 pub use failure::FailureSlot;
 pub use launcher::LauncherState;
 use pgrx::pg_sys::Oid;
-pub use statistics::{Counter, Statistics};
+pub use statistics::{Counter, Statistics, TextCause};
 pub use sync_slot::{SyncProgress, SyncSlot};
 
 use self::pid_slot::PidSlot;

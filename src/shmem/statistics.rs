@@ -1,6 +1,8 @@
 //! The positions and counts that `inflow.subscriptions` shows.
 
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64, Ordering::SeqCst};
+
+use pgrx::pg_sys::Oid;
 
 use crate::lsn::Lsn;
 use crate::pg::backend::server;
@@ -31,6 +33,18 @@ impl Counter {
         Counter::GroupRetries,
         Counter::Batches,
     ];
+}
+
+/// Why the worker has chosen the text format.
+#[derive(Clone, Copy)]
+pub enum TextCause {
+    /// A prepared transaction may have to be stored at any time.
+    TwoPhase,
+    /// The quarantine or a backlog holds changes.
+    Stored,
+    Unsendable,
+    /// A column of this local table is not known to fit binary.
+    Table(Oid),
 }
 
 /// A figure that is older than this, in microseconds, is shown as unknown. It is as often as
@@ -72,6 +86,8 @@ pub struct Statistics {
     idle_at: AtomicI64,
     /// The commit time of the oldest transaction that is known and not applied, or 0 for none.
     behind_since: AtomicI64,
+    /// A table's OID, or a number too small to be one.
+    text_cause: AtomicU32,
     counters: [AtomicU64; Counter::ALL.len()],
 }
 
@@ -79,6 +95,7 @@ impl Statistics {
     pub(super) fn reset(&self) {
         self.forget_positions();
         self.set_streaming(false);
+        self.set_text_cause(None);
         for counter in &self.counters {
             counter.store(0, SeqCst);
         }
@@ -98,6 +115,27 @@ impl Statistics {
 
     pub fn set_streaming(&self, streaming: bool) {
         self.streaming.store(streaming, SeqCst);
+    }
+
+    pub fn text_cause(&self) -> Option<TextCause> {
+        match self.text_cause.load(SeqCst) {
+            0 => None,
+            1 => Some(TextCause::TwoPhase),
+            2 => Some(TextCause::Stored),
+            3 => Some(TextCause::Unsendable),
+            table => Some(TextCause::Table(table.into())),
+        }
+    }
+
+    pub fn set_text_cause(&self, cause: Option<TextCause>) {
+        let number = match cause {
+            None => 0,
+            Some(TextCause::TwoPhase) => 1,
+            Some(TextCause::Stored) => 2,
+            Some(TextCause::Unsendable) => 3,
+            Some(TextCause::Table(table)) => table.to_u32(),
+        };
+        self.text_cause.store(number, SeqCst);
     }
 
     pub fn received(&self) -> Option<Lsn> {

@@ -13,7 +13,7 @@ use super::schema::SchemaWatch;
 use super::spooled::Ending;
 use crate::apply::{Applier, ApplyError, ApplyMode, Counts, Failure, timestamp};
 use crate::catalog::errors::{self, ErrorReport, STREAM};
-use crate::catalog::subscription::{Format, OnError, OriginFilter, Subscription};
+use crate::catalog::subscription::{Format, OriginFilter, Subscription};
 use crate::catalog::tables;
 use crate::error::{Error, Result};
 use crate::lsn::Lsn;
@@ -75,7 +75,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
         subscription: &Subscription,
         shared: Shared,
         session: Rc<OriginSession>,
-        retry: RetryState,
+        mut retry: RetryState,
         open: impl FnOnce(&StreamRequest) -> Result<S>,
     ) -> Result<Self> {
         let (mut applier, quarantine) = transaction(|| {
@@ -84,20 +84,19 @@ impl<S: ChangeSource> ApplyLoop<S> {
             Ok((applier, Quarantine::load(subscription)?))
         })?;
 
-        // What may be stored for later is asked for as text, which fits whatever the columns are by
-        // then.
         let options = &subscription.options;
-        let may_store =
-            options.on_error == OnError::Quarantine || options.two_phase || !quarantine.is_empty();
-        let chooses_binary = options.format == Format::Auto && !retry.needs_text() && !may_store;
-        if chooses_binary {
-            applier.note_binary_by_choice();
+        let choice =
+            (options.format == Format::Auto).then(|| retry.format.choose(options, &quarantine));
+        let text_cause = choice.as_ref().and_then(|it| it.as_ref().err().copied());
+        shared.statistics().set_text_cause(text_cause);
+        if let Some(Ok(types)) = choice {
+            applier.note_binary_by_choice(types);
         }
         let request = StreamRequest {
             slot_name: &subscription.slot_name,
             publications: &subscription.publications,
             start: session.progress(),
-            binary: chooses_binary || options.format == Format::Binary,
+            binary: applier.is_binary_by_choice() || options.format == Format::Binary,
             streaming: options.streaming,
             two_phase: options.two_phase,
             only_without_origin: options.origin == OriginFilter::None,
@@ -137,10 +136,12 @@ impl<S: ChangeSource> ApplyLoop<S> {
 
     /// Deals with what comes next, up to the end of a local transaction.
     pub fn step(&mut self) -> Result<Step, Halt> {
+        self.require_text_beside_quarantine()?;
         if settings::fast_paths() {
             self.receiver.gather()?;
         }
         if !self.receiver.advance()? {
+            self.return_to_binary()?;
             return Ok(Step::Idle);
         }
         match Message::parse(self.receiver.message())? {
@@ -193,10 +194,8 @@ impl<S: ChangeSource> ApplyLoop<S> {
                 Some(table) => self.overtake(&table, &report.report)?,
                 None => self.heal_lost_partition(relation)?,
             },
-            Recovery::Reconnect => {
-                self.retry.note_needs_text();
-                return Err(Halt::Reconnect("a table needs the text format"));
-            }
+            Recovery::LearnTypes => self.learn_types(relation)?,
+            Recovery::Reconnect => self.require_text(lsn)?,
             Recovery::Quarantine => {}
             Recovery::Stop => return Err(Halt::Failed(report)),
         }

@@ -11,6 +11,7 @@
 //! | `recovery` | the decision after an error |
 
 mod apply_loop;
+mod format;
 mod group;
 mod hand_over;
 mod lock_waits;

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use pgrx::PgSqlErrorCode::ERRCODE_UNIQUE_VIOLATION;
 
+use super::format::FormatState;
 use crate::apply::{ApplyError, ApplyMode};
 use crate::catalog::subscription::{OnConflict, OnError, Options};
 use crate::error_class::ErrorClass;
@@ -25,7 +26,9 @@ pub enum Recovery {
     RefreshSchema,
     /// Have the table healed, which puts its changes in the backlog, and try again.
     Heal,
-    /// Ask for the stream anew, in text.
+    /// Ask the provider what its types are, and try again. If that tells nothing new, ask for text.
+    LearnTypes,
+    /// Ask for the stream anew, in text, until all that is stored has been applied.
     Reconnect,
     Quarantine,
     Stop,
@@ -45,7 +48,8 @@ pub struct Tries {
 
 pub fn decide(error: &ApplyError, tries: Tries, options: &Options) -> Recovery {
     let sqlstate = match error {
-        ApplyError::NeedsText { .. } => return Recovery::Reconnect,
+        ApplyError::NeedsText { .. } => return Recovery::LearnTypes,
+        ApplyError::MustStore => return Recovery::Reconnect,
         ApplyError::UnknownSchema { .. } => return Recovery::RefreshSchema,
         ApplyError::LostPartition { .. } => return Recovery::Heal,
         ApplyError::ShortcutFailed(_) if tries.mode == ApplyMode::RowByRow => {
@@ -83,7 +87,7 @@ pub struct RetryState {
     /// Transactions up to this one are applied alone and row by row.
     row_by_row_until: Lsn,
     last_conflict: Option<Instant>,
-    needs_text: bool,
+    pub(super) format: FormatState,
     schema_known_to: Lsn,
     /// If an error stands in the catalog: the position past which it no longer does.
     standing_error: Option<Lsn>,
@@ -129,12 +133,9 @@ impl RetryState {
         self.last_conflict = Some(Instant::now());
     }
 
-    pub(super) fn needs_text(&self) -> bool {
-        self.needs_text
-    }
-
+    /// The provider could not send a change in binary.
     pub fn note_needs_text(&mut self) {
-        self.needs_text = true;
+        self.format.note_unsendable();
     }
 
     pub(super) fn schema_known_to(&self) -> Lsn {
@@ -195,7 +196,8 @@ mod tests {
         let deadlock = || raised(ERRCODE_T_R_DEADLOCK_DETECTED);
         // The number is of the failures row by row, and the flag says that the schema is known.
         for (error, (mode, row_by_row, schema_is_known), changed, expected) in [
-            (ApplyError::NeedsText { table: table() }, (Fast, 0, true), "", Reconnect),
+            (ApplyError::NeedsText { table: table() }, (Fast, 0, true), "", LearnTypes),
+            (ApplyError::MustStore, (Fast, 0, true), "", Reconnect),
             (ApplyError::UnknownSchema { table: table() }, (Fast, 0, false), "", RefreshSchema),
             (ApplyError::ShortcutFailed(""), (Fast, 0, true), "quarantine", Retry(RowByRow)),
             (ApplyError::ShortcutFailed(""), (RowByRow, 1, true), "quarantine", Stop),

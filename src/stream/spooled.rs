@@ -203,6 +203,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
         ending: Ending,
         reason: Reason,
     ) -> Result<(), Halt> {
+        self.require_text(end.source.lsn)?;
         let outcome = self
             .applier
             .run(Scope::Transaction, ApplyMode::RowByRow, |xact| {

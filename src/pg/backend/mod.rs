@@ -10,6 +10,8 @@ pub mod connection;
 #[cfg(feature = "extension")]
 pub mod copy_out;
 #[cfg(feature = "extension")]
+pub mod data_type;
+#[cfg(feature = "extension")]
 pub mod dependency;
 pub mod entry;
 #[cfg(feature = "extension")]

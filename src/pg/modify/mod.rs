@@ -37,6 +37,8 @@ pub use descriptor::{Column, Descriptor};
 #[cfg(feature = "extension")]
 pub use executor::prefetch::Pages;
 pub use executor::{Key, Locator, Modification, Options, Outcome};
+#[cfg(feature = "extension")]
+pub use rel_info::replica_traits;
 pub use rel_info::{Traits, find_by_name};
 pub(super) use result_rel::value_of;
 pub use session::Session;

@@ -109,6 +109,23 @@ impl RelInfo {
     }
 }
 
+/// The traits that a worker would find, for any user to see. `None` if the table is gone, or another
+/// session has it locked.
+#[cfg(feature = "extension")]
+pub fn replica_traits(table: Oid) -> Option<Traits> {
+    use crate::pg::user::{Impersonation, LocalSettings};
+    assert!(transaction::is_active());
+    // SAFETY: there is a transaction, and the table is read while it is locked, as its owner.
+    unsafe {
+        with_partition(table, |table| {
+            let _owner = Impersonation::restricted((*(*table).rd_rel).relowner);
+            let settings = LocalSettings::begin();
+            settings.set(c"session_replication_role", c"replica");
+            Some(memory::scratch(|| read(table)).ok()?.traits)
+        })?
+    }
+}
+
 /// The OID of the table with exactly this schema and name.
 pub fn find_by_name(schema: &str, name: &str) -> Result<Oid> {
     transaction::require("opening a writer")?;
