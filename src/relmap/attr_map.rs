@@ -1,6 +1,8 @@
 //! Which local column each of the provider's columns goes to. Columns are paired by name, and a
 //! local one with no partner gets its default on an insert and is kept by an update.
 
+use std::cell::Cell as Flag;
+
 use pgrx::pg_sys::{self, Oid};
 
 use super::RemoteRelation;
@@ -70,6 +72,8 @@ pub struct AttrMap {
     key_is_unique: bool,
     /// The provider's type and the local position, where those alone do not make binary safe.
     unlike_types: Vec<(u32, usize)>,
+    /// Those have been found safe too. Looking up their functions is too slow for each transaction.
+    unlike_types_agree: Flag<bool>,
 }
 
 impl AttrMap {
@@ -119,6 +123,7 @@ impl AttrMap {
                     .iter()
                     .all(|column| !column.in_key || column.local_name.is_some()),
             unlike_types: wanted.iter().filter_map(unlike_type).collect(),
+            unlike_types_agree: Flag::new(false),
         })
     }
 
@@ -190,7 +195,11 @@ impl AttrMap {
     /// The same, where the provider has said what its own types are.
     pub fn binary_is_safe_by(&self, types: &RemoteTypes) -> bool {
         let mut columns = self.unlike_types.iter();
-        columns.all(|&(remote, at)| binary_is_safe_by(types, remote, &self.local.columns()[at]))
+        let agree = self.unlike_types_agree.get()
+            || columns
+                .all(|&(remote, at)| binary_is_safe_by(types, remote, &self.local.columns()[at]));
+        self.unlike_types_agree.set(agree);
+        agree
     }
 
     /// Makes `row` hold the tuple's values. Returns whether each of them was sent.
