@@ -159,6 +159,75 @@ def test_publishing_by_the_root_or_by_the_partitions_can_change(link):
         link.assert_same("p")
 
 
+@pytest.mark.parametrize("by_root", [True, False])
+def test_a_switch_between_root_and_partitions_that_is_undone_unseen_loses_no_change(link, by_root):
+    link.source.run(PARTITIONED)
+    link.start(f"FOR TABLE p WITH (publish_via_partition_root = {by_root})", **FOLLOW)
+    switch = "ALTER PUBLICATION pub SET (publish_via_partition_root = {})".format
+    link.backlog(switch(not by_root), "UPDATE p SET v = 'a'", "DELETE FROM p WHERE id = 1", switch(by_root))
+    link.assert_same("p")
+    assert heals(link) == (1 if by_root else 3)
+
+
+def test_a_detached_partition_that_is_published_by_itself_gets_its_own_key_and_indexes(link):
+    link.source.run(PARTITIONED)
+    link.start("FOR ALL TABLES WITH (publish_via_partition_root)", create_indexes=True, **FOLLOW)
+    link.backlog(
+        "ALTER TABLE p DETACH PARTITION p1; CREATE INDEX ON p1 (v)",
+        "ALTER TABLE p1 DROP CONSTRAINT p1_pkey, ADD PRIMARY KEY (id)",
+    )
+    link.assert_same("p", "p1")
+    assert link.target.rows(INDEXES) == link.source.rows(INDEXES)
+
+
+def test_a_partition_that_was_detached_for_a_while_is_healed(link):
+    link.source.run(PARTITIONED)
+    link.start("FOR TABLE p", **FOLLOW)
+    link.backlog(
+        "ALTER TABLE p DETACH PARTITION p1",
+        "UPDATE p1 SET v = 'unsent'",
+        "ALTER TABLE p ATTACH PARTITION p1 FOR VALUES IN (1)",
+    )
+    link.assert_same("p")
+
+
+def test_a_table_that_was_out_of_a_published_schema_for_a_while_is_healed(link):
+    needs(15, link.source)
+    link.source.run(TABLE, "CREATE SCHEMA s")
+    link.start("FOR TABLES IN SCHEMA public", **FOLLOW)
+    link.backlog("ALTER TABLE t SET SCHEMA s", "INSERT INTO s.t VALUES (1)", "ALTER TABLE s.t SET SCHEMA public")
+    link.assert_same("t")
+
+
+@pytest.mark.parametrize("by_root", [True, False])
+@pytest.mark.parametrize("change", ["made again", "published the other way"])
+def test_a_parent_is_altered_though_all_its_subscribed_tables_are_new(link, change, by_root):
+    link.source.run(PARTITIONED, "ALTER TABLE p ADD n numeric(3, 1)")
+    link.start(f"FOR ALL TABLES WITH (publish_via_partition_root = {by_root})", **FOLLOW)
+    renewal = {
+        "made again": f"DROP TABLE p; {PARTITIONED}; ALTER TABLE p ADD n numeric(3, 1)",
+        "published the other way": f"ALTER PUBLICATION pub SET (publish_via_partition_root = {not by_root})",
+    }
+    link.backlog(
+        renewal[change],
+        "ALTER TABLE p ALTER n TYPE numeric(6, 3), DROP CONSTRAINT p_pkey, ADD w serial, ADD PRIMARY KEY (w, day)",
+        "INSERT INTO p (id, day, n) VALUES (1, 1, 1.234)",
+    )
+    link.assert_same("p", columns="to_jsonb(t)")
+    assert differences(link) == []
+
+
+def test_a_rewrite_is_no_local_write(own_link):
+    link = own_link(subscriber={"track_commit_timestamp": "on"})
+    link.source.run(TABLE, "INSERT INTO t VALUES (1)")
+    link.start(on_conflict="keep_local", **FOLLOW)
+    link.source.run("ALTER TABLE t ALTER id TYPE bigint")
+    link.wait()
+    link.source.run("UPDATE t SET v = 'later'")
+    link.assert_same("t")
+    assert link.target.rows("TABLE inflow.conflicts") == []
+
+
 def test_a_partition_that_is_new_and_empty_costs_no_heal_and_an_archive_keeps_a_dropped_one(link):
     link.source.run(PARTITIONED)
     link.start("FOR TABLE p WITH (publish_via_partition_root, publish = 'insert')", **FOLLOW)
@@ -225,6 +294,7 @@ def test_changes_from_before_a_type_was_altered_keep_their_meaning(link, change)
     [
         ("CREATE VIEW a AS TABLE t; CREATE VIEW b AS TABLE a", "ALTER TABLE t ALTER id TYPE bigint"),
         ("", "ALTER TABLE t ALTER id TYPE uuid USING md5(id::text)::uuid"),
+        ("", "CREATE TYPE one AS ENUM ('x'); ALTER TABLE t ALTER v TYPE one USING 'x'"),
         ("", "ALTER TABLE t DROP id, ADD PRIMARY KEY (v); ALTER TABLE t RENAME v TO id"),
         ("CREATE TABLE u (t int REFERENCES t)", "ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (v)"),
         ("CREATE TABLE u ()", "ALTER TABLE t RENAME TO u"),

@@ -3,11 +3,12 @@
 use std::rc::Rc;
 
 use pgrx::pg_sys::{Oid, RepOriginId};
+use rustc_hash::FxHashMap;
 
 use super::{ApplyError, Authors, Counts, Failure, LocalXact, Resolver};
 use crate::catalog;
 use crate::catalog::subscription::{Options, Subscription};
-use crate::catalog::tables::Table;
+use crate::catalog::tables::{Table, TableState};
 use crate::error::Result;
 use crate::lsn::Lsn;
 use crate::pg::{text, transaction};
@@ -50,6 +51,8 @@ pub(super) struct Config {
     pub(super) unsettled: Vec<Oid>,
     /// The local tables that keep the rows of a partition that is gone. `None` stands for all.
     pub(super) keep_lost_partitions: Option<Vec<Oid>>,
+    /// For a local table, a position that the snapshot of its latest copy is known to be past.
+    pub(super) snapshot_floors: FxHashMap<Oid, Lsn>,
 }
 
 impl Config {
@@ -79,6 +82,7 @@ impl Applier {
                 schema_known_to: u64::MAX.into(),
                 unsettled: Vec::new(),
                 keep_lost_partitions: None,
+                snapshot_floors: FxHashMap::default(),
             },
             relmap: RelMap::new(tables, subscription.options.follow_schema),
             authors: Authors::load(subscription, origin)?,
@@ -115,6 +119,12 @@ impl Applier {
     }
 
     pub fn set_tables(&mut self, tables: Vec<Table>) {
+        let config = &mut self.config;
+        for table in tables.iter().filter(|it| it.state == TableState::Pending) {
+            config
+                .snapshot_floors
+                .insert(table.local(), config.schema_known_to);
+        }
         self.relmap.set_tables(tables);
     }
 

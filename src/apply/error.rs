@@ -26,6 +26,12 @@ pub enum ApplyError {
     LostPartition {
         table: String,
     },
+    /// With `follow_schema`: the change was sent for a partition of these local tables, or for a
+    /// table above them, so they have missed it.
+    SentForRelative {
+        table: String,
+        relatives: Vec<Oid>,
+    },
     /// What a shortcut took for granted has turned out not to hold.
     ShortcutFailed(&'static str),
     /// It has met a row that a held transaction may be about to change, and must be held too.
@@ -64,7 +70,9 @@ impl ApplyError {
             ApplyError::MustWait => "it must wait behind a held transaction".to_owned(),
             ApplyError::MustStore => "it must be stored as text".to_owned(),
             ApplyError::NeedsText { table } => format!("table \"{table}\" needs the text format"),
-            ApplyError::UnknownSchema { table } | ApplyError::LostPartition { table } => {
+            ApplyError::UnknownSchema { table }
+            | ApplyError::LostPartition { table }
+            | ApplyError::SentForRelative { table, .. } => {
                 format!("table \"{table}\" has changed")
             }
             ApplyError::ShortcutFailed(reason) => reason.to_owned(),

@@ -300,6 +300,10 @@ impl<'a> LocalXact<'a> {
             return Err(ApplyError::UnknownSchema { table });
         }
         let entry = self.relmap.entry(id, self.source.lsn)?;
+        if let Some(error) = schema_doubt::at_stray(self.config, entry, self.source.lsn) {
+            self.current = Some(id);
+            return Err(error);
+        }
         let disposal = |table: &Table| {
             Disposal::of(
                 table.state_for_stream(),

@@ -3,15 +3,17 @@
 //! The provider describes a table again after any DDL on it. Before a change that is published
 //! through the root, it describes the root and then the partition.
 
+use std::rc::Rc;
+
 use super::ApplyError;
 use super::applier::Config;
 use super::backlog::Disposal;
 use crate::catalog::subscription::OnConflict;
-use crate::catalog::tables::Table;
+use crate::catalog::tables::{Table, TableState};
 use crate::lsn::Lsn;
 use crate::protocol::pgoutput::RelationId;
 use crate::provider::shape::Index;
-use crate::relmap::RelMap;
+use crate::relmap::{RelMap, RelMapEntry};
 
 /// `previous` is the relation that was described just before. Returns the table in doubt, and why.
 pub(super) fn at_relation(
@@ -48,6 +50,29 @@ pub(super) fn at_relation(
         return None;
     };
     Some((root.remote_oid, error))
+}
+
+/// `publish_via_partition_root` may be switched and switched back between two looks. The catalog
+/// keeps no trace of that, but the changes of that time come for a relation that is not subscribed.
+pub(super) fn at_stray(config: &Config, entry: &RelMapEntry, lsn: Lsn) -> Option<ApplyError> {
+    let would_miss = |table: &&Rc<Table>| {
+        let floor = config.snapshot_floors.get(&table.local());
+        table.state != TableState::Pending
+            && table.remote_layout.left_at.is_none()
+            && table.copied_at_lsn <= lsn
+            && floor.is_none_or(|&floor| floor <= lsn)
+    };
+    let relatives = entry.relatives().iter().filter(would_miss);
+    let relatives: Vec<_> = relatives.map(|table| table.local()).collect();
+    // Only the stream's own applier can have a table healed.
+    if relatives.is_empty() || config.keep_lost_partitions.is_none() {
+        return None;
+    }
+    let table = entry.remote().label();
+    Some(match config.knows_schema(lsn, None) {
+        true => ApplyError::SentForRelative { table, relatives },
+        false => ApplyError::UnknownSchema { table },
+    })
 }
 
 /// The message itself shows a change of the identity.

@@ -1,8 +1,10 @@
 //! Following what has changed inside the tables.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use super::follow::{Round, owns_rows};
+use super::plan::ours::ColumnType;
 use super::plan::table::{Situation, TablePlan, plan};
 use super::types::Types;
 use super::{local, run};
@@ -32,12 +34,47 @@ pub(super) fn follow(round: &mut Round) -> Result<()> {
         Ok(())
     })?;
     for tables in families.into_values() {
-        round.attempt(&tables, |round| follow_family(round, &tables))?;
+        attempt_plan(round, &tables, |round, typed| {
+            follow_family(round, &tables, typed)
+        })?;
     }
     Ok(())
 }
 
-fn follow_family(round: &mut Round, tables: &[Table]) -> Result<()> {
+/// Like [`Round::attempt`], for work that gets its types from [`provide`].
+pub(super) fn attempt_plan(
+    round: &mut Round,
+    tables: &[Table],
+    work: impl FnOnce(&mut Round, &RefCell<Vec<PublishedColumn>>) -> Result<()>,
+) -> Result<()> {
+    let typed = RefCell::default();
+    round.attempt(tables, |round| work(round, &typed))?;
+    // A stop's statements may name a type that was made for them, and has been rolled back.
+    let (typed, types) = (typed.into_inner(), Types::of(round.picture));
+    if !typed.is_empty() && tables.iter().any(|it| round.is_unsettled(it)) {
+        round.attempt(&[], |_| {
+            typed.iter().try_for_each(|it| types.provide(it).map(drop))
+        })?;
+    }
+    Ok(())
+}
+
+/// The column's type, which is made if it is missing. The column is noted in `typed`.
+pub(super) fn provide(
+    types: Types,
+    column: &PublishedColumn,
+    typed: &RefCell<Vec<PublishedColumn>>,
+) -> Result<ColumnType> {
+    let found = types.provide(column)?;
+    typed.borrow_mut().push(column.clone());
+    Ok(found)
+}
+
+fn follow_family(
+    round: &mut Round,
+    tables: &[Table],
+    typed: &RefCell<Vec<PublishedColumn>>,
+) -> Result<()> {
     let (subscription, types) = (round.subscription, Types::of(round.picture));
     let mut plans: Vec<(Table, &PublishedTable, TablePlan)> = Vec::new();
     let mut owner = None;
@@ -54,7 +91,7 @@ fn follow_family(round: &mut Round, tables: &[Table]) -> Result<()> {
             new: remote,
             ours: &ours,
             create_indexes: subscription.options.create_indexes,
-            type_of: &|column| types.provide(column),
+            type_of: &|column| provide(types, column, typed),
         })?;
         plans.push((table, remote, plan));
     }

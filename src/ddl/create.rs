@@ -30,7 +30,7 @@ pub(super) struct Parent {
 #[derive(Deserialize)]
 pub(super) struct Place {
     pub partition_by: Option<String>,
-    has_children: bool,
+    pub has_children: bool,
     pub parent: Option<u32>,
 }
 

@@ -8,7 +8,7 @@
 use pgrx::pg_sys::Oid;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{columns, names, partitions, run, types};
+use super::{columns, names, parents, partitions, run, types};
 use crate::catalog;
 use crate::catalog::subscription::{Purpose, Subscription};
 use crate::catalog::tables::{self, Table, TableState};
@@ -92,6 +92,7 @@ pub fn catch_up(subscription: &Subscription) -> Result<Look> {
         partitions::detach,
         names::follow,
         columns::follow,
+        parents::follow,
         partitions::place,
     ] {
         part(&mut round)?;
@@ -143,9 +144,11 @@ impl<'a> Round<'a> {
     }
 
     pub fn is_unsettled(&self, table: &Table) -> bool {
-        self.unsettled
-            .iter()
-            .any(|it| it.tables.contains(&table.local()))
+        self.is_local_unsettled(table.local())
+    }
+
+    pub fn is_local_unsettled(&self, table: Oid) -> bool {
+        self.unsettled.iter().any(|it| it.tables.contains(&table))
     }
 
     /// Runs `work` in a transaction. If that fails, or one of `tables` is unsettled already, they

@@ -7,7 +7,7 @@
 //! |---|---|
 //! | `plan/` | decides, with no server, what each difference calls for |
 //! | `follow` | one look at the provider's catalog, and the order of the work |
-//! | `names`, `columns`, `partitions`, `types` | the parts of that work |
+//! | `names`, `columns`, `parents`, `partitions`, `types` | the parts of that work |
 //! | `owed` | what has to wait for a table's rows |
 //! | `local`, `run` | reading our catalog, and running a plan |
 //! | `create`, `publication_sync`, `diff` | `create_tables`, a refresh, and `schema_diff` |
@@ -20,6 +20,7 @@ pub mod follow;
 mod local;
 mod names;
 pub mod owed;
+mod parents;
 mod partitions;
 mod plan;
 pub mod publication_sync;

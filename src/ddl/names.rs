@@ -48,7 +48,25 @@ fn renamed_relatives<'a>(
 pub(super) fn follow(round: &mut Round) -> Result<()> {
     let (subscription, published) = (round.subscription, &round.picture.tables);
     let mut candidates = round.tables.clone();
-    candidates.extend(transaction(|| former_tables::load(subscription.id))?);
+    // One that has been followed through a relative since has changed without its picture.
+    let relatives = round.tables.iter().flat_map(|it| &it.remote_layout.shape);
+    let relatives = relatives.flat_map(|it| &it.family);
+    let (oids, names): (FxHashSet<u32>, FxHashSet<Name>) = relatives
+        .filter(|it| it.link.is_some() || it.partitioning.is_some())
+        .map(|it| (it.oid, name_of(it)))
+        .unzip();
+    let is_relative = |it: &Table| match it.remote_oid {
+        0 => {
+            names.contains(&(it.remote_schema.clone(), it.remote_name.clone()))
+                && it
+                    .remote_layout
+                    .member(0)
+                    .is_some_and(|it| it.partitioning.is_some())
+        }
+        oid => oids.contains(&oid),
+    };
+    let formers = transaction(|| former_tables::load(subscription.id))?;
+    candidates.extend(formers.into_iter().filter(|it| !is_relative(it)));
     let mut partners = vec![None; candidates.len()];
     for (place, remote) in pairing::pair(&candidates, published)
         .into_iter()
@@ -123,6 +141,9 @@ impl Change<'_> {
         let is_replaced = table.remote_oid != remote.oid;
         if is_replaced {
             table.remote_layout = rebase(&table.remote_layout, table.remote_oid, remote);
+            if subscription.options.create_indexes {
+                table.remote_layout.owe_all_indexes(remote.oid);
+            }
         }
         for member in table
             .remote_layout

@@ -88,6 +88,16 @@ pub fn retire(subscription: &Subscription, table: &Table) -> Result<()> {
         table.label()
     ));
     table.delete(subscription.id)?;
+    // The pictures of its relatives are older than its own.
+    let family = table.remote_layout.shape.iter().flat_map(|it| &it.family);
+    let oids: Vec<u32> = family.map(|it| it.oid).collect();
+    let root = local::root(table.local())?;
+    for former in former_tables::load(subscription.id)? {
+        if oids.contains(&former.remote_oid) || (former.remote_oid == 0 && former.local_oid == root)
+        {
+            former_tables::forget(subscription.id, &former)?;
+        }
+    }
     let mut former = table.clone();
     former.remote_layout.left_at = None;
     former_tables::remember(subscription.id, &former)

@@ -7,17 +7,18 @@ use rustc_hash::FxHashSet;
 use super::create::{self, Parent};
 use super::follow::{Round, owns_rows, start_heal};
 use super::plan::Stop;
-use super::{columns, local, run};
-use crate::catalog::layout::KnownLayout;
+use super::plan::ours::LocalTable;
+use super::{columns, local, parents, run};
+use crate::catalog::layout::{KnownLayout, Owed};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Table, TableState};
 use crate::catalog::{self, former_tables, run_as_user};
 use crate::error::{Error, Result};
 use crate::error_class::ErrorClass;
 use crate::pg::report;
-use crate::pg::transaction::{dry_run, subtransaction};
+use crate::pg::transaction::{dry_run, subtransaction, transaction};
 use crate::provider::publications::PublishedTable;
-use crate::provider::shape::{Link, Member};
+use crate::provider::shape::{Link, Member, Shape};
 use crate::quote::identifier;
 use crate::relmap;
 
@@ -120,6 +121,9 @@ fn detach_members(round: &Round, table: &Table, moved: &[Member]) -> Result<()> 
                 start_heal(subscription, &table, "it has left its parent")?;
             }
         }
+        if child == table.local() {
+            parents::remember(subscription, &table, parent)?;
+        }
         let (name, parent) = (catalog::table_name(child)?, catalog::table_name(parent)?);
         let sql = match local::table(child)?.is_partition {
             true => format!("ALTER TABLE {parent} DETACH PARTITION {name}"),
@@ -135,14 +139,34 @@ fn detach_members(round: &Round, table: &Table, moved: &[Member]) -> Result<()> 
 
 /// The partition has the root's columns under other numbers, so it is remembered by name alone.
 fn remember(subscription: &Subscription, root: &Table, member: &Member, local: Oid) -> Result<()> {
+    // It has the root's indexes and checks too, which a table that takes its name may lack.
+    let above = root.remote_layout.member(root.remote_oid);
+    let inherited = above.into_iter().flat_map(|it| &it.indexes);
+    let mut alone = Member {
+        oid: 0,
+        link: None,
+        ..member.clone()
+    };
+    alone
+        .indexes
+        .extend(inherited.filter(|it| !it.is_primary).cloned());
+    let keys = alone.indexes.iter().filter(|it| it.is_primary);
+    let owed = root.remote_layout.owed.as_ref().map(|_| Owed {
+        indexes: keys.map(|it| it.oid).collect(),
+        identity: false,
+    });
+    let shape = root.remote_layout.shape.clone();
     let former = Table {
         local_oid: local.into(),
         remote_oid: 0,
         remote_schema: member.schema.clone(),
         remote_name: member.name.clone(),
         remote_layout: KnownLayout {
-            shape: None,
-            owed: None,
+            shape: shape.map(|shape| Shape {
+                family: vec![alone],
+                ..shape
+            }),
+            owed,
             ..root.remote_layout.clone()
         },
         ..root.clone()
@@ -156,6 +180,7 @@ pub(super) fn place(round: &mut Round) -> Result<()> {
         if let Some(remote) = round
             .published(table.remote_oid)
             .filter(|_| table.remote_layout.is_unplaced)
+            && !is_root_unsettled(round, remote)?
         {
             round.attempt(std::slice::from_ref(&table), |round| {
                 place_known(round, &table, remote)
@@ -179,11 +204,19 @@ pub(super) fn place(round: &mut Round) -> Result<()> {
         let root = remote.shape.family.first().map_or(0, |it| it.oid);
         let is_related =
             |it: &Table| it.has_name_of(remote) || it.remote_layout.member(root).is_some();
-        if !round.dropped_here.contains(&remote.oid) && !unsettled.iter().any(is_related) {
+        if !round.dropped_here.contains(&remote.oid)
+            && !unsettled.iter().any(is_related)
+            && !is_root_unsettled(round, remote)?
+        {
             round.attempt(&[], |round| take_in(round, remote))?;
         }
     }
     Ok(())
+}
+
+fn is_root_unsettled(round: &Round, remote: &PublishedTable) -> Result<bool> {
+    let root = transaction(|| parents::local_root(remote))?;
+    Ok(root.is_some_and(|root| round.is_local_unsettled(root)))
 }
 
 fn place_known(round: &mut Round, table: &Table, remote: &PublishedTable) -> Result<()> {
@@ -227,6 +260,17 @@ fn take_in(round: &mut Round, remote: &PublishedTable) -> Result<()> {
     if has_our_rows || create::place_of(table.local())?.parent.is_some() {
         (table.is_heal, table.replace_rows) = (true, true);
         table.delete_extra = is_strangers.then_some(false);
+    }
+    // Its forerunner's key may have been dropped for this one.
+    let key = remote
+        .shape
+        .member(remote.oid)
+        .and_then(Member::primary_key);
+    if let Some(key) = key.filter(|_| has_our_rows)
+        && owns_rows(subscription, &table, Some(remote))?
+    {
+        let owed = table.remote_layout.owed.get_or_insert_default();
+        owed.indexes.push(key.oid);
     }
     round.add(&table)
 }
@@ -334,6 +378,7 @@ impl Attachment<'_> {
                 alter(format!("ALTER {column} SET NOT NULL"))?;
             }
         }
+        self.conform_constraints(&parent, &child)?;
         match subtransaction(|| run_as_user(&attach)) {
             Err(error) if error.sqlstate() == pgrx::PgSqlErrorCode::ERRCODE_CHECK_VIOLATION => {
                 self.split_default(&name, &attach, error)?;
@@ -343,6 +388,21 @@ impl Attachment<'_> {
         self.subscription
             .log(format_args!("follows the schema: {attach}"));
         Ok(())
+    }
+
+    /// A table can be attached only with its parent's checks, and with no other primary key.
+    fn conform_constraints(&self, parent: &LocalTable, child: &LocalTable) -> Result<()> {
+        let keys = parent.primary_key().zip(child.primary_key());
+        if let Some((_, own)) = keys.filter(|(wanted, own)| wanted.key != own.key) {
+            run_as_user(&own.drop)?;
+        }
+        let sql = "SELECT format('ALTER TABLE %s ADD CONSTRAINT %I %s', $2::regclass, conname, pg_get_constraintdef(oid))
+                   FROM pg_constraint WHERE conrelid = $1 AND contype = 'c' AND NOT connoinherit
+                       AND conname NOT IN (SELECT conname FROM pg_constraint WHERE conrelid = $2)";
+        let missing: Vec<String> = catalog::query(sql, &[&self.parent.oid, &self.table])?;
+        missing
+            .iter()
+            .try_for_each(|sql| run_as_user(sql).map(drop))
     }
 
     /// Moves the default partition's rows that now belong in the table. Both are detached

@@ -118,7 +118,9 @@ impl Provider {
         let (is_filtered, by_schema) = if self.has(Capability::Filters) {
             (
                 "r.prqual IS NOT NULL",
-                "UNION SELECT s.oid, false FROM pg_class AS c JOIN pg_publication_namespace AS s ON pnnspid = c.relnamespace
+                "UNION SELECT s.oid, false, d.xmin::text::int8
+                 FROM pg_class AS c JOIN pg_publication_namespace AS s ON pnnspid = c.relnamespace
+                 JOIN pg_depend AS d ON (d.classid, d.objid, d.refclassid) = (c.tableoid, c.oid, 'pg_namespace'::regclass)
                  WHERE c.oid = ANY (above.oids) AND pnpubid IN (SELECT oid FROM ours)",
             )
         } else {
@@ -131,12 +133,12 @@ impl Provider {
                      WHERE attrelid = t.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum) AS column_versions,
                  ARRAY(SELECT json_build_array(oid::int8, conname) FROM pg_constraint
                      WHERE conrelid = t.oid AND contype = 'c' ORDER BY oid) AS checks,
-                 ARRAY(SELECT json_build_array(oid::int8, is_filtered) FROM (
-                         SELECT oid, false FROM ours WHERE puballtables
-                         UNION SELECT r.oid, {is_filtered} FROM pg_publication_rel AS r
+                 ARRAY(SELECT json_build_array(oid::int8, is_filtered, version) FROM (
+                         SELECT oid, false, 0 FROM ours WHERE puballtables
+                         UNION SELECT r.oid, {is_filtered}, 0 FROM pg_publication_rel AS r
                          WHERE prrelid = ANY (above.oids) AND prpubid IN (SELECT oid FROM ours)
                          {by_schema}
-                     ) AS m (oid, is_filtered) ORDER BY oid) AS memberships
+                     ) AS m (oid, is_filtered, version) ORDER BY oid, version) AS memberships
              FROM unnest({tables}) AS t (oid), LATERAL (
                  WITH RECURSIVE up (oid, depth) AS (
                      SELECT t.oid, 0 UNION ALL

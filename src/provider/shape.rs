@@ -27,6 +27,10 @@ pub struct Shape {
 pub struct Membership {
     pub oid: u32,
     pub is_filtered: bool,
+    /// For a schema's tables: the `xmin` of the row that puts it in the schema, which is new if it
+    /// has been away.
+    #[serde(default)]
+    pub version: u32,
 }
 
 /// A table, or a member of a partitioned one.

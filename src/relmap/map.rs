@@ -19,6 +19,7 @@ use crate::writer::RelationWriter;
 pub struct RelMapEntry {
     remote: Rc<RemoteRelation>,
     table: Option<Rc<Table>>,
+    relatives: Vec<Rc<Table>>,
     attr_map: Option<Rc<AttrMap>>,
     follows_schema: bool,
     was_plain: bool,
@@ -32,6 +33,11 @@ impl RelMapEntry {
     /// `None` if it is not subscribed.
     pub fn table(&self) -> Option<&Rc<Table>> {
         self.table.as_ref()
+    }
+
+    /// With `follow_schema`, if it is not subscribed: its partitions and ancestors that are.
+    pub fn relatives(&self) -> &[Rc<Table>] {
+        &self.relatives
     }
 
     /// The local name for each of the provider's columns. `None` for one that is not stored.
@@ -137,8 +143,17 @@ impl RelMap {
     pub fn entry(&mut self, id: RelationId, lsn: Lsn) -> Result<&mut RelMapEntry> {
         if !self.entries.contains_key(&id) {
             let remote = self.relations.get(id)?.clone();
+            let table = self.pair(&remote, lsn)?;
+            let is_relative = |it: &&Rc<Table>| it.remote_layout.member(id).is_some();
+            let relatives = match table {
+                None if self.follows_schema => {
+                    self.tables.iter().filter(is_relative).cloned().collect()
+                }
+                _ => Vec::new(),
+            };
             let entry = RelMapEntry {
-                table: self.pair(&remote, lsn)?,
+                table,
+                relatives,
                 remote,
                 attr_map: None,
                 follows_schema: self.follows_schema,

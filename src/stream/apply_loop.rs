@@ -185,11 +185,16 @@ impl<S: ChangeSource> ApplyLoop<S> {
         };
         let recovery = decide(&failure.error, tries, &self.subscription.options);
         let has_lost_partition = matches!(failure.error, ApplyError::LostPartition { .. });
+        let bypassed = match &failure.error {
+            ApplyError::SentForRelative { relatives, .. } => relatives.clone(),
+            _ => Vec::new(),
+        };
         let mut report = failure.into_report();
         self.lock_waits.explain(&mut report.report);
         match recovery {
             Recovery::Retry(slower) => self.retry.slow_down(slower, lsn),
             Recovery::RefreshSchema => self.await_schema(lsn, relation)?,
+            Recovery::Heal if !bypassed.is_empty() => self.heal_bypassed(&bypassed)?,
             Recovery::Heal => match outgrown.filter(|_| !has_lost_partition) {
                 Some(table) => self.overtake(&table, &report.report)?,
                 None => self.heal_lost_partition(relation)?,

@@ -51,7 +51,9 @@ pub fn decide(error: &ApplyError, tries: Tries, options: &Options) -> Recovery {
         ApplyError::NeedsText { .. } => return Recovery::LearnTypes,
         ApplyError::MustStore => return Recovery::Reconnect,
         ApplyError::UnknownSchema { .. } => return Recovery::RefreshSchema,
-        ApplyError::LostPartition { .. } => return Recovery::Heal,
+        ApplyError::LostPartition { .. } | ApplyError::SentForRelative { .. } => {
+            return Recovery::Heal;
+        }
         ApplyError::ShortcutFailed(_) if tries.mode == ApplyMode::RowByRow => {
             return Recovery::Stop;
         }

@@ -210,6 +210,25 @@ impl<S: ChangeSource> ApplyLoop<S> {
         self.announce_tables()
     }
 
+    /// For tables whose changes were sent for a partition of theirs, or for a table above them.
+    pub(super) fn heal_bypassed(&mut self, locals: &[Oid]) -> Result<()> {
+        let subscription = &self.subscription;
+        let reason = "some of its changes were sent for another table of its partition tree";
+        transaction(|| {
+            for table in self
+                .tables()
+                .iter()
+                .filter(|it| locals.contains(&it.local()))
+            {
+                if let Some(table) = table.lock_if_unchanged(subscription.id)? {
+                    follow::start_heal(subscription, &table, reason)?;
+                }
+            }
+            Ok(())
+        })?;
+        self.announce_tables()
+    }
+
     /// Call this when the tables have been read again.
     pub(super) fn note_owed_work(&mut self) {
         let are_ready = self.tables().iter().all(|it| it.state == TableState::Ready);

@@ -29,7 +29,9 @@ class Session:
 
     def __init__(self, database: Database, setup: str = "") -> None:
         self.database = database
-        self._setup = f"SET statement_timeout = '{2 * PATIENCE}s'; SET client_min_messages = error; {setup}"
+        self._setup = (
+            f"SET statement_timeout = '{2 * PATIENCE}s'; SET client_min_messages = error; SET jit = off; {setup}"
+        )
         self._connection: psycopg.Connection[Any] | None = None
 
     def rows(self, statements: str, parameters: Sequence[object] | None = None) -> list[tuple[Any, ...]]:

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from .lab import Session
 from .world import Skip
 
-COLUMNS = "id int NOT NULL, part int NOT NULL, v text, a int, b varchar(12), m mood, h home"
+CHECK = "CONSTRAINT polite CHECK (v <> 'rude')"
+COLUMNS = f"id int NOT NULL, part int NOT NULL, v text, a int, b varchar(12), m mood, h home, {CHECK}"
 TYPES = ["int", "bigint", "numeric(9, 3)", "numeric(7, 1)", "real", "float8", "text", "varchar(20)", "char(14)", "mood"]
 # Few names, so that they are used again.
 NAMES = ["a", "b", "c", "d", "Odd name"]
@@ -187,6 +188,22 @@ def change_key(at: Catalog) -> list[str]:
 
 
 @migration
+def swap_key(at: Catalog) -> list[str]:
+    table, column = at.table(), quoted(at.rng.choice(NAMES[2:]))
+    return [
+        f"ALTER TABLE {table} ADD {column} bigint NOT NULL DEFAULT nextval('ids')",
+        f"ALTER TABLE {table} DROP CONSTRAINT {at.key(table)}, ADD PRIMARY KEY ({column}, part)",
+    ]
+
+
+@migration
+def drop_check(at: Catalog) -> list[str]:
+    table = at.table()
+    rude = f"UPDATE {table} SET v = 'rude' WHERE id = (SELECT max(id) FROM {table})"
+    return [f"ALTER TABLE {table} DROP CONSTRAINT polite", rude]
+
+
+@migration
 def change_identity(at: Catalog) -> list[str]:
     table, index = at.table("r"), at.unused_name("identity")
     by_index = [
@@ -212,11 +229,20 @@ def drop_index(at: Catalog) -> list[str]:
     return [f"DROP INDEX {index}", f"UPDATE {table} SET v = 'same'"]
 
 
-@migration
-def create_table(at: Catalog) -> list[str]:
-    name = at.rng.choice(["one", "two", "three", "four"])
+def creation(at: Catalog, name: str) -> list[str]:
     rows = f"INSERT INTO {name} (id, part) SELECT nextval('ids'), generate_series(0, 5)"
     return [definition(name, name == "two"), rows, *at.publishing(name)]
+
+
+@migration
+def create_table(at: Catalog) -> list[str]:
+    return creation(at, at.rng.choice(["one", "two", "three", "four"]))
+
+
+@migration
+def make_table_again(at: Catalog) -> list[str]:
+    name = at.rng.choice(["one", "two"])
+    return [f"DROP TABLE {name}", *creation(at, name)]
 
 
 @migration
@@ -300,6 +326,12 @@ def reload_partition(at: Catalog) -> list[str]:
     back = [*away, f"ALTER TABLE {table} ATTACH PARTITION {partition} {bound}"]
     by_root = at.session.value("SELECT pubviaroot FROM pg_publication")
     return at.rng.choice([back, [f"TRUNCATE {partition}"] if by_root else back])
+
+
+@migration
+def switch_root_and_leaves(at: Catalog) -> list[str]:
+    by_root = at.session.value("SELECT pubviaroot FROM pg_publication")
+    return [f"ALTER PUBLICATION pub SET (publish_via_partition_root = {not by_root})"]
 
 
 @migration

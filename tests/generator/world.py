@@ -200,9 +200,9 @@ class World:
             return False
         return True
 
-    def settle(self, subscription: Subscription, standing: float = STANDING) -> Stop | None:
+    def settle(self, subscription: Subscription, standing: float = STANDING, pause: float = 0.1) -> Stop | None:
         """Waits until the subscription is current, or an error stands. To be neither in time is a failure."""
-        start, pause = time.monotonic(), 0.1
+        start = time.monotonic()
         first_seen: dict[str, float] = {}
         while not self.reaches_provider(subscription, pause):
             now, pause = time.monotonic(), min(pause * 1.5, 2)

@@ -25,6 +25,17 @@ pub(super) fn unsent_change(situation: &Situation) -> Option<String> {
     {
         return Some("ALTER TABLE has rewritten it".to_owned());
     }
+    // While it was detached, it was not published through its parent.
+    let above = new.family.len() - new.below(oid).len();
+    for now in &new.family[..above] {
+        let before = old.member(now.oid).and_then(|it| it.link.as_ref());
+        if before
+            .zip(now.link.as_ref())
+            .is_some_and(|(before, now)| before.version != now.version)
+        {
+            return Some(format!("partition \"{}\" was attached again", now.name));
+        }
+    }
     for now in new.below(oid) {
         let before = old.member(now.oid).and_then(|it| it.link.as_ref());
         let is_seamless = now.link.as_ref().is_some_and(|link| match before {

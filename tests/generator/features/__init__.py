@@ -5,7 +5,7 @@ from .batches import Batches
 from .built_in import BuiltIn
 from .faults import Crashes, Terminations
 from .inboxes import Inboxes
-from .migrating import Lagging, Migrating
+from .migrating import Lagging, Migrating, SubscriberCrashes
 from .neighbours import FurtherDown, SecondSubscription
 from .operator import Pauses, Recopies, Refreshes, Verifications
 from .refusals import Collisions, Constraints
@@ -43,4 +43,4 @@ FEATURES: list[type[Feature]] = [
 ]
 
 # These make seeds of their own, in which the schema never stands still.
-MIGRATION_FEATURES: list[type[Feature]] = [Migrating, Lagging, Terminations, Crashes]
+MIGRATION_FEATURES: list[type[Feature]] = [Migrating, Lagging, Terminations, Crashes, SubscriberCrashes]

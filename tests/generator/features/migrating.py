@@ -22,7 +22,7 @@ import psycopg
 from harness import eventually
 
 from ..lab import Session
-from ..migrations import MIGRATIONS, Catalog, definition, literal
+from ..migrations import CHECK, MIGRATIONS, Catalog, definition, literal
 from ..oracle import require_equal, rows_of
 from ..plan import Feature
 from ..script import Script, step
@@ -41,10 +41,13 @@ PUBLISHED = """
     SELECT oid::regclass::text, NULL, '{id, part, v}' FROM pg_class WHERE relkind = 'p' AND oid >= 16384"""
 KEY = """SELECT ARRAY(SELECT attname::text FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY (indkey)
     WHERE indrelid = %s::regclass AND indisprimary ORDER BY 1)"""
+INDEXES = """SELECT indisunique, ARRAY(SELECT quote_ident(attname) FROM pg_attribute
+    WHERE attrelid = indrelid AND attnum = ANY (indkey) ORDER BY 1) FROM pg_index WHERE indrelid = %s::regclass"""
 
 
 @dataclass
 class Application:
+    has_indexes: bool
     # Held by whoever needs the provider's rows to stand still.
     quiet: threading.Lock = field(default_factory=threading.Lock)
     # The local table that has an inbox, and the rows that its consumer holds.
@@ -102,7 +105,7 @@ def follow(world: World, all_tables: bool = False, by_root: bool = False, **opti
     create(world, subscription, create_tables=True, follow_schema=True, **options)
     world.subscriptions["main"] = subscription
     world.excuses["a stop with a hint"] = Excuse(["55000"])
-    APPLICATIONS[world] = Application()
+    APPLICATIONS[world] = Application(has_indexes=bool(options.get("create_indexes")))
     world.remedies.append(lambda: agree(world))
 
 
@@ -125,6 +128,20 @@ def build_views(world: World) -> None:
     application(world)
     with unless_refused():
         world.target.run("CREATE VIEW inner_view AS SELECT a, b FROM one; CREATE VIEW outer_view AS TABLE inner_view")
+
+
+@action
+def add_checks(world: World) -> None:
+    """Our tables get the provider's check, as from a dump of its schema."""
+    state = application(world)
+    with state.quiet:
+        agree_quietly(world, state)
+    for table in ("one", "two"):
+        if world.source.value(
+            "SELECT true FROM pg_constraint WHERE (conrelid, conname) = (to_regclass(%s), 'polite')", [table]
+        ):
+            with unless_refused():
+                world.target.run(f"ALTER TABLE {table} ADD {CHECK}")
 
 
 @action
@@ -191,6 +208,7 @@ def agree(world: World) -> None:
 def agree_quietly(world: World, state: Application) -> None:
     go_on(world)
     paste_hints(world, world.subscription("main"))
+    published = world.source.column("SELECT format('%I.%I', schemaname, tablename) FROM pg_publication_tables")
     for table, row_filter, names in world.source.rows(PUBLISHED):
         # A column that could have been narrowed may stay wider here.
         types = dict(
@@ -211,16 +229,26 @@ def agree_quietly(world: World, state: Application) -> None:
         )
         if (theirs := world.source.value(KEY, [table])) != (ours := world.target.value(KEY, [table])):
             raise Failure("wrong key", f"{table} has {ours} here, and {theirs} there")
+        if state.has_indexes and table in published:
+            here = world.target.rows(INDEXES, [table])
+            for index in world.source.rows(INDEXES, [table]):
+                if index not in here and set(index[1]) <= set(names):
+                    raise Failure("missing index", f"{table} lacks one on {index[1]}")
     if state.watched:
         consume(world, state)
 
 
 def paste_hints(world: World, subscription: Subscription) -> None:
+    hintless = 0
     for _ in range(MOST_HINTS):
-        if not (stop := world.settle(subscription)):
+        # Each wait makes the worker look at the provider's catalog, which costs more than a longer one.
+        if not (stop := world.settle(subscription, pause=0.4)):
             return
         (hint,) = world.status(subscription, "error_hint")
         if hint is None:
+            # The error may have gone just now.
+            if (hintless := hintless + 1) > 2:
+                raise Failure(f"needless error {stop.sqlstate}", stop.message)
             continue
         if not (fix := re.match(r"Run this here, and the subscription goes on: (.*)", hint, re.DOTALL)):
             raise Failure(f"needless error {stop.sqlstate}", stop.message)
@@ -264,6 +292,7 @@ class Migrating(Feature):
         rare = {"on_conflict": "apply_remote", "streaming": True, "two_phase": True, "format": "text"}
         options |= {name: value for name, value in rare.items() if chance(0.25)}
         script = [step("follow", **options)] + [step("watch", self.rng.choice(["one", "two"]))] * chance(0.6)
+        script += [step("add_checks")] * ("drop_check" in self.kinds)
         return script + [step("build_views")] * chance(0.3) + [step("keep_writing")] * chance(0.4)
 
     def move(self) -> Script:
@@ -272,6 +301,13 @@ class Migrating(Feature):
         return [step("migrate", self.rng.choice(self.kinds), seed, **at_once)] + [
             step("churn", seed)
         ] * self.plan.chance(0.7)
+
+
+class SubscriberCrashes(Feature):
+    share, weight, suits_built_in = 0.2, 1.5, True
+
+    def move(self) -> Script:
+        return [step("crash", "subscriber")]
 
 
 class Lagging(Feature):
