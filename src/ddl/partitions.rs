@@ -6,8 +6,8 @@ use rustc_hash::FxHashSet;
 
 use super::create::{self, Parent};
 use super::follow::{Round, owns_rows, start_heal};
-use super::plan::Stop;
 use super::plan::ours::LocalTable;
+use super::plan::{self, Stop};
 use super::{columns, local, parents, run};
 use crate::catalog::layout::{KnownLayout, Owed};
 use crate::catalog::subscription::Subscription;
@@ -281,17 +281,17 @@ fn make_family(round: &mut Round, remote: &PublishedTable, owned: Option<&Table>
     let subscription = round.subscription;
     let (mut parents, mut is_disturbed) = (Vec::new(), false);
     create::family(round.picture, remote, &mut |parent, table, link, is_new| {
-        let is_former = || {
-            Ok::<_, Error>(
-                former_tables::load(subscription.id)?
-                    .iter()
-                    .any(|it| it.local() == table),
-            )
-        };
-        let may_empty = match owned {
-            Some(owned) if !is_new => owned.local() == table || is_former()?,
-            _ => false,
-        };
+        let mut may_empty = false;
+        if let Some(owned) = owned.filter(|_| !is_new) {
+            let formers = former_tables::load(subscription.id)?;
+            let former = formers.iter().find(|it| it.local() == table);
+            may_empty = owned.local() == table || former.is_some();
+            if let Some(former) = former {
+                let steps =
+                    plan::former::loosen(&former.remote_layout, &local::table(table)?, remote);
+                run::steps(subscription, None, steps)?;
+            }
+        }
         is_disturbed |= !is_new;
         parents.push(parent.oid);
         Attachment {

@@ -26,6 +26,10 @@ def quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
+def bare(table: str) -> str:
+    return table.rpartition(".")[2]
+
+
 def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
@@ -265,7 +269,7 @@ def rename_table(at: Catalog) -> list[str]:
 @migration
 def trade_table_names(at: Catalog) -> list[str]:
     one, other = at.table("r"), at.table("r")
-    return [f"ALTER TABLE {a} RENAME TO {b}" for a, b in [(one, "x"), (other, one), ("x", other)]]
+    return [f"ALTER TABLE {a} RENAME TO {bare(b)}" for a, b in [(one, "x"), (other, one), ("x", other)]]
 
 
 @migration
@@ -282,7 +286,7 @@ def swap_table_in(at: Catalog) -> list[str]:
         f"CREATE TABLE {staging} (LIKE {table} INCLUDING ALL)",
         f"INSERT INTO {staging} SELECT * FROM {table} WHERE id % 4 > 0",
     ]
-    return [*fill, *at.publishing(staging), f"DROP TABLE {table}", f"ALTER TABLE {staging} RENAME TO {table}"]
+    return [*fill, *at.publishing(staging), f"DROP TABLE {table}", f"ALTER TABLE {staging} RENAME TO {bare(table)}"]
 
 
 @migration

@@ -7,6 +7,7 @@
 mod columns;
 pub mod diff;
 mod fits;
+pub mod former;
 pub mod indexes;
 pub mod ours;
 pub mod pairing;
