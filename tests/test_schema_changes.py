@@ -200,7 +200,7 @@ def test_a_table_that_was_out_of_a_published_schema_for_a_while_is_healed(link):
 
 
 @pytest.mark.parametrize("by_root", [True, False])
-@pytest.mark.parametrize("change", ["made again", "published the other way"])
+@pytest.mark.parametrize("change", ["made again", "published the other way", "both", "renamed too"])
 def test_a_parent_is_altered_though_all_its_subscribed_tables_are_new(link, change, by_root):
     link.source.run(PARTITIONED, "ALTER TABLE p ADD n numeric(3, 1)")
     link.start(f"FOR ALL TABLES WITH (publish_via_partition_root = {by_root})", **FOLLOW)
@@ -208,6 +208,8 @@ def test_a_parent_is_altered_though_all_its_subscribed_tables_are_new(link, chan
         "made again": f"DROP TABLE p; {PARTITIONED}; ALTER TABLE p ADD n numeric(3, 1)",
         "published the other way": f"ALTER PUBLICATION pub SET (publish_via_partition_root = {not by_root})",
     }
+    renewal["both"] = "; ".join(renewal.values())
+    renewal["renamed too"] = f"{renewal['published the other way']}; ALTER TABLE p2 RENAME TO second"
     link.backlog(
         renewal[change],
         "ALTER TABLE p ALTER n TYPE numeric(6, 3), DROP CONSTRAINT p_pkey, ADD w serial, ADD PRIMARY KEY (w, day)",

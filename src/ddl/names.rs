@@ -20,6 +20,9 @@ use crate::quote::{self, identifier};
 /// A schema, and a name in it.
 type Name = (String, String);
 
+/// The published tables and all of their partition trees, by OID.
+type Members<'a> = FxHashMap<u32, &'a Member>;
+
 /// A local table whose pairing changes, and its partner from now on.
 struct Change<'a> {
     table: Table,
@@ -88,12 +91,14 @@ pub(super) fn follow(round: &mut Round) -> Result<()> {
         return Ok(());
     }
     let tables: Vec<Table> = changes.iter().map(|it| it.table.clone()).collect();
+    let families = published.iter().flat_map(|it| &it.shape.family);
+    let members: Members = families.map(|it| (it.oid, it)).collect();
     round.attempt(&tables, |round| {
-        rename(subscription, &changes, &spare)?;
+        rename(round, &changes, &members, &spare)?;
         // Rows are added last, since one may take an OID that another gives up.
         let mut added = Vec::new();
         for change in &changes {
-            added.extend(change.store(round)?);
+            added.extend(change.store(round, &members)?);
         }
         added.iter().try_for_each(|table| round.add(table))
     })
@@ -117,17 +122,21 @@ impl Change<'_> {
     }
 
     /// Returns the row to add, if it takes a new one.
-    fn store(&self, round: &mut Round) -> Result<Option<Table>> {
+    fn store(&self, round: &mut Round, members: &Members) -> Result<Option<Table>> {
         let subscription = round.subscription;
         let mut table = round.lock(&self.table)?;
         let Some(remote) = self.remote else {
             let is_displaced = round.published(table.remote_oid).is_some();
             // Its changes would meet the heal of the table that now has its rows.
-            let has_heir = round
-                .picture
-                .tables
-                .iter()
-                .any(|it| it.shape.member(table.remote_oid).is_some());
+            let name = (table.remote_schema.clone(), table.remote_name.clone());
+            let heir = members.get(&table.remote_oid);
+            let has_heir = heir.is_some()
+                || members.values().any(|it| {
+                    name_of(it) == name && (it.link.is_some() || it.partitioning.is_some())
+                });
+            if let Some(heir) = heir.filter(|_| !is_displaced) {
+                (table.remote_schema, table.remote_name) = name_of(heir);
+            }
             if has_heir || table.state != TableState::Ready {
                 table.remote_oid = if is_displaced { 0 } else { table.remote_oid };
                 owed::retire(subscription, &table)?;
@@ -193,10 +202,19 @@ impl Change<'_> {
 
 /// A table that has been given another name here is left alone. `spare` are those that we have
 /// followed and no longer do, which give up their names when these are needed.
-fn rename(subscription: &Subscription, changes: &[Change], spare: &FxHashSet<Oid>) -> Result<()> {
+fn rename(
+    round: &Round,
+    changes: &[Change],
+    members: &Members,
+    spare: &FxHashSet<Oid>,
+) -> Result<()> {
+    let subscription = round.subscription;
     let mut moves: FxHashMap<Oid, (Name, Name)> = FxHashMap::default();
     for Change { table, remote } in changes {
-        let Some(remote) = remote else { continue };
+        let Some(remote) = remote else {
+            moves.extend(moves_for_heirs(round, table, members)?);
+            continue;
+        };
         let from = (table.remote_schema.clone(), table.remote_name.clone());
         if !table.has_name_of(remote) && local::name(table.local())?.as_ref() == Some(&from) {
             moves.insert(
@@ -255,6 +273,29 @@ fn rename(subscription: &Subscription, changes: &[Change], spare: &FxHashSet<Oid
         run::statement(subscription, rename(schema, &interim, name))?;
     }
     Ok(())
+}
+
+/// The renames in the tree of a table that is no longer published itself, but through its relatives.
+fn moves_for_heirs(
+    round: &Round,
+    table: &Table,
+    members: &Members,
+) -> Result<Vec<(Oid, (Name, Name))>> {
+    let mut moves = Vec::new();
+    if round.published(table.remote_oid).is_some() || !members.contains_key(&table.remote_oid) {
+        return Ok(moves);
+    }
+    let root = local::root(table.local())?;
+    for before in table.remote_layout.shape.iter().flat_map(|it| &it.family) {
+        if let Some(now) = members.get(&before.oid)
+            && name_of(now) != name_of(before)
+            && let Some(relative) = local::find(&before.schema, &before.name)?
+            && local::root(relative)? == root
+        {
+            moves.push((relative, (name_of(before), name_of(now))));
+        }
+    }
+    Ok(moves)
 }
 
 /// A table takes its indexes along, and their names may be taken by those of a table that stayed.

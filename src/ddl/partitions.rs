@@ -247,12 +247,24 @@ fn take_in(round: &mut Round, remote: &PublishedTable) -> Result<()> {
     }
     // The publications may have gone from the root to the partitions, or back.
     let formers = former_tables::load(subscription.id)?;
-    let has_our_rows = formers
-        .iter()
-        .any(|it| remote.shape.member(it.remote_oid).is_some());
-    let is_strangers = !has_our_rows && local::find(&remote.schema, &remote.name)?.is_some();
+    let existing = local::find(&remote.schema, &remote.name)?;
+    let root = existing.map(local::root).transpose()?;
+    let is_forerunner = |former: &&Table| {
+        let is_namesake =
+            |it: &Member| (&it.schema, &it.name) == (&former.remote_schema, &former.remote_name);
+        remote.shape.member(former.remote_oid).is_some()
+            || remote.shape.below(remote.oid).iter().any(is_namesake)
+            || (former.remote_oid != 0 && root == Some(former.local_oid))
+    };
+    let forerunner = formers.iter().find(is_forerunner);
+    let has_our_rows = forerunner.is_some();
+    let is_strangers = !has_our_rows && existing.is_some();
+    let owned = match forerunner {
+        Some(former) if owns_rows(subscription, former, Some(remote))? => Some(former),
+        _ => None,
+    };
     columns::add_missing(subscription, round.picture, remote)?;
-    make_family(round, remote, None)?;
+    make_family(round, remote, owned)?;
     columns::add_missing(subscription, round.picture, remote)?;
     let mut table = relmap::validate_table(subscription, remote, TableState::Pending)?;
     table.remote_layout.changed_at = round.position_after()?;
@@ -275,7 +287,7 @@ fn take_in(round: &mut Round, remote: &PublishedTable) -> Result<()> {
     round.add(&table)
 }
 
-/// `owned` is the subscribed table, if its rows are ours. Returns whether a table that exists was
+/// `owned` is the subscribed table or its forerunner, if its rows are ours. Returns whether a table that exists was
 /// attached.
 fn make_family(round: &mut Round, remote: &PublishedTable, owned: Option<&Table>) -> Result<bool> {
     let subscription = round.subscription;
