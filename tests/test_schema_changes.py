@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import eventually
+from harness import check_database, eventually
 from support import TABLE, fails, needs, new_role
 
 FOLLOW = {"create_tables": True, "follow_schema": True}
@@ -313,6 +313,16 @@ def test_a_stop_spares_other_tables_and_its_hint_works(link, here, change):
     link.source.run(f"UPDATE {table} SET id = id")
     link.assert_same(table, columns="id")
     assert differences(link) == []
+
+
+def test_an_index_is_in_order_after_a_field_of_its_type_is_dropped(link):
+    link.source.run("CREATE TYPE pair AS (a int, b int); CREATE TABLE t (id int PRIMARY KEY, p pair[])")
+    link.source.run("INSERT INTO t SELECT i, ARRAY[(i, -i)::pair] FROM generate_series(1, 5) i")
+    link.start(**FOLLOW)
+    link.target.run("CREATE INDEX ON t (p)")
+    link.source.run("ALTER TYPE pair DROP ATTRIBUTE a")
+    link.wait()
+    check_database(link.target)
 
 
 def test_a_composite_type_with_other_fields_here_is_a_stop(link):

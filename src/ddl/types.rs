@@ -245,6 +245,9 @@ pub(super) fn follow(round: &mut Round) -> Result<()> {
                 }
                 misleading.extend(plan.heals.then_some(definition.oid));
                 run::steps(subscription, None, plan.steps)?;
+                if plan.heals && ours.kind == 'c' {
+                    reindex(subscription, definition)?;
+                }
             }
         }
         for table in &outdated {
@@ -265,6 +268,29 @@ pub(super) fn follow(round: &mut Round) -> Result<()> {
         }
         Ok(())
     })
+}
+
+/// A composite value sorts differently once a field is gone, and the server rebuilds no index.
+fn reindex(subscription: &Subscription, definition: &TypeDefinition) -> Result<()> {
+    let sql = "
+        WITH RECURSIVE holder (oid) AS (
+            SELECT t.oid FROM pg_type AS t JOIN pg_namespace AS n ON n.oid = typnamespace
+            WHERE (nspname, typname) = ($1::name, $2::name)
+            UNION
+            SELECT coalesce(c.reltype, d.objid) FROM holder
+            JOIN pg_depend AS d ON (d.refclassid, d.refobjid) = ('pg_type'::regclass, holder.oid)
+            LEFT JOIN pg_class AS c ON (c.tableoid, c.oid) = (d.classid, d.objid)
+            WHERE d.classid IN ('pg_type'::regclass, 'pg_class'::regclass)
+        )
+        SELECT format('REINDEX INDEX %s', x.oid::regclass)
+        FROM pg_index AS i JOIN pg_class AS x ON x.oid = indexrelid
+        WHERE x.relkind = 'i' AND x.relpersistence <> 't' AND EXISTS (
+            SELECT FROM pg_attribute WHERE atttypid IN (TABLE holder)
+                AND (attrelid = x.oid OR (attrelid = indrelid AND attnum = ANY (indkey))))";
+    let statements: Vec<String> = catalog::query(sql, &[&definition.schema, &definition.name])?;
+    statements
+        .into_iter()
+        .try_for_each(|sql| run::statement(subscription, sql))
 }
 
 /// Types may have traded names, so each first moves out of the way.
