@@ -257,6 +257,15 @@ def test_keys_indexes_and_checks_are_followed(link, policy):
     assert differences(link) == [] and heals(link) == 0
 
 
+@pytest.mark.parametrize("policy", ["error", "apply_remote"])
+def test_a_key_that_was_wider_for_a_while_loses_no_row(link, policy):
+    link.source.run("CREATE TABLE t (id int PRIMARY KEY, a int NOT NULL); INSERT INTO t VALUES (1, 1)")
+    link.start(on_conflict=policy, **FOLLOW)
+    key = "ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY ({})".format
+    link.backlog(key("id, a"), "INSERT INTO t VALUES (1, 2)", "DELETE FROM t WHERE a = 2", key("id"))
+    link.assert_same("t")
+
+
 def test_a_key_waits_for_the_changes_that_it_would_refuse(link):
     link.source.run("CREATE TABLE t (id int PRIMARY KEY, a int)")
     link.start(**FOLLOW)

@@ -9,7 +9,7 @@ use super::plan::table::{Situation, TablePlan, plan};
 use super::types::Types;
 use super::{local, run};
 use crate::catalog::layout::KnownLayout;
-use crate::catalog::subscription::Subscription;
+use crate::catalog::subscription::{OnConflict, Subscription};
 use crate::catalog::tables::{Table, TableState};
 use crate::error::Result;
 use crate::pg::modify::find_by_name;
@@ -103,7 +103,22 @@ fn follow_family(
     for (mut table, remote, mut plan) in plans {
         let has_new_columns = !table.remote_layout.has_columns_of(remote);
         let owes_more = plan.layout.owed.is_some() && plan.layout.owed != table.remote_layout.owed;
-        if has_new_columns || owes_more || !plan.steps.is_empty() || plan.layout.is_unplaced {
+        // A constraint that was dropped and made again did not hold for the changes between.
+        let before = table.remote_layout.shape.as_ref();
+        let has_new_constraints = before.is_some_and(|it| !it.has_constraints_of(&remote.shape));
+        // A policy would settle such a change with no error, and lose one of the two rows.
+        if subscription.options.on_conflict != OnConflict::Error
+            && before.is_some_and(|it| it.has_unique_index_remade_in(&remote.shape))
+        {
+            plan.heal
+                .get_or_insert("a unique index was made again".to_owned());
+        }
+        if has_new_columns
+            || has_new_constraints
+            || owes_more
+            || !plan.steps.is_empty()
+            || plan.layout.is_unplaced
+        {
             plan.layout.changed_at = round.position_after()?;
         }
         // The copier has checked its snapshot against the old picture.

@@ -114,6 +114,34 @@ impl Shape {
         self.family.iter().find(|member| member.oid == oid)
     }
 
+    fn constraining(&self) -> impl Iterator<Item = &Index> {
+        let indexes = self.family.iter().flat_map(|member| &member.indexes);
+        indexes.filter(|index| index.constrains())
+    }
+
+    /// Whether each constraint of `now` has held since this picture.
+    pub fn has_constraints_of(&self, now: &Shape) -> bool {
+        self.constraining().eq(now.constraining())
+            && (&self.checks, &self.column_versions) == (&now.checks, &now.column_versions)
+    }
+
+    /// Whether another unique index on the same columns has taken the place of one.
+    pub fn has_unique_index_remade_in(&self, now: &Shape) -> bool {
+        let is_remade = |member: &Member, old: &Index| {
+            let indexes = now.member(member.oid).map_or(&[][..], |it| &it.indexes);
+            let is_alike = |new: &Index| {
+                let is_in_old = |it: &KeyColumn| old.key.iter().any(|old| old.number == it.number);
+                new.constrains() && new.key.len() == old.key.len() && new.key.iter().all(is_in_old)
+            };
+            old.constrains()
+                && indexes.iter().all(|new| new.oid != old.oid)
+                && indexes.iter().any(is_alike)
+        };
+        self.family
+            .iter()
+            .any(|member| member.indexes.iter().any(|old| is_remade(member, old)))
+    }
+
     /// The partitions below `oid`, at any depth.
     pub fn below(&self, oid: u32) -> &[Member] {
         let place = self.family.iter().position(|member| member.oid == oid);
