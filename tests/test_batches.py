@@ -119,3 +119,19 @@ def test_a_role_with_only_replication_and_a_name_that_needs_quotes_will_do(eager
     eager.wait()
     eager.backlog(WRITES)
     assert batches(eager) > 0
+
+
+def test_the_real_slot_moves_while_a_slow_trigger_works_through_the_batches(eager):
+    eager.start()
+    eager.target.run(
+        "CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN PERFORM pg_sleep(0.05); RETURN NEW; END $$",
+        "CREATE TRIGGER slow BEFORE INSERT ON t FOR EACH ROW EXECUTE FUNCTION slow()",
+        "ALTER TABLE t ENABLE ALWAYS TRIGGER slow",
+    )
+    eager.backlog(WRITES)
+    eager.target.until("SELECT count(*) > 10 FROM t")
+    position = eager.status("applied_lsn")
+    eager.source.until(
+        f"SELECT confirmed_flush_lsn >= '{position}' FROM pg_replication_slots WHERE slot_name = '{eager.name}'"
+    )
+    assert len(slots(eager.source)) == 2

@@ -229,3 +229,26 @@ def test_a_restart_says_that_it_waits_for_a_prepared_transaction_of_the_old_slot
     assert gid in link.until("error_message")
     link.target.run(f"COMMIT PREPARED '{gid}'")
     link.assert_same("t")
+
+
+def test_the_load_of_a_successor_is_not_added_to_the_table_that_it_replaces(link):
+    link.both("CREATE TABLE t (id int)")
+    link.source.run("INSERT INTO t VALUES (1)")
+    link.start()
+    link.call("disable_subscription")
+    link.source.run("CREATE TABLE u (id int); INSERT INTO u TABLE t", "DROP TABLE t; ALTER TABLE u RENAME TO t")
+    link.call("refresh_subscription")
+    link.call("enable_subscription")
+    link.assert_same("t")
+
+
+@pytest.mark.parametrize("follow_schema", [False, True])
+def test_a_table_that_has_moved_to_a_new_publication_gets_the_rows_from_between(link, follow_schema):
+    link.both(TABLE)
+    link.start("FOR TABLE t", follow_schema=follow_schema)
+    link.call("disable_subscription")
+    link.source.run("INSERT INTO t VALUES (1)", "CREATE PUBLICATION b FOR TABLE t; ALTER PUBLICATION pub DROP TABLE t")
+    link.source.run("INSERT INTO t VALUES (2)")
+    link.call("alter_subscription", publications="{pub,b}")
+    link.call("enable_subscription")
+    link.assert_same("t")

@@ -124,15 +124,17 @@ def test_a_table_with_no_key_is_not_emptied_through_a_cascade(link):
     ids=["detached", "published by leaf"],
 )
 @pytest.mark.parametrize("call", ["restart_subscription", "refresh_subscription"])
-def test_rows_that_came_under_another_name_are_not_copied_twice(link, change, call):
+def test_rows_that_came_under_another_name_are_neither_doubled_nor_kept_after_their_delete(link, change, call):
     link.both("CREATE TABLE t (id int) PARTITION BY LIST (id); CREATE TABLE part PARTITION OF t DEFAULT")
-    link.source.run("INSERT INTO t VALUES (1)")
+    link.source.run(
+        "ALTER TABLE t REPLICA IDENTITY FULL; ALTER TABLE part REPLICA IDENTITY FULL; INSERT INTO t VALUES (1), (2)"
+    )
     link.start("FOR ALL TABLES WITH (publish_via_partition_root)")
+    link.call("disable_subscription")
+    link.source.run("DELETE FROM t WHERE id = 2")
     (link.both if "DETACH" in change else link.source.run)(change)
     link.call(call)
-    if call == "refresh_subscription":
-        assert "has no key" in link.target.until("SELECT max(error_message) FROM inflow.tables")
-        link.call("resync_table", "part")
+    link.call("enable_subscription")
     link.assert_same("part")
 
 
@@ -150,3 +152,18 @@ def test_a_truncate_beside_a_table_that_is_being_copied_fires_no_delete_trigger(
     link.source.run("TRUNCATE t, copied")
     link.call("enable_subscription")
     link.assert_same("t", "copied")
+
+
+@pytest.mark.parametrize("has_local_partition", [False, True])
+def test_a_root_that_takes_over_from_its_partitions_gets_their_last_deletes(link, has_local_partition):
+    link.both(f"{TABLE} PARTITION BY LIST (id); CREATE TABLE part PARTITION OF t FOR VALUES IN (1, 2)")
+    link.source.run("INSERT INTO t VALUES (1), (2)")
+    link.start("FOR TABLE t")
+    if has_local_partition:
+        link.target.run("CREATE TABLE mine PARTITION OF t DEFAULT; INSERT INTO t VALUES (9)")
+    link.call("disable_subscription")
+    link.source.run("DELETE FROM t WHERE id = 2", "ALTER PUBLICATION pub SET (publish_via_partition_root)")
+    link.call("refresh_subscription")
+    link.call("enable_subscription")
+    link.wait()
+    assert link.target.column("SELECT id FROM t ORDER BY 1") == [1] + [9] * has_local_partition

@@ -118,6 +118,10 @@ impl Applier {
         self.relmap.tables()
     }
 
+    pub fn relmap(&self) -> &RelMap {
+        &self.relmap
+    }
+
     pub fn set_tables(&mut self, tables: Vec<Table>) {
         let config = &mut self.config;
         for table in tables.iter().filter(|it| it.state == TableState::Pending) {

@@ -22,6 +22,8 @@ pub struct KnownLayout {
     pub changed_at: Lsn,
     /// Its partitions, or its place among them, are yet to be made like the provider's.
     pub is_unplaced: bool,
+    /// Our table had rows when `follow_schema` took it in, which nobody asked it to.
+    pub has_own_rows: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub owed: Option<Owed>,
     /// It was no longer published at this position, and is followed until the stream is there.

@@ -264,6 +264,10 @@ impl Table {
             replace_rows: true,
             is_heal: false,
             delete_extra,
+            remote_layout: KnownLayout {
+                has_own_rows: self.remote_layout.has_own_rows && delete_extra == Some(false),
+                ..self.remote_layout.clone()
+            },
             ..self.clone()
         }
         .insert(subscription)

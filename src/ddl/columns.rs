@@ -126,6 +126,9 @@ fn follow_family(
             plan.heal
                 .get_or_insert("its columns have changed".to_owned());
         }
+        if plan.has_renames && plan.heal.is_some() {
+            round.heal_for_others(&table)?;
+        }
         table.remote_layout = plan.layout;
         round.save(&table, plan.heal)?;
     }

@@ -1,7 +1,7 @@
 //! `schema_diff`: how the provider's published tables differ from ours.
 
 pub use super::plan::diff::Difference;
-use super::plan::diff::differences;
+use super::plan::diff::{differences, may_have_other_values};
 use super::plan::table::Situation;
 use super::plan::types::plan;
 use super::types::{self, Types};
@@ -28,7 +28,7 @@ pub fn list(subscription: &Subscription) -> Result<Vec<Difference>> {
     let (pairs, left_over) = relmap::pair(known, &picture.tables)?;
     let name = literal(&subscription.name);
     let refresh = format!("SELECT inflow.refresh_subscription({name})");
-    let (mut of_tables, mut of_membership) = (Vec::new(), Vec::new());
+    let (mut of_tables, mut of_membership, mut of_values) = (Vec::new(), Vec::new(), Vec::new());
     for (table, remote) in pairs.iter().zip(&picture.tables) {
         let object = format!("table {}", quote::qualified(&remote.schema, &remote.name));
         let namesake = local::find(&remote.schema, &remote.name)?;
@@ -47,17 +47,28 @@ pub fn list(subscription: &Subscription) -> Result<Vec<Difference>> {
             });
             continue;
         };
-        let ours = local::table(oid)?;
-        found.extend(differences(&Situation {
+        let (ours, unknown) = (local::table(oid)?, KnownLayout::default());
+        let situation = Situation {
             old: table
                 .as_ref()
                 .filter(|it| it.remote_oid == remote.oid)
-                .map_or(&KnownLayout::default(), |it| &it.remote_layout),
+                .map_or(&unknown, |it| &it.remote_layout),
             new: remote,
             ours: &ours,
             create_indexes: subscription.options.create_indexes,
             type_of: &|column| Types::of(&picture).describe(column),
-        })?);
+        };
+        found.extend(differences(&situation)?);
+        if table.is_some() && may_have_other_values(&situation)? {
+            of_values.push(Difference {
+                object: object.clone(),
+                difference: "was rewritten there, so its rows may have other values".to_owned(),
+                fix: format!(
+                    "SELECT inflow.resync_table({name}, {})",
+                    literal(&quote::qualified(&remote.schema, &remote.name))
+                ),
+            });
+        }
         if namesake.is_none() {
             let (schema, own_name) = local::name(oid)?.unwrap_or_default();
             let mut fix = Vec::new();
@@ -105,6 +116,7 @@ pub fn list(subscription: &Subscription) -> Result<Vec<Difference>> {
     found.extend(of_tables);
     found.retain(|it| fixes.insert(it.fix.clone()));
     found.extend(of_membership);
+    found.extend(of_values);
     Ok(found)
 }
 

@@ -15,11 +15,13 @@ use crate::catalog::tables::{self, Table, TableState};
 use crate::error::{Report, Result, failure};
 use crate::error_class::ErrorClass;
 use crate::lsn::Lsn;
+use crate::pg::backend::server;
 use crate::pg::transaction::transaction;
 use crate::provider::Provider;
 use crate::provider::picture::Picture;
 use crate::provider::publications::PublishedTable;
 use crate::relmap::ExtraRows;
+use crate::shmem::SharedState;
 
 /// What a look at the provider's catalog has come to.
 pub struct Look {
@@ -48,6 +50,8 @@ pub(super) struct Round<'a> {
     unsettled: Vec<Unsettled>,
     /// `tables` is to be read again, for these local tables too.
     stale: Option<Vec<Oid>>,
+    /// Other subscriptions, whose workers must hear of the commit.
+    disturbed: Vec<i64>,
 }
 
 pub fn catch_up(subscription: &Subscription) -> Result<Look> {
@@ -84,6 +88,7 @@ pub fn catch_up(subscription: &Subscription) -> Result<Look> {
         position_after: None,
         unsettled: Vec::new(),
         stale: None,
+        disturbed: Vec::new(),
     };
     round.leave_out_dropped()?;
     // Partitions leave under the names that they had, and join once their parents have the columns.
@@ -165,7 +170,12 @@ impl<'a> Round<'a> {
             return Ok(());
         }
         match run::politely(self.subscription, || work(self)) {
-            Ok(()) => drop(self.stale.get_or_insert_default()),
+            Ok(()) => {
+                self.stale.get_or_insert_default();
+                let find = |id| SharedState::find(server::database(), id);
+                let others = self.disturbed.drain(..).filter_map(find);
+                others.for_each(|other| other.announce_change());
+            }
             Err(error) if ErrorClass::of(error.sqlstate()) == ErrorClass::Connection => {
                 return Err(error);
             }
@@ -200,6 +210,27 @@ impl<'a> Round<'a> {
             Some(reason) => start_heal(self.subscription, table, &reason),
             None => table.save_layout(),
         }
+    }
+
+    /// Where names have changed hands, the values that other subscriptions have put in a table are
+    /// under names that mean something else to their providers.
+    pub fn heal_for_others(&mut self, table: &Table) -> Result<()> {
+        let sql =
+            "SELECT json_build_array(subscription_id, remote_oid) FROM inflow.subscription_table
+                   WHERE relation = $1 AND subscription_id <> $2 FOR UPDATE";
+        for (id, remote_oid) in catalog::query(sql, &[&table.local(), &self.subscription.id])? {
+            if let Some((other, theirs)) =
+                Subscription::by_id(id)?.zip(tables::load_one(id, remote_oid)?)
+            {
+                start_heal(
+                    &other,
+                    &theirs,
+                    "another subscription has renamed its columns",
+                )?;
+                self.disturbed.push(id);
+            }
+        }
+        Ok(())
     }
 
     pub fn add(&mut self, table: &Table) -> Result<()> {

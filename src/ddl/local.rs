@@ -35,10 +35,17 @@ pub fn table(oid: Oid) -> Result<LocalTable> {
         "{LINEAGE}
          SELECT c.oid::regclass::text AS name, c.relowner::int8 AS owner, c.relispartition AS is_partition,
              c.relkind = 'p' AS is_partitioned, c.relreplident AS identity,
+             EXISTS (SELECT FROM pg_constraint WHERE contype = 'f' AND confrelid IN (SELECT oid FROM lineage)) AS is_referenced,
              (SELECT oid::regclass::text FROM lineage ORDER BY height DESC, oid LIMIT 1) AS root,
              ARRAY(SELECT json_build_object(
                      'name', a.attname, 'table', {table}, 'not_null_in', {not_null_in}, 'type_oid', a.atttypid::int8,
                      'typmod', a.atttypmod, 'type_name', format_type(a.atttypid, a.atttypmod),
+                     'type_that_takes_nulls', (
+                         WITH RECURSIVE down (oid, typmod, is_strict, depth) AS (
+                             SELECT a.atttypid, a.atttypmod, false, 0 UNION ALL
+                             SELECT typbasetype, typtypmod, is_strict OR (typnotnull AND typdefault IS NULL), depth + 1
+                             FROM down JOIN pg_type AS t ON t.oid = down.oid WHERE typtype = 'd'
+                         ) SELECT format_type(oid, typmod) FROM down WHERE is_strict ORDER BY depth DESC LIMIT 1),
                      'has_default', a.atthasdef OR a.attidentity <> '',
                      'value_in_older_rows', array_to_string(a.attmissingval, ''))
                  FROM pg_attribute AS a WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped
@@ -81,31 +88,4 @@ pub fn find(schema: &str, name: &str) -> Result<Option<Oid>> {
     let sql = "SELECT c.oid::int8 FROM pg_class AS c JOIN pg_namespace AS n ON n.oid = relnamespace
                WHERE (nspname, relname) = ($1::name, $2::name)";
     Ok(catalog::first::<u32>(sql, &[&schema, &name])?.map(Oid::from))
-}
-
-/// What keeps a column from changing its type: for each object the statement that drops it, and
-/// its definition if it is a view. A view comes before those that it reads.
-pub fn dependents(table: &str, column: &str) -> Result<Vec<(String, Option<String>)>> {
-    let sql = "
-        WITH RECURSIVE found (classid, objid, depth) AS (
-            SELECT CASE WHEN r.rulename = '_RETURN' THEN 'pg_class'::regclass::oid ELSE d.classid END,
-                CASE WHEN r.rulename = '_RETURN' THEN r.ev_class ELSE d.objid END, 0
-            FROM pg_attribute AS a
-            JOIN pg_depend AS d ON (d.refclassid, d.refobjid, d.refobjsubid) = ('pg_class'::regclass, a.attrelid, a.attnum)
-            LEFT JOIN pg_rewrite AS r ON (r.tableoid, r.oid) = (d.classid, d.objid)
-            WHERE a.attname = $2::name AND a.attrelid IN (SELECT $1::regclass UNION SELECT relid FROM pg_partition_tree($1::regclass))
-                AND d.classid IN ('pg_rewrite'::regclass, 'pg_trigger'::regclass, 'pg_policy'::regclass, 'pg_proc'::regclass)
-                AND NOT EXISTS (SELECT FROM pg_trigger AS t WHERE (t.tableoid, t.oid) = (d.classid, d.objid) AND t.tgparentid <> 0)
-            UNION
-            SELECT found.classid, r.ev_class, depth + 1
-            FROM found JOIN pg_depend AS d ON (d.refclassid, d.refobjid) = (found.classid, found.objid)
-            JOIN pg_rewrite AS r ON (r.tableoid, r.oid) = (d.classid, d.objid)
-            WHERE found.classid = 'pg_class'::regclass AND r.rulename = '_RETURN' AND r.ev_class <> found.objid AND depth < 100
-        )
-        SELECT json_build_array(format('DROP %s %s', upper(type), identity),
-            CASE WHEN classid = 'pg_class'::regclass THEN
-                format('CREATE %s %s AS %s', upper(type), identity, pg_get_viewdef(objid)) END)
-        FROM found, pg_identify_object(classid, objid, 0)
-        GROUP BY classid, objid, type, identity ORDER BY max(depth) DESC, objid DESC";
-    catalog::query(sql, &[&table, &column])
 }

@@ -15,6 +15,7 @@
 mod bound;
 mod columns;
 mod create;
+mod dependents;
 pub mod diff;
 pub mod follow;
 mod local;

@@ -263,11 +263,19 @@ fn take_in(round: &mut Round, remote: &PublishedTable) -> Result<()> {
         Some(former) if owns_rows(subscription, former, Some(remote))? => Some(former),
         _ => None,
     };
+    let has_own_rows = match existing.filter(|_| is_strangers) {
+        Some(table) if create::place_of(table)?.parent.is_none() => {
+            let options = relmap::writer_options(&subscription.options);
+            !options.open(table)?.is_empty()?
+        }
+        _ => false,
+    };
     columns::add_missing(subscription, round.picture, remote)?;
     make_family(round, remote, owned)?;
     columns::add_missing(subscription, round.picture, remote)?;
     let mut table = relmap::validate_table(subscription, remote, TableState::Pending)?;
     table.remote_layout.changed_at = round.position_after()?;
+    table.remote_layout.has_own_rows = has_own_rows;
     // A partition's first rows are new rows of a table that has had its copy.
     if has_our_rows || create::place_of(table.local())?.parent.is_some() {
         (table.is_heal, table.replace_rows) = (true, true);

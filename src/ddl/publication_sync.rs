@@ -91,8 +91,13 @@ pub fn refresh(
     if follows_schema && is_left_to_worker(subscription, &known, published)? {
         return Ok(());
     }
-    let has_new_publications = Subscription::by_id(subscription.id)?
-        .is_some_and(|it| it.publications != subscription.publications);
+    let earlier = Subscription::by_id(subscription.id)?.map(|it| it.publications);
+    let earlier = earlier.filter(|it| *it != subscription.publications);
+    let has_new_publications = earlier.is_some();
+    let moved = match earlier.filter(|_| copy_data) {
+        Some(earlier) => have_left(&known, &provider.picture(&earlier)?.tables),
+        None => FxHashSet::default(),
+    };
     let followed: FxHashSet<u32> = known.iter().map(|table| table.remote_oid).collect();
     let (pairs, gone) = pair_by_local_name(known.clone(), published)?;
     let fed_before = FedBefore::new(&known, &gone);
@@ -121,7 +126,8 @@ pub fn refresh(
                 table.save_pairing()?;
             }
             if !follows_schema || has_new_publications {
-                fill_gap(subscription, &table, remote, copy_data)?;
+                let has_moved = moved.contains(&table.id);
+                fill_gap(subscription, &table, remote, copy_data, has_moved)?;
             }
         } else if table.remote_oid != remote.oid && followed.contains(&remote.oid) {
             // It has the rows of one table and the name of another, which went elsewhere until now.
@@ -154,10 +160,11 @@ pub fn refresh(
         if let Some(table) =
             problems.check(made.and_then(|()| validate_table(subscription, remote, state)))
         {
-            let has_our_rows = replaced.is_none() && copy_data && fed_before.has(&table);
+            let is_heal = replaced.is_none() && copy_data && fed_before.has(&table);
             Table {
-                replace_rows: replaced.is_some() || has_our_rows,
-                delete_extra: has_our_rows.then_some(false),
+                is_heal,
+                replace_rows: replaced.is_some() || is_heal,
+                delete_extra: (is_heal && !fed_before.has_all_of(&table)?).then_some(false),
                 ..table
             }
             .insert(subscription.id)?;
@@ -268,6 +275,21 @@ fn is_left_to_worker(
         || former_tables::load(subscription.id)?.iter().any(is_back))
 }
 
+/// The ids of the tables that the publications which the stream was read with have lost at some time.
+fn have_left(known: &[Table], published: &[PublishedTable]) -> FxHashSet<i64> {
+    let by_oid: FxHashMap<u32, &PublishedTable> = published.iter().map(|it| (it.oid, it)).collect();
+    let has_left = |table: &&Table| {
+        let Some(then) = &table.remote_layout.shape else {
+            return false;
+        };
+        let now = by_oid
+            .get(&table.remote_oid)
+            .map(|it| &it.shape.memberships);
+        now.is_none_or(|now| !then.memberships.iter().any(|it| now.contains(it)))
+    };
+    known.iter().filter(has_left).map(|it| it.id).collect()
+}
+
 /// A wider row filter or column list publishes values that the stream has never sent. Without
 /// `follow_schema`, bringing those removes no row.
 fn fill_gap(
@@ -275,6 +297,7 @@ fn fill_gap(
     table: &Table,
     remote: &PublishedTable,
     copy_data: bool,
+    has_moved: bool,
 ) -> Result<()> {
     let layout = &table.remote_layout;
     let Some(shape) = layout
@@ -290,7 +313,8 @@ fn fill_gap(
         .iter()
         .any(|it| it.number <= layout.last_number && !is_listed(it.number));
     let has_new_memberships = shape.memberships != remote.shape.memberships;
-    let has_more_rows = has_new_memberships && shape.memberships.iter().all(|it| it.is_filtered);
+    let has_more_rows =
+        has_new_memberships && (has_moved || shape.memberships.iter().all(|it| it.is_filtered));
     if !has_more_columns && !has_new_memberships {
         return Ok(());
     }
@@ -298,7 +322,8 @@ fn fill_gap(
         return Ok(());
     };
     if subscription.options.follow_schema {
-        // The worker heals what it finds changed, and a move to another publication is no change.
+        // The worker heals what it finds changed, and a table that was in both
+        // publications has missed nothing.
         if !(copy_data && has_more_rows) {
             table
                 .remote_layout
@@ -313,6 +338,15 @@ fn fill_gap(
         ..KnownLayout::first_sight(remote)
     };
     table.save_layout()?;
+    if has_moved && has_new_memberships {
+        let warning = failure!(
+            ERRCODE_WARNING,
+            "Call inflow.verify with repair => true once the subscription is current.",
+            "table \"{}\" left its earlier publication first, so changes since then may be missing",
+            table.label()
+        );
+        report::ereport(PgLogLevel::WARNING, warning);
+    }
     if copy_data && (has_more_columns || has_more_rows) {
         add_missing_rows(subscription, &table, remote, "more of it is published")?;
     }

@@ -3,7 +3,7 @@
 use pgrx::PgSqlErrorCode::*;
 use pgrx::pg_sys::Oid;
 
-use super::local;
+use super::dependents;
 use super::plan::{IfRefused, Stage, Step, Stop};
 use crate::catalog::run_as_user;
 use crate::catalog::subscription::Subscription;
@@ -112,17 +112,17 @@ fn in_order(mut steps: Vec<Step>) -> Vec<Step> {
 fn explain(error: &Error, step: &Step, all: &[Step]) -> Result<Error> {
     let problem = format!("{error}, in {}", step.sql);
     let dependents = match &step.column {
-        Some((table, column)) => local::dependents(table, column)?,
+        Some((table, column)) => dependents::of(table, column)?,
         None => Vec::new(),
     };
     if !dependents.is_empty() {
-        let (fix, views): (Vec<String>, Vec<Option<String>>) = dependents.into_iter().unzip();
-        let views: Vec<String> = views.into_iter().rev().flatten().collect();
+        let (fix, remakes): (Vec<String>, Vec<Option<String>>) = dependents.into_iter().unzip();
+        let remakes: Vec<String> = remakes.into_iter().rev().flatten().collect();
         let mut report = stop(Stop { problem, fix }, &[]).into_report();
-        report.detail = (!views.is_empty()).then(|| {
+        report.detail = (!remakes.is_empty()).then(|| {
             format!(
-                "Afterwards, make the views again, with their grants: {}",
-                views.join(" ")
+                "Afterwards, make these again, and views with their grants: {}",
+                remakes.join(" ")
             )
         });
         return Ok(report.into());

@@ -43,20 +43,17 @@ impl BatchCommands {
         )
     }
 
+    /// Moves the real slot.
+    pub fn advance(&self, to: Lsn) -> String {
+        format!("SELECT pg_replication_slot_advance({}, '{to}')", self.slot)
+    }
+
     /// Two copies in binary, of one column: the messages up to `end`, and the [`Outlook`] as JSON.
-    /// With `flushed`, the real slot moves there first.
-    pub fn batch(&self, end: Lsn, flushed: Option<Lsn>) -> String {
-        let advance = |lsn| {
-            format!(
-                "SELECT pg_replication_slot_advance({}, '{lsn}');",
-                self.slot
-            )
-        };
+    pub fn batch(&self, end: Lsn) -> String {
         format!(
-            "{} COPY (SELECT data FROM pg_logical_slot_get_binary_changes({}, '{end}', NULL, {}))
+            "COPY (SELECT data FROM pg_logical_slot_get_binary_changes({}, '{end}', NULL, {}))
                  TO STDOUT (FORMAT binary);
              COPY (SELECT to_json(o)::text FROM ({}) AS o) TO STDOUT (FORMAT binary)",
-            flushed.map(advance).unwrap_or_default(),
             self.copy,
             self.options,
             self.outlook()
@@ -65,7 +62,12 @@ impl BatchCommands {
 }
 
 impl Provider {
-    /// Makes a copy of the request's slot that stands at its start, and ends with the connection.
+    pub fn into_copy_out(self) -> CopyOut {
+        CopyOut::new(self.connection)
+    }
+
+    /// Moves the request's slot to its start, which must be flushed here. Then it makes a copy of the
+    /// slot, which ends with the connection.
     pub fn start_batches(
         mut self,
         request: &StreamRequest,
@@ -79,8 +81,11 @@ impl Provider {
         let (slot, copy, start) = (&commands.slot, &commands.copy, request.start);
         // The slot may be behind our origin, and what lies between must not come again.
         self.query::<Lsn>(&format!(
-            "SELECT CASE WHEN lsn < '{start}' THEN (pg_replication_slot_advance(slot_name, '{start}')).end_lsn ELSE lsn END
-             FROM pg_copy_logical_replication_slot({slot}, {copy}, true)"
+            "SELECT (pg_replication_slot_advance(slot_name, '{start}')).end_lsn FROM pg_replication_slots
+             WHERE slot_name = {slot} AND confirmed_flush_lsn < '{start}'"
+        ))?;
+        self.query::<Lsn>(&format!(
+            "SELECT lsn FROM pg_copy_logical_replication_slot({slot}, {copy}, true)"
         ))?;
         self.run(&format!("SET tcp_user_timeout = {LONGEST_STALL}"))?;
         let outlook: Outlook = self.value(&commands.outlook())?;
@@ -93,6 +98,6 @@ impl Provider {
             ));
         }
         let notices = self.connection.listen_closely();
-        Ok((CopyOut::new(self.connection), notices, commands, outlook))
+        Ok((self.into_copy_out(), notices, commands, outlook))
     }
 }

@@ -27,6 +27,8 @@ pub struct TypeDefinition {
     pub labels: Vec<Named>,
     /// A composite type's.
     pub fields: Vec<Field>,
+    /// The highest number that a field has had.
+    pub last_number: i16,
     /// The table whose row type it is.
     pub table: Option<u32>,
     /// For a range: the schema and name of its multirange.
@@ -100,6 +102,7 @@ impl Provider {
                      WHERE enumtypid = t.oid ORDER BY enumsortorder) AS labels,
                  ARRAY(SELECT json_build_array(attnum, attname, atttypid::int8, atttypmod) FROM pg_attribute
                      WHERE attrelid = t.typrelid AND attnum > 0 AND NOT attisdropped ORDER BY attnum) AS fields,
+                 coalesce((SELECT relnatts FROM pg_class WHERE oid = t.typrelid), 0) AS last_number,
                  (SELECT oid::int8 FROM pg_class WHERE oid = t.typrelid AND relkind <> 'c') AS table,
                  (SELECT json_build_array(mn.nspname, m.typname)
                      FROM pg_type AS m JOIN pg_namespace AS mn ON mn.oid = m.typnamespace

@@ -3,11 +3,12 @@
 use pgrx::PgLogLevel;
 
 use crate::apply::{Applier, ApplyError, ApplyMode, LocalXact, Scope, timestamp};
+use crate::catalog::conflicts;
 use crate::catalog::errors::ErrorReport;
 use crate::catalog::held::{self, Held};
 use crate::catalog::message_store::MessageStore;
 use crate::catalog::subscription::Subscription;
-use crate::catalog::{conflicts, tables};
+use crate::catalog::tables::{self, Table, TableState};
 use crate::crash_point;
 use crate::error::{Report, Result, failure};
 use crate::error_class::ErrorClass;
@@ -23,15 +24,12 @@ pub fn replay(subscription: &Subscription) -> Result<u64> {
     let origin = subscription.home_origin()?;
     Lock::Quarantine(subscription.id).take();
     let entries = held::quarantined(subscription.id)?;
-    if !entries.is_empty() && !tables::all_ready(subscription.id)? {
-        return Err(failure!(
-            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
-            "Try again when inflow.tables shows every table ready.",
-            "subscription \"{}\" is copying a table",
-            subscription.name
-        ));
+    if entries.is_empty() {
+        return Ok(0);
     }
-    let mut applier = Applier::new(subscription, origin.id(), tables::load(subscription.id)?)?;
+    let tables = tables::load(subscription.id)?.into_iter();
+    let tables = tables.map(|table| take_over(subscription, table));
+    let mut applier = Applier::new(subscription, origin.id(), tables.collect::<Result<_>>()?)?;
     let mut replayed = 0;
     for entry in entries {
         let source = entry.source();
@@ -48,6 +46,31 @@ pub fn replay(subscription: &Subscription) -> Result<u64> {
         replayed += 1;
     }
     Ok(replayed)
+}
+
+/// The table as one that takes changes. A heal may be waiting for this very replay, and starts
+/// again after it, with a snapshot that is later than all that is held.
+fn take_over(subscription: &Subscription, table: Table) -> Result<Table> {
+    if table.state == TableState::Ready {
+        return Ok(table);
+    }
+    let is_waiting = table.is_heal
+        && table.state != TableState::Copied
+        && Lock::Copy(table.id).try_take()
+        && table.lock_if_unchanged(subscription.id)?.as_ref() == Some(&table);
+    if !is_waiting {
+        return Err(failure!(
+            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            "Try again when inflow.tables shows every table ready.",
+            "subscription \"{}\" is copying a table",
+            subscription.name
+        ));
+    }
+    table.heal(subscription.id)?;
+    Ok(Table {
+        state: TableState::Ready,
+        ..table
+    })
 }
 
 fn apply_entry(

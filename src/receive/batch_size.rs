@@ -18,6 +18,11 @@ const WAL_FOR_A_STORED_BYTE: u64 = 2;
 /// Going back to the stream costs about as much as reading this much.
 const WAL_FOR_A_SWITCH: u64 = 64 << 20;
 
+/// Flushed WAL that ends with a page may end inside a record, and a batch that reads that one waits
+/// for the next flush. So it stays this far away.
+const WAL_PAGE: u64 = 8 << 10;
+const LONG_RECORD: u64 = 256 << 10;
+
 pub const CAUGHT_UP: &str = "it has nearly caught up";
 
 /// The settings, in bytes of WAL.
@@ -62,7 +67,9 @@ impl BatchLimits {
         backlog: Backlog,
         last: Option<Yield>,
     ) -> Result<Lsn, &'static str> {
-        let left = distance(backlog.reached, backlog.end_of_wal);
+        let is_in_a_record = u64::from(backlog.end_of_wal).is_multiple_of(WAL_PAGE);
+        let left = distance(backlog.reached, backlog.end_of_wal)
+            .saturating_sub(u64::from(is_in_a_record) * LONG_RECORD);
         let reread = distance(backlog.restart, backlog.reached);
         // The stream would have to read the same WAL again, so a short rest is taken too.
         if left <= self.threshold / 8 {
@@ -97,6 +104,28 @@ mod tests {
     const MB: u64 = 1 << 20;
 
     #[test]
+    fn a_batch_stops_short_of_a_record_that_may_be_flushed_in_part() {
+        let limits = BatchLimits {
+            threshold: 8 * MB,
+            most_wal: 1024 * MB,
+        };
+        let backlog = Backlog {
+            restart: Lsn::ZERO,
+            reached: Lsn::ZERO,
+            end_of_wal: (2 * MB).into(),
+        };
+        let last = Yield {
+            wal: 2 * MB,
+            messages: 1000,
+            bytes: 1,
+        };
+        assert_eq!(
+            limits.next_end(backlog, Some(last)),
+            Ok((2 * MB - LONG_RECORD).into())
+        );
+    }
+
+    #[test]
     #[rustfmt::skip]
     fn batches_grow_to_what_fits_and_end_when_they_do_not_pay() {
         let limits = BatchLimits { threshold: 16 * MB, most_wal: 1024 * MB };
@@ -112,9 +141,9 @@ mod tests {
             ("large values", 32, 500, Some((32, 100, 32)), Err("cost")),
         ] {
             let backlog = Backlog {
-                restart: Lsn::ZERO,
-                reached: (reread * MB).into(),
-                end_of_wal: ((reread + left) * MB).into(),
+                restart: 8.into(),
+                reached: (reread * MB + 8).into(),
+                end_of_wal: ((reread + left) * MB + 8).into(),
             };
             let last = last.map(|(wal, messages, bytes)| Yield { wal: wal * MB, messages, bytes: bytes * MB });
             match (limits.next_end(backlog, last), expected) {

@@ -10,9 +10,10 @@ use std::time::{Duration, Instant};
 
 use super::ChangeSource;
 use super::batch_size::{Backlog, BatchLimits, READ_AHEAD, Yield, distance};
+use super::slot_mover::SlotMover;
 use crate::cell::Cell;
 use crate::crash_point;
-use crate::error::{Result, failure};
+use crate::error::{Error, Result, failure};
 use crate::lsn::Lsn;
 use crate::pg::backend::connection::{self, Notices};
 use crate::pg::backend::copy_out::{Arrival, CopyOut};
@@ -23,9 +24,6 @@ use crate::protocol::frame::{Frame, Status};
 use crate::provider::Provider;
 use crate::provider::batches::{BatchCommands, Outlook};
 use crate::provider::slot::StreamRequest;
-
-/// Moving the real slot has the provider read the WAL once more, so it is done only this often.
-const ADVANCE_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
@@ -48,15 +46,22 @@ pub struct Batches {
     brought: Yield,
     /// How many have arrived since somebody asked.
     count: u64,
-    flushed: Lsn,
-    advanced_at: Instant,
+    mover: SlotMover,
+    /// The mover's, until the next frame is asked for.
+    error: Option<Error>,
     patience: Option<Duration>,
     /// When we began to wait, if nothing has arrived since.
     silent_since: Option<Instant>,
 }
 
 impl Batches {
-    pub fn start(provider: Provider, request: &StreamRequest, limits: BatchLimits) -> Result<Self> {
+    /// `second` is another connection to the same provider.
+    pub fn start(
+        provider: Provider,
+        second: Provider,
+        request: &StreamRequest,
+        limits: BatchLimits,
+    ) -> Result<Self> {
         let patience = provider.patience();
         let (copy_out, notices, commands, outlook) = provider.start_batches(request)?;
         let mut batches = Batches {
@@ -70,8 +75,8 @@ impl Batches {
             start: request.start,
             brought: Yield::default(),
             count: 0,
-            flushed: request.start,
-            advanced_at: Instant::now(),
+            mover: SlotMover::new(second.into_copy_out(), request.start),
+            error: None,
             patience,
             silent_since: None,
         };
@@ -102,13 +107,8 @@ impl Batches {
             _ if outlook.may_list_us => Phase::Ended("the provider's commits may wait for it"),
             Err(reason) => Phase::Ended(reason),
             Ok(end) => {
-                let is_due = self.advanced_at.elapsed() >= ADVANCE_INTERVAL;
-                if is_due {
-                    self.advanced_at = Instant::now();
-                }
                 self.start = outlook.reached;
-                let flushed = is_due.then_some(self.flushed);
-                self.copy_out.send(&self.commands.batch(end, flushed))?;
+                self.copy_out.send(&self.commands.batch(end))?;
                 Phase::Messages
             }
         };
@@ -156,6 +156,9 @@ impl Batches {
 impl ChangeSource for Batches {
     #[inline]
     fn next_frame(&mut self) -> Result<Option<Frame<'_>>> {
+        if let Some(error) = self.error.take() {
+            return Err(error);
+        }
         while self.end().is_none() {
             let arrival = self.copy_out.poll()?;
             if arrival == Arrival::NothingYet {
@@ -214,7 +217,9 @@ impl ChangeSource for Batches {
     }
 
     fn send_status(&mut self, status: Status) {
-        self.flushed = status.flushed;
+        if self.error.is_none() {
+            self.error = self.mover.follow(status.flushed, &self.commands).err();
+        }
     }
 
     fn status_interval(&self) -> Duration {

@@ -27,6 +27,8 @@ mod pace;
 #[cfg(feature = "extension")]
 mod receiver;
 #[cfg(feature = "extension")]
+mod slot_mover;
+#[cfg(feature = "extension")]
 mod spool;
 
 use std::time::Duration;

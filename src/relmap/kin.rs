@@ -4,7 +4,9 @@
 use pgrx::pg_sys::Oid;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::catalog;
 use crate::catalog::tables::Table;
+use crate::error::Result;
 use crate::pg::backend::server::partition_ancestors;
 
 pub(super) fn are_kin(a: Oid, b: Oid) -> bool {
@@ -60,5 +62,13 @@ impl FedBefore {
 
     pub fn has(&self, table: &Table) -> bool {
         self.partitions.contains(&table.remote_oid) || self.kin.place_of(table.local()).is_some()
+    }
+
+    /// Whether that goes for each of its partitions.
+    pub fn has_all_of(&self, table: &Table) -> Result<bool> {
+        let sql = "SELECT relid::oid::int8 FROM pg_partition_tree($1) WHERE isleaf";
+        let leaves: Vec<u32> = catalog::query(sql, &[&table.local()])?;
+        let is_fed = |&leaf: &u32| self.kin.place_of(leaf.into()).is_some();
+        Ok(self.partitions.contains(&table.remote_oid) || leaves.iter().all(is_fed))
     }
 }

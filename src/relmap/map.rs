@@ -139,6 +139,13 @@ impl RelMap {
         Ok((!is_expected).then_some(remote))
     }
 
+    /// With `follow_schema`, whether this shows a subscribed table other than as we last saw it.
+    pub fn is_altered(&self, message: &[u8], relation: Relation) -> bool {
+        let remote = || RemoteRelation::decode(message, relation);
+        let table = self.followed(relation.id);
+        table.is_some_and(|table| !align::is_current(table, &remote()))
+    }
+
     /// For a change of the transaction that committed at `lsn`.
     pub fn entry(&mut self, id: RelationId, lsn: Lsn) -> Result<&mut RelMapEntry> {
         if !self.entries.contains_key(&id) {

@@ -2,7 +2,7 @@
 //!
 //! A row that the provider lacks may have come from another subscription, or be kept here on
 //! purpose by a publication that leaves deletes out. This binds a resync, a restart, a repair and a heal.
-//! A replicated DELETE or TRUNCATE is the provider's own word, and is always applied.
+//! A replicated DELETE or TRUNCATE is the provider's own word, and is not bound by it.
 
 use crate::catalog;
 use crate::catalog::subscription::{OnConflict, Options, OriginFilter};
@@ -50,10 +50,9 @@ impl ExtraRows {
                 options.on_conflict,
                 OnConflict::KeepLocal | OnConflict::NewestWins
             );
-        let reason = if table.is_heal
-            && table.state != TableState::Ready
-            && table.delete_extra == Some(false)
-        {
+        let is_told_to_keep =
+            table.is_heal && table.state != TableState::Ready && table.delete_extra == Some(false);
+        let reason = if is_told_to_keep || table.remote_layout.has_own_rows {
             "its rows may be older than the subscription"
         } else if expects_local_writes {
             "the subscription's options expect local writes"

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 
 use super::kin::are_kin;
 use crate::catalog;
-use crate::catalog::tables::{Sighting, Table, TableState};
+use crate::catalog::tables::{EarlierPartner, Sighting, Table, TableState};
 use crate::error::{Error, failure};
 use crate::protocol::pgoutput::RelationId;
 
@@ -107,6 +107,15 @@ impl SubscribedTables {
         if let Some(table) = by_name.filter(|table| seen.lsn < table.oid_changed_at_lsn) {
             return Pairing::Known(table);
         }
+        // It was yet to take the place of the table that we followed then.
+        let is_understudy = |table: &&Rc<Table>| {
+            let had_name =
+                |it: &EarlierPartner| (&*it.schema, &*it.name) == (seen.schema, seen.name);
+            seen.lsn < table.oid_changed_at_lsn && !table.earlier_partners.iter().any(had_name)
+        };
+        if by_name.is_none() && by_oid.filter(is_understudy).is_some() {
+            return Pairing::NotSubscribed;
+        }
         // A pairing that was made later than the change already allows for what happened between.
         let is_history = |table: &Table| seen.lsn < table.paired_at_lsn;
         if let Some(table) = by_oid.filter(|table| by_name == by_oid || is_history(table)) {
@@ -193,6 +202,7 @@ mod tests {
             ("under a name that it had before", 1, "b", 40, Some(102), "known a"),
             ("an earlier table of the name", 3, "a", 40, Some(101), "known a"),
             ("the archive, while it was the live table", 2, "a", 20, Some(101), "known a"),
+            ("before it took the place of another", 1, "c", 20, None, "none"),
             ("a stranger", 3, "c", 60, None, "none"),
         ] {
             let seen = Sighting { oid, schema: "public", name, lsn: lsn.into() };

@@ -29,7 +29,7 @@ pub struct RemoteColumn {
 }
 
 impl RemoteRelation {
-    fn decode(message: &[u8], relation: Relation) -> Self {
+    pub(super) fn decode(message: &[u8], relation: Relation) -> Self {
         let name = |bytes| text::from_server(bytes).into_owned();
         let columns = relation.columns().map(|column| RemoteColumn {
             name: name(column.name),

@@ -12,13 +12,13 @@ use pgrx::PgLogLevel;
 use super::apply_loop::{ApplyLoop, Halt};
 use super::spooled::{Ending, pass_over};
 use crate::apply::{Applier, ApplyMode, Counts, Scope, timestamp};
-use crate::catalog::held;
+use crate::catalog::held::{self, Reason};
 use crate::catalog::message_store::MessageStore;
 use crate::catalog::tables::{self, Table, TableState};
-use crate::error::{Result, failure};
+use crate::error::{Error, Result, failure};
 use crate::pg::report;
 use crate::pg::transaction::transaction;
-use crate::protocol::pgoutput::{End, Xid};
+use crate::protocol::pgoutput::{Change, End, Xid};
 use crate::receive::{ChangeSource, Spool};
 use crate::{crash_point, inbox};
 
@@ -44,6 +44,21 @@ impl<S: ChangeSource> ApplyLoop<S> {
         self.tables().iter().all(is_past) && self.quarantine.is_empty()
     }
 
+    /// The provider's catalog shows such a change only after the commit, so it cannot be followed
+    /// before.
+    fn alters_a_table(&self, spool: &Spool) -> Result<bool> {
+        let mut is_altered = false;
+        if self.subscription.options.follow_schema {
+            spool.read(|message, change| {
+                if let Change::Relation(relation) = change {
+                    is_altered |= self.applier.relmap().is_altered(message, relation);
+                }
+                Ok::<_, Error>(())
+            })?;
+        }
+        Ok(is_altered)
+    }
+
     fn find_prepared(&self, xid: Xid) -> Result<Option<Prepared>> {
         let subscription = &self.subscription;
         transaction(|| {
@@ -65,6 +80,9 @@ impl<S: ChangeSource> ApplyLoop<S> {
                 });
             outcome.map_err(|failure| Halt::Failed(failure.into_report()))?;
             return Ok(());
+        }
+        if self.alters_a_table(spool)? {
+            return self.store(spool, end, Ending::Prepare(xid), Reason::Prepared(xid));
         }
         self.apply_spooled(spool, end, Ending::Prepare(xid))?;
         self.note_prepared()?;

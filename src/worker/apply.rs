@@ -237,7 +237,8 @@ impl ApplyWorker {
         let open = |request: &StreamRequest| {
             is_binary = request.binary;
             if wants_batches {
-                match Batches::start(provider, request, Batching::limits()) {
+                let start = |second| Batches::start(provider, second, request, Batching::limits());
+                match subscription.connect(Purpose::Probe).and_then(start) {
                     Ok(batches) => {
                         subscription.log("is far behind, and catches up in batches");
                         return Ok(Source::Batches(Box::new(batches)));

@@ -41,6 +41,7 @@ impl<'a> ColumnPlanner<'a> {
         {
             has_lost_one = true;
             self.allow_nulls(&before.name);
+            self.leave_strict_domain(&before.name);
         }
         for column in &new.columns {
             let Some(before) = old.live_columns().find(|it| it.number == column.number) else {
@@ -61,6 +62,7 @@ impl<'a> ColumnPlanner<'a> {
             }
         }
         self.rename();
+        self.plan.has_renames = !self.renames.is_empty();
         for column in &added {
             self.add(column)?;
         }
@@ -131,6 +133,20 @@ impl<'a> ColumnPlanner<'a> {
         }
     }
 
+    /// For a column that the provider no longer fills.
+    fn leave_strict_domain(&mut self, name: &str) {
+        let local = self.situation.ours.column(name);
+        if let Some(local) = local.filter(|it| !it.has_default)
+            && let Some(base) = &local.type_that_takes_nulls
+        {
+            let sql = alter_column(&local.table, name, &format!("TYPE {base}"));
+            self.plan.steps.push(Step {
+                column: Some((local.table.clone(), name.to_owned())),
+                ..Step::new(Stage::Retype, sql)
+            });
+        }
+    }
+
     fn retype(
         &mut self,
         before: &KnownColumn,
@@ -181,7 +197,14 @@ impl<'a> ColumnPlanner<'a> {
         let keys = self.keys_with(&local.name);
         let mut fix = Vec::new();
         if ours.owns_rows && !keys.is_empty() {
-            fix.push(format!("DELETE FROM {table}"));
+            let delete = format!("DELETE FROM {table}");
+            // As a replica, it sets off no foreign key's action. In one statement, it cannot run
+            // without that.
+            let block = format!("BEGIN SET LOCAL session_replication_role = replica;{delete};END");
+            fix.push(match ours.is_referenced {
+                true => format!("DO {}", literal(&block)),
+                false => delete,
+            });
         } else {
             fix.extend(keys.iter().map(|key| key.drop.clone()));
             fix.extend(

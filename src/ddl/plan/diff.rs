@@ -71,6 +71,25 @@ pub fn differences(situation: &Situation) -> Result<Vec<Difference>> {
     Ok(found)
 }
 
+/// Whether mending the columns would leave values that the stream has never sent.
+pub fn may_have_other_values(situation: &Situation) -> Result<bool> {
+    let Situation { old, new, ours, .. } = *situation;
+    if !situation.has_new_file() {
+        return Ok(false);
+    }
+    for column in &new.columns {
+        let known = old.live_columns().find(|it| it.number == column.number);
+        let is_as_it_was =
+            known.is_some_and(|it| (it.type_oid, it.typmod) == (column.type_oid, column.typmod));
+        let wanted = ((situation.type_of)(column)?.oid, column.typmod);
+        let local = ours.column(&column.name);
+        if !is_as_it_was && local.is_none_or(|it| (it.type_oid, it.typmod) != wanted) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
 fn under_former_name<'a>(
     situation: &Situation<'a>,
     column: &PublishedColumn,

@@ -10,6 +10,8 @@ pub struct LocalTable {
     pub root: String,
     pub is_partition: bool,
     pub is_partitioned: bool,
+    /// A foreign key refers to it.
+    pub is_referenced: bool,
     /// As `pg_class.relreplident`.
     pub identity: char,
     pub columns: Vec<LocalColumn>,
@@ -30,6 +32,8 @@ pub struct LocalColumn {
     pub type_name: String,
     /// The topmost table in which it is NOT NULL.
     pub not_null_in: Option<String>,
+    /// If its type is a domain that refuses NULL: the type beneath.
+    pub type_that_takes_nulls: Option<String>,
     pub has_default: bool,
     pub value_in_older_rows: Option<String>,
 }

@@ -45,6 +45,13 @@ pub(super) fn unsent_change(situation: &Situation) -> Option<String> {
         if !is_seamless {
             return Some(format!("partition \"{}\" was attached", now.name));
         }
+        // A table's first file has the table's own number.
+        if before.is_none() && situation.ours.owns_rows && ![0, now.oid].contains(&now.file) {
+            return Some(format!(
+                "partition \"{}\" may have been truncated",
+                now.name
+            ));
+        }
     }
     // A heal could do nothing about rows that have gone, unless it may remove them.
     for before in old.below(oid).iter().filter(|_| situation.ours.owns_rows) {

@@ -23,6 +23,7 @@ pub struct TablePlan {
     /// Why the stream cannot bring the rows up to date, worded to follow "because".
     pub heal: Option<String>,
     pub stop: Option<Stop>,
+    pub has_renames: bool,
     /// The picture to store with the statements.
     pub layout: KnownLayout,
 }
@@ -69,6 +70,7 @@ pub fn plan(situation: &Situation) -> Result<TablePlan> {
     let mut plan = TablePlan {
         layout: KnownLayout {
             changed_at: old.changed_at,
+            has_own_rows: old.has_own_rows,
             is_unplaced: old.is_unplaced || rows::has_new_place(situation),
             ..KnownLayout::first_sight(new)
         },
@@ -99,6 +101,7 @@ pub fn rebase(old: &KnownLayout, old_oid: u32, new: &PublishedTable) -> KnownLay
     let mut layout = KnownLayout {
         columns: columns.collect(),
         is_unplaced: true,
+        has_own_rows: old.has_own_rows,
         ..KnownLayout::first_sight(new)
     };
     layout.columns.sort_by_key(|column| column.number);

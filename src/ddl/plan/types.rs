@@ -90,6 +90,9 @@ pub fn plan(
                 };
                 fields.iter().map(named).collect()
             };
+            // A field may have come and gone, and be in the changes from between.
+            heals = (before.last_number + 1..=new.last_number)
+                .any(|number| new.fields.iter().all(|it| it.number != number));
             let mut present = ours.fields.clone();
             let is_gone = |it: &&Field| new.fields.iter().all(|now| now.number != it.number);
             for field in before.fields.iter().filter(is_gone) {

@@ -1,0 +1,153 @@
+"""Migrations that meet foreign keys, the quarantine, prepared transactions and other subscriptions."""
+
+import pytest
+
+from support import TABLE, needs
+from test_schema_changes import FOLLOW, differences
+
+HEALING = "ALTER TABLE t ADD u uuid DEFAULT gen_random_uuid()"
+
+
+def paste_hints(link, until):
+    """Runs each hint statement by statement, as psql would, until `until` is true here."""
+    pasted = ""
+    while not link.target.value(until):
+        hint = link.until(f"CASE WHEN ({until}) THEN 'done' WHEN error_hint <> $h${pasted}$h$ THEN error_hint END")
+        if hint.startswith("Run this here"):
+            link.target.run(*hint.split(": ", 1)[1].split("; "))
+        pasted = hint
+
+
+def has_type(column, name):
+    return f"SELECT atttypid = to_regtype('{name}') FROM pg_attribute WHERE attrelid = 't'::regclass AND attname = '{column}'"
+
+
+def test_the_hint_for_a_new_kind_of_key_removes_no_row_of_another_table(link):
+    link.both("CREATE TABLE t (id int PRIMARY KEY, v text UNIQUE)")
+    link.source.run("INSERT INTO t VALUES (1, 'a')")
+    link.start(**FOLLOW)
+    link.target.run(
+        "CREATE TABLE mine (id int REFERENCES t ON DELETE CASCADE, v text REFERENCES t (v) ON DELETE CASCADE)",
+        "INSERT INTO mine VALUES (1, 'a')",
+    )
+    link.source.run("ALTER TABLE t ALTER id TYPE uuid USING md5(id::text)::uuid", "UPDATE t SET v = v")
+    paste_hints(link, has_type("id", "uuid"))
+    link.assert_same("t")
+    assert link.target.rows("TABLE mine") == [(1, "a")]
+
+
+@pytest.mark.parametrize(
+    "obstacle",
+    [
+        "CREATE INDEX ON t (id) WHERE v = 'a'::text",
+        "ALTER TABLE t ADD CHECK (length(v) > 0)",
+        "ALTER TABLE t ADD g int GENERATED ALWAYS AS (length(v)) STORED",
+    ],
+)
+def test_the_hint_drops_what_does_not_suit_a_new_type_and_keeps_the_values(link, obstacle):
+    link.both(TABLE)
+    link.source.run("INSERT INTO t VALUES (1, 'a')")
+    link.target.run(obstacle)
+    link.start(**FOLLOW)
+    link.source.run("CREATE TYPE e AS ENUM ('a'); ALTER TABLE t ALTER v TYPE e USING v::e", "UPDATE t SET v = v")
+    assert "make these again" in link.until("error_detail") and "USING NULL" not in link.status("error_hint")
+    paste_hints(link, has_type("v", "e"))
+    link.assert_same("t")
+
+
+def test_a_dropped_column_of_a_strict_domain_takes_nulls(link):
+    link.source.run("CREATE DOMAIN d AS varchar(5) NOT NULL; CREATE TABLE t (id int PRIMARY KEY, v d)")
+    link.source.run("INSERT INTO t VALUES (1, 'a')")
+    link.start(**FOLLOW)
+    link.source.run("ALTER TABLE t DROP v", "INSERT INTO t VALUES (2)")
+    link.wait()
+    assert link.target.rows("TABLE t ORDER BY id") == [(1, "a"), (2, None)]
+
+
+def test_the_heal_of_an_archive_waits_for_its_quarantined_rows(link):
+    link.both(TABLE)
+    link.target.run("ALTER TABLE t ADD CONSTRAINT picky CHECK (id > 1)")
+    link.start("FOR TABLE t WITH (publish = 'insert')", on_error="quarantine", **FOLLOW)
+    link.source.run("INSERT INTO t VALUES (1), (2)", "DELETE FROM t")
+    link.until("quarantined")
+    link.source.run(HEALING, "INSERT INTO t VALUES (3)")
+    assert "quarantined" in link.target.until("SELECT error_message FROM inflow.tables")
+    link.target.run("ALTER TABLE t DROP CONSTRAINT picky")
+    link.target.until(f"SELECT count(*) = 1 FROM ({link.statement('replay_quarantined')}) AS replayed")
+    link.wait()
+    assert link.target.column("SELECT id FROM t ORDER BY 1") == [1, 2, 3]
+
+
+def test_two_shards_that_swap_the_same_names_end_with_their_own_values(new_link):
+    link, other = new_link(), new_link()
+    other.target, other.name = link.target, f"{link.name}_other"
+    for id, each in enumerate((link, other)):
+        each.source.run("CREATE TABLE t (id int PRIMARY KEY, a int, b int)", f"INSERT INTO t VALUES ({id}, 1, 2)")
+        each.start(**FOLLOW)
+    for each in (link, other):
+        each.source.run("ALTER TABLE t RENAME a TO x; ALTER TABLE t RENAME b TO a; ALTER TABLE t RENAME x TO b")
+        each.wait()
+    link.wait()
+    assert link.target.rows("SELECT a, b FROM t") == [(2, 1), (2, 1)]
+
+
+@pytest.mark.parametrize("policy", ["error", "apply_remote"])
+def test_rows_from_a_time_without_a_unique_constraint_are_no_rivals(link, policy):
+    link.both("CREATE TABLE t (id int PRIMARY KEY, v text CONSTRAINT u UNIQUE)")
+    link.source.run("INSERT INTO t VALUES (1, 'a')")
+    link.start(on_conflict=policy, **FOLLOW)
+    link.backlog(
+        "ALTER TABLE t DROP CONSTRAINT u",
+        "INSERT INTO t VALUES (2, 'a'), (3, 'b')",
+        "DELETE FROM t WHERE id = 2",
+        "ALTER TABLE t ADD CONSTRAINT u UNIQUE (v)",
+    )
+    link.assert_same("t")
+
+
+def test_a_partition_that_is_truncated_before_we_see_it_keeps_no_rows(link):
+    link.source.run(f"{TABLE} PARTITION BY LIST (id)")
+    link.start("FOR TABLE t WITH (publish_via_partition_root)", **FOLLOW)
+    link.backlog(
+        "CREATE TABLE p PARTITION OF t DEFAULT", "INSERT INTO t VALUES (1)", "TRUNCATE p", "INSERT INTO t VALUES (2)"
+    )
+    link.assert_same("t")
+
+
+def test_a_prepared_transaction_that_widens_a_column_loses_no_digit(link):
+    needs(15, link.source, link.target)
+    link.source.run("CREATE TABLE t (id int PRIMARY KEY, n numeric(6, 1))")
+    link.start(two_phase=True, **FOLLOW)
+    widen = "ALTER TABLE t ALTER n TYPE numeric; INSERT INTO t VALUES (1, 1.2345)"
+    link.source.run(f"BEGIN; {widen}; PREPARE TRANSACTION '{link.name}'")
+    link.target.until("SELECT count(*) = 1 FROM inflow.held_transaction")
+    link.source.run(f"COMMIT PREPARED '{link.name}'")
+    link.assert_same("t")
+
+
+def test_a_table_of_ours_whose_name_the_provider_takes_keeps_its_rows(link):
+    link.start(**FOLLOW)
+    link.target.run(TABLE, "INSERT INTO t VALUES (100)")
+    link.source.run(TABLE, "INSERT INTO t VALUES (1)")
+    link.wait()
+    link.source.run(HEALING)
+    link.wait()
+    assert link.target.rows("SELECT id, u IS NULL FROM t ORDER BY 1") == [(1, False), (100, True)]
+
+
+def test_the_fixes_for_a_rewritten_table_bring_its_values(link):
+    link.source.run("CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1, 250)")
+    link.start(create_tables=True)
+    link.source.run(f"{HEALING}, ALTER n TYPE numeric USING n / 100.0")
+    link.target.run(*(fix for _, _, fix in differences(link)))
+    link.assert_same("t")
+    assert differences(link) == []
+
+
+def test_a_field_that_comes_and_goes_between_two_looks_does_not_stop_the_stream(link):
+    link.source.run("CREATE TYPE pair AS (a int); CREATE TABLE t (id int PRIMARY KEY, v pair)")
+    link.start(**FOLLOW)
+    link.backlog(
+        "ALTER TYPE pair ADD ATTRIBUTE b int", "INSERT INTO t VALUES (1, (2, 3))", "ALTER TYPE pair DROP ATTRIBUTE b"
+    )
+    link.assert_same("t")
