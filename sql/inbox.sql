@@ -172,6 +172,34 @@ EXECUTE FUNCTION inflow.keep_inbox_triggers();
 ALTER EVENT TRIGGER inflow_keep_inbox_triggers ENABLE ALWAYS;
 COMMENT ON EVENT TRIGGER inflow_keep_inbox_triggers IS 'Has an inbox''s trigger log replicated changes after ENABLE TRIGGER.';
 
+CREATE FUNCTION inflow.warn_of_unlogged_children() RETURNS event_trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    gap record;
+BEGIN
+    -- This warns enable_inbox's caller too, since that alters the table. An error would stop a subscription's DDL.
+    FOR gap IN
+        SELECT s.inbox, s.relation, child.oid::regclass AS child
+        FROM inflow.inbox_source AS s JOIN pg_inherits ON inhparent = s.relation JOIN pg_class AS child ON child.oid = inhrelid
+        WHERE NOT child.relispartition
+            AND ARRAY[inhparent, inhrelid] && ARRAY(
+                SELECT objid FROM pg_event_trigger_ddl_commands() WHERE classid = 'pg_class'::regclass
+            )
+            AND NOT EXISTS (SELECT FROM inflow.inbox_source WHERE relation = inhrelid AND inbox = s.inbox)
+    LOOP
+        RAISE WARNING 'inbox % does not log the rows of %, which inherits from %', gap.inbox, gap.child, gap.relation
+        USING HINT = 'Attach it too, with inflow.enable_inbox.';
+    END LOOP;
+END
+$$;
+COMMENT ON FUNCTION inflow.warn_of_unlogged_children IS 'Internal: warns of an attached table''s child that is not attached.';
+
+CREATE EVENT TRIGGER inflow_warn_of_unlogged_children ON ddl_command_end
+WHEN TAG IN ('CREATE TABLE', 'ALTER TABLE', 'CREATE FOREIGN TABLE', 'ALTER FOREIGN TABLE', 'CREATE SCHEMA')
+EXECUTE FUNCTION inflow.warn_of_unlogged_children();
+ALTER EVENT TRIGGER inflow_warn_of_unlogged_children ENABLE ALWAYS;
+COMMENT ON EVENT TRIGGER inflow_warn_of_unlogged_children IS 'Warns of an attached table''s child that is not attached.';
+
 CREATE FUNCTION inflow.keep_attached_inboxes() RETURNS event_trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE

@@ -1,12 +1,13 @@
 //! The public types for replication origins.
 
+use std::cell::Cell;
 use std::ffi::CString;
 use std::marker::PhantomData;
 
 use pgrx::datum::TimestampWithTimeZone;
 use pgrx::pg_sys::RepOriginId;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, failure};
 use crate::lsn::Lsn;
 use crate::pg::origin::{self as server, Stamp};
 use crate::pg::{compat, text, transaction};
@@ -39,6 +40,38 @@ fn server_name(name: &str) -> Result<CString> {
         return Err(Error::InvalidOriginName);
     }
     text::to_server_c(name)
+}
+
+thread_local! {
+    /// The last transaction that a stream began, and whether the stream's position was its start.
+    static BEGUN: Cell<Option<(Stamp, bool)>> = const { Cell::new(None) };
+}
+
+/// Notes where the commit record starts of a transaction that a stream at `position` has begun.
+pub(crate) fn note_begin(lsn: Lsn, time: i64, position: Lsn) {
+    let begun = Stamp {
+        lsn: lsn.into(),
+        time,
+    };
+    BEGUN.set(Some((begun, lsn == position)));
+}
+
+/// A stored position can equal the start of the next commit record, which would then pass for
+/// applied. That is rare, so the mistake is refused at every transaction, where its author sees it.
+fn refuse_start_of_commit(given: Stamp) -> Result<()> {
+    match BEGUN.get() {
+        Some((begun, is_position))
+            if begun == given || (begun.lsn == given.lsn && !is_position) =>
+        {
+            Err(failure!(
+                ERRCODE_INVALID_PARAMETER_VALUE,
+                "Pass the transaction's position(), not its lsn.",
+                "cannot apply a transaction at {}, where its commit record starts",
+                Lsn::from(given.lsn)
+            ))
+        }
+        _ => Ok(()),
+    }
 }
 
 impl ReplicationOrigin {
@@ -153,6 +186,10 @@ impl ReplicationOrigin {
     /// Runs `work` so that its rows and the position `lsn` commit together. If the origin is at or
     /// past `lsn` already, it runs nothing and returns `None`.
     ///
+    /// For a transaction of a [`ChangeStream`](crate::ChangeStream), pass its
+    /// [`position`](crate::pgoutput::SourceXact::position). Its `lsn` is refused with 22023, because
+    /// the origin can be there before the transaction is applied.
+    ///
     /// In a background worker outside a transaction, it runs one of its own. Otherwise it runs a
     /// [`subtransaction`](crate::subtransaction), and the session holds the origin until the
     /// transaction ends. Either way an error undoes both rows and position, and is returned.
@@ -178,6 +215,11 @@ impl ReplicationOrigin {
         time: TimestampWithTimeZone,
         work: impl FnOnce() -> Result<T>,
     ) -> Result<Option<T>> {
+        let stamp = Stamp {
+            lsn: lsn.into(),
+            time: time.into(),
+        };
+        refuse_start_of_commit(stamp)?;
         let apply = || {
             let own_session;
             let serial = match server::session_of(self.id) {
@@ -193,13 +235,7 @@ impl ReplicationOrigin {
                 return Ok(None);
             }
             server::force_commit_record()?;
-            server::set_stamp(
-                serial,
-                Stamp {
-                    lsn: lsn.into(),
-                    time: time.into(),
-                },
-            )?;
+            server::set_stamp(serial, stamp)?;
             server::allow_only_commit();
             work().map(Some)
         };
@@ -275,6 +311,7 @@ impl OriginSession {
     /// The position to resume after. The commit that holds it is made durable first, so a source
     /// may be told of it. The exception is a position that an earlier session of this origin set in
     /// the open transaction: that is returned, although it has yet to commit.
+    /// [`ChangeStream::confirm`](crate::ChangeStream::confirm) allows for that.
     pub fn progress(&self) -> Lsn {
         let committed = server::progress(self.origin.id, true)
             .expect("a session could not have been set up without room for origins");

@@ -58,6 +58,43 @@ def test_a_stream_gives_ids_origins_types_and_logical_messages(slot):
     ]
 
 
+def poll(link, by_lsn=False):
+    return f"SELECT tests.poll_stream('{link.source.conninfo}', '{link.name}', '{position(link.source)}', {by_lsn})"
+
+
+def until_idle(link):
+    link.source.until(f"SELECT NOT active FROM pg_replication_slots WHERE slot_name = '{link.name}'")
+
+
+def test_apply_takes_a_transaction_whose_commit_starts_at_the_stored_position(slot):
+    slot.target.run("CREATE TABLE applied (lsn pg_lsn)")
+    slot.source.run("INSERT INTO t VALUES (1)")
+    with fails("22023", "where its commit record starts"):
+        slot.target.run(poll(slot, by_lsn=True))
+    until_idle(slot)
+    with slot.target.connect() as session, session.transaction(force_rollback=True):
+        session.execute(poll(slot))
+        [(start,)] = session.execute("SELECT lsn::text FROM applied").fetchall()
+    slot.target.run(f"SELECT pg_replication_origin_create('{slot.name}')")
+    slot.target.run(f"SELECT pg_replication_origin_advance('{slot.name}', '{start}')")
+    for _ in range(2):
+        until_idle(slot)
+        slot.target.run(poll(slot))
+        assert slot.target.column("SELECT lsn::text FROM applied") == [start]
+
+
+def test_a_position_that_may_be_rolled_back_is_not_confirmed(slot):
+    slot.target.run("CREATE TABLE applied (lsn pg_lsn)", poll(slot))
+    slot.source.run("INSERT INTO t VALUES (1)")
+    with slot.target.connect() as session, session.transaction(force_rollback=True):
+        for _ in range(2):
+            until_idle(slot)
+            session.execute(poll(slot))
+    until_idle(slot)
+    slot.target.run(poll(slot))
+    assert slot.target.value("SELECT count(*) FROM applied") == 1
+
+
 def test_a_stream_resumes_at_its_position_and_refuses_a_gap(slot):
     slot.source.run("INSERT INTO t VALUES (1)")
     first = read(slot)[-1]

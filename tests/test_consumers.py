@@ -203,6 +203,38 @@ def test_a_receipt_holds_while_its_event_is_locked_but_not_taken(box, locker, ca
     assert box.rows("SELECT hold, last_error FROM inflow.event_inbox WHERE id = 2") == left
 
 
+def test_a_heartbeat_gives_way_to_its_worker(box):
+    box.run("INSERT INTO t VALUES (1), (2)")
+    receipt = box.value("SELECT receipt FROM inflow.claim_events(2, '1 hour')")
+    untouched = box.rows("SELECT xmin::text, xmax::text FROM inflow.event_inbox WHERE id = 1")[0]
+    beat = f"SELECT inflow.extend_lease(id, {receipt}, '3 hours') FROM generate_series(1, 2) AS id"
+    with ThreadPoolExecutor() as pool, box.connect() as worker, worker.transaction():
+        worker.execute(f"SELECT inflow.ack_events('{{2}}', receipts => '{{{receipt}}}')")
+        extended = pool.submit(box.column, beat)
+        box.until(f"SELECT (xmin::text, xmax::text) <> {untouched} FROM inflow.event_inbox WHERE id = 1")
+        worker.execute(f"SELECT inflow.fail_event(1, 'no', receipt => {receipt})")
+        assert extended.result() == [True, False]
+    assert box.rows("SELECT id, last_error FROM inflow.event_inbox") == [(1, "no")]
+
+
+def test_a_late_worker_gives_way_to_a_claim_that_waits_for_it(box):
+    box.run("INSERT INTO t SELECT generate_series(1, 100); CREATE TABLE total AS SELECT 0 AS n")
+    leased = box.rows("SELECT array_agg(id), array_agg(receipt) FROM inflow.claim_events(100, '0')")[0]
+    take = "SELECT inflow.ack_events(array_agg(id)) FROM inflow.claim_events(100); UPDATE total SET n = n + 100"
+    with ThreadPoolExecutor() as pool, box.connect() as late:
+        with late.transaction(force_rollback=True):
+            late.execute("UPDATE total SET n = n + 100")
+            taken = pool.submit(box.run, take)
+            box.until(
+                "SELECT bool_or(wait_event_type = 'Lock') FROM pg_stat_activity WHERE datname = current_database()"
+            )
+            assert late.execute("SELECT inflow.ack_events(%s::int8[], receipts => %s::int8[])", leased).fetchone() == (
+                0,
+            )
+        taken.result()
+    assert box.rows("SELECT n, (SELECT count(*) FROM inflow.event_inbox) FROM total") == [(100, 0)]
+
+
 def test_an_open_claim_takes_over_any_number_of_leases(box):
     box.run("INSERT INTO t SELECT generate_series(1, 500)")
     receipt = box.value("SELECT min(receipt) FROM inflow.claim_events(500, '0')")

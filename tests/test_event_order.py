@@ -186,6 +186,64 @@ def test_replicated_events_keep_their_order_through_a_new_key(link, built_in):
     assert batches(db) == [["t1", "t2", "t3"], ["t1"], ["t2", "t3"]]
 
 
+@pytest.mark.parametrize("locks", ["", "PERFORM FROM t FOR KEY SHARE;"])
+@pytest.mark.parametrize(
+    "options, reaction, expected",
+    [
+        ("columns => '{v}'", "UPDATE t SET v = 'a'", ["INSERT", "UPDATE"]),
+        ("'{INSERT,DELETE}'", "DELETE FROM t", ["INSERT", "DELETE"]),
+    ],
+)
+def test_a_change_that_is_not_logged_keeps_the_order_of_those_around_it(db, locks, options, reaction, expected):
+    hidden = "BEGIN UPDATE t SET hidden = 1; EXCEPTION WHEN raise_exception THEN NULL; END"
+    db.run(
+        f"CREATE TABLE t (id int PRIMARY KEY, v text, hidden int); SELECT inflow.enable_inbox('t', {options})",
+        function("react()", f"{locks} {hidden}; {reaction}"),
+        "CREATE TRIGGER a AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION react()",
+        "INSERT INTO t VALUES (1)",
+    )
+    assert db.column(EVENTS) == expected
+
+
+def test_a_new_key_keeps_the_order_of_a_row_that_was_put_in_a_new_partition(db):
+    db.run(
+        f"CREATE TABLE t (id int PRIMARY KEY, v int) {HALVES}; SELECT inflow.enable_inbox('t')",
+        "INSERT INTO t VALUES (11, 1)",
+        "ALTER TABLE t DETACH PARTITION high; CREATE TABLE new (LIKE t); INSERT INTO new TABLE high",
+        "ALTER TABLE t ATTACH PARTITION new DEFAULT; ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (id, v)",
+        "UPDATE t SET v = 2",
+    )
+    assert batches(db) == [["t11"], ["t11"]]
+
+
+def test_a_tables_first_serializable_writers_do_not_conflict(db):
+    db.run(TABLE, "SELECT inflow.enable_inbox('t')")
+    with db.connect() as one, db.connect() as two:
+        for id, session in enumerate((one, two)):
+            session.execute(f"BEGIN ISOLATION LEVEL SERIALIZABLE; INSERT INTO t VALUES ({id})")
+        one.execute("COMMIT")
+        two.execute("COMMIT")
+    assert batches(db) == [["t0", "t1"]]
+
+
+def test_an_inheritance_child_is_warned_of_until_it_is_attached(db):
+    db.run(TABLE, "CREATE TABLE early () INHERITS (t); INSERT INTO early VALUES (1)")
+    warnings = []
+    with db.connect() as session:
+        session.add_notice_handler(lambda notice: warnings.append(notice.message_primary))
+        session.execute("SELECT inflow.enable_inbox('t')")
+        session.execute("CREATE TABLE late () INHERITS (t)")
+        with fails("55000", "inherits from public.t"):
+            db.run("SELECT inflow.backfill_inbox('t')")
+        session.execute("SELECT inflow.enable_inbox('early'), inflow.enable_inbox('late'); ALTER TABLE t ADD w int")
+    assert warnings == [
+        f"inbox inflow.event_inbox does not log the rows of public.{child}, which inherits from public.t"
+        for child in ("early", "late")
+    ]
+    db.run("SELECT inflow.backfill_inbox('t'), inflow.backfill_inbox('early')", "UPDATE t SET v = 'a'")
+    assert db.column(EVENTS) == ["SNAPSHOT", "UPDATE"]
+
+
 def test_a_deferrable_key_is_warned_of(db):
     db.run(TABLE, "CREATE TABLE loose (id int PRIMARY KEY DEFERRABLE)")
     warnings = []

@@ -29,6 +29,7 @@ pub fn backfill(table: Oid, inbox: Oid) -> Result<u64> {
             catalog::table_name(inbox)?
         ));
     };
+    require_attached_children(table, &name, inbox)?;
     upgrade::one(inbox)?;
     let log = |leaf| log_rows(leaf, &source, inbox);
     leaves(table)?.into_iter().map(log).sum()
@@ -45,6 +46,23 @@ fn require_copied(table: Oid, name: &str) -> Result<()> {
         ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
         "Try again when inflow.tables shows it ready.",
         "a subscription is still copying table {name}"
+    ))
+}
+
+/// A query of the table shows its children's rows, so the caller would take them for logged.
+fn require_attached_children(table: Oid, name: &str, inbox: Oid) -> Result<()> {
+    let sql = "SELECT inhrelid::int8 FROM pg_inherits JOIN pg_class ON oid = inhrelid
+               WHERE inhparent = $1 AND NOT relispartition
+                   AND NOT EXISTS (SELECT FROM inflow.inbox_source WHERE relation = inhrelid AND inbox = $2)";
+    let Some(child) = catalog::first::<u32>(sql, &[&table, &inbox])? else {
+        return Ok(());
+    };
+    Err(failure!(
+        ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+        "Call inflow.enable_inbox and inflow.backfill_inbox for each child too.",
+        "table {}, which inherits from {name}, is not attached to inbox {}",
+        catalog::table_name(child.into())?,
+        catalog::table_name(inbox)?
     ))
 }
 

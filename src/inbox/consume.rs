@@ -3,18 +3,21 @@
 //! A receipt stays on its event until the lease is ended or another begins, so a worker that is late
 //! can still finish if nobody has taken over. An event's row lock does not tell whether somebody has:
 //! it may be the worker's own, from another connection. So a call with a receipt waits for that lock,
-//! unless a claim has marked the event as taken.
+//! unless a claim has marked the event as taken, or the wait may be part of a deadlock.
 
 use std::cell::Cell;
+use std::time::{Duration, Instant};
 
 use super::{Inbox, as_consumer, dead, wake};
 use crate::error::{Result, failure};
 use crate::pg::backend::lock::Lock;
-use crate::pg::backend::server;
 use crate::pg::backend::spi::{self, Plan, Time};
+use crate::pg::backend::{process, server, trigger};
+use crate::pg::transaction;
 
 const FIRST_RETRY: i64 = 1_000_000;
 const LONGEST_RETRY: i64 = 3_600_000_000;
+const LOCK_POLL: Duration = Duration::from_millis(5);
 
 /// An event, as the worker that has claimed it names it.
 #[derive(Clone, Copy)]
@@ -24,7 +27,7 @@ pub struct Claimed {
 }
 
 /// Spares late workers the wait for a claim that stays open. The server has room for only so many
-/// locks, and without a mark they get the same answer when the claim's transaction ends.
+/// locks, and without a mark they get the same answer after their wait.
 pub(super) fn mark_taken(ids: &[i64]) {
     thread_local! {
         /// A transaction, and how many marks it has made.
@@ -44,8 +47,58 @@ pub(super) fn mark_taken(ids: &[i64]) {
     ));
 }
 
-fn is_taken(id: i64) -> bool {
-    Lock::TakenEvent(id).is_taken()
+fn deadlock_timeout() -> Duration {
+    Duration::from_millis(server::number_setting(c"deadlock_timeout"))
+}
+
+/// How long the client's statement has been trying locked events, this try included.
+fn time_spent_trying() -> Duration {
+    thread_local! {
+        static FIRST_TRY: Cell<Option<(i64, Instant)>> = const { Cell::new(None) };
+    }
+    let statement = trigger::statement_start();
+    let known = FIRST_TRY.get().filter(|first| first.0 == statement);
+    let first = known.unwrap_or((statement, Instant::now()));
+    FIRST_TRY.set(Some(first));
+    first.1.elapsed()
+}
+
+/// Locks those of the events with a receipt that are still the worker's, and returns their ids.
+///
+/// Whoever has one locked may be waiting for a row that this transaction has written. So one that has
+/// written stays out of the lock's queue, where either side could be a deadlock's victim. It tries for
+/// as long as `patience` gives, and then does without the event, which is always safe.
+fn lock_leased(inbox: &Inbox, events: &[Claimed], patience: fn() -> Duration) -> Result<Vec<i64>> {
+    let mut wanted: Vec<(i64, i64)> = events
+        .iter()
+        .filter_map(|event| Some((event.id, event.receipt?)))
+        .filter(|&(id, _)| !Lock::TakenEvent(id).is_taken())
+        .collect();
+    if wanted.is_empty() {
+        return Ok(Vec::new());
+    }
+    wanted.sort_unstable();
+    let (ids, receipts): (Vec<i64>, Vec<i64>) = wanted.into_iter().unzip();
+    let find = |locking: &str| {
+        let sql = format!(
+            "SELECT e.id FROM unnest($1, $2) AS given (id, receipt), LATERAL (
+                 SELECT id FROM {} WHERE id = given.id AND receipt = given.receipt {locking}
+             ) AS e",
+            inbox.name
+        );
+        spi::query::<i64>(&sql, &[&ids, &receipts], Plan::Keep)
+    };
+    if !transaction::has_id() {
+        return find("FOR UPDATE");
+    }
+    loop {
+        let locked = find("FOR UPDATE SKIP LOCKED")?;
+        let has_all = locked.len() == ids.len() || locked.len() == find("")?.len();
+        if has_all || time_spent_trying() >= patience() {
+            return Ok(locked);
+        }
+        process::wait(LOCK_POLL, None);
+    }
 }
 
 /// Microseconds: doubling with each attempt, and then anywhere between half of that and all of it.
@@ -58,20 +111,8 @@ pub fn acknowledge(inbox: &Inbox, events: &[Claimed]) -> Result<u64> {
     let name = &inbox.name;
     let unleased = events.iter().filter(|event| event.receipt.is_none());
     let mut ids: Vec<i64> = unleased.map(|event| event.id).collect();
-    let (leased, receipts): (Vec<i64>, Vec<i64>) = events
-        .iter()
-        .filter_map(|event| Some((event.id, event.receipt?)))
-        .filter(|&(id, _)| !is_taken(id))
-        .unzip();
     as_consumer(|| {
-        if !leased.is_empty() {
-            let sql = format!(
-                "SELECT e.id FROM unnest($1, $2) AS given (id, receipt), LATERAL (
-                     SELECT id FROM {name} WHERE id = given.id AND receipt = given.receipt FOR UPDATE
-                 ) AS e"
-            );
-            ids.extend(spi::query::<i64>(&sql, &[&leased, &receipts], Plan::Keep)?);
-        }
+        ids.extend(lock_leased(inbox, events, deadlock_timeout)?);
         let sql = format!("DELETE FROM {name} WHERE id = ANY ($1)");
         spi::run(&sql, &[&ids], Plan::Keep)
     })
@@ -79,7 +120,7 @@ pub fn acknowledge(inbox: &Inbox, events: &[Claimed]) -> Result<u64> {
 
 /// Locks an event if it is still the worker's, and returns how many attempts came before this one.
 fn earlier_attempts(inbox: &Inbox, event: Claimed) -> Result<Option<i64>> {
-    if event.receipt.is_some() && is_taken(event.id) {
+    if event.receipt.is_some() && lock_leased(inbox, &[event], deadlock_timeout)?.is_empty() {
         return Ok(None);
     }
     // A lease has counted its own attempt already.
@@ -137,15 +178,19 @@ pub fn release(inbox: &Inbox, event: Claimed, retry_in: i64) -> Result<bool> {
 
 /// Returns whether the event was still the worker's.
 pub fn extend_lease(inbox: &Inbox, id: i64, receipt: i64, lease: i64) -> Result<bool> {
-    if is_taken(id) {
-        return Ok(false);
-    }
-    let name = &inbox.name;
     let sql = format!(
-        "UPDATE {name} SET (hold, available_at) = ('l', $3) WHERE id = $1 AND receipt = $2"
+        "UPDATE {} SET (hold, available_at) = ('l', $2) WHERE id = ANY ($1)",
+        inbox.name
     );
-    let end = Time(server::now() + lease);
-    Ok(as_consumer(|| spi::run(&sql, &[&id, &receipt, &end], Plan::Keep))? > 0)
+    let event = Claimed {
+        id,
+        receipt: Some(receipt),
+    };
+    as_consumer(|| {
+        // A heartbeat gives way before the worker that it serves does.
+        let ids = lock_leased(inbox, &[event], || deadlock_timeout() / 4)?;
+        Ok(spi::run(&sql, &[&ids, &Time(server::now() + lease)], Plan::Keep)? > 0)
+    })
 }
 
 #[cfg(test)]

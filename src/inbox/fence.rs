@@ -14,6 +14,7 @@ use super::{INBOXES, as_consumer, order};
 use crate::catalog;
 use crate::error::Result;
 use crate::pg::backend::spi::{self, Plan};
+use crate::pg::backend::untracked;
 use crate::pg::events::{self, Event, Listener};
 
 thread_local! {
@@ -51,18 +52,24 @@ pub fn due(route: &Route) -> Result<Option<[Option<i64>; 2]>> {
     Ok(fence)
 }
 
+/// The version, table hash and scheme of the records for an inbox: one table's, or all.
+fn records(keys: Oid, inbox: Oid, table: Option<Oid>) -> impl Iterator<Item = (i64, i64, i64)> {
+    let rows = untracked::rows(keys, table).into_iter();
+    rows.filter(move |row| row[1] as u32 == inbox.to_u32())
+        .map(|[_, _, version, _, table_hash, scheme]| (version, table_hash, scheme))
+}
+
 fn check(route: &Route) -> Result<Option<[Option<i64>; 2]>> {
     // Writers go on before the extension is updated, and nobody claims from a table of the user's own.
     let sql = format!(
-        "SELECT FROM ({INBOXES}) AS known WHERE inbox = $1 AND to_regclass('inflow.inbox_key') IS NOT NULL"
+        "SELECT keys::oid::int8 FROM ({INBOXES}) AS known, to_regclass('inflow.inbox_key') AS keys
+         WHERE inbox = $1 AND keys IS NOT NULL"
     );
-    if catalog::run(&sql, &[&route.inbox])? == 0 {
+    let Some(keys) = catalog::first::<u32>(&sql, &[&route.inbox])?.map(Oid::from) else {
         return Ok(None);
-    }
+    };
     let (table, scheme) = (order::table_hash(route.table_token), route.encoder.scheme());
-    let sql = "SELECT json_build_array(version, table_hash, scheme) FROM inflow.inbox_key
-               WHERE relation = $1 AND inbox = $2 ORDER BY version DESC LIMIT 1";
-    let last: Option<(i64, i64, i64)> = catalog::first(sql, &[&route.table, &route.inbox])?;
+    let last = records(keys, route.inbox, Some(route.table)).max();
     if last.is_some_and(|last| (last.1, last.2) == (table, scheme)) {
         return Ok(None);
     }
@@ -73,7 +80,10 @@ fn check(route: &Route) -> Result<Option<[Option<i64>; 2]>> {
         "INSERT INTO inflow.inbox_key VALUES ($1, $2, $3, $4, $5, $6)",
         &[&route.table, &route.inbox, &version, &id, &table, &scheme],
     )?;
-    let Some((_, former, _)) = last else {
+    // A partition that has not logged yet may hold rows that another has logged.
+    let of_another =
+        || records(keys, route.inbox, None).find(|other| other.1 == table && other.2 != scheme);
+    let Some((_, former, _)) = last.or_else(of_another) else {
         return Ok(None);
     };
     let rows = order::predecessors(former).swap_remove(0);

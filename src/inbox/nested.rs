@@ -107,7 +107,7 @@ impl Remembered {
         let Succession {
             command,
             replaced,
-            written,
+            superseded_by,
             ..
         } = outer.succession;
         if self.last_command <= command {
@@ -116,12 +116,15 @@ impl Remembered {
         self.list_all();
         let is_later = |event: &Logged| event.change.succession.command > command;
         // A later command can still be the earlier change: a BEFORE trigger may delete the row that
-        // an insert is about to replace. So under the new key, only the very version counts.
-        let replaces_it = |&place: &usize| self.events[place].change.succession.replaced == written;
+        // an insert is about to replace. So the new key counts only from the command that changed
+        // the very version, whether that change was logged or not.
+        let follows_it = |&place: &usize| {
+            superseded_by.is_some_and(|first| self.events[place].change.succession.command >= first)
+        };
         let [old, new] = outer.rows;
         // The old row of an insert is only a guess at where it came from.
         let mut pending: Vec<usize> = self.last_of(replaced.and(old), is_later).collect();
-        pending.extend(self.last_of(new, is_later).filter(replaces_it));
+        pending.extend(self.last_of(new, is_later).filter(follows_it));
         // Whatever came after those in their rows moves with them.
         let mut found = FxHashSet::default();
         let mut moved_from: FxHashMap<Row, i64> = FxHashMap::default();

@@ -262,6 +262,7 @@ impl Route {
             logged: source.columns.as_deref(),
             key: key.as_deref(),
             order_by: source.order_by.as_deref(),
+            named_table: source.table.into(),
         };
         let by_name = || server::stable_hash(quote::qualified(&schema, &name).as_bytes(), 0);
         let actions = "SELECT FROM pg_constraint WHERE conrelid = $1 AND contype = 'f'

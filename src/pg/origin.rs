@@ -269,6 +269,12 @@ pub fn pending() -> Option<Lsn> {
         .then(|| stamp().lsn.into())
 }
 
+/// If the open transaction has set a position, the durable one that a rollback would leave.
+pub fn before_pending() -> Result<Option<Lsn>> {
+    let origin = SESSION.with_borrow(|session| session.origin);
+    pending().map(|_| progress(origin, true)).transpose()
+}
+
 pub fn was_taken_over() -> bool {
     SESSION.with_borrow(|session| session.taken_over)
 }

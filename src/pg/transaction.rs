@@ -13,6 +13,12 @@ pub fn is_active() -> bool {
     plain::IsTransactionState()
 }
 
+/// Whether the open transaction has written or locked a row.
+#[cfg(feature = "extension")]
+pub fn has_id() -> bool {
+    plain::GetTopTransactionIdIfAny() != pg_sys::InvalidTransactionId
+}
+
 pub fn current_level() -> SubTransactionId {
     plain::GetCurrentSubTransactionId()
 }

@@ -216,6 +216,31 @@ mod tests {
         Ok(lines)
     }
 
+    /// Applies what slot `slot` gives until it is at `end`, as a row of `applied` for each
+    /// transaction. Then stores and confirms the stream's position.
+    #[pg_extern]
+    fn poll_stream(conninfo: &str, slot: &str, end: Lsn, by_lsn: bool) -> Result<(), ErrorReport> {
+        let origin = ReplicationOrigin::find_or_create(slot)?;
+        let session = origin.setup_session()?;
+        let mut stream =
+            StreamOptions::new(slot, &["pub"]).connect(conninfo, session.progress())?;
+        while stream.position() < end {
+            if let Some(Message::Begin(_, source)) = stream.receive(Duration::from_millis(10))? {
+                let at = if by_lsn {
+                    source.lsn
+                } else {
+                    source.position()
+                };
+                origin.apply(at, source.commit_time()?, || {
+                    Spi::run(&format!("INSERT INTO applied VALUES ('{}')", source.lsn)).unwrap();
+                    Ok(())
+                })?;
+            }
+        }
+        session.set_transaction_origin(stream.position(), pgrx::datum::now())?;
+        Ok(stream.confirm(session.progress())?)
+    }
+
     fn describe(message: Message) -> String {
         match message {
             Message::Begin(xid, _) => format!("begin {xid}"),

@@ -118,7 +118,7 @@ pub enum Remark<'a> {
 /// A transaction's commit or prepare record.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SourceXact {
-    /// The record's position, which names the transaction.
+    /// Where the record starts, which names the transaction. It is no position for an origin.
     pub lsn: Lsn,
     /// Its time, in microseconds since 2000.
     pub time: Micros,

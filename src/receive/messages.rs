@@ -8,7 +8,9 @@ use pgrx::datum::TimestampWithTimeZone;
 use super::{ChangeSource, ChangeStream};
 use crate::error::{Result, failure};
 use crate::lsn::Lsn;
+use crate::origin::note_begin;
 use crate::pg::backend::process;
+use crate::pg::origin;
 use crate::pg::report::catch;
 use crate::protocol::frame::{Frame, Status};
 use crate::protocol::pgoutput::{Message, Remark, SourceXact};
@@ -68,7 +70,10 @@ impl ChangeStream {
         let message =
             Message::parse(&reading.message).inspect_err(|_| reading.has_failed = true)?;
         match message {
-            Message::Begin(..) => reading.in_transaction = true,
+            Message::Begin(_, source) => {
+                reading.in_transaction = true;
+                note_begin(source.lsn, source.time, reading.position);
+            }
             Message::Commit(end) => {
                 reading.in_transaction = false;
                 reading.position = reading.position.max(end.next);
@@ -93,8 +98,11 @@ impl ChangeStream {
     }
 
     /// Lets the provider forget, for good, all that lies before `position`. Confirm only what is
-    /// stored durably, as what [`OriginSession::progress`](crate::OriginSession::progress) gives is.
+    /// stored durably, or what [`OriginSession::progress`](crate::OriginSession::progress) gives.
     /// A position that the stream has not reached is an error, and an earlier one changes nothing.
+    ///
+    /// While the open transaction has set an origin's position, this goes no further than that
+    /// origin's last commit, since a rollback would need the changes again.
     pub fn confirm(&mut self, position: Lsn) -> Result<()> {
         if position > self.reading.position {
             return Err(failure!(
@@ -104,6 +112,7 @@ impl ChangeStream {
                 self.reading.position
             ));
         }
+        let position = origin::before_pending()?.map_or(position, |durable| durable.min(position));
         self.attempt(|stream| {
             if position > stream.reading.confirmed {
                 stream.reading.confirmed = position;
@@ -171,6 +180,13 @@ impl ChangeStream {
 }
 
 impl SourceXact {
+    /// What to give [`ReplicationOrigin::apply`](crate::ReplicationOrigin::apply) for it. This lies
+    /// inside its commit record: past every position that the stream had before, and a stream that
+    /// starts here begins with the next transaction.
+    pub fn position(self) -> Lsn {
+        u64::from(self.lsn).saturating_add(1).into()
+    }
+
     /// When it committed, as an origin takes it.
     pub fn commit_time(self) -> Result<TimestampWithTimeZone> {
         timestamp(self.time)

@@ -34,6 +34,8 @@ pub struct Columns<'a> {
     pub logged: Option<&'a [String]>,
     pub key: Option<&'a [String]>,
     pub order_by: Option<&'a [String]>,
+    /// The table that the events name, of which this one may be a partition.
+    pub named_table: Oid,
 }
 
 /// Turns one table's changes into JSON.
@@ -72,7 +74,7 @@ impl ChangeEncoder {
             };
             let logged: Vec<usize> = live.iter().filter(is_logged).map(|found| found.0).collect();
             let parts = |indexes: &Vec<usize>| -> Vec<KeyPart> {
-                let part = |&index| KeyPart::new(row_type, index);
+                let part = |&index| KeyPart::new(row_type, index, columns.named_table);
                 indexes.iter().map(part).collect()
             };
             ChangeEncoder {
@@ -94,13 +96,13 @@ impl ChangeEncoder {
         self.key.is_some()
     }
 
-    /// Two encoders of one table with equal schemes give a row equal hashes.
+    /// Two encoders of one table, or of its partitions, with equal schemes give a row equal hashes.
     pub fn scheme(&self) -> i64 {
         let describe = |parts: &[KeyPart]| -> Vec<u32> {
             let numbers = |part: &KeyPart| {
                 let (data_type, collation) = (part.data_type.to_u32(), part.collation.to_u32());
                 [
-                    part.index as u32,
+                    part.named_index as u32,
                     data_type,
                     part.modifier as u32,
                     collation,
@@ -174,6 +176,8 @@ unsafe fn is_unchanged(old: *mut TupleTableSlot, new: *mut TupleTableSlot, index
 
 struct KeyPart {
     index: usize,
+    /// Its index in the table that the events name, on which all partitions agree.
+    named_index: i16,
     data_type: Oid,
     modifier: i32,
     collation: Oid,
@@ -183,7 +187,7 @@ struct KeyPart {
 }
 
 impl KeyPart {
-    unsafe fn new(row_type: TupleDesc, index: usize) -> Self {
+    unsafe fn new(row_type: TupleDesc, index: usize, named_table: Oid) -> Self {
         // SAFETY: the caller passes a live attribute, in a transaction. The type cache lasts for good.
         unsafe {
             let attribute = compat::attribute(row_type, index);
@@ -196,6 +200,7 @@ impl KeyPart {
             let hash = &raw mut (*entry).hash_extended_proc_finfo;
             KeyPart {
                 index,
+                named_index: pg_sys::get_attnum(named_table, attribute.attname.data.as_ptr()) - 1,
                 data_type,
                 modifier: attribute.atttypmod,
                 collation: attribute.attcollation,

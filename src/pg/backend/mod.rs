@@ -40,3 +40,5 @@ pub mod spi;
 pub mod temp_files;
 #[cfg(feature = "extension")]
 pub mod trigger;
+#[cfg(feature = "extension")]
+pub mod untracked;

@@ -29,7 +29,8 @@ pub struct Succession {
     pub replaced: Option<Version>,
     /// Whether this transaction wrote the version that was replaced.
     pub replaces_own: bool,
-    pub written: Option<Version>,
+    /// The command of this transaction that has since updated or deleted the version that was written.
+    pub superseded_by: Option<CommandId>,
 }
 
 pub struct TriggerCall<'a>(&'a TriggerData);
@@ -180,7 +181,7 @@ impl<'a> TriggerCall<'a> {
                 },
                 replaced: old.map(|row| version(row.t_self)),
                 replaces_own: old.is_some_and(|row| is_own(row)),
-                written: new.map(|row| version(row.t_self)),
+                superseded_by: new.and_then(|row| superseded_by(row)),
             })
         }
     }
@@ -190,6 +191,25 @@ impl<'a> TriggerCall<'a> {
 unsafe fn is_own(row: &HeapTupleData) -> bool {
     // SAFETY: the caller passes a stored version, with its header.
     unsafe { pg_sys::TransactionIdIsCurrentTransactionId((*row.t_data).t_choice.t_heap.t_xmin) }
+}
+
+/// The command of this transaction that has updated or deleted a row version, if any has.
+unsafe fn superseded_by(row: &HeapTupleData) -> Option<CommandId> {
+    // SAFETY: the caller passes a stored version, with its header. The server's functions are called
+    // only in the states that they assert.
+    unsafe {
+        let has = |bits: u32| u32::from((*row.t_data).t_infomask) & bits != 0;
+        if has(pg_sys::HEAP_XMAX_INVALID | pg_sys::HEAP_XMAX_LOCK_ONLY) {
+            return None;
+        }
+        let writer = if has(pg_sys::HEAP_XMAX_IS_MULTI) {
+            pg_sys::HeapTupleGetUpdateXid(row.t_data)
+        } else {
+            (*row.t_data).t_choice.t_heap.t_xmax
+        };
+        pg_sys::TransactionIdIsCurrentTransactionId(writer)
+            .then(|| pg_sys::HeapTupleHeaderGetCmax(row.t_data))
+    }
 }
 
 /// When the client's statement began, around which no other can be.
