@@ -38,7 +38,9 @@ class Site(Server):
 
     def start(self) -> None:
         prefix = inside(self.namespace) if self.namespace else []
-        command = [*prefix, str(self.bin / "pg_ctl"), "-D", str(self.data), "-l", str(self.log), "-w", "start"]
+        # libpq looks for certificates in the home directory, and fails if it may not read that.
+        command = [*prefix, "env", f"HOME={self.home}", str(self.bin / "pg_ctl")]
+        command += ["-D", str(self.data), "-l", str(self.log), "-w", "start"]
         user = None if prefix else SYSTEM_USER
         subprocess.run(command, user=user, cwd=self.home, stdout=subprocess.DEVNULL, check=True)
 
