@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import TABLE, needs
+from support import TABLE, fails, needs
 from test_schema_changes import FOLLOW, differences
 
 HEALING = "ALTER TABLE t ADD u uuid DEFAULT gen_random_uuid()"
@@ -151,3 +151,29 @@ def test_a_field_that_comes_and_goes_between_two_looks_does_not_stop_the_stream(
         "ALTER TYPE pair ADD ATTRIBUTE b int", "INSERT INTO t VALUES (1, (2, 3))", "ALTER TYPE pair DROP ATTRIBUTE b"
     )
     link.assert_same("t")
+
+
+@pytest.mark.parametrize("follow_schema", [False, True])
+@pytest.mark.parametrize("farewell", ["DROP TABLE t", "ALTER PUBLICATION pub DROP TABLE t"])
+def test_held_rows_reach_a_table_that_has_left_since(link, farewell, follow_schema):
+    link.both(TABLE)
+    link.target.run("ALTER TABLE t ADD CONSTRAINT picky CHECK (id > 1)")
+    link.start("FOR TABLE t", on_error="quarantine", follow_schema=follow_schema)
+    link.source.run("INSERT INTO t VALUES (1), (2)")
+    link.until("quarantined")
+    link.source.run(farewell)
+    link.call("refresh_subscription")
+    link.target.until("SELECT count(*) = 0 FROM inflow.tables")
+    link.target.run("ALTER TABLE t DROP CONSTRAINT picky")
+    assert link.call("replay_quarantined") == 1
+    assert link.target.column("SELECT id FROM t ORDER BY 1") == [1, 2]
+
+
+def test_a_resync_of_an_archive_is_refused_while_rows_for_it_are_held(link):
+    link.both(TABLE)
+    link.target.run("ALTER TABLE t ADD CHECK (id > 1)")
+    link.start("FOR TABLE t WITH (publish = 'insert')", on_error="quarantine")
+    link.source.run("INSERT INTO t VALUES (1)", "DELETE FROM t")
+    link.until("quarantined")
+    with fails("55000", "replay_quarantined"):
+        link.call("resync_table", "t")

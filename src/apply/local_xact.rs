@@ -266,12 +266,12 @@ impl<'a> LocalXact<'a> {
         Ok(())
     }
 
-    /// The code cannot alter or truncate a table that is open. That fails, and in the try that
-    /// follows the other tables are closed.
+    /// The code could not alter or truncate a table that is open, and might swallow that error. So
+    /// the others are closed.
     fn prepare_for_code(&mut self, id: RelationId) -> Result<(), ApplyError> {
         self.ran_code_in = Some(self.counts.transactions);
         self.write_all_that_waits()?;
-        if !self.shortcuts.queues && self.open.len() > 1 {
+        if self.open.len() > 1 {
             let others = self.open.keys().copied().filter(|&other| other != id);
             for other in others.collect::<Vec<_>>() {
                 self.close(other)?;

@@ -1,7 +1,8 @@
 //! The local tables that a subscription with `follow_schema` has followed, and no longer does.
 //!
 //! Their rows came from the provider. So when such a table is published again, or another takes its
-//! name there, it can be healed, where a stranger's table could only be added to.
+//! name there, it can be healed, where a stranger's table could only be added to. A replay of the
+//! quarantine needs them too, so any subscription remembers those that leave while it holds something.
 
 use super::tables::Table;
 use super::{query, run, to_json};

@@ -5,10 +5,10 @@ use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{columns, create, follow, owed};
-use crate::catalog::former_tables;
 use crate::catalog::layout::KnownLayout;
 use crate::catalog::subscription::{SlotState, Subscription};
 use crate::catalog::tables::{self, Table, TableState};
+use crate::catalog::{former_tables, held};
 use crate::error::{Error, Report, Result, failure};
 use crate::lsn::Lsn;
 use crate::pg::report;
@@ -102,7 +102,7 @@ pub fn refresh(
     let (pairs, gone) = pair_by_local_name(known.clone(), published)?;
     let fed_before = FedBefore::new(&known, &gone);
     for table in &gone {
-        if follows_schema {
+        if follows_schema || held::count_quarantined(subscription.id)? > 0 {
             owed::retire(subscription, table)?;
         } else {
             table.delete(subscription.id)?;

@@ -1,22 +1,25 @@
 //! Applying what was set aside, in the session of whoever asks.
 
+use std::collections::BTreeSet;
+
 use pgrx::PgLogLevel;
+use rustc_hash::FxHashSet;
 
 use crate::apply::{Applier, ApplyError, ApplyMode, LocalXact, Scope, timestamp};
-use crate::catalog::conflicts;
 use crate::catalog::errors::ErrorReport;
 use crate::catalog::held::{self, Held};
 use crate::catalog::message_store::MessageStore;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Table, TableState};
+use crate::catalog::{conflicts, former_tables};
 use crate::crash_point;
 use crate::error::{Report, Result, failure};
 use crate::error_class::ErrorClass;
 use crate::pg::backend::lock::Lock;
 use crate::pg::report;
 use crate::protocol::Malformed;
-use crate::protocol::pgoutput::Message;
-use crate::relmap::as_replica;
+use crate::protocol::pgoutput::{Change, Message};
+use crate::relmap::{Kin, as_replica};
 
 /// Applies what is held, in order and in the caller's transaction, up to what still fails. Returns
 /// how many.
@@ -29,7 +32,8 @@ pub fn replay(subscription: &Subscription) -> Result<u64> {
     }
     let tables = tables::load(subscription.id)?.into_iter();
     let tables = tables.map(|table| take_over(subscription, table));
-    let mut applier = Applier::new(subscription, origin.id(), tables.collect::<Result<_>>()?)?;
+    let tables = with_former_tables(subscription, tables.collect::<Result<_>>()?)?;
+    let mut applier = Applier::new(subscription, origin.id(), tables)?;
     let mut replayed = 0;
     for entry in entries {
         let source = entry.source();
@@ -73,6 +77,21 @@ fn take_over(subscription: &Subscription, table: Table) -> Result<Table> {
     })
 }
 
+/// What was held while a table was subscribed still belongs in it.
+fn with_former_tables(subscription: &Subscription, mut tables: Vec<Table>) -> Result<Vec<Table>> {
+    let oids: FxHashSet<u32> = tables.iter().map(|it| it.remote_oid).collect();
+    let formers = former_tables::load(subscription.id)?.into_iter();
+    // One whose rows another table has taken over is in that one's care.
+    let kin = Kin::among(&tables);
+    let formers =
+        formers.filter(|it| !oids.contains(&it.remote_oid) && kin.place_of(it.local()).is_none());
+    tables.extend(formers.map(|former| Table {
+        paired_at_lsn: u64::MAX.into(),
+        ..former
+    }));
+    Ok(tables)
+}
+
 fn apply_entry(
     subscription: &Subscription,
     entry: &Held,
@@ -80,10 +99,27 @@ fn apply_entry(
 ) -> Result<(), ApplyError> {
     conflicts::mark_transaction_as_own(subscription.id)?;
     xact.begin(entry.source());
-    MessageStore::Held.read(entry.id, |bytes, message| match message {
-        Message::Change(change) => xact.apply(bytes, change),
-        _ => Err(Malformed::Invalid("a held transaction holds more than changes").into()),
+    let mut homeless = BTreeSet::new();
+    MessageStore::Held.read(entry.id, |bytes, message| {
+        let Message::Change(change) = message else {
+            return Err(Malformed::Invalid("a held transaction holds more than changes").into());
+        };
+        xact.apply(bytes, change)?;
+        if let Change::Row(id, _) = change {
+            let paired = xact.relmap().entry(id, entry.source().lsn)?;
+            homeless.extend(paired.table().is_none().then(|| paired.remote().label()));
+        }
+        Ok::<_, ApplyError>(())
     })?;
+    for table in homeless {
+        let warning = failure!(
+            ERRCODE_WARNING,
+            "The local table was dropped or renamed after it had left the subscription.",
+            "the changes of quarantined transaction {} to \"{table}\" are given up, since no table here follows it",
+            entry.id
+        );
+        report::ereport(PgLogLevel::WARNING, warning);
+    }
     crash_point::reached("in_replay");
     Ok(held::delete(entry.id)?)
 }

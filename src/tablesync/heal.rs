@@ -102,14 +102,16 @@ pub(super) fn catch_up(
 
 /// A replay passes over what is older than the table's snapshot, which a merge that keeps rows does
 /// not make up for.
-fn require_none_held(subscription: &Subscription, table: &Table) -> Result<()> {
+pub(super) fn require_none_held(subscription: &Subscription, table: &Table) -> Result<()> {
+    let is_partner =
+        |oid| oid == table.remote_oid || table.earlier_partners.iter().any(|it| it.oid == oid);
     for entry in held::quarantined(subscription.id)? {
         MessageStore::Held.read(entry.id, |_, message| match message {
-            Message::Change(Change::Relation(relation)) if relation.id == table.remote_oid => {
+            Message::Change(Change::Relation(relation)) if is_partner(relation.id) => {
                 Err(failure!(
                     ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
                     "Mend the cause and call inflow.replay_quarantined, or inflow.discard_quarantined.",
-                    "cannot heal table \"{}\" while quarantined transaction {} has changes for it",
+                    "cannot copy table \"{}\" again while quarantined transaction {} has changes for it",
                     table.label(),
                     entry.id
                 ))

@@ -346,11 +346,15 @@ pub fn request_resync(
             };
             Load::choose(&subscription.options, &again, remote, &mut writer, &map).map(Some)
         };
-        let load = transaction::dry_run(|| relmap::as_replica(subscription, choose))?;
-        if let (Some(Load::Merge(ExtraRows::Keep(reason))), None) = (load, delete_extra) {
+        transaction::dry_run(|| relmap::as_replica(subscription, choose))?;
+        let extra = ExtraRows::of(table, remote, delete_extra)?;
+        if extra != ExtraRows::Remove {
+            heal::require_none_held(subscription, table)?;
+        }
+        if let (ExtraRows::Keep(reason), None) = (extra, delete_extra) {
             let notice = failure!(
                 ERRCODE_SUCCESSFUL_COMPLETION,
-                "To remove them, pass delete_extra => true.",
+                "To remove them, pass delete_extra => true. Its changes that have yet to arrive are given up, and only the provider's present rows come.",
                 "table \"{}\" keeps the rows that the provider lacks, because {reason}",
                 table.label()
             );

@@ -1,7 +1,7 @@
 //! Rows on their way out of a table.
 
 use pgrx::datum::TimestampWithTimeZone;
-use pgrx::pg_sys::{Oid, RepOriginId, TransactionId};
+use pgrx::pg_sys::{RepOriginId, TransactionId};
 
 use super::row::{ColumnRef, ReplicatedRow};
 use super::value::FromColumn;
@@ -93,7 +93,7 @@ impl FoundRow {
 
     /// Its table or partition, and its block and item there.
     #[cfg(feature = "extension")]
-    pub(crate) fn place(&self) -> (Oid, (u32, u16)) {
+    pub(crate) fn place(&self) -> (pgrx::pg_sys::Oid, (u32, u16)) {
         self.stored.place()
     }
 

@@ -37,7 +37,10 @@ class Backlog:
         self.source.run("SELECT pg_create_logical_replication_slot(current_database(), 'pgoutput')")
 
     def fill(self) -> Self:
-        self.source.run("SET synchronous_commit = off", self.workload.backlog, "RESET synchronous_commit")
+        # A plan that was made while a table was empty would go on reading all of it.
+        self.source.run(
+            "SET synchronous_commit = off; SET enable_seqscan = off", self.workload.backlog, "RESET synchronous_commit"
+        )
         self.source.run("INSERT INTO finished VALUES (1)")
         self.source.run("VACUUM ANALYZE", "CHECKPOINT")
         self.digests = [self.source.digest(table) for table in self.workload.tables]
