@@ -134,10 +134,13 @@ class World:
             raise Skip
         return self.subscriptions[name]
 
-    def local_name(self, pair: Pair) -> str:
+    def local_oid(self, pair: Pair) -> str:
         if pair.oid is None:
             raise Skip
-        return str(self.target.value("SELECT %s::oid::regclass::text", [pair.oid]))
+        return str(pair.oid)
+
+    def local_name(self, pair: Pair) -> str:
+        return str(self.target.value("SELECT %s::oid::regclass::text", [self.local_oid(pair)]))
 
     def with_present_names(self, statement: str) -> str:
         """A script calls a table by its first name, so that it still runs when a rename is taken out."""

@@ -53,7 +53,7 @@ def resync(world: World, name: str, table: str, delete_extra: bool | None = None
     pair = world.pair(table)
     if name != "main" and not pair.other_sources:
         raise Skip
-    copy_again(world, name, [pair], "resync_table", str(pair.oid), delete_extra=delete_extra)
+    copy_again(world, name, [pair], "resync_table", world.local_oid(pair), delete_extra=delete_extra)
 
 
 @action
@@ -70,7 +70,7 @@ def verify(world: World, table: str, repair: bool = False) -> None:
     if repair:
         pair.kept_rows = None
     try:
-        found = world.call(subscription, "verify", str(pair.oid), repair=repair, timeout=f"{timeout} s")
+        found = world.call(subscription, "verify", world.local_oid(pair), repair=repair, timeout=f"{timeout} s")
     except psycopg.Error as error:
         if world.may_refuse(error) or (may_not_finish and isinstance(error, psycopg.errors.QueryCanceled)):
             return
