@@ -177,3 +177,13 @@ def test_a_resync_of_an_archive_is_refused_while_rows_for_it_are_held(link):
     link.until("quarantined")
     with fails("55000", "replay_quarantined"):
         link.call("resync_table", "t")
+
+
+def test_the_load_of_a_successor_is_no_change_of_an_archive(link):
+    link.source.run(TABLE, "INSERT INTO t VALUES (1), (2)")
+    link.start("FOR ALL TABLES WITH (publish = 'insert')", **FOLLOW)
+    link.backlog(
+        "CREATE TABLE u (LIKE t INCLUDING ALL); INSERT INTO u VALUES (2), (3); DROP TABLE t; ALTER TABLE u RENAME TO t"
+    )
+    link.wait()
+    assert link.target.column("SELECT id FROM t ORDER BY 1") == [1, 2, 3]

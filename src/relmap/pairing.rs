@@ -79,7 +79,9 @@ impl SubscribedTables {
     pub fn pair_as_followed(&self, seen: Sighting) -> Pairing<'_> {
         self.with_name(seen.schema, seen.name)
             .filter(|table| seen.lsn < table.oid_changed_at_lsn)
-            .or(self.with_oid(seen.oid))
+            .or(self
+                .with_oid(seen.oid)
+                .filter(|table| !is_understudy(seen, table)))
             .map_or(Pairing::NotSubscribed, Pairing::Known)
     }
 
@@ -107,13 +109,7 @@ impl SubscribedTables {
         if let Some(table) = by_name.filter(|table| seen.lsn < table.oid_changed_at_lsn) {
             return Pairing::Known(table);
         }
-        // It was yet to take the place of the table that we followed then.
-        let is_understudy = |table: &&Rc<Table>| {
-            let had_name =
-                |it: &EarlierPartner| (&*it.schema, &*it.name) == (seen.schema, seen.name);
-            seen.lsn < table.oid_changed_at_lsn && !table.earlier_partners.iter().any(had_name)
-        };
-        if by_name.is_none() && by_oid.filter(is_understudy).is_some() {
+        if by_name.is_none() && by_oid.is_some_and(|table| is_understudy(seen, table)) {
             return Pairing::NotSubscribed;
         }
         // A pairing that was made later than the change already allows for what happened between.
@@ -141,6 +137,15 @@ impl SubscribedTables {
             (None, None, None) => Pairing::NotSubscribed,
         }
     }
+}
+
+/// Whether the table's present partner was then yet to take the place of its earlier one.
+fn is_understudy(seen: Sighting, table: &Table) -> bool {
+    let is_seen = |schema: &str, name: &str| (schema, name) == (seen.schema, seen.name);
+    let had_name = |it: &EarlierPartner| is_seen(&it.schema, &it.name);
+    seen.lsn < table.oid_changed_at_lsn
+        && !is_seen(&table.remote_schema, &table.remote_name)
+        && !table.earlier_partners.iter().any(had_name)
 }
 
 /// The error for `Pairing::Ambiguous`.

@@ -22,7 +22,9 @@ def built_in(world: World) -> None:
     for trigger in world.triggers:
         create_trigger(reference, *trigger)
     connection = world.source.database.conninfo
-    reference.run(f"CREATE SUBSCRIPTION built_in CONNECTION '{connection}' PUBLICATION pub WITH (copy_data = false)")
+    # With its default for streaming, the worker of 18.6 can crash at a savepoint that is rolled back.
+    options = "copy_data = false, streaming = off"
+    reference.run(f"CREATE SUBSCRIPTION built_in CONNECTION '{connection}' PUBLICATION pub WITH ({options})")
     world.cleanups.append(lambda: reference.run("DROP SUBSCRIPTION built_in"))
 
     def check() -> None:

@@ -19,7 +19,8 @@ AS_READ = "md5(to_jsonb(jsonb_populate_record(NULL::{table}, {json}))::text)"
 def attach_inbox(world: World, table: str, ordered: bool) -> None:
     """Attaches an inbox and fills it with the present rows, in one transaction."""
     world.subscription("main")
-    pair, inbox = world.pair(table), world.unused_name("box")
+    # The inboxes of earlier seeds are still there.
+    pair, inbox = world.pair(table), world.target.value("SELECT 'box_' || count(*) FROM inflow.inboxes")
     if world.has_pending() or world.local_prepared():
         raise Skip
     name, box = world.local_name(pair), f"inbox => 'inflow.{inbox}'"
