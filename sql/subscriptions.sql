@@ -231,8 +231,8 @@ SELECT s.name, s.enabled,
 FROM inflow.visible_subscription AS s
 LEFT JOIN inflow.worker_status() AS w ON w.id = s.id
 LEFT JOIN LATERAL (
-    -- What keeps the worker from running comes first, then the stream's error, then a copy's.
-    SELECT CASE table_id WHEN 0 THEN 1 ELSE 2 END AS rank, sqlstate, message, hint, occurred_at, detail, relation, row_key,
+    -- What keeps the worker from running comes first, then the stream's error, the schema's, and a copy's.
+    SELECT CASE table_id WHEN 0 THEN 1 WHEN -1 THEN 2 ELSE 3 END AS rank, sqlstate, message, hint, occurred_at, detail, relation, row_key,
         source_lsn
     FROM inflow.subscription_error WHERE subscription_id = s.id
     UNION ALL

@@ -187,3 +187,18 @@ def test_the_load_of_a_successor_is_no_change_of_an_archive(link):
     )
     link.wait()
     assert link.target.column("SELECT id FROM t ORDER BY 1") == [1, 2, 3]
+
+
+def test_a_table_that_is_attached_before_its_first_copy_keeps_no_stale_row_of_the_default(link):
+    link.source.run(
+        f"{TABLE} PARTITION BY LIST (id); CREATE TABLE rest PARTITION OF t DEFAULT; INSERT INTO t VALUES (5)"
+    )
+    link.start(**FOLLOW)
+    with link.source.connect() as connection, connection.transaction():
+        # No snapshot for a copy can be taken until this ends.
+        connection.execute("SELECT txid_current()")
+        link.source.run("CREATE TABLE part (LIKE t INCLUDING ALL); INSERT INTO part VALUES (6)")
+        link.target.until("SELECT to_regclass('part')")
+        link.backlog("DELETE FROM t", "ALTER TABLE t ATTACH PARTITION part FOR VALUES IN (5, 6)")
+        link.target.until("SELECT relispartition FROM pg_class WHERE relname = 'part'")
+    link.assert_same("t")

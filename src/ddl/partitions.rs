@@ -70,9 +70,14 @@ pub(super) fn detach(round: &mut Round) -> Result<()> {
         return Ok(());
     }
     // A table that has only left the publications is in no picture.
-    let links = round
+    let mut links = round
         .provider
         .links(doubtful.iter().flat_map(|it| &it.1).map(|it| it.oid))?;
+    // That answer is later than the picture, which the rest of this look goes by.
+    for member in round.picture.tables.iter().flat_map(|it| &it.shape.family) {
+        links.remove(&member.oid);
+        links.extend(member.link.clone().map(|link| (member.oid, link)));
+    }
     for (table, mut moved) in doubtful {
         moved.retain(|member| !is_bound_alike(member, links.get(&member.oid)));
         if !moved.is_empty() {
@@ -234,6 +239,10 @@ fn place_known(round: &mut Round, table: &Table, remote: &PublishedTable) -> Res
         }
     }
     table.remote_layout.is_unplaced = false;
+    // It may now have rows from the default partition, which a first copy would only add to.
+    if is_disturbed {
+        (table.is_heal, table.replace_rows) = (true, true);
+    }
     round.save(
         &table,
         is_disturbed.then(|| "a table was attached with its rows".to_owned()),

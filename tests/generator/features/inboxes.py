@@ -23,7 +23,7 @@ def attach_inbox(world: World, table: str, ordered: bool) -> None:
     pair, inbox = world.pair(table), world.target.value("SELECT 'box_' || count(*) FROM inflow.inboxes")
     if world.has_pending() or world.local_prepared():
         raise Skip
-    name, box = world.local_name(pair), f"inbox => 'inflow.{inbox}'"
+    name, box = world.local_oid(pair), f"inbox => 'inflow.{inbox}'"
     order_by = "'{code}'" if ordered else "NULL"
     options = f"'{{INSERT,UPDATE,DELETE,TRUNCATE}}', initial_copy => true, order_by => {order_by}"
     try:

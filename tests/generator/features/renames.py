@@ -80,6 +80,8 @@ def swap(world: World, table: str) -> None:
         INSERT INTO {shadow} ({columns}) SELECT {columns} FROM {table};
         DROP TABLE {table}; ALTER TABLE {shadow} RENAME TO {table}""",
     )
+    # With `follow_schema` it is healed, and no other subscription speaks for the rows that were here before.
+    pair.kept_rows = None
     world.excuses[f"a swap of {table}"] = Excuse(UNCLEAR_IDENTITY, about=[pair])
 
 
