@@ -20,6 +20,7 @@ CREATE TABLE inflow.former_table (
     remote_schema text NOT NULL,
     remote_name text NOT NULL,
     remote_layout jsonb NOT NULL,
+    copied_at_lsn pg_lsn NOT NULL DEFAULT '0/0',
     PRIMARY KEY (subscription_id, relation)
 );
 COMMENT ON TABLE inflow.former_table IS 'Internal: tables that follow_schema has followed, in case they come back.';

@@ -125,10 +125,18 @@ def test_a_prepared_transaction_that_widens_a_column_loses_no_digit(link):
     link.assert_same("t")
 
 
-def test_a_table_of_ours_whose_name_the_provider_takes_keeps_its_rows(link):
-    link.start(**FOLLOW)
-    link.target.run(TABLE, "INSERT INTO t VALUES (100)")
-    link.source.run(TABLE, "INSERT INTO t VALUES (1)")
+@pytest.mark.parametrize("how", ["unasked", "by a refresh", "by leaf", "by root and then by leaf"])
+def test_a_table_of_ours_whose_name_the_provider_takes_keeps_its_rows(link, how):
+    table = TABLE + " PARTITION BY LIST (id); CREATE TABLE part PARTITION OF t DEFAULT" * ("leaf" in how)
+    link.start(f"FOR ALL TABLES WITH (publish_via_partition_root = {'root' in how})", **FOLLOW)
+    link.target.run(table, "INSERT INTO t VALUES (100)")
+    link.call("disable_subscription")
+    link.source.run(table, "INSERT INTO t VALUES (1)")
+    if "refresh" in how:
+        link.call("refresh_subscription")
+    link.call("enable_subscription")
+    link.wait()
+    link.source.run("ALTER PUBLICATION pub SET (publish_via_partition_root = false)")
     link.wait()
     link.source.run(HEALING)
     link.wait()
@@ -202,3 +210,42 @@ def test_a_table_that_is_attached_before_its_first_copy_keeps_no_stale_row_of_th
         link.backlog("DELETE FROM t", "ALTER TABLE t ATTACH PARTITION part FOR VALUES IN (5, 6)")
         link.target.until("SELECT relispartition FROM pg_class WHERE relname = 'part'")
     link.assert_same("t")
+
+
+def test_a_replay_into_a_table_that_has_left_skips_what_its_copy_held(link):
+    link.both("CREATE TABLE t (id int)")
+    link.target.run("ALTER TABLE t ADD CONSTRAINT picky CHECK (id > 1)")
+    link.start("FOR TABLE t", on_error="quarantine")
+    link.source.run("INSERT INTO t VALUES (1)")
+    link.until("quarantined")
+    link.target.run("ALTER TABLE t DROP CONSTRAINT picky")
+    link.call("resync_table", "t")
+    link.wait(allow_quarantined=True)
+    link.source.run("ALTER PUBLICATION pub DROP TABLE t")
+    link.call("refresh_subscription")
+    link.call("replay_quarantined")
+    assert link.target.column("TABLE t") == [1]
+
+
+@pytest.mark.parametrize("how", ["rejoins", "is published by its root"])
+def test_an_archive_gets_its_held_rows_before_a_new_copy(link, how):
+    link.both(f"{TABLE} PARTITION BY LIST (id); CREATE TABLE part PARTITION OF t DEFAULT")
+    link.target.run("ALTER TABLE t ADD CONSTRAINT picky CHECK (id > 1)")
+    link.start("FOR TABLE t WITH (publish = 'insert')", on_error="quarantine", follow_schema=how != "rejoins")
+    link.source.run("INSERT INTO t VALUES (1)", "DELETE FROM t")
+    link.until("quarantined")
+    if how == "rejoins":
+        link.source.run("ALTER PUBLICATION pub DROP TABLE t")
+        link.call("refresh_subscription")
+        link.source.run("ALTER PUBLICATION pub ADD TABLE t")
+        with fails("55000", "replay_quarantined"):
+            link.call("refresh_subscription")
+    else:
+        link.source.run("ALTER PUBLICATION pub SET (publish_via_partition_root)")
+        link.call("disable_subscription")
+        link.call("enable_subscription")
+        link.target.until("SELECT error_message ~ 'quarantined' FROM inflow.tables")
+    link.target.run("ALTER TABLE t DROP CONSTRAINT picky")
+    link.target.until(f"SELECT count(*) = 1 FROM ({link.statement('replay_quarantined')}) AS replayed")
+    link.wait()
+    assert link.target.column("SELECT id FROM t") == [1]

@@ -18,7 +18,7 @@ impl Table {
 pub fn load(subscription: i64) -> Result<Vec<Table>> {
     query(
         "SELECT 0 AS id, c.oid::int8 AS local_oid, remote_oid, remote_schema, remote_name, remote_layout,
-             'ready' AS state, true AS replace_rows, false AS is_heal, '0/0' AS copied_at_lsn, '0/0' AS paired_at_lsn,
+             'ready' AS state, true AS replace_rows, false AS is_heal, copied_at_lsn, '0/0' AS paired_at_lsn,
              '0/0' AS oid_changed_at_lsn
          FROM inflow.former_table JOIN pg_class AS c ON c.oid = relation JOIN pg_namespace AS n ON n.oid = relnamespace
          WHERE subscription_id = $1 AND (nspname, relname) = (remote_schema::name, remote_name::name)",
@@ -33,7 +33,7 @@ pub fn remember(subscription: i64, table: &Table) -> Result<()> {
         &[&subscription, &table.local()],
     )?;
     run(
-        "INSERT INTO inflow.former_table VALUES ($1, $2, $3, $4, $5, $6::jsonb)",
+        "INSERT INTO inflow.former_table VALUES ($1, $2, $3, $4, $5, $6::jsonb, $7)",
         &[
             &subscription,
             &table.local(),
@@ -41,6 +41,7 @@ pub fn remember(subscription: i64, table: &Table) -> Result<()> {
             &table.remote_schema,
             &table.remote_name,
             &to_json(&table.remote_layout),
+            &table.copied_at_lsn,
         ],
     )?;
     Ok(())

@@ -249,6 +249,11 @@ fn place_known(round: &mut Round, table: &Table, remote: &PublishedTable) -> Res
     )
 }
 
+pub(super) fn has_rows(subscription: &Subscription, table: Oid) -> Result<bool> {
+    let options = relmap::writer_options(&subscription.options);
+    dry_run(|| relmap::as_replica(subscription, || Ok(!options.open(table)?.is_empty()?)))
+}
+
 fn take_in(round: &mut Round, remote: &PublishedTable) -> Result<()> {
     let subscription = round.subscription;
     if tables::load_one(subscription.id, remote.oid)?.is_some() {
@@ -272,12 +277,10 @@ fn take_in(round: &mut Round, remote: &PublishedTable) -> Result<()> {
         Some(former) if owns_rows(subscription, former, Some(remote))? => Some(former),
         _ => None,
     };
-    let has_own_rows = match existing.filter(|_| is_strangers) {
-        Some(table) if create::place_of(table)?.parent.is_none() => {
-            let options = relmap::writer_options(&subscription.options);
-            !options.open(table)?.is_empty()?
-        }
-        _ => false,
+    let has_own_rows = match (forerunner, existing) {
+        (Some(former), _) => former.remote_layout.has_own_rows,
+        (None, Some(table)) => has_rows(subscription, table)?,
+        (None, None) => false,
     };
     columns::add_missing(subscription, round.picture, remote)?;
     make_family(round, remote, owned)?;

@@ -4,7 +4,7 @@ use pgrx::PgLogLevel;
 use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{columns, create, follow, owed};
+use super::{columns, create, follow, owed, partitions};
 use crate::catalog::layout::KnownLayout;
 use crate::catalog::subscription::{SlotState, Subscription};
 use crate::catalog::tables::{self, Table, TableState};
@@ -16,7 +16,7 @@ use crate::pg::transaction::subtransaction;
 use crate::pg::user::LocalSettings;
 use crate::provider::Provider;
 use crate::provider::publications::PublishedTable;
-use crate::relmap::{FedBefore, Kin, pair_by_local_name, validate_table};
+use crate::relmap::{FedBefore, Kin, pair_by_local_name, require_none_held, validate_table};
 
 /// Gathers what is wrong, to report all of it in one error.
 #[derive(Default)]
@@ -157,10 +157,19 @@ pub fn refresh(
         {
             return made;
         }
-        if let Some(table) =
+        if let Some(mut table) =
             problems.check(made.and_then(|()| validate_table(subscription, remote, state)))
         {
             let is_heal = replaced.is_none() && copy_data && fed_before.has(&table);
+            if copy_data && !is_heal && !remote.publishes_deletes {
+                problems.check(require_none_held(subscription, &table));
+            }
+            // The worker might as well have come first, and taken it in unasked.
+            let is_latecomer = follows_schema && subscription.slot_state == SlotState::Ready;
+            if is_latecomer && copy_data && !is_heal && replaced.is_none() {
+                table.remote_layout.has_own_rows =
+                    partitions::has_rows(subscription, table.local())?;
+            }
             Table {
                 is_heal,
                 replace_rows: replaced.is_some() || is_heal,

@@ -30,9 +30,12 @@ pub fn replay(subscription: &Subscription) -> Result<u64> {
     if entries.is_empty() {
         return Ok(0);
     }
-    let tables = tables::load(subscription.id)?.into_iter();
-    let tables = tables.map(|table| take_over(subscription, table));
-    let tables = with_former_tables(subscription, tables.collect::<Result<_>>()?)?;
+    let mut tables = tables::load(subscription.id)?;
+    let formers = former_tables_beside(subscription, &tables)?;
+    for table in tables.iter_mut().filter(|it| it.state != TableState::Ready) {
+        take_over(subscription, table)?;
+    }
+    tables.extend(formers);
     let mut applier = Applier::new(subscription, origin.id(), tables)?;
     let mut replayed = 0;
     for entry in entries {
@@ -52,16 +55,13 @@ pub fn replay(subscription: &Subscription) -> Result<u64> {
     Ok(replayed)
 }
 
-/// The table as one that takes changes. A heal may be waiting for this very replay, and starts
+/// Has the table take changes. A heal may be waiting for this very replay, and starts
 /// again after it, with a snapshot that is later than all that is held.
-fn take_over(subscription: &Subscription, table: Table) -> Result<Table> {
-    if table.state == TableState::Ready {
-        return Ok(table);
-    }
+fn take_over(subscription: &Subscription, table: &mut Table) -> Result<()> {
     let is_waiting = table.is_heal
         && table.state != TableState::Copied
         && Lock::Copy(table.id).try_take()
-        && table.lock_if_unchanged(subscription.id)?.as_ref() == Some(&table);
+        && table.lock_if_unchanged(subscription.id)?.as_ref() == Some(table);
     if !is_waiting {
         return Err(failure!(
             ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
@@ -71,25 +71,22 @@ fn take_over(subscription: &Subscription, table: Table) -> Result<Table> {
         ));
     }
     table.heal(subscription.id)?;
-    Ok(Table {
-        state: TableState::Ready,
-        ..table
-    })
+    table.state = TableState::Ready;
+    Ok(())
 }
 
-/// What was held while a table was subscribed still belongs in it.
-fn with_former_tables(subscription: &Subscription, mut tables: Vec<Table>) -> Result<Vec<Table>> {
+/// What was held while a table was subscribed still belongs in it, unless another table has taken its
+/// rows over and has had its copy.
+fn former_tables_beside(subscription: &Subscription, tables: &[Table]) -> Result<Vec<Table>> {
     let oids: FxHashSet<u32> = tables.iter().map(|it| it.remote_oid).collect();
-    let formers = former_tables::load(subscription.id)?.into_iter();
-    // One whose rows another table has taken over is in that one's care.
-    let kin = Kin::among(&tables);
-    let formers =
-        formers.filter(|it| !oids.contains(&it.remote_oid) && kin.place_of(it.local()).is_none());
-    tables.extend(formers.map(|former| Table {
-        paired_at_lsn: u64::MAX.into(),
-        ..former
-    }));
-    Ok(tables)
+    let ready = tables.iter().filter(|it| it.state == TableState::Ready);
+    let kin = Kin::among(&ready.cloned().collect::<Vec<_>>());
+    let mut formers = former_tables::load(subscription.id)?;
+    formers.retain(|it| !oids.contains(&it.remote_oid) && kin.place_of(it.local()).is_none());
+    for former in &mut formers {
+        former.paired_at_lsn = u64::MAX.into();
+    }
+    Ok(formers)
 }
 
 fn apply_entry(

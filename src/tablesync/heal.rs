@@ -11,7 +11,7 @@ use crate::apply::{Applier, ApplyError, ApplyMode, LocalXact, Scope, timestamp};
 use crate::catalog::message_store::MessageStore;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{Table, TableState};
-use crate::catalog::{self, conflicts, held};
+use crate::catalog::{self, conflicts};
 use crate::error::{Report, Result, failure};
 use crate::error_class::ErrorClass;
 use crate::lsn::Lsn;
@@ -61,7 +61,7 @@ pub(super) fn catch_up(
     }
     await_stream(subscription, snapshot)?;
     if keeps_rows {
-        transaction(|| require_none_held(subscription, table))?;
+        transaction(|| relmap::require_none_held(subscription, table))?;
     }
     let mut applier = transaction(|| {
         let ready = Table {
@@ -98,28 +98,6 @@ pub(super) fn catch_up(
         (true, false) => Ok(true),
         (true, true) => Err(transaction(|| cannot_catch_up(subscription, table, cause))?.into()),
     }
-}
-
-/// A replay passes over what is older than the table's snapshot, which a merge that keeps rows does
-/// not make up for.
-pub(super) fn require_none_held(subscription: &Subscription, table: &Table) -> Result<()> {
-    let is_partner =
-        |oid| oid == table.remote_oid || table.earlier_partners.iter().any(|it| it.oid == oid);
-    for entry in held::quarantined(subscription.id)? {
-        MessageStore::Held.read(entry.id, |_, message| match message {
-            Message::Change(Change::Relation(relation)) if is_partner(relation.id) => {
-                Err(failure!(
-                    ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
-                    "Mend the cause and call inflow.replay_quarantined, or inflow.discard_quarantined.",
-                    "cannot copy table \"{}\" again while quarantined transaction {} has changes for it",
-                    table.label(),
-                    entry.id
-                ))
-            }
-            _ => Ok(()),
-        })?;
-    }
-    Ok(())
 }
 
 fn await_stream(subscription: &Subscription, position: Lsn) -> Result<()> {

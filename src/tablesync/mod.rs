@@ -349,7 +349,7 @@ pub fn request_resync(
         transaction::dry_run(|| relmap::as_replica(subscription, choose))?;
         let extra = ExtraRows::of(table, remote, delete_extra)?;
         if extra != ExtraRows::Remove {
-            heal::require_none_held(subscription, table)?;
+            relmap::require_none_held(subscription, table)?;
         }
         if let (ExtraRows::Keep(reason), None) = (extra, delete_extra) {
             let notice = failure!(
