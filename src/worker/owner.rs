@@ -38,11 +38,12 @@ impl OwnerWatch {
     /// Whether the worker must connect anew, here and to the provider. Between transactions.
     pub(super) fn has_changed(&mut self) -> Result<bool> {
         server::accept_invalidations();
-        if self.watch.is_quiet() {
-            return Ok(false);
+        let mut has_changed = false;
+        if !self.watch.is_quiet() {
+            let before = std::mem::replace(self, Self::new(self.owner)?);
+            has_changed = before.attributes != self.attributes;
         }
-        let before = std::mem::replace(self, Self::new(self.owner)?);
-        // No later worker could connect to say so.
+        // No later worker could connect to say so. It may also have happened while we connected.
         if !self.attributes.as_ref().is_some_and(|now| now.rolcanlogin) {
             return Err(failure!(
                 ERRCODE_INVALID_AUTHORIZATION_SPECIFICATION,
@@ -50,6 +51,6 @@ impl OwnerWatch {
                 "the subscription's owner is not permitted to log in"
             ));
         }
-        Ok(before.attributes != self.attributes)
+        Ok(has_changed)
     }
 }
