@@ -23,6 +23,8 @@ def run(*command, **more):
 def test_the_package_installs_and_replicates_with_no_checkout_and_no_rust(monkeypatch):
     if not REAL.startswith("/usr/lib/postgresql"):
         pytest.skip("the .deb is for Debian's servers")
+    # Optimizing takes longer than all else here, and changes nothing that a package holds.
+    monkeypatch.setenv("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0")
     tarball, deb = run(ROOT / "scripts/package").splitlines()[-2:]
     assert re.search(r"lib/pg_inflow\.so.*", run("tar", "-tf", tarball)) and "Depends: postgresql-" in run(
         "dpkg-deb", "-I", deb
