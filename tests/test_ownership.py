@@ -167,3 +167,18 @@ def test_a_root_that_takes_over_from_its_partitions_gets_their_last_deletes(link
     link.call("enable_subscription")
     link.wait()
     assert link.target.column("SELECT id FROM t ORDER BY 1") == [1] + [9] * has_local_partition
+
+
+def test_two_subscriptions_truncate_one_table_with_no_deadlock(link):
+    link.both(TABLE)
+    link.start()
+    other = Link(link.source, link.target, f"{link.name}_other")
+    other.create()
+    other.wait()
+    with link.target.connect() as connection, connection.transaction():
+        connection.execute("LOCK t")
+        link.source.run("TRUNCATE t")
+        link.target.until("SELECT count(*) = 2 FROM pg_locks WHERE relation = 't'::regclass AND NOT granted")
+    link.wait()
+    other.wait()
+    assert link.target.column("SELECT group_retries + errors FROM inflow.subscriptions") == [0, 0]

@@ -456,7 +456,8 @@ impl<'a> LocalXact<'a> {
         }
         for (id, table) in &due {
             self.current = Some(*id);
-            relmap::open_table(&self.config.options, table)?;
+            // Its lock must go again: two workers that held it would wait for each other's.
+            transaction::dry_run(|| relmap::open_table(&self.config.options, table).map(drop))?;
         }
         let tables: Vec<_> = due.iter().map(|(_, table)| table.local()).collect();
         if tables.is_empty() {
