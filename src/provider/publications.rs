@@ -115,6 +115,8 @@ impl Provider {
         } else {
             "a.attgenerated = ''"
         };
+        // `pg_partition_ancestors` would not keep to the snapshot, and could list a partition beside
+        // its parent while it is being detached.
         self.query(&format!(
             "WITH listed AS (
                  SELECT c.oid, {columns} AS attnames, {filter} AS rowfilter, p.pubdelete
@@ -165,7 +167,10 @@ impl Provider {
                      CASE WHEN c.relkind = 'p' THEN ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)) ELSE ARRAY[c.oid] END)
              ) AS leaves
              WHERE NOT c.relispartition OR NOT EXISTS (
-                 SELECT FROM pg_partition_ancestors(c.oid) AS above WHERE above.relid <> c.oid AND above.relid IN (SELECT oid FROM listed))
+                 WITH RECURSIVE above (oid) AS (
+                     SELECT inhparent FROM pg_inherits WHERE inhrelid = c.oid
+                     UNION SELECT inhparent FROM above JOIN pg_inherits ON inhrelid = above.oid
+                 ) SELECT FROM above WHERE oid IN (SELECT oid FROM listed))
              ORDER BY 2, 3"
         ))
     }
