@@ -9,6 +9,7 @@
 
 mod applier;
 mod backlog;
+mod backlog_cursor;
 mod coalesce;
 mod conflict;
 mod deferred;
@@ -24,6 +25,7 @@ pub mod write_set;
 mod writers;
 
 pub use applier::{Applier, ApplyMode, Scope};
+pub use backlog_cursor::BacklogCursor;
 pub use conflict::{Authors, Resolver};
 pub use error::{ApplyError, Failure};
 pub use local_xact::{Counts, LocalXact};

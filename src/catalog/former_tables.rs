@@ -1,12 +1,13 @@
 //! The local tables that a subscription with `follow_schema` has followed, and no longer does.
 //!
 //! Their rows came from the provider. So when such a table is published again, or another takes its
-//! name there, it can be healed, where a stranger's table could only be added to. A replay of the
-//! quarantine needs them too, so any subscription remembers those that leave while it holds something.
+//! name there, it can be healed, where a stranger's table could only be added to. Any subscription
+//! also remembers those for which changes may yet come, from its quarantine or from before their copy.
 
 use super::tables::Table;
-use super::{query, run, to_json};
+use super::{first, query, run, to_json};
 use crate::error::Result;
+use crate::lsn::Lsn;
 
 impl Table {
     pub fn is_former(&self) -> bool {
@@ -45,6 +46,33 @@ pub fn remember(subscription: i64, table: &Table) -> Result<()> {
         ],
     )?;
     Ok(())
+}
+
+/// The local OIDs of those that another subscription now fills from the same provider. Where a
+/// built-in one gets its rows from is not known.
+pub fn taken_over(subscription: i64) -> Result<Vec<u32>> {
+    query(
+        "WITH provider AS (
+             SELECT id, provider_identity #> '{identity,system}' AS system, provider_identity #> '{identity,database}' AS database
+             FROM inflow.subscription_config
+         ), feeders (relation) AS (
+             SELECT relation::oid FROM inflow.subscription_table JOIN provider ON provider.id = subscription_id
+             WHERE subscription_id <> $1 AND (system, database) = (SELECT system, database FROM provider WHERE id = $1)
+             UNION SELECT srrelid FROM pg_subscription_rel
+         )
+         SELECT f.relation::oid::int8 FROM inflow.former_table AS f
+         WHERE subscription_id = $1 AND EXISTS (
+             (SELECT f.relation::oid UNION SELECT relid FROM pg_partition_tree(f.relation)
+                 UNION SELECT relid FROM pg_partition_ancestors(f.relation))
+             INTERSECT TABLE feeders)",
+        &[&subscription],
+    )
+}
+
+/// The position of the last copy that the table had before it left, or zero.
+pub fn copied_at(subscription: i64, table: &Table) -> Result<Lsn> {
+    let sql = "SELECT copied_at_lsn FROM inflow.former_table WHERE subscription_id = $1 AND relation = $2";
+    Ok(first(sql, &[&subscription, &table.local()])?.unwrap_or_default())
 }
 
 pub fn forget(subscription: i64, table: &Table) -> Result<()> {

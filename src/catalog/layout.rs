@@ -22,7 +22,11 @@ pub struct KnownLayout {
     pub changed_at: Lsn,
     /// Its partitions, or its place among them, are yet to be made like the provider's.
     pub is_unplaced: bool,
-    /// Our table had rows when `follow_schema` took it in, which nobody asked it to.
+    /// It is attached and copied only once the stream is here. `ddl/default_partition.rs` says why.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub attach_at: Option<Lsn>,
+    /// Our table had rows when `follow_schema` took it in, which nobody asked it to, or has got such
+    /// rows from another of its partition tree.
     pub has_own_rows: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub owed: Option<Owed>,

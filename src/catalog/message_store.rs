@@ -37,21 +37,32 @@ impl MessageStore {
         id: i64,
         mut each: impl FnMut(&[u8], Message) -> Result<(), E>,
     ) -> Result<(), E> {
-        let (table, key) = self.table_and_key();
-        let sql = format!("SELECT messages FROM {table} WHERE {key} = $1 AND part = $2");
-        for number in 0i64.. {
-            let Some(part) =
-                as_owner(|| spi::first_column(&sql, &[&id, &number], Plan::Keep))?.pop()
-            else {
-                break;
-            };
-            for bytes in framing::messages(&part) {
-                process::check_interrupts();
-                let bytes = bytes.map_err(Error::from)?;
-                each(bytes, Message::parse(bytes).map_err(Error::from)?)?;
-            }
+        let mut number = 0;
+        while self.read_part(id, number, &mut each)? {
+            number += 1;
         }
         Ok(())
+    }
+
+    /// The same for one part. False if there is none with this number.
+    pub fn read_part<E: From<Error>>(
+        self,
+        id: i64,
+        number: i64,
+        mut each: impl FnMut(&[u8], Message) -> Result<(), E>,
+    ) -> Result<bool, E> {
+        let (table, key) = self.table_and_key();
+        let sql = format!("SELECT messages FROM {table} WHERE {key} = $1 AND part = $2");
+        let Some(part) = as_owner(|| spi::first_column(&sql, &[&id, &number], Plan::Keep))?.pop()
+        else {
+            return Ok(false);
+        };
+        for bytes in framing::messages(&part) {
+            process::check_interrupts();
+            let bytes = bytes.map_err(Error::from)?;
+            each(bytes, Message::parse(bytes).map_err(Error::from)?)?;
+        }
+        Ok(true)
     }
 
     pub fn bytes(self, id: i64) -> Result<u64> {

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::layout::KnownLayout;
 use super::message_store::MessageStore;
-use super::subscription::{Choice, choices};
+use super::subscription::{Choice, Subscription, choices};
 use super::{new_id, query, run, to_json};
 use crate::error::{Result, failure};
 use crate::lsn::Lsn;
@@ -103,9 +103,13 @@ pub fn all_ready(subscription: i64) -> Result<bool> {
     super::value(sql, &[&subscription])
 }
 
-pub fn begin_copying(subscription: i64) -> Result<()> {
-    let sql = "UPDATE inflow.subscription_table SET state = 'copying' WHERE subscription_id = $1 AND state = 'pending'";
-    run(sql, &[&subscription]).map(drop)
+/// Takes the tables for which [`Table::can_begin_copy`] holds.
+pub fn begin_copying(subscription: &Subscription) -> Result<()> {
+    let tables = load(subscription.id)?;
+    let due = tables.iter().filter(|it| it.can_begin_copy(subscription));
+    let ids: Vec<i64> = due.map(|it| it.id).collect();
+    let sql = "UPDATE inflow.subscription_table SET state = 'copying' WHERE id = ANY ($1) AND state = 'pending'";
+    run(sql, &[&ids]).map(drop)
 }
 
 /// Has a heal that is wanted remove no row.
@@ -133,6 +137,12 @@ impl Table {
 
     pub fn has_name_of(&self, remote: &PublishedTable) -> bool {
         self.remote_schema == remote.schema && self.remote_name == remote.name
+    }
+
+    pub fn can_begin_copy(&self, subscription: &Subscription) -> bool {
+        let awaits_attachment =
+            subscription.options.follow_schema && self.remote_layout.attach_at.is_some();
+        self.state == TableState::Pending && !awaits_attachment
     }
 
     /// This table, as the partner of the one that was seen.
@@ -186,6 +196,12 @@ impl Table {
                 self.label()
             ));
         }
+        let copied_at = match self.state {
+            _ if self.is_heal => self.copied_at_lsn,
+            // One that comes back with no new copy still has the rows of its last.
+            TableState::Ready => super::former_tables::copied_at(subscription, self)?,
+            _ => Lsn::ZERO,
+        };
         run(
             "INSERT INTO inflow.subscription_table (
                  id, subscription_id, relation, remote_oid, remote_schema, remote_name,
@@ -206,7 +222,7 @@ impl Table {
                 &self.paired_at_lsn,
                 &self.oid_changed_at_lsn,
                 &self.is_heal,
-                &if self.is_heal { self.copied_at_lsn } else { Lsn::ZERO },
+                &copied_at,
                 &to_json(&self.earlier_partners),
             ],
         )?;
@@ -248,12 +264,16 @@ impl Table {
     }
 
     pub fn delete(&self, subscription: i64) -> Result<()> {
+        self.delete_row(subscription)?;
+        MessageStore::Backlog.delete(self.id)
+    }
+
+    fn delete_row(&self, subscription: i64) -> Result<()> {
         run(
             "DELETE FROM inflow.subscription_table WHERE id = $1",
             &[&self.id],
         )?;
-        super::errors::clear(subscription, self.id)?;
-        MessageStore::Backlog.delete(self.id)
+        super::errors::clear(subscription, self.id)
     }
 
     /// Has it copied again, in place of the rows that it has.
@@ -282,6 +302,11 @@ impl Table {
         };
         if matches!(self.state, TableState::Copied | TableState::Ready) {
             (again.is_heal, again.replace_rows, again.delete_extra) = (true, true, None);
+        } else if again.is_heal {
+            // The worker may be adding to the backlog under this id, so the id stays. No copy can
+            // commit while the table is pending, which it is until the present batch has ended.
+            self.delete_row(subscription)?;
+            return again.insert_as(subscription, self.id);
         }
         let id = new_id();
         if again.is_heal {

@@ -41,6 +41,8 @@ pub(super) struct Round<'a> {
     pub subscription: &'a Subscription,
     pub picture: &'a Picture,
     pub provider: Provider,
+    /// How far the stream has come.
+    pub applied: Lsn,
     /// Those that were subscribed before the picture was taken, or that this round has added.
     pub tables: Vec<Table>,
     /// The OIDs of those that are subscribed there, but dropped here.
@@ -54,7 +56,7 @@ pub(super) struct Round<'a> {
     disturbed: Vec<i64>,
 }
 
-pub fn catch_up(subscription: &Subscription) -> Result<Look> {
+pub fn catch_up(subscription: &Subscription, applied: Lsn) -> Result<Look> {
     let tables = transaction(|| tables::load(subscription.id))?;
     let mut provider = subscription.connect(Purpose::Schema)?;
     let position = provider.status()?.position;
@@ -82,6 +84,7 @@ pub fn catch_up(subscription: &Subscription) -> Result<Look> {
         subscription,
         picture: &picture,
         provider,
+        applied,
         tables,
         dropped_here: FxHashSet::default(),
         published,

@@ -8,19 +8,23 @@
 //! | `plan/` | decides, with no server, what each difference calls for |
 //! | `follow` | one look at the provider's catalog, and the order of the work |
 //! | `names`, `columns`, `parents`, `partitions`, `types` | the parts of that work |
+//! | `attachment`, `default_partition`, `own_rows` | what `partitions` needs to attach a table and lose no row |
 //! | `owed` | what has to wait for a table's rows |
 //! | `local`, `run` | reading our catalog, and running a plan |
 //! | `create`, `publication_sync`, `diff` | `create_tables`, a refresh, and `schema_diff` |
 
+mod attachment;
 mod bound;
 mod columns;
 mod create;
+mod default_partition;
 mod dependents;
 pub mod diff;
 pub mod follow;
 mod local;
 mod names;
 pub mod owed;
+mod own_rows;
 mod parents;
 mod partitions;
 mod plan;

@@ -4,47 +4,21 @@ use pgrx::PgLogLevel;
 use pgrx::pg_sys::Oid;
 use rustc_hash::FxHashSet;
 
-use super::create::{self, Parent};
+use super::attachment::{Attachment, empty, has_inbox};
 use super::follow::{Round, owns_rows, start_heal};
-use super::plan::ours::LocalTable;
-use super::plan::{self, Stop};
-use super::{columns, local, parents, run};
+use super::own_rows::{has_own_rows, has_rows};
+use super::{columns, create, default_partition, local, parents, plan, run};
 use crate::catalog::layout::{KnownLayout, Owed};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Table, TableState};
-use crate::catalog::{self, former_tables, run_as_user};
-use crate::error::{Error, Result};
-use crate::error_class::ErrorClass;
+use crate::catalog::{self, former_tables};
+use crate::error::Result;
+use crate::lsn::Lsn;
 use crate::pg::report;
-use crate::pg::transaction::{dry_run, subtransaction, transaction};
+use crate::pg::transaction::{subtransaction, transaction};
 use crate::provider::publications::PublishedTable;
 use crate::provider::shape::{Link, Member, Shape};
-use crate::quote::identifier;
 use crate::relmap;
-
-/// Whether rows that join or leave `parent` are of interest to an inbox.
-fn has_inbox(parent: Oid) -> Result<bool> {
-    let sql = "SELECT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = $1 AND tgfoid = $2)";
-    catalog::value(sql, &[&parent, &catalog::log_change()?])
-}
-
-fn as_writer_of<T>(
-    subscription: &Subscription,
-    table: Oid,
-    work: impl FnOnce() -> Result<T>,
-) -> Result<T> {
-    let owner: u32 = catalog::value(
-        "SELECT relowner::int8 FROM pg_class WHERE oid = $1",
-        &[&table],
-    )?;
-    let _role = run::as_writer(subscription, owner.into())?;
-    work()
-}
-
-fn empty(subscription: &Subscription, table: Oid) -> Result<()> {
-    let sql = format!("DELETE FROM {}", catalog::table_name(table)?);
-    as_writer_of(subscription, table, || run::statement(subscription, sql))
-}
 
 /// Detaches what the provider has detached or dropped, if its rows are ours to take away. The
 /// table itself stays.
@@ -225,12 +199,22 @@ fn is_root_unsettled(round: &Round, remote: &PublishedTable) -> Result<bool> {
 }
 
 fn place_known(round: &mut Round, table: &Table, remote: &PublishedTable) -> Result<()> {
+    let subscription = round.subscription;
     let mut table = round.lock(table)?;
-    let mut is_disturbed = false;
+    let attach_at = table.remote_layout.attach_at;
+    if attach_at.is_some_and(|position| round.applied < position) {
+        return Ok(());
+    }
+    let mut placement = Placement::default();
     if local::name(table.local())? == Some((remote.schema.clone(), remote.name.clone())) {
-        let is_ours = owns_rows(round.subscription, &table, Some(remote))?;
-        match subtransaction(|| make_family(round, remote, is_ours.then_some(&table))) {
-            Ok(disturbed) => is_disturbed = disturbed,
+        let is_ours = owns_rows(subscription, &table, Some(remote))?;
+        let newcomer = Newcomer {
+            owned: is_ours.then_some(&table),
+            keeps_rows: !is_ours,
+            has_waited: attach_at.is_some(),
+        };
+        match subtransaction(|| make_family(round, remote, newcomer)) {
+            Ok(made) => placement = made,
             // Rows find their way through the root, which the user may partition differently.
             Err(error) if remote.partitioned && !is_ours && !run::is_transient(&error) => {
                 report::ereport(PgLogLevel::WARNING, error);
@@ -238,20 +222,18 @@ fn place_known(round: &mut Round, table: &Table, remote: &PublishedTable) -> Res
             Err(error) => return Err(error),
         }
     }
-    table.remote_layout.is_unplaced = false;
+    if attach_at.is_some() && placement.attach_at.is_some() {
+        return Ok(());
+    }
+    // What is left in the default partition once the stream has passed is not the provider's.
+    placement.may_bring_own_rows |= attach_at.is_some();
+    placement.note_in(subscription, &mut table)?;
     // It may now have rows from the default partition, which a first copy would only add to.
-    if is_disturbed {
+    if placement.is_disturbed {
         (table.is_heal, table.replace_rows) = (true, true);
     }
-    round.save(
-        &table,
-        is_disturbed.then(|| "a table was attached with its rows".to_owned()),
-    )
-}
-
-pub(super) fn has_rows(subscription: &Subscription, table: Oid) -> Result<bool> {
-    let options = relmap::writer_options(&subscription.options);
-    dry_run(|| relmap::as_replica(subscription, || Ok(!options.open(table)?.is_empty()?)))
+    let reason = "a table was attached with its rows";
+    round.save(&table, placement.is_disturbed.then(|| reason.to_owned()))
 }
 
 fn take_in(round: &mut Round, remote: &PublishedTable) -> Result<()> {
@@ -277,19 +259,27 @@ fn take_in(round: &mut Round, remote: &PublishedTable) -> Result<()> {
         Some(former) if owns_rows(subscription, former, Some(remote))? => Some(former),
         _ => None,
     };
-    let has_own_rows = match (forerunner, existing) {
-        (Some(former), _) => former.remote_layout.has_own_rows,
+    let had_rows = match (forerunner, existing) {
+        (Some(_), Some(table)) => has_own_rows(subscription, table)?,
         (None, Some(table)) => has_rows(subscription, table)?,
-        (None, None) => false,
+        (_, None) => false,
+    };
+    let newcomer = Newcomer {
+        owned: owned.filter(|_| !had_rows),
+        keeps_rows: had_rows || is_strangers,
+        has_waited: false,
     };
     columns::add_missing(subscription, round.picture, remote)?;
-    make_family(round, remote, owned)?;
+    let placement = make_family(round, remote, newcomer)?;
     columns::add_missing(subscription, round.picture, remote)?;
     let mut table = relmap::validate_table(subscription, remote, TableState::Pending)?;
     table.remote_layout.changed_at = round.position_after()?;
-    table.remote_layout.has_own_rows = has_own_rows;
+    table.remote_layout.has_own_rows = had_rows;
+    placement.note_in(subscription, &mut table)?;
     // A partition's first rows are new rows of a table that has had its copy.
-    if has_our_rows || create::place_of(table.local())?.parent.is_some() {
+    let is_partition =
+        placement.attach_at.is_some() || create::place_of(table.local())?.parent.is_some();
+    if has_our_rows || is_partition {
         (table.is_heal, table.replace_rows) = (true, true);
         table.delete_extra = is_strangers.then_some(false);
     }
@@ -307,14 +297,60 @@ fn take_in(round: &mut Round, remote: &PublishedTable) -> Result<()> {
     round.add(&table)
 }
 
-/// `owned` is the subscribed table or its forerunner, if its rows are ours. Returns whether a table that exists was
-/// attached.
-fn make_family(round: &mut Round, remote: &PublishedTable, owned: Option<&Table>) -> Result<bool> {
+/// The subscribed table whose family is to be made.
+#[derive(Clone, Copy)]
+struct Newcomer<'a> {
+    /// The table or its forerunner, if its rows are ours.
+    owned: Option<&'a Table>,
+    /// Its heal will remove no row.
+    keeps_rows: bool,
+    /// The stream has passed its `attach_at`.
+    has_waited: bool,
+}
+
+/// What making a table's family has come to.
+#[derive(Default)]
+struct Placement {
+    /// A table that exists was attached, or is yet to be.
+    is_disturbed: bool,
+    /// Rows that are not ours may have come with one, or out of the default partition.
+    may_bring_own_rows: bool,
+    attach_at: Option<Lsn>,
+}
+
+impl Placement {
+    fn note_in(&self, subscription: &Subscription, table: &mut Table) -> Result<()> {
+        let has_own_rows = self.may_bring_own_rows && has_rows(subscription, table.local())?;
+        let layout = &mut table.remote_layout;
+        layout.has_own_rows |= has_own_rows;
+        layout.is_unplaced = self.attach_at.is_some();
+        layout.attach_at = self.attach_at;
+        Ok(())
+    }
+}
+
+fn make_family(
+    round: &mut Round,
+    remote: &PublishedTable,
+    newcomer: Newcomer,
+) -> Result<Placement> {
     let subscription = round.subscription;
-    let (mut parents, mut is_disturbed) = (Vec::new(), false);
+    let (mut placement, mut defaults) = (Placement::default(), Vec::new());
     create::family(round.picture, remote, &mut |parent, table, link, is_new| {
+        placement.is_disturbed |= !is_new;
+        if let Some(default) = default_partition::of(parent.oid)? {
+            let subscribed = default_partition::subscribed(subscription, default)?;
+            if must_wait(round, newcomer, &subscribed)? {
+                placement.attach_at = Some(round.position_after()?);
+                return Ok(());
+            }
+            defaults.extend(subscribed);
+            placement.may_bring_own_rows |= has_own_rows(subscription, default)?;
+        }
+        let brings_own_rows = !is_new && has_own_rows(subscription, table)?;
+        placement.may_bring_own_rows |= brings_own_rows;
         let mut may_empty = false;
-        if let Some(owned) = owned.filter(|_| !is_new) {
+        if let Some(owned) = newcomer.owned.filter(|_| !is_new && !brings_own_rows) {
             let formers = former_tables::load(subscription.id)?;
             let former = formers.iter().find(|it| it.local() == table);
             may_empty = owned.local() == table || former.is_some();
@@ -324,8 +360,6 @@ fn make_family(round: &mut Round, remote: &PublishedTable, owned: Option<&Table>
                 run::steps(subscription, None, steps)?;
             }
         }
-        is_disturbed |= !is_new;
-        parents.push(parent.oid);
         Attachment {
             subscription,
             parent,
@@ -335,149 +369,24 @@ fn make_family(round: &mut Round, remote: &PublishedTable, owned: Option<&Table>
         .run(may_empty)
     })?;
     // Earlier changes may put rows in a default partition that no longer takes them.
-    let sql = "SELECT relid::oid::int8 FROM pg_partitioned_table, pg_partition_tree(partdefid) WHERE partrelid = ANY ($1::oid[])";
-    let parents: Vec<i64> = parents.into_iter().map(|it| it.to_u32().into()).collect();
-    let defaults: Vec<u32> = catalog::query(sql, &[&parents])?;
-    if !defaults.is_empty() {
-        for mut table in tables::load(subscription.id)? {
-            if defaults.contains(&table.local_oid) && table.remote_oid != remote.oid {
-                table.remote_layout.changed_at = round.position_after()?;
-                table.save_layout()?;
-            }
-        }
+    for mut table in defaults {
+        table.remote_layout.changed_at = round.position_after()?;
+        table.save_layout()?;
     }
-    Ok(is_disturbed)
+    Ok(placement)
 }
 
-struct Attachment<'a> {
-    subscription: &'a Subscription,
-    parent: &'a Parent,
-    table: Oid,
-    link: &'a Link,
-}
-
-impl Attachment<'_> {
-    /// With `may_empty`, a heal follows that brings the table's rows back.
-    fn run(&self, may_empty: bool) -> Result<()> {
-        // Its rows join the parent, and only an insert tells the inbox so.
-        let mut outcome = Ok(());
-        if !(may_empty && has_inbox(self.parent.oid)?) {
-            outcome = subtransaction(|| self.attach());
-            let is_for_rows = |it: &Error| ErrorClass::of(it.sqlstate()) == ErrorClass::Data;
-            if !(may_empty && outcome.as_ref().is_err_and(is_for_rows)) {
-                return outcome.map_err(|error| self.explain(error));
+/// Whether the default partition must have had its earlier changes before it gives up rows.
+fn must_wait(round: &Round, newcomer: Newcomer, defaults: &[Table]) -> Result<bool> {
+    let subscription = round.subscription;
+    for default in defaults {
+        let remote = round.published(default.remote_oid);
+        if newcomer.keeps_rows || !owns_rows(subscription, default, remote)? {
+            if !newcomer.has_waited || default.state != TableState::Ready {
+                return Ok(true);
             }
-        }
-        drop(outcome);
-        empty(self.subscription, self.table)?;
-        subtransaction(|| self.attach()).map_err(|error| self.explain(error))
-    }
-
-    fn attach(&self) -> Result<()> {
-        let name = catalog::table_name(self.table)?;
-        let attach = create::attach(self.parent, &name, self.link)?;
-        let (parent, child) = (local::table(self.parent.oid)?, local::table(self.table)?);
-        let _role = match parent.owner == child.owner {
-            true => run::as_writer(self.subscription, parent.owner.into())?,
-            false => None,
-        };
-        let extra = child
-            .columns
-            .iter()
-            .filter(|it| parent.column(&it.name).is_none());
-        let fix: Vec<String> = extra
-            .map(|it| format!("ALTER TABLE {name} DROP COLUMN {}", identifier(&it.name)))
-            .collect();
-        if !fix.is_empty() && !self.parent.by_inheritance {
-            let problem = format!(
-                "table {name} is now a partition of {}, which lacks some of its columns",
-                parent.name
-            );
-            return Err(run::stop(Stop { problem, fix }, &[]));
-        }
-        for wanted in &parent.columns {
-            let (column, data_type) = (identifier(&wanted.name), &wanted.type_name);
-            let alter = |action: String| run_as_user(&format!("ALTER TABLE {name} {action}"));
-            let own = child.column(&wanted.name);
-            match own {
-                None => alter(format!("ADD COLUMN {column} {data_type}"))?,
-                Some(own) if own.type_name == *data_type => 0,
-                Some(_) => alter(format!(
-                    "ALTER {column} DROP DEFAULT, ALTER {column} TYPE {data_type} USING {column}::text::{data_type}"
-                ))?,
-            };
-            if wanted.not_null_in.is_some() && own.is_none_or(|it| it.not_null_in.is_none()) {
-                alter(format!("ALTER {column} SET NOT NULL"))?;
-            }
-        }
-        self.conform_constraints(&parent, &child)?;
-        match subtransaction(|| run_as_user(&attach)) {
-            Err(error) if error.sqlstate() == pgrx::PgSqlErrorCode::ERRCODE_CHECK_VIOLATION => {
-                self.split_default(&name, &attach, error)?;
-            }
-            outcome => drop(outcome?),
-        }
-        self.subscription
-            .log(format_args!("follows the schema: {attach}"));
-        Ok(())
-    }
-
-    /// A table can be attached only with its parent's checks, and with no other primary key.
-    fn conform_constraints(&self, parent: &LocalTable, child: &LocalTable) -> Result<()> {
-        let keys = parent.primary_key().zip(child.primary_key());
-        if let Some((_, own)) = keys.filter(|(wanted, own)| wanted.key != own.key) {
-            run_as_user(&own.drop)?;
-        }
-        let sql = "SELECT format('ALTER TABLE %s ADD CONSTRAINT %I %s', $2::regclass, conname, pg_get_constraintdef(oid))
-                   FROM pg_constraint WHERE conrelid = $1 AND contype = 'c' AND NOT connoinherit
-                       AND conname NOT IN (SELECT conname FROM pg_constraint WHERE conrelid = $2)";
-        let missing: Vec<String> = catalog::query(sql, &[&self.parent.oid, &self.table])?;
-        missing
-            .iter()
-            .try_for_each(|sql| run_as_user(sql).map(drop))
-    }
-
-    /// Moves the default partition's rows that now belong in the table. Both are detached
-    /// meanwhile, so no trigger of the parent's takes that for a change.
-    fn split_default(&self, name: &str, attach: &str, cause: Error) -> Result<()> {
-        let sql = "SELECT partdefid::regclass::text FROM pg_partitioned_table WHERE partrelid = $1 AND partdefid <> 0";
-        let Some(default) = catalog::first::<String>(sql, &[&self.parent.oid])? else {
-            return Err(cause);
-        };
-        let parent = &self.parent.name;
-        run_as_user(&format!("ALTER TABLE {parent} DETACH PARTITION {default}"))?;
-        let condition: String = dry_run(|| {
-            run_as_user(attach)?;
-            catalog::value("SELECT pg_get_partition_constraintdef($1)", &[&self.table])
-        })?;
-        let sql = "SELECT string_agg(quote_ident(attname), ', ') FROM pg_attribute
-                   WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped AND attgenerated = ''";
-        let columns: String = catalog::value(sql, &[&self.table])?;
-        // A table that comes with rows of its own may have these already.
-        run_as_user(&format!(
-            "WITH moved AS (DELETE FROM {default} WHERE {condition} RETURNING {columns})
-             INSERT INTO {name} ({columns}) OVERRIDING SYSTEM VALUE TABLE moved ON CONFLICT DO NOTHING"
-        ))?;
-        run_as_user(attach)?;
-        run_as_user(&format!(
-            "ALTER TABLE {parent} ATTACH PARTITION {default} DEFAULT"
-        ))
-        .map(drop)
-    }
-
-    /// A partition that the provider has dropped stays where its rows are not ours to remove, and
-    /// can then be in the way of a new one.
-    fn explain(&self, error: Error) -> Error {
-        if error.sqlstate() != pgrx::PgSqlErrorCode::ERRCODE_INVALID_OBJECT_DEFINITION {
-            return error;
-        }
-        let sql = "SELECT format('ALTER TABLE %s DETACH PARTITION %s', inhparent::regclass, inhrelid::regclass)
-                   FROM pg_inherits JOIN pg_class AS c ON c.oid = inhrelid
-                   WHERE inhparent = $1 AND strpos($2, '\"' || relname || '\"') > 0";
-        let problem = error.to_string();
-        match catalog::query::<String>(sql, &[&self.parent.oid, &problem]) {
-            Ok(fix) if !fix.is_empty() => run::stop(Stop { problem, fix }, &[]),
-            _ => error,
+            relmap::require_none_held(subscription, default)?;
         }
     }
+    Ok(false)
 }

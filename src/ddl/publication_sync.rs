@@ -4,7 +4,8 @@ use pgrx::PgLogLevel;
 use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{columns, create, follow, owed, partitions};
+use super::own_rows::has_rows;
+use super::{columns, create, follow, owed};
 use crate::catalog::layout::KnownLayout;
 use crate::catalog::subscription::{SlotState, Subscription};
 use crate::catalog::tables::{self, Table, TableState};
@@ -16,7 +17,9 @@ use crate::pg::transaction::subtransaction;
 use crate::pg::user::LocalSettings;
 use crate::provider::Provider;
 use crate::provider::publications::PublishedTable;
-use crate::relmap::{FedBefore, Kin, pair_by_local_name, require_none_held, validate_table};
+use crate::relmap::{
+    ExtraRows, FedBefore, Kin, pair_by_local_name, require_none_held, validate_table,
+};
 
 /// Gathers what is wrong, to report all of it in one error.
 #[derive(Default)]
@@ -101,8 +104,9 @@ pub fn refresh(
     let followed: FxHashSet<u32> = known.iter().map(|table| table.remote_oid).collect();
     let (pairs, gone) = pair_by_local_name(known.clone(), published)?;
     let fed_before = FedBefore::new(&known, &gone);
+    let holds_changes = held::count_quarantined(subscription.id)? > 0;
     for table in &gone {
-        if follows_schema || held::count_quarantined(subscription.id)? > 0 {
+        if follows_schema || holds_changes || is_ahead_of_stream(subscription, table)? {
             owed::retire(subscription, table)?;
         } else {
             table.delete(subscription.id)?;
@@ -161,14 +165,19 @@ pub fn refresh(
             problems.check(made.and_then(|()| validate_table(subscription, remote, state)))
         {
             let is_heal = replaced.is_none() && copy_data && fed_before.has(&table);
-            if copy_data && !is_heal && !remote.publishes_deletes {
-                problems.check(require_none_held(subscription, &table));
+            if holds_changes && copy_data && !is_heal {
+                let makes_up_for_held = match replaced {
+                    Some(_) => ExtraRows::of(&table, remote, None)? == ExtraRows::Remove,
+                    None => remote.publishes_deletes && !has_rows(subscription, table.local())?,
+                };
+                if !makes_up_for_held {
+                    problems.check(require_none_held(subscription, &table));
+                }
             }
             // The worker might as well have come first, and taken it in unasked.
             let is_latecomer = follows_schema && subscription.slot_state == SlotState::Ready;
             if is_latecomer && copy_data && !is_heal && replaced.is_none() {
-                table.remote_layout.has_own_rows =
-                    partitions::has_rows(subscription, table.local())?;
+                table.remote_layout.has_own_rows = has_rows(subscription, table.local())?;
             }
             Table {
                 is_heal,
@@ -184,6 +193,14 @@ pub fn refresh(
             bequeath_partners(subscription, &gone, remote.seen_at)
         }
         _ => Ok(()),
+    }
+}
+
+/// Whether the table's copy holds changes that the stream has yet to bring.
+fn is_ahead_of_stream(subscription: &Subscription, table: &Table) -> Result<bool> {
+    match subscription.origin()? {
+        Some(origin) => Ok(origin.progress(false)? < table.copied_at_lsn),
+        None => Ok(false),
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use pgrx::PgLogLevel;
 use rustc_hash::FxHashSet;
 
-use crate::apply::{Applier, ApplyError, ApplyMode, LocalXact, Scope, timestamp};
+use crate::apply::{Applier, ApplyError, ApplyMode, BacklogCursor, LocalXact, Scope, timestamp};
 use crate::catalog::errors::ErrorReport;
 use crate::catalog::held::{self, Held};
 use crate::catalog::message_store::MessageStore;
@@ -30,34 +30,53 @@ pub fn replay(subscription: &Subscription) -> Result<u64> {
     if entries.is_empty() {
         return Ok(0);
     }
-    let mut tables = tables::load(subscription.id)?;
-    let formers = former_tables_beside(subscription, &tables)?;
-    for table in tables.iter_mut().filter(|it| it.state != TableState::Ready) {
-        take_over(subscription, table)?;
+    let tables = tables::load(subscription.id)?;
+    let mut takers = former_tables_beside(subscription, &tables)?;
+    let mut healing = Vec::new();
+    for table in tables {
+        if table.state != TableState::Ready {
+            hold_off_heal(subscription, &table)?;
+            healing.push(table.clone());
+        }
+        takers.push(Table {
+            state: TableState::Ready,
+            ..table
+        });
     }
-    tables.extend(formers);
-    let mut applier = Applier::new(subscription, origin.id(), tables)?;
+    let mut backlogs: Vec<_> = healing.iter().map(BacklogCursor::new).collect();
+    let mut applier = Applier::new(subscription, origin.id(), takers)?;
     let mut replayed = 0;
     for entry in entries {
         let source = entry.source();
         let apply = || {
             applier.run(Scope::Savepoint, ApplyMode::RowByRow, |xact| {
-                apply_entry(subscription, &entry, xact)
+                // The entry may change rows that are still in a backlog.
+                let catch_up = |it: &BacklogCursor| it.apply_until(source.lsn, subscription, xact);
+                let backlogs = backlogs.iter().map(catch_up).collect::<Result<_, _>>()?;
+                apply_entry(subscription, &entry, xact)?;
+                Ok(backlogs)
             })
         };
         let attributed = || Ok(as_replica(subscription, apply));
-        if let Err(failure) = origin.attribute(source.lsn, timestamp(source.time)?, attributed)? {
-            note_failure(&entry, *failure.into_report())?;
-            break;
+        match origin.attribute(source.lsn, timestamp(source.time)?, attributed)? {
+            Ok((advanced, _)) => backlogs = advanced,
+            Err(failure) => {
+                note_failure(&entry, *failure.into_report())?;
+                break;
+            }
         }
         replayed += 1;
+    }
+    // Each heal starts again, with a snapshot that is later than all that was replayed.
+    for (mut table, backlog) in healing.into_iter().zip(backlogs) {
+        table.copied_at_lsn = backlog.reached();
+        table.heal(subscription.id)?;
     }
     Ok(replayed)
 }
 
-/// Has the table take changes. A heal may be waiting for this very replay, and starts
-/// again after it, with a snapshot that is later than all that is held.
-fn take_over(subscription: &Subscription, table: &mut Table) -> Result<()> {
+/// A heal may be waiting for this very replay. Any other copy is an error.
+fn hold_off_heal(subscription: &Subscription, table: &Table) -> Result<()> {
     let is_waiting = table.is_heal
         && table.state != TableState::Copied
         && Lock::Copy(table.id).try_take()
@@ -70,19 +89,22 @@ fn take_over(subscription: &Subscription, table: &mut Table) -> Result<()> {
             subscription.name
         ));
     }
-    table.heal(subscription.id)?;
-    table.state = TableState::Ready;
     Ok(())
 }
 
 /// What was held while a table was subscribed still belongs in it, unless another table has taken its
-/// rows over and has had its copy.
+/// rows over and has had its copy, or another subscription follows it now and may be further on.
 fn former_tables_beside(subscription: &Subscription, tables: &[Table]) -> Result<Vec<Table>> {
     let oids: FxHashSet<u32> = tables.iter().map(|it| it.remote_oid).collect();
     let ready = tables.iter().filter(|it| it.state == TableState::Ready);
     let kin = Kin::among(&ready.cloned().collect::<Vec<_>>());
     let mut formers = former_tables::load(subscription.id)?;
-    formers.retain(|it| !oids.contains(&it.remote_oid) && kin.place_of(it.local()).is_none());
+    let taken_over = former_tables::taken_over(subscription.id)?;
+    formers.retain(|it| {
+        !oids.contains(&it.remote_oid)
+            && kin.place_of(it.local()).is_none()
+            && !taken_over.contains(&it.local_oid)
+    });
     for former in &mut formers {
         former.paired_at_lsn = u64::MAX.into();
     }
@@ -111,8 +133,8 @@ fn apply_entry(
     for table in homeless {
         let warning = failure!(
             ERRCODE_WARNING,
-            "The local table was dropped or renamed after it had left the subscription.",
-            "the changes of quarantined transaction {} to \"{table}\" are given up, since no table here follows it",
+            "The local table has left the subscription, and was then dropped, renamed or subscribed by another.",
+            "the changes of quarantined transaction {} to \"{table}\" are given up, since the subscription has no table for it",
             entry.id
         );
         report::ereport(PgLogLevel::WARNING, warning);

@@ -77,11 +77,20 @@ impl SubscribedTables {
     /// With `follow_schema`, which has paired the tables from a catalog that is newer than the
     /// change. A relation that it has not paired is gone by now.
     pub fn pair_as_followed(&self, seen: Sighting) -> Pairing<'_> {
-        self.with_name(seen.schema, seen.name)
-            .filter(|table| seen.lsn < table.oid_changed_at_lsn)
+        let namesake = self
+            .with_name(seen.schema, seen.name)
+            .filter(|table| seen.lsn < table.oid_changed_at_lsn);
+        let was_partner = |table: &&Rc<Table>| {
+            let mut partners = table.earlier_partners.iter();
+            partners.any(|it| it.oid == seen.oid)
+        };
+        // A name may have been borrowed, so it counts for less than an OID that we know.
+        namesake
+            .filter(was_partner)
             .or(self
                 .with_oid(seen.oid)
                 .filter(|table| !is_understudy(seen, table)))
+            .or(namesake)
             .map_or(Pairing::NotSubscribed, Pairing::Known)
     }
 

@@ -29,6 +29,8 @@ pub(super) struct SchemaWatch {
     unsettled: Vec<Unsettled>,
     /// The position from which some table is owed work.
     due_at: Option<Lsn>,
+    /// The position from which some partition can be attached.
+    attach_at: Option<Lsn>,
     /// Failures in a row, of a look or of owed work.
     failures: u64,
     next_try: Option<Instant>,
@@ -58,7 +60,8 @@ impl<S: ChangeSource> ApplyLoop<S> {
         if !self.subscription.options.follow_schema {
             return self.show_schema_error(None);
         }
-        let look = follow::catch_up(&self.subscription)?;
+        let applied = self.applied();
+        let look = follow::catch_up(&self.subscription, applied)?;
         self.retry.note_schema_known_to(look.position);
         let first = look.unsettled.first();
         self.show_schema_error(first.map(|it| (it.cause.clone(), it.tables.first().copied())))?;
@@ -237,10 +240,13 @@ impl<S: ChangeSource> ApplyLoop<S> {
             .iter()
             .filter(|it| are_ready || it.remote_layout.left_at.is_some());
         self.schema.due_at = due.filter_map(|it| owed::due_at(it)).min();
+        let follows_schema = self.subscription.options.follow_schema;
+        let tables = self.tables().iter().filter(|_| follows_schema);
+        self.schema.attach_at = tables.filter_map(|it| it.remote_layout.attach_at).min();
     }
 
     pub fn has_schema_work(&self) -> bool {
-        self.schema.due_at.is_some() || !self.schema.unsettled.is_empty()
+        self.schema.due_at.or(self.schema.attach_at).is_some() || !self.schema.unsettled.is_empty()
     }
 
     /// Tries again what could not be followed, and does the work that is due. Call it between
@@ -249,10 +255,14 @@ impl<S: ChangeSource> ApplyLoop<S> {
         if !self.has_schema_work() || self.schema.next_try.is_some_and(|at| Instant::now() < at) {
             return Ok(());
         }
-        if !self.schema.unsettled.is_empty() {
-            self.refresh_schema()?;
-        }
         let applied = self.applied();
+        let can_attach = |schema: &SchemaWatch| schema.attach_at.is_some_and(|at| at <= applied);
+        if !self.schema.unsettled.is_empty() || can_attach(&self.schema) {
+            self.refresh_schema()?;
+            if self.schema.unsettled.is_empty() && can_attach(&self.schema) {
+                self.schema.back_off();
+            }
+        }
         if self.schema.due_at.is_none_or(|due| applied < due) {
             return Ok(());
         }

@@ -7,18 +7,16 @@
 
 use std::time::{Duration, Instant};
 
-use crate::apply::{Applier, ApplyError, ApplyMode, LocalXact, Scope, timestamp};
-use crate::catalog::message_store::MessageStore;
+use crate::apply::{Applier, ApplyMode, BacklogCursor, Scope};
+use crate::catalog;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{Table, TableState};
-use crate::catalog::{self, conflicts};
-use crate::error::{Report, Result, failure};
+use crate::error::{Error, Report, Result, failure};
 use crate::error_class::ErrorClass;
 use crate::lsn::Lsn;
 use crate::pg::backend::lock::Lock;
 use crate::pg::backend::{process, server};
 use crate::pg::transaction::transaction;
-use crate::protocol::pgoutput::{Change, Message, SourceXact};
 use crate::provider::publications::PublishedTable;
 use crate::quote::literal;
 use crate::relmap::{self, ExtraRows};
@@ -33,12 +31,16 @@ pub(super) fn require_pictured(table: &Table, remote: &PublishedTable) -> Result
     if table.remote_layout.has_columns_of(remote) {
         return Ok(());
     }
-    Err(failure!(
+    Err(altered(table))
+}
+
+pub(super) fn altered(table: &Table) -> Error {
+    failure!(
         ERRCODE_T_R_SERIALIZATION_FAILURE,
         "The copy starts again by itself, once the change has been followed.",
         "table \"{}\" was altered on the provider",
         table.label()
-    ))
+    )
 }
 
 /// Returns false if another worker has the table, or it is no longer wanted.
@@ -79,8 +81,8 @@ pub(super) fn catch_up(
         match catalog::first::<Lsn>(sql, &[&table.id])? {
             None => return Ok(false),
             Some(reached) if reached >= snapshot => return Ok(true),
-            Some(_) => apply_backlog(subscription, table, snapshot, xact)?,
-        }
+            Some(_) => BacklogCursor::new(table).apply_until(snapshot, subscription, xact)?,
+        };
         if !table.mark_caught_up(snapshot)? {
             return Err(super::no_longer_wanted(table).into());
         }
@@ -119,32 +121,6 @@ fn await_stream(subscription: &Subscription, position: Lsn) -> Result<()> {
         process::wait(Duration::from_millis(10), None);
     }
     Ok(())
-}
-
-fn apply_backlog(
-    subscription: &Subscription,
-    table: &Table,
-    snapshot: Lsn,
-    xact: &mut LocalXact,
-) -> Result<(), ApplyError> {
-    conflicts::mark_transaction_as_own(subscription.id)?;
-    let origin = subscription.home_origin()?;
-    let mut source = SourceXact::default();
-    MessageStore::Backlog.read(table.id, |bytes, message| {
-        let is_wanted = source.lsn < snapshot && Some(source.lsn) != subscription.skip_lsn;
-        match message {
-            Message::Begin(_, next) => {
-                source = next;
-                xact.begin_part(source);
-                Ok(())
-            }
-            Message::Change(change) if is_wanted || matches!(change, Change::Relation(_)) => {
-                let apply = || Ok(xact.apply(bytes, change));
-                origin.attribute(source.lsn, timestamp(source.time)?, apply)?
-            }
-            _ => Ok(()),
-        }
-    })
 }
 
 fn cannot_catch_up(subscription: &Subscription, table: &Table, cause: Report) -> Result<Report> {

@@ -19,6 +19,7 @@ use crate::catalog::subscription::{Format, Purpose, Subscription};
 use crate::catalog::tables::{Sighting, Table, TableState};
 use crate::catalog::{conflicts, errors, tables};
 use crate::error::{Error, Result, failure};
+use crate::error_class::ErrorClass;
 use crate::inbox::log as inbox;
 use crate::lsn::Lsn;
 use crate::pg::backend::lock::Lock;
@@ -152,6 +153,31 @@ impl<'a> TableSync<'a> {
 
     /// Mirrors `LogicalRepSyncTableStart`. `None` if another worker has the table.
     pub fn copy_table(
+        &mut self,
+        table: &Table,
+        remote: Result<PublishedTable>,
+    ) -> Result<Option<Copied>> {
+        let outcome = self.try_copy(table, remote);
+        // The provider writes values by its newest catalog, whatever the snapshot: an enum's label
+        // may be one that we have yet to hear of.
+        if let Err(error) = &outcome
+            && self.subscription.options.follow_schema
+            && ErrorClass::of(error.sqlstate()).is_lasting()
+            && self.is_altered(table).unwrap_or(false)
+        {
+            return Err(heal::altered(table));
+        }
+        outcome
+    }
+
+    fn is_altered(&self, table: &Table) -> Result<bool> {
+        let mut provider = self.subscription.connect(Purpose::Schema)?;
+        let picture = provider.picture(&self.subscription.publications)?;
+        let remote = picture.tables.iter().find(|it| it.oid == table.remote_oid);
+        Ok(remote.is_none_or(|remote| !table.remote_layout.is_picture_of(remote)))
+    }
+
+    fn try_copy(
         &mut self,
         table: &Table,
         remote: Result<PublishedTable>,

@@ -1,6 +1,7 @@
 //! Moving tables towards `ready` while the stream goes on. Mirrors
 //! `process_syncing_tables_for_apply`.
 
+use std::rc::Rc;
 use std::time::Instant;
 
 use super::apply::Stream;
@@ -63,12 +64,8 @@ impl SyncScheduler {
         let is_copying = self.leader.is_some() || self.shared.sync_slots().next().is_some();
         // A batch's snapshot must be younger than the start of each backlog, so tables join only
         // between batches.
-        let can_join = !is_copying
-            && stream
-                .tables()
-                .in_state(TableState::Pending)
-                .next()
-                .is_some();
+        let can_begin = |table: &Rc<Table>| table.can_begin_copy(subscription);
+        let can_join = !is_copying && stream.tables().iter().any(can_begin);
         if Instant::now() < self.next_attempt && !can_join {
             return Ok(());
         }
@@ -89,7 +86,7 @@ impl SyncScheduler {
         }
         // A transaction that is prepared here could commit rows that the snapshot holds too.
         if can_join && transaction(|| subscription.prepared())?.is_empty() {
-            transaction(|| tables::begin_copying(subscription.id))?;
+            transaction(|| tables::begin_copying(subscription))?;
             self.attempts = 0;
             has_changed = true;
         }

@@ -67,7 +67,7 @@ pub fn create(
         subscription.set_slot_state(SlotState::Creating)?;
         record.save(subscription.id)?;
         if subscription.enabled {
-            tables::begin_copying(subscription.id)
+            tables::begin_copying(subscription)
         } else {
             Ok(())
         }

@@ -70,6 +70,7 @@ pub fn plan(situation: &Situation) -> Result<TablePlan> {
     let mut plan = TablePlan {
         layout: KnownLayout {
             changed_at: old.changed_at,
+            attach_at: old.attach_at,
             has_own_rows: old.has_own_rows,
             is_unplaced: old.is_unplaced || rows::has_new_place(situation),
             ..KnownLayout::first_sight(new)

@@ -239,33 +239,36 @@ impl Step<'_> {
 /// Truncates `tables` and their partitions together, and nothing else.
 pub fn truncate(tables: &[Oid], restart_identity: bool, as_table_owner: bool) -> Result<()> {
     const LOCK: c_int = pg_sys::AccessExclusiveLock as c_int;
+    const NO_LOCK: c_int = pg_sys::NoLock as c_int;
     transaction::require_writable("truncate a table")?;
     // SAFETY: there is a transaction that may write. Each table is open and locked while it is
     // used, and is closed on every path that returns.
     memory::scratch(|| unsafe {
         let mut opened = Vec::<pg_sys::Relation>::new();
         let outcome = tables.iter().try_for_each(|&oid| {
-            // Privileges are checked under a weak lock, so that nobody can lock a table that they
-            // may not truncate.
-            let table = pg_sys::try_relation_open(oid, pg_sys::AccessShareLock as c_int);
-            if table.is_null() {
-                return Err(Error::UndefinedTable {
-                    table: oid.to_u32().to_string(),
+            // Privileges are checked under a weak lock first, so that nobody can lock a table that
+            // they may not truncate. It must go again: two who held it would wait for each other's.
+            let mut partitioned = false;
+            for lock in [pg_sys::AccessShareLock as c_int, LOCK] {
+                let table = pg_sys::try_relation_open(oid, lock);
+                if table.is_null() {
+                    return Err(Error::UndefinedTable {
+                        table: oid.to_u32().to_string(),
+                    });
+                }
+                partitioned = rel_info::is_partitioned(table);
+                let allowed = rel_info::check_writable(table).and_then(|()| {
+                    let _user = if as_table_owner {
+                        Impersonation::table_owner((*(*table).rd_rel).relowner)?
+                    } else {
+                        None
+                    };
+                    executor::check_access(table, pg_sys::ACL_TRUNCATE)
                 });
+                let keeps_lock = lock == LOCK;
+                pg_sys::relation_close(table, if keeps_lock { NO_LOCK } else { lock });
+                allowed?;
             }
-            let (owner, partitioned) =
-                ((*(*table).rd_rel).relowner, rel_info::is_partitioned(table));
-            let allowed = rel_info::check_writable(table).and_then(|()| {
-                let _user = if as_table_owner {
-                    Impersonation::table_owner(owner)?
-                } else {
-                    None
-                };
-                executor::check_access(table, pg_sys::ACL_TRUNCATE)
-            });
-            pg_sys::relation_close(table, pg_sys::NoLock as c_int);
-            allowed?;
-            pg_sys::LockRelationOid(oid, LOCK);
             let members = if partitioned {
                 memory::oids(sys::find_all_inheritors(oid, LOCK, null_mut()))
             } else {

@@ -1,0 +1,253 @@
+"""Rows that a heal must keep, while they move through a partition tree or wait for a replay."""
+
+import pytest
+
+from harness import Link
+from support import TABLE, fails, one_by_one
+from test_schema_beside_options import HEALING, paste_hints
+from test_schema_changes import FOLLOW
+
+LIST = f"{TABLE} PARTITION BY LIST (id)"
+REST = "CREATE TABLE rest PARTITION OF t DEFAULT"
+SPLIT = "CREATE TABLE part PARTITION OF t FOR VALUES IN (5, 6)"
+ARCHIVE = "FOR ALL TABLES WITH (publish = 'insert, update')"
+PICKY = "ALTER TABLE t ADD CONSTRAINT picky CHECK (id > 1)"
+MEND = "ALTER TABLE t DROP CONSTRAINT picky"
+
+
+def ids(database, table="t"):
+    return database.column(f"SELECT id FROM {table} ORDER BY 1")
+
+
+@pytest.fixture
+def shards(new_link):
+    link, other = new_link(), new_link()
+    other.target, other.name = link.target, f"{link.name}_other"
+    return link, other
+
+
+@pytest.mark.parametrize("way_out", ["hint", "same migration"])
+def test_a_split_stops_at_the_rows_of_another_shard(shards, way_out):
+    link, other = shards
+    for each in shards:
+        each.source.run(LIST, REST)
+        each.start(**FOLLOW)
+    other.source.run("INSERT INTO t VALUES (5)")
+    other.wait()
+    link.backlog(SPLIT, "INSERT INTO t VALUES (6)")
+    assert other.name in link.until("error_message")
+    if way_out == "hint":
+        paste_hints(link, "SELECT relispartition FROM pg_class WHERE relname = 'part'")
+    else:
+        other.source.run(f"DELETE FROM t; {SPLIT}; INSERT INTO t VALUES (5)")
+        other.wait()
+    link.until("error_message IS NULL")
+    link.wait()
+    assert ids(link.target) == ids(link.target, "part") == [5, 6]
+
+
+@pytest.mark.parametrize("policy", ["error", "keep_local"])
+@pytest.mark.parametrize("removal", ["DELETE FROM t", "TRUNCATE t"])
+@pytest.mark.parametrize("at_once", [False, True])
+def test_a_row_that_was_removed_before_a_split_is_gone(link, policy, removal, at_once):
+    link.source.run(LIST, REST, "INSERT INTO t VALUES (5)")
+    link.start(on_conflict=policy, **FOLLOW)
+    statements = [removal, SPLIT, "INSERT INTO t VALUES (6)"]
+    link.backlog(*["; ".join(statements)] if at_once else statements)
+    link.wait()
+    assert ids(link.target) == [6]
+
+
+def test_an_archive_gets_the_rows_that_came_and_went_around_a_split(link):
+    link.source.run(LIST, REST)
+    link.start(ARCHIVE, **FOLLOW)
+    link.target.run("SELECT inflow.enable_inbox('t')")
+    link.backlog("INSERT INTO t VALUES (5)", "DELETE FROM t", SPLIT, "INSERT INTO t VALUES (6)", "DELETE FROM t")
+    link.wait()
+    assert ids(link.target) == ids(link.target, "part") == [5, 6]
+    assert link.target.column("SELECT new_data->>'id' FROM inflow.event_inbox ORDER BY id") == ["5", "6"]
+
+
+def test_a_split_waits_for_the_held_changes_of_the_default(link):
+    link.both(LIST, REST)
+    link.source.run("INSERT INTO t VALUES (5)")
+    link.target.run(PICKY)
+    link.start(on_conflict="keep_local", on_error="quarantine", **FOLLOW)
+    link.source.run("DELETE FROM t; INSERT INTO t VALUES (1)")
+    link.until("quarantined")
+    link.backlog(SPLIT, "INSERT INTO t VALUES (6)")
+    link.until("error_hint ~ 'replay_quarantined'")
+    link.target.run(MEND)
+    assert link.call("replay_quarantined") == 1
+    link.until("error_message IS NULL")
+    link.wait()
+    assert ids(link.target) == [1, 6]
+
+
+def test_own_rows_outlast_a_switch_to_the_root(link):
+    schema = [LIST, *(f"CREATE TABLE p{n} PARTITION OF t FOR VALUES IN ({n}, {100 + n})" for n in (1, 2))]
+    link.start(**FOLLOW)
+    link.target.run(*schema, "INSERT INTO t VALUES (102)")
+    link.backlog(*schema, "INSERT INTO t VALUES (1), (2)")
+    link.wait()
+    link.source.run("ALTER PUBLICATION pub SET (publish_via_partition_root)")
+    link.wait()
+    assert ids(link.target) == [1, 2, 102]
+
+
+@pytest.mark.parametrize("by_root", [False, True])
+@pytest.mark.parametrize("how", ["created", "attached"])
+def test_own_rows_outlast_becoming_a_partition(link, how, by_root):
+    link.both(LIST)
+    link.start(f"FOR ALL TABLES WITH (publish_via_partition_root = {by_root})", **FOLLOW)
+    link.target.run("CREATE TABLE part (id int PRIMARY KEY, v text); INSERT INTO part VALUES (5)")
+    if how == "created":
+        link.source.run(f"{SPLIT}; INSERT INTO t VALUES (6)")
+    else:
+        link.source.run("CREATE TABLE part (LIKE t INCLUDING ALL); INSERT INTO part VALUES (6)")
+        link.wait()
+        link.source.run("ALTER TABLE t ATTACH PARTITION part FOR VALUES IN (5, 6)")
+    link.wait()
+    assert ids(link.target) == [5, 6]
+
+
+@pytest.mark.parametrize("is_default_published", [False, True])
+def test_own_rows_outlast_a_split(link, is_default_published):
+    link.start(**FOLLOW)
+    link.target.run(LIST, REST, "INSERT INTO t VALUES (5)")
+    link.backlog(LIST, REST if is_default_published else "SELECT")
+    link.wait()
+    link.source.run(SPLIT, "INSERT INTO t VALUES (6)")
+    link.wait()
+    link.source.run(HEALING)
+    link.wait()
+    assert ids(link.target) == ids(link.target, "part") == [5, 6]
+
+
+def test_held_rows_follow_a_rotated_table_whose_name_is_taken_twice(link):
+    link.both(TABLE)
+    link.target.run(PICKY)
+    link.start(on_error="quarantine", **FOLLOW)
+    link.source.run("INSERT INTO t VALUES (1), (2)")
+    link.until("quarantined")
+    for leaving in ("ALTER TABLE t RENAME TO t_old", "DROP TABLE t"):
+        link.source.run(f"{leaving}; CREATE TABLE t (LIKE t_old INCLUDING ALL)")
+        link.wait(allow_quarantined=True)
+    link.target.run("ALTER TABLE t_old DROP CONSTRAINT picky")
+    assert link.call("replay_quarantined") == 1
+    assert (ids(link.target, "t_old"), ids(link.target)) == ([1, 2], [])
+
+
+def test_rows_that_were_written_under_a_borrowed_name_reach_their_table(link):
+    link.source.run(TABLE, "CREATE TABLE b (LIKE t INCLUDING ALL)")
+    link.start(**FOLLOW)
+    link.backlog(
+        "DROP TABLE t; ALTER TABLE b RENAME TO t",
+        "INSERT INTO t VALUES (1)",
+        "ALTER TABLE t RENAME TO b; CREATE TABLE t (LIKE b INCLUDING ALL)",
+    )
+    link.wait()
+    assert (ids(link.target, "b"), ids(link.target)) == ([1], [])
+
+
+@pytest.mark.parametrize("is_archive", [False, True])
+def test_a_replay_does_not_overtake_the_backlog_of_a_heal(link, is_archive):
+    link.both(TABLE)
+    link.target.run(PICKY)
+    policy = "error" if is_archive else "keep_local"
+    link.start(ARCHIVE if is_archive else "FOR TABLE t", on_error="quarantine", on_conflict=policy, **FOLLOW)
+    link.source.run("INSERT INTO t VALUES (1)")
+    link.until("quarantined")
+    link.source.run(HEALING, "INSERT INTO t VALUES (3)")
+    link.target.until("SELECT error_message ~ 'quarantined' FROM inflow.tables")
+    link.source.run(
+        "INSERT INTO t VALUES (5, 'old')",
+        "UPDATE t SET v = 'new' WHERE id IN (1, 5); DELETE FROM t WHERE id = 5",
+        "INSERT INTO t VALUES (7, 'late')",
+        "DELETE FROM t WHERE id = 7",
+    )
+    link.until("quarantined = 2")
+    link.target.run(MEND)
+    assert link.call("replay_quarantined") == 2
+    link.until("error_message IS NULL")
+    link.wait()
+    expected = [(1, "new"), (3, None)] + [(5, "new"), (7, "late")] * is_archive
+    assert link.target.rows("SELECT id, v FROM t ORDER BY 1") == expected
+
+
+def leave(link):
+    link.source.run("ALTER PUBLICATION pub DROP TABLE t")
+    link.call("refresh_subscription")
+
+
+def rejoin(link, **options):
+    link.source.run("ALTER PUBLICATION pub ADD TABLE t")
+    link.call("refresh_subscription", **options)
+
+
+def test_a_table_that_comes_back_with_no_copy_remembers_its_last(link):
+    link.both("CREATE TABLE t (id int)")
+    link.target.run(PICKY)
+    link.start("FOR TABLE t", on_error="quarantine")
+    link.source.run("INSERT INTO t VALUES (1)")
+    link.until("quarantined")
+    link.target.run(MEND)
+    link.call("resync_table", "t")
+    link.wait(allow_quarantined=True)
+    leave(link)
+    rejoin(link, copy_data=False)
+    assert link.call("replay_quarantined") == 1
+    assert ids(link.target) == [1]
+
+
+def test_a_table_with_rows_comes_back_only_after_its_held_delete(link):
+    link.both(TABLE)
+    link.source.run("INSERT INTO t VALUES (2)")
+    link.target.run(PICKY)
+    link.start("FOR TABLE t", on_error="quarantine", on_conflict="apply_remote")
+    link.source.run("INSERT INTO t VALUES (1); DELETE FROM t WHERE id = 2")
+    link.until("quarantined")
+    link.target.run(MEND)
+    leave(link)
+    with fails("55000", "quarantined"):
+        rejoin(link)
+    assert link.call("replay_quarantined") == 1
+    link.call("refresh_subscription")
+    link.wait()
+    assert ids(link.target) == [1]
+
+
+def test_a_replay_spares_a_table_that_another_subscription_has_taken_over(link):
+    link.both(TABLE)
+    link.target.run("ALTER TABLE t ADD CONSTRAINT picky CHECK (v <> 'bad')")
+    link.source.run("INSERT INTO t VALUES (1, 'a')")
+    link.start("FOR TABLE t", on_error="quarantine")
+    link.source.run("UPDATE t SET v = 'bad'")
+    link.until("quarantined")
+    leave(link)
+    link.source.run("CREATE PUBLICATION two FOR TABLE t", "UPDATE t SET v = 'good'")
+    link.target.run("TRUNCATE t", MEND)
+    other = Link(link.source, link.target, f"{link.name}_two")
+    other.create(publications="{two}")
+    other.wait()
+    warnings = []
+    with link.target.connect() as connection:
+        connection.add_notice_handler(lambda notice: warnings.append(notice.message_primary))
+        connection.execute(link.statement("replay_quarantined"))
+    assert link.target.rows("TABLE t") == [(1, "good")]
+    assert "are given up" in warnings[0]
+
+
+def test_two_workers_truncate_one_table_with_no_deadlock(shards):
+    link, other = shards
+    link.target.run(TABLE)
+    for each in shards:
+        each.source.run(TABLE)
+        each.start()
+        each.call("disable_subscription")
+        each.source.run(one_by_one(100, "TRUNCATE t"))
+    start = link.target.server.log.stat().st_size
+    link.target.run("SELECT inflow.enable_subscription(name) FROM inflow.subscriptions")
+    link.wait()
+    other.wait()
+    assert "deadlock detected" not in link.target.server.log_text(start)
