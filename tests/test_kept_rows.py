@@ -251,3 +251,119 @@ def test_two_workers_truncate_one_table_with_no_deadlock(shards):
     link.wait()
     other.wait()
     assert "deadlock detected" not in link.target.server.log_text(start)
+
+
+def pause_heals(link):
+    """A heal of a table that keeps its rows waits while one of its changes is held."""
+    link.source.run("INSERT INTO t VALUES (1)")
+    link.until("quarantined")
+    link.source.run(HEALING, "INSERT INTO t VALUES (3)")
+    link.target.until("SELECT error_message ~ 'quarantined' FROM inflow.tables")
+
+
+@pytest.mark.parametrize("end", ["DROP TABLE t", f"DROP TABLE t; {TABLE}"])
+def test_an_archive_gets_the_backlog_of_a_table_that_goes_during_its_heal(link, end):
+    link.both(TABLE)
+    link.target.run(PICKY)
+    link.start(ARCHIVE, on_error="quarantine", **FOLLOW)
+    pause_heals(link)
+    link.source.run("INSERT INTO t VALUES (5)", end)
+    link.source.run("CREATE TABLE marker (id int PRIMARY KEY); INSERT INTO marker VALUES (1)")
+    link.target.until("SELECT to_regclass('marker') IS NOT NULL")
+    link.target.run(MEND)
+    if end == "DROP TABLE t":
+        link.wait(allow_quarantined=True)
+    else:
+        link.target.until("SELECT bool_or(error_message ~ 'quarantined') AND bool_or(state = 'ready') FROM inflow.tables")
+    assert link.call("replay_quarantined") == 1
+    link.until("error_message IS NULL")
+    link.wait()
+    assert ids(link.target) == [1, 3, 5]
+
+
+def hold_a_split(link, publication=ARCHIVE, **options):
+    link.both(LIST, REST)
+    link.target.run("ALTER TABLE rest ADD CONSTRAINT picky CHECK (id > 1)")
+    link.start(publication, on_error="quarantine", **options, **FOLLOW)
+    link.source.run("INSERT INTO t VALUES (1)")
+    link.until("quarantined")
+    link.source.run(SPLIT, "INSERT INTO t VALUES (6)")
+    link.until("error_message ~ 'cannot attach a partition beside'")
+    link.target.run("ALTER TABLE rest DROP CONSTRAINT picky")
+
+
+def test_an_archive_keeps_a_partition_that_is_dropped_while_it_waits(link):
+    hold_a_split(link)
+    link.source.run("DROP TABLE part")
+    link.until("error_message IS NULL")
+    link.wait(allow_quarantined=True)
+    assert link.call("replay_quarantined") == 1
+    assert ids(link.target) == [1, 6]
+
+
+@pytest.mark.parametrize("publication", [ARCHIVE, "FOR ALL TABLES"])
+@pytest.mark.parametrize("is_resynced", [False, True])
+def test_a_partition_that_waits_needs_follow_schema_and_lets_a_replay_through(link, publication, is_resynced):
+    hold_a_split(link, publication)
+    with fails("55000", "waits to be attached"):
+        link.call("alter_subscription", follow_schema=False)
+    if is_resynced:
+        link.call("resync_table", "part")
+    assert link.call("replay_quarantined") == 1
+    link.until("error_message IS NULL")
+    link.wait()
+    assert ids(link.target) == [1, 6]
+
+
+@pytest.mark.parametrize("has_default", [False, True])
+def test_kept_rows_that_join_a_parent_make_events(link, has_default):
+    link.source.run(LIST, "CREATE TABLE part (LIKE t INCLUDING ALL); INSERT INTO part VALUES (6)")
+    if has_default:
+        link.source.run(REST, "INSERT INTO t VALUES (5)")
+    link.start(ARCHIVE, **FOLLOW)
+    link.source.run("CREATE TABLE other PARTITION OF t FOR VALUES IN (9)", "DELETE FROM t")
+    link.wait()
+    link.target.run("SELECT inflow.enable_inbox('t')")
+    link.source.run("ALTER TABLE t ATTACH PARTITION part FOR VALUES IN (5, 6)")
+    link.wait()
+    assert ids(link.target, "part") == [5] * has_default + [6]
+    events = "SELECT table_name, operation, row_key FROM inflow.event_inbox"
+    assert link.target.rows(events) == [("t", "INSERT", {"id": 6})]
+
+
+def test_a_default_that_the_provider_has_detached_is_not_split(link):
+    link.source.run(LIST, REST, "INSERT INTO t VALUES (5, 'old')")
+    link.start(on_conflict="keep_local", **FOLLOW)
+    link.source.run("ALTER TABLE t DETACH PARTITION rest", SPLIT, "INSERT INTO t VALUES (6)")
+    link.until("error_message ~ 'may still change'")
+    link.source.run(
+        "WITH moved AS (DELETE FROM rest RETURNING id) INSERT INTO t SELECT id, 'new' FROM moved;"
+        "ALTER TABLE t ATTACH PARTITION rest DEFAULT"
+    )
+    link.until("error_message IS NULL")
+    link.wait()
+    assert link.target.rows("SELECT * FROM t ORDER BY 1") == [(5, "new"), (6, None)]
+
+
+def test_an_archive_with_no_key_takes_a_new_partition(link):
+    link.source.run("CREATE TABLE t (id int, v json) PARTITION BY LIST (id)", REST)
+    link.start("FOR ALL TABLES WITH (publish = 'insert')", **FOLLOW)
+    link.backlog(SPLIT, "INSERT INTO t VALUES (5, '{}'), (6, NULL)", "DELETE FROM t WHERE id = 5")
+    link.wait()
+    assert ids(link.target) == [5, 6]
+
+
+def test_an_archive_with_no_key_stops_at_a_heal_that_has_work(link):
+    link.source.run("CREATE TABLE t (id int)", "INSERT INTO t VALUES (1)")
+    link.start("FOR ALL TABLES WITH (publish = 'insert')", **FOLLOW)
+    link.source.run(HEALING, "INSERT INTO t VALUES (2)")
+    link.target.until("SELECT error_message ~ 'it has no key' FROM inflow.tables")
+
+
+def test_rows_that_were_written_while_labels_were_traded_are_healed(link):
+    link.source.run("CREATE TYPE mood AS ENUM ('a', 'b')", "CREATE TABLE t (id int PRIMARY KEY, v mood)")
+    link.start(**FOLLOW)
+    trade = "; ".join(f"ALTER TYPE mood RENAME VALUE '{old}' TO '{new}'" for old, new in ("ax", "ba", "xb"))
+    link.backlog(trade, "INSERT INTO t VALUES (1, 'a')", trade)
+    link.wait()
+    assert link.target.column("SELECT v::text FROM t") == ["b"]

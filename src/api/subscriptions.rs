@@ -175,6 +175,9 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
                 after.name
             ));
         }
+        if !after.options.follow_schema {
+            crate::ddl::default_partition::require_none_waiting(&after)?;
+        }
         after.save()?;
         if after.options.create_indexes && !before.options.create_indexes {
             crate::ddl::owed::owe_all_indexes(&after)?;

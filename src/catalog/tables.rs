@@ -106,7 +106,7 @@ pub fn all_ready(subscription: i64) -> Result<bool> {
 /// Takes the tables for which [`Table::can_begin_copy`] holds.
 pub fn begin_copying(subscription: &Subscription) -> Result<()> {
     let tables = load(subscription.id)?;
-    let due = tables.iter().filter(|it| it.can_begin_copy(subscription));
+    let due = tables.iter().filter(|it| it.can_begin_copy());
     let ids: Vec<i64> = due.map(|it| it.id).collect();
     let sql = "UPDATE inflow.subscription_table SET state = 'copying' WHERE id = ANY ($1) AND state = 'pending'";
     run(sql, &[&ids]).map(drop)
@@ -139,10 +139,17 @@ impl Table {
         self.remote_schema == remote.schema && self.remote_name == remote.name
     }
 
-    pub fn can_begin_copy(&self, subscription: &Subscription) -> bool {
-        let awaits_attachment =
-            subscription.options.follow_schema && self.remote_layout.attach_at.is_some();
-        self.state == TableState::Pending && !awaits_attachment
+    pub fn can_begin_copy(&self) -> bool {
+        self.state == TableState::Pending && self.remote_layout.attach_at.is_none()
+    }
+
+    /// Whether changes are stored for it that it needs, whatever a later copy brings.
+    pub fn has_backlog(&self) -> bool {
+        match self.state {
+            TableState::Pending | TableState::Copying => self.is_heal,
+            TableState::Copied => true,
+            TableState::Ready => false,
+        }
     }
 
     /// This table, as the partner of the one that was seen.
@@ -183,6 +190,14 @@ impl Table {
     /// Stores it under a new id.
     pub fn insert(&self, subscription: i64) -> Result<()> {
         self.insert_as(subscription, new_id())
+    }
+
+    /// Stores it under a new id, which takes over what is left of the backlog of its present one.
+    pub fn insert_with_backlog(&self, subscription: i64) -> Result<()> {
+        let id = new_id();
+        let sql = "UPDATE inflow.table_backlog SET table_id = $2 WHERE table_id = $1";
+        run(sql, &[&self.id, &id])?;
+        self.insert_as(subscription, id)
     }
 
     fn insert_as(&self, subscription: i64, id: i64) -> Result<()> {
@@ -268,7 +283,8 @@ impl Table {
         MessageStore::Backlog.delete(self.id)
     }
 
-    fn delete_row(&self, subscription: i64) -> Result<()> {
+    /// Leaves its backlog, for [`Table::insert_with_backlog`].
+    pub fn delete_row(&self, subscription: i64) -> Result<()> {
         run(
             "DELETE FROM inflow.subscription_table WHERE id = $1",
             &[&self.id],
@@ -308,13 +324,11 @@ impl Table {
             self.delete_row(subscription)?;
             return again.insert_as(subscription, self.id);
         }
-        let id = new_id();
-        if again.is_heal {
-            let sql = "UPDATE inflow.table_backlog SET table_id = $2 WHERE table_id = $1";
-            run(sql, &[&self.id, &id])?;
+        match again.is_heal {
+            true => self.delete_row(subscription)?,
+            false => self.delete(subscription)?,
         }
-        self.delete(subscription)?;
-        again.insert_as(subscription, id)
+        again.insert_with_backlog(subscription)
     }
 
     /// Its present row, locked, unless that now follows another table or has another picture.
@@ -353,6 +367,12 @@ impl Table {
         let sql = "UPDATE inflow.subscription_table SET (state, copied_at_lsn, rows_copied) = ('copied', $2, $3)
                    WHERE id = $1 AND state = 'copying'";
         Ok(run(sql, &[&self.id, &lsn, &(rows as i64)])? == 1)
+    }
+
+    /// Has its backlog applied with no heal before it. The row must be locked.
+    pub fn forgo_heal(&self) -> Result<()> {
+        let sql = "UPDATE inflow.subscription_table SET state = 'copied' WHERE id = $1";
+        run(sql, &[&self.id]).map(drop)
     }
 
     /// False if the row is gone.

@@ -10,6 +10,7 @@ use crate::catalog::subscription::Subscription;
 use crate::catalog::{self, run_as_user};
 use crate::error::{Error, Result};
 use crate::error_class::ErrorClass;
+use crate::inbox::joined;
 use crate::pg::transaction::{dry_run, subtransaction};
 use crate::provider::shape::Link;
 use crate::quote::identifier;
@@ -43,6 +44,8 @@ pub(super) struct Attachment<'a> {
     pub parent: &'a Parent,
     pub table: Oid,
     pub link: &'a Link,
+    /// The provider's default partition holds none of the table's rows, so ours may give them up.
+    pub may_split: bool,
 }
 
 impl Attachment<'_> {
@@ -104,11 +107,16 @@ impl Attachment<'_> {
             Err(error) if error.sqlstate() == pgrx::PgSqlErrorCode::ERRCODE_CHECK_VIOLATION => {
                 self.split_default(&name, &attach, error)?;
             }
-            outcome => drop(outcome?),
+            outcome => outcome.and_then(|_| self.tell_inboxes())?,
         }
         self.subscription
             .log(format_args!("follows the schema: {attach}"));
         Ok(())
+    }
+
+    /// Call this once the table is attached, and while it has only the rows that it came with.
+    fn tell_inboxes(&self) -> Result<()> {
+        joined::log_rows(self.parent.oid, self.table)
     }
 
     /// A table can be attached only with its parent's checks, and with no other primary key.
@@ -139,11 +147,18 @@ impl Attachment<'_> {
             run_as_user(attach)?;
             catalog::value("SELECT pg_get_partition_constraintdef($1)", &[&self.table])
         })?;
+        if !self.may_split {
+            let problem = format!(
+                "{default} has rows in the range of {name}, which the provider may still change there"
+            );
+            let fix = vec![detach];
+            return Err(run::stop(Stop { problem, fix }, &[]));
+        }
         let sql = "SELECT string_agg(quote_ident(attname), ', ') FROM pg_attribute
                    WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped AND attgenerated = ''";
         let columns: String = catalog::value(sql, &[&self.table])?;
-        let statements = vec![
-            detach,
+        let mut statements = vec![
+            detach.clone(),
             // A table that comes with rows of its own may have these already.
             format!(
                 "WITH moved AS (DELETE FROM {default} WHERE {condition} RETURNING {columns}) \
@@ -158,6 +173,12 @@ impl Attachment<'_> {
             );
             let fix = statements;
             return Err(run::stop(Stop { problem, fix }, &[]));
+        }
+        if has_inbox(self.parent.oid)? {
+            run_as_user(&detach)?;
+            run_as_user(attach)?;
+            self.tell_inboxes()?;
+            statements[0] = format!("ALTER TABLE {parent} DETACH PARTITION {name}");
         }
         statements
             .iter()

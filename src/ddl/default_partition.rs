@@ -10,7 +10,7 @@ use pgrx::pg_sys::Oid;
 use crate::catalog;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Table};
-use crate::error::Result;
+use crate::error::{Result, failure};
 
 pub(super) fn of(parent: Oid) -> Result<Option<Oid>> {
     let sql =
@@ -38,4 +38,21 @@ pub(super) fn other_feeder(subscription: &Subscription, default: Oid) -> Result<
         WHERE srrelid IN (SELECT relid FROM pg_partition_tree($2))
         LIMIT 1";
     catalog::first(sql, &[&subscription.id, &default])
+}
+
+/// Only `follow_schema` attaches a partition that waits, and its rows would never show in its parent.
+pub fn require_none_waiting(subscription: &Subscription) -> Result<()> {
+    let tables = tables::load(subscription.id)?;
+    let Some(table) = tables
+        .iter()
+        .find(|it| it.remote_layout.attach_at.is_some())
+    else {
+        return Ok(());
+    };
+    Err(failure!(
+        ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+        "Let the subscription run until inflow.tables shows it ready, and try again.",
+        "cannot turn follow_schema off while partition \"{}\" waits to be attached",
+        table.label()
+    ))
 }

@@ -238,7 +238,7 @@ impl<'a> Round<'a> {
 
     pub fn add(&mut self, table: &Table) -> Result<()> {
         self.stale.get_or_insert_default().push(table.local());
-        table.insert(self.subscription.id)
+        table.insert_with_backlog(self.subscription.id)
     }
 }
 

@@ -17,7 +17,7 @@ mod attachment;
 mod bound;
 mod columns;
 mod create;
-mod default_partition;
+pub mod default_partition;
 mod dependents;
 pub mod diff;
 pub mod follow;

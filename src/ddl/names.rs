@@ -1,17 +1,19 @@
 //! Following tables that were renamed, moved, replaced, taken out of the publications or put back.
 
+use pgrx::PgLogLevel;
 use pgrx::pg_sys::Oid;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::follow::Round;
+use super::follow::{Round, owns_rows};
 use super::plan::table::rebase;
 use super::plan::{Stop, interim_name, name_aside, pairing};
 use super::{local, owed, run, types};
 use crate::catalog::former_tables;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{Table, TableState};
-use crate::error::Result;
+use crate::error::{Result, failure};
 use crate::lsn::Lsn;
+use crate::pg::report;
 use crate::pg::transaction::transaction;
 use crate::provider::publications::PublishedTable;
 use crate::provider::shape::Member;
@@ -137,7 +139,7 @@ impl Change<'_> {
             if let Some(heir) = heir.filter(|_| !is_displaced) {
                 (table.remote_schema, table.remote_name) = name_of(heir);
             }
-            if has_heir || table.state != TableState::Ready {
+            if has_heir || !end_copy(subscription, &table)? {
                 table.remote_oid = if is_displaced { 0 } else { table.remote_oid };
                 owed::retire(subscription, &table)?;
             } else {
@@ -178,11 +180,16 @@ impl Change<'_> {
             "will heal table \"{}\", because {reason}",
             table.label()
         ));
-        table.delete(subscription.id)?;
+        // Rows that came and went while it waited for a heal are in its backlog alone.
+        let keeps_backlog = table.has_backlog() && !owns_rows(subscription, &table, Some(remote))?;
         table.remote_layout.changed_at = round.position_after()?;
         table.remote_layout.is_unplaced = true;
         if is_replaced {
             table.oid_changed_at_lsn = table.remote_layout.changed_at;
+        }
+        match keeps_backlog {
+            true => table.delete_row(subscription.id)?,
+            false => table.delete(subscription.id)?,
         }
         let had_rows = matches!(table.state, TableState::Copied | TableState::Ready);
         Ok(Some(Table {
@@ -190,7 +197,7 @@ impl Change<'_> {
             is_heal: table.is_heal || had_rows,
             replace_rows: table.replace_rows || had_rows,
             delete_extra: table.delete_extra.filter(|_| !had_rows),
-            copied_at_lsn: if is_replaced {
+            copied_at_lsn: if is_replaced && !keeps_backlog {
                 Lsn::ZERO
             } else {
                 table.copied_at_lsn
@@ -198,6 +205,27 @@ impl Change<'_> {
             ..table
         }))
     }
+}
+
+/// A table that is no longer published can have no copy. Returns whether it is to get its last
+/// changes all the same, which it does if it has had its copy, or if it keeps its rows.
+fn end_copy(subscription: &Subscription, table: &Table) -> Result<bool> {
+    if matches!(table.state, TableState::Copied | TableState::Ready) {
+        return Ok(true);
+    }
+    let warning = failure!(
+        ERRCODE_WARNING,
+        "It may differ from what the provider last had. If it is published again, it is healed.",
+        "subscription \"{}\" gives up the copy of table \"{}\", which is no longer published",
+        subscription.name,
+        table.label()
+    );
+    report::ereport(PgLogLevel::WARNING, warning);
+    let goes_on = table.is_heal && !owns_rows(subscription, table, None)?;
+    if goes_on {
+        table.forgo_heal()?;
+    }
+    Ok(goes_on)
 }
 
 /// A table that has been given another name here is left alone. `spare` are those that we have

@@ -4,7 +4,7 @@
 use pgrx::pg_sys::Oid;
 
 use super::plan::{INTERIM_PREFIX, Stage, Step, indexes};
-use super::{local, run};
+use super::{local, partitions, run};
 use crate::catalog::former_tables;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Table};
@@ -26,6 +26,7 @@ pub fn settle(subscription: &Subscription, table: &Table) -> Result<()> {
             return Ok(());
         };
         if table.remote_layout.left_at.is_some() {
+            partitions::attach_departed(subscription, &table)?;
             return retire(subscription, &table);
         }
         if local::name(table.local())?.is_some() {
@@ -100,6 +101,7 @@ pub fn retire(subscription: &Subscription, table: &Table) -> Result<()> {
     }
     let mut former = table.clone();
     former.remote_layout.left_at = None;
+    former.remote_layout.attach_at = None;
     former_tables::remember(subscription.id, &former)
 }
 

@@ -12,7 +12,7 @@ use crate::catalog::layout::{KnownLayout, Owed};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Table, TableState};
 use crate::catalog::{self, former_tables};
-use crate::error::Result;
+use crate::error::{Result, failure};
 use crate::lsn::Lsn;
 use crate::pg::report;
 use crate::pg::transaction::{subtransaction, transaction};
@@ -338,13 +338,19 @@ fn make_family(
     let (mut placement, mut defaults) = (Placement::default(), Vec::new());
     create::family(round.picture, remote, &mut |parent, table, link, is_new| {
         placement.is_disturbed |= !is_new;
+        let mut may_split = true;
         if let Some(default) = default_partition::of(parent.oid)? {
             let subscribed = default_partition::subscribed(subscription, default)?;
             if must_wait(round, newcomer, &subscribed)? {
                 placement.attach_at = Some(round.position_after()?);
                 return Ok(());
             }
-            defaults.extend(subscribed);
+            let root = |of: &PublishedTable| of.shape.family.first().map(|it| it.oid);
+            let mut there = subscribed
+                .iter()
+                .filter_map(|it| round.published(it.remote_oid));
+            may_split = there.all(|it| root(it) == root(remote));
+            defaults.extend(subscribed.into_iter().filter(|_| !newcomer.has_waited));
             placement.may_bring_own_rows |= has_own_rows(subscription, default)?;
         }
         let brings_own_rows = !is_new && has_own_rows(subscription, table)?;
@@ -365,6 +371,7 @@ fn make_family(
             parent,
             table,
             link,
+            may_split,
         }
         .run(may_empty)
     })?;
@@ -381,12 +388,69 @@ fn must_wait(round: &Round, newcomer: Newcomer, defaults: &[Table]) -> Result<bo
     let subscription = round.subscription;
     for default in defaults {
         let remote = round.published(default.remote_oid);
-        if newcomer.keeps_rows || !owns_rows(subscription, default, remote)? {
-            if !newcomer.has_waited || default.state != TableState::Ready {
-                return Ok(true);
-            }
-            relmap::require_none_held(subscription, default)?;
+        let keeps_rows = newcomer.keeps_rows || !owns_rows(subscription, default, remote)?;
+        let held = relmap::first_held(subscription, default)?;
+        if !keeps_rows && held.is_none() {
+            continue;
+        }
+        if !newcomer.has_waited
+            || default.state != TableState::Ready
+            || round.applied < default.remote_layout.changed_at
+        {
+            return Ok(true);
+        }
+        if let Some(id) = held {
+            return Err(failure!(
+                ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+                "Mend the cause and call inflow.replay_quarantined, or inflow.discard_quarantined.",
+                "cannot attach a partition beside \"{}\" while quarantined transaction {id} has changes for it",
+                default.label()
+            ));
         }
     }
     Ok(false)
+}
+
+/// A partition may be dropped while it waits to be attached. The rows that it keeps belong in its
+/// parent all the same.
+pub(super) fn attach_departed(subscription: &Subscription, table: &Table) -> Result<()> {
+    let layout = &table.remote_layout;
+    let own = layout.attach_at.and(layout.member(table.remote_oid));
+    let Some(link) = own.and_then(|it| it.link.as_ref()) else {
+        return Ok(());
+    };
+    let attach = || {
+        let above = layout.member(link.parent);
+        let found = above.map(|it| local::find(&it.schema, &it.name));
+        let Some(oid) = found.transpose()?.flatten() else {
+            return Ok(());
+        };
+        let parent = create::Parent {
+            oid,
+            name: catalog::table_name(oid)?,
+            by_inheritance: false,
+        };
+        Attachment {
+            subscription,
+            parent: &parent,
+            table: table.local(),
+            link,
+            // The provider puts the rows of its range in the default partition again.
+            may_split: false,
+        }
+        .run(false)
+    };
+    match subtransaction(attach) {
+        Err(error) if !run::is_transient(&error) => {
+            let warning = failure!(
+                ERRCODE_WARNING,
+                "Its rows are in the local table of that name.",
+                "partition \"{}\" was dropped on the provider, and stays unattached here: {error}",
+                table.label()
+            );
+            report::ereport(PgLogLevel::WARNING, warning);
+            Ok(())
+        }
+        outcome => outcome,
+    }
 }

@@ -1,6 +1,7 @@
 //! Logging events for which no trigger fires.
 
 use pgrx::pg_sys::Oid;
+use serde::Deserialize;
 
 use super::log::take_source_index;
 use super::route::{InboxSource, Route};
@@ -9,6 +10,32 @@ use crate::error::Result;
 use crate::pg::backend::change_encoder::EncodedChange;
 use crate::pg::backend::row_change::RowChange;
 use crate::pg::watch::Watch;
+
+/// A query for the triggers of inboxes that would fire in this session.
+pub const TRIGGERS: &str = r"
+    SELECT tgrelid, tgname, tgtype, relowner::int8 AS owner, CASE WHEN tgparentid <> 0 THEN t.oid::int8 END AS inherited,
+        ARRAY(SELECT relid::oid::int8 FROM pg_partition_ancestors(tgrelid)) AS lineage,
+        ARRAY(SELECT convert_from(decode(argument, 'escape'), getdatabaseencoding())
+              FROM unnest((string_to_array(encode(tgargs, 'escape'), E'\\000'))[:tgnargs]) AS argument) AS arguments
+    FROM pg_trigger AS t JOIN pg_class ON pg_class.oid = tgrelid
+    WHERE tgfoid = 'inflow.log_change'::regproc
+        AND tgenabled::text IN ('A', CASE current_setting('session_replication_role') WHEN 'replica' THEN 'R' ELSE 'O' END)";
+
+/// A row of [`TRIGGERS`].
+#[derive(Deserialize)]
+pub struct Trigger {
+    pub lineage: Vec<u32>,
+    pub owner: u32,
+    arguments: Vec<String>,
+    inherited: Option<u32>,
+}
+
+impl Trigger {
+    pub fn source_and_inbox(&self) -> Result<(InboxSource, Oid)> {
+        let lineage: Vec<Oid> = self.lineage.iter().map(|&oid| oid.into()).collect();
+        InboxSource::of_trigger(&self.arguments, &lineage, self.inherited.map(Oid::from))
+    }
+}
 
 /// Logs changes of one table, which is the source's or a partition of it.
 pub struct Direct<'a> {

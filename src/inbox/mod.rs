@@ -7,6 +7,7 @@ pub mod consume;
 pub mod dead;
 mod direct;
 mod fence;
+pub mod joined;
 pub mod log;
 mod moved;
 mod nested;

@@ -7,8 +7,7 @@
 use pgrx::pg_sys::Oid;
 use serde::Deserialize;
 
-use super::direct::Direct;
-use super::route::InboxSource;
+use super::direct::{Direct, TRIGGERS, Trigger};
 use super::sink::as_owner;
 use crate::catalog;
 use crate::error::Result;
@@ -18,43 +17,47 @@ use crate::pg::backend::trigger::Operation;
 /// A TRUNCATE trigger of an inbox, on a table above those that are truncated.
 #[derive(Deserialize)]
 struct Bypassed {
-    lineage: Vec<u32>,
-    owner: u32,
-    arguments: Vec<String>,
+    #[serde(flatten)]
+    trigger: Trigger,
     /// Its partitions that are truncated.
     leaves: Vec<u32>,
     is_whole: bool,
 }
 
-const BYPASSED: &str = r"
-    WITH gone AS (
-        SELECT coalesce(relid::oid, named) FROM unnest($1::oid[]) AS named LEFT JOIN pg_partition_tree(named) ON true
-    )
-    SELECT ARRAY(SELECT relid::oid::int8 FROM pg_partition_ancestors(tgrelid)) AS lineage, relowner::int8 AS owner,
-        ARRAY(SELECT convert_from(decode(argument, 'escape'), getdatabaseencoding())
-              FROM unnest((string_to_array(encode(tgargs, 'escape'), E'\\000'))[:tgnargs]) AS argument) AS arguments,
-        ARRAY(SELECT relid::oid::int8 FROM pg_partition_tree(tgrelid) WHERE isleaf AND relid IN (TABLE gone)) AS leaves,
-        NOT EXISTS (SELECT FROM pg_partition_tree(tgrelid) WHERE isleaf AND relid NOT IN (TABLE gone)) AS is_whole
-    FROM pg_trigger JOIN pg_class ON pg_class.oid = tgrelid
-    WHERE tgrelid IN (SELECT pg_partition_ancestors(named) FROM unnest($1::oid[]) AS named EXCEPT TABLE gone)
-        AND tgfoid = 'inflow.log_change'::regproc AND tgtype & 32 <> 0
-        AND tgenabled::text IN ('A', CASE current_setting('session_replication_role') WHEN 'replica' THEN 'R' ELSE 'O' END)
-    ORDER BY tgrelid, tgname";
+fn bypassed(tables: &[Oid]) -> Result<Vec<Bypassed>> {
+    let tables: Vec<i64> = tables.iter().map(|oid| oid.to_u32().into()).collect();
+    let sql = format!(
+        "WITH gone AS (
+            SELECT coalesce(relid::oid, named) FROM unnest($1::oid[]) AS named LEFT JOIN pg_partition_tree(named) ON true
+        )
+        SELECT *,
+            ARRAY(SELECT relid::oid::int8 FROM pg_partition_tree(tgrelid) WHERE isleaf AND relid IN (TABLE gone)) AS leaves,
+            NOT EXISTS (SELECT FROM pg_partition_tree(tgrelid) WHERE isleaf AND relid NOT IN (TABLE gone)) AS is_whole
+        FROM ({TRIGGERS}) AS t
+        WHERE tgrelid IN (SELECT pg_partition_ancestors(named) FROM unnest($1::oid[]) AS named EXCEPT TABLE gone)
+            AND tgtype & 32 <> 0
+        ORDER BY tgrelid, tgname"
+    );
+    catalog::query(&sql, &[&tables])
+}
 
 /// Must come right before `tables` are truncated, and be rolled back if they are not.
 pub fn log_for_parents(tables: &[Oid]) -> Result<()> {
-    let tables: Vec<i64> = tables.iter().map(|oid| oid.to_u32().into()).collect();
-    for trigger in catalog::query::<Bypassed>(BYPASSED, &[&tables])? {
-        let lineage: Vec<Oid> = trigger.lineage.into_iter().map(Oid::from).collect();
-        let (source, inbox) = InboxSource::of_trigger(&trigger.arguments, &lineage, None)?;
-        let leaves = || trigger.leaves.iter().map(|&leaf| Oid::from(leaf));
+    for Bypassed {
+        trigger,
+        leaves,
+        is_whole,
+    } in bypassed(tables)?
+    {
+        let (source, inbox) = trigger.source_and_inbox()?;
+        let leaves = || leaves.iter().map(|&leaf| Oid::from(leaf));
         // The events of local writers must come first.
         leaves().for_each(row_change::lock_for_truncate);
         // Turning a row into JSON may run casts.
         let _owner = as_owner(trigger.owner.into());
-        if trigger.is_whole {
+        if is_whole {
             let mut log = Direct::new(&source, inbox);
-            row_change::truncation(lineage[0], |change| log.write(change))?;
+            row_change::truncation(trigger.lineage[0].into(), |change| log.write(change))?;
             log.finish();
             continue;
         }

@@ -25,6 +25,9 @@ pub struct TypeDefinition {
     pub checks: Vec<Named>,
     /// An enum's, in their order.
     pub labels: Vec<Named>,
+    /// Each label's OID and `xmin`, which tells that it has had another name in between.
+    #[serde(default)]
+    pub label_versions: Vec<(u32, u32)>,
     /// A composite type's.
     pub fields: Vec<Field>,
     /// The highest number that a field has had.
@@ -100,6 +103,8 @@ impl Provider {
                      WHERE contypid = t.oid AND contype = 'c' ORDER BY oid) AS checks,
                  ARRAY(SELECT json_build_array(oid::int8, enumlabel) FROM pg_enum
                      WHERE enumtypid = t.oid ORDER BY enumsortorder) AS labels,
+                 ARRAY(SELECT json_build_array(oid::int8, xmin::text::int8) FROM pg_enum
+                     WHERE enumtypid = t.oid ORDER BY oid) AS label_versions,
                  ARRAY(SELECT json_build_array(attnum, attname, atttypid::int8, atttypmod) FROM pg_attribute
                      WHERE attrelid = t.typrelid AND attnum > 0 AND NOT attisdropped ORDER BY attnum) AS fields,
                  coalesce((SELECT relnatts FROM pg_class WHERE oid = t.typrelid), 0) AS last_number,

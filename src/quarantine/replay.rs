@@ -34,6 +34,11 @@ pub fn replay(subscription: &Subscription) -> Result<u64> {
     let mut takers = former_tables_beside(subscription, &tables)?;
     let mut healing = Vec::new();
     for table in tables {
+        // A resync's snapshot will be later than all that is held, and this one waits for the replay.
+        if !table.is_heal && table.remote_layout.attach_at.is_some() {
+            takers.push(table);
+            continue;
+        }
         if table.state != TableState::Ready {
             hold_off_heal(subscription, &table)?;
             healing.push(table.clone());

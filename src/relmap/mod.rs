@@ -13,7 +13,7 @@ mod published;
 mod remote;
 
 pub use attr_map::AttrMap;
-pub use held::require_none_held;
+pub use held::{first_held, require_none_held};
 pub use kin::{FedBefore, Kin};
 pub use local::{
     as_replica, has_only_inbox_triggers, map_published, open_table, validate_table, writer_options,

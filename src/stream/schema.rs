@@ -1,6 +1,7 @@
 //! The stream's side of following the schema: when to look at the provider's catalog, what to do
 //! about a change that no longer fits, and the work that waits for a position.
 
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use pgrx::pg_sys::Oid;
@@ -234,15 +235,19 @@ impl<S: ChangeSource> ApplyLoop<S> {
 
     /// Call this when the tables have been read again.
     pub(super) fn note_owed_work(&mut self) {
-        let are_ready = self.tables().iter().all(|it| it.state == TableState::Ready);
-        let due = self
-            .tables()
+        self.schema.due_at = self.settleable().filter_map(|it| owed::due_at(it)).min();
+        let layouts = self.tables().iter().map(|it| &it.remote_layout);
+        let published = layouts.filter(|it| it.left_at.is_none());
+        self.schema.attach_at = published.filter_map(|it| it.attach_at).min();
+    }
+
+    /// Indexes wait for every copy. A table that has left waits only for its own backlog.
+    fn settleable(&self) -> impl Iterator<Item = &Rc<Table>> {
+        let is_ready = |table: &Rc<Table>| table.state == TableState::Ready;
+        let are_ready = self.tables().iter().all(is_ready);
+        self.tables()
             .iter()
-            .filter(|it| are_ready || it.remote_layout.left_at.is_some());
-        self.schema.due_at = due.filter_map(|it| owed::due_at(it)).min();
-        let follows_schema = self.subscription.options.follow_schema;
-        let tables = self.tables().iter().filter(|_| follows_schema);
-        self.schema.attach_at = tables.filter_map(|it| it.remote_layout.attach_at).min();
+            .filter(move |it| are_ready || (is_ready(it) && it.remote_layout.left_at.is_some()))
     }
 
     pub fn has_schema_work(&self) -> bool {
@@ -266,12 +271,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
         if self.schema.due_at.is_none_or(|due| applied < due) {
             return Ok(());
         }
-        let are_ready = self.tables().iter().all(|it| it.state == TableState::Ready);
-        let tables: Vec<_> = self.tables().iter().cloned().collect();
-        for table in tables
-            .iter()
-            .filter(|it| are_ready || it.remote_layout.left_at.is_some())
-        {
+        for table in &self.settleable().cloned().collect::<Vec<_>>() {
             if owed::due_at(table).is_some_and(|due| due <= applied) {
                 match owed::settle(&self.subscription, table) {
                     Err(error) if ErrorClass::of(error.sqlstate()) == ErrorClass::Transient => {

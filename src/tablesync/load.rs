@@ -1,12 +1,15 @@
 //! What a copy does with the rows that its table has already.
 
+use pgrx::pg_sys::Oid;
+use rustc_hash::FxHashSet;
+
 use super::merge::deletes_cascade;
 use crate::catalog::subscription::{OnConflict, Options};
 use crate::catalog::tables::Table;
 use crate::error::{Error, Result, failure};
 use crate::provider::publications::PublishedTable;
 use crate::relmap::{self, AttrMap, ExtraRows};
-use crate::writer::RelationWriter;
+use crate::writer::{RelationWriter, ReplicatedRow};
 
 #[derive(PartialEq, Eq)]
 pub(super) enum Load {
@@ -18,6 +21,8 @@ pub(super) enum Load {
     Replace,
     /// Each row updates the one with its key, or else is added.
     Merge(ExtraRows),
+    /// Nothing is written, and each row must be there already. It has the reason why rows are kept.
+    Confirm(String),
 }
 
 impl Load {
@@ -47,6 +52,7 @@ impl Load {
         match extra {
             ExtraRows::Remove if is_harmless => Ok(Load::Replace),
             extra if map.identifies_rows() => Ok(Load::Merge(extra)),
+            ExtraRows::Keep(reason) if table.is_heal => Ok(Load::Confirm(reason)),
             ExtraRows::Keep(reason) => Err(cannot_merge(table, &reason)),
             ExtraRows::Remove if deletes_cascade(writer) && table.delete_extra != Some(true) => {
                 Err(cannot_merge(
@@ -61,6 +67,45 @@ impl Load {
     /// Whether rows are only added, so that they can be written in bulk.
     pub(super) fn only_inserts(&self) -> bool {
         matches!(self, Load::Insert | Load::Replace)
+    }
+}
+
+/// Proves that the changes before a heal's snapshot have left nothing to heal, in a table with no key
+/// that keeps its rows. That is so for a new partition.
+pub(super) struct Confirmation<'a> {
+    table: &'a Table,
+    reason: &'a str,
+    found: FxHashSet<(Oid, (u32, u16))>,
+}
+
+/// Each row takes a scan of the table.
+const MOST_CONFIRMED: usize = 20_000;
+
+impl<'a> Confirmation<'a> {
+    pub(super) fn begin(
+        writer: &mut RelationWriter,
+        map: &AttrMap,
+        table: &'a Table,
+        reason: &'a str,
+    ) -> Result<Self> {
+        writer.set_key_columns(&map.positions().collect::<Vec<_>>())?;
+        Ok(Confirmation {
+            table,
+            reason,
+            found: FxHashSet::default(),
+        })
+    }
+
+    /// Of equal rows only one is found, so a second cannot be confirmed.
+    pub(super) fn check(&mut self, writer: &mut RelationWriter, row: &ReplicatedRow) -> Result<()> {
+        let is_there = self.found.len() < MOST_CONFIRMED
+            && writer
+                .find(row)?
+                .is_some_and(|it| self.found.insert(it.place()));
+        if !is_there {
+            return Err(cannot_merge(self.table, self.reason));
+        }
+        Ok(())
     }
 }
 

@@ -11,7 +11,7 @@ use std::time::Duration;
 use pgrx::PgLogLevel;
 use rustc_hash::FxHashMap;
 
-use self::load::Load;
+use self::load::{Confirmation, Load};
 use self::merge::Merge;
 use self::ranges::RangeReaders;
 use crate::apply::{Authors, Resolver, timestamp};
@@ -233,11 +233,14 @@ impl<'a> TableSync<'a> {
         let map = AttrMap::for_published(remote, writer.descriptor())?;
         map.set_key_of(&mut writer)?;
         let load = Load::choose(options, table, remote, &mut writer, &map)?;
-        let mut merge = None;
+        let (mut merge, mut confirmation) = (None, None);
         match &load {
             Load::Replace => _ = writer.delete_all()?,
             Load::Merge(extra) => {
                 merge = Some(Merge::begin(&mut writer, &map, extra, table.is_heal)?)
+            }
+            Load::Confirm(reason) => {
+                confirmation = Some(Confirmation::begin(&mut writer, &map, table, reason)?)
             }
             Load::Insert | Load::Resolve => {}
         }
@@ -274,10 +277,13 @@ impl<'a> TableSync<'a> {
             }
             let parser = RowParser::new(binary, remote.columns.len());
             let row = writer.new_replicated_row();
-            read_rows(&map, parser, row, next, |row| match &mut merge {
-                Some(merge) => merge.write(&mut writer, row, resolver),
-                None if load == Load::Resolve => resolver.insert(&mut writer, &map, row),
-                None => writer.queue_insert(row),
+            read_rows(&map, parser, row, next, |row| {
+                match (&mut merge, &mut confirmation) {
+                    (Some(merge), _) => merge.write(&mut writer, row, resolver),
+                    (_, Some(confirmation)) => confirmation.check(&mut writer, row),
+                    _ if load == Load::Resolve => resolver.insert(&mut writer, &map, row),
+                    _ => writer.queue_insert(row),
+                }
             })?
         };
         if let Some(merge) = merge {

@@ -1,7 +1,6 @@
 //! Moving tables towards `ready` while the stream goes on. Mirrors
 //! `process_syncing_tables_for_apply`.
 
-use std::rc::Rc;
 use std::time::Instant;
 
 use super::apply::Stream;
@@ -64,8 +63,7 @@ impl SyncScheduler {
         let is_copying = self.leader.is_some() || self.shared.sync_slots().next().is_some();
         // A batch's snapshot must be younger than the start of each backlog, so tables join only
         // between batches.
-        let can_begin = |table: &Rc<Table>| table.can_begin_copy(subscription);
-        let can_join = !is_copying && stream.tables().iter().any(can_begin);
+        let can_join = !is_copying && stream.tables().iter().any(|it| it.can_begin_copy());
         if Instant::now() < self.next_attempt && !can_join {
             return Ok(());
         }

@@ -156,12 +156,23 @@ pub fn plan(
         // Ours is another kind of type, which takes the provider's text as it is.
         _ => heals = before.labels.iter().any(|it| !new.labels.contains(it)),
     }
+    heals |= has_label_come_back(before, new);
     let steps = statements.into_iter().map(|sql| Step::new(Stage::Add, sql));
     Ok(TypePlan {
         steps: steps.collect(),
         heals,
         stop,
     })
+}
+
+/// A label that was renamed and got its name back may have lent that name to another meanwhile.
+fn has_label_come_back(old: &TypeDefinition, new: &TypeDefinition) -> bool {
+    let version = |of: &TypeDefinition, label: &Named| {
+        let mut versions = of.label_versions.iter();
+        versions.find(|it| it.0 == label.oid).map(|it| it.1)
+    };
+    let mut same = new.labels.iter().filter(|it| old.labels.contains(it));
+    same.any(|label| version(old, label).is_some_and(|then| Some(then) != version(new, label)))
 }
 
 /// Those that we can follow: we have the old name, and the new one is free or becomes so.
