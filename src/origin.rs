@@ -320,6 +320,13 @@ impl OriginSession {
             .map_or(committed, |pending| pending.max(committed))
     }
 
+    /// The origin's position, durable or not. A held origin cannot be dropped, so this need not
+    /// look it up.
+    #[cfg(feature = "extension")]
+    pub(crate) fn committed(&self) -> Result<Lsn> {
+        server::progress(self.origin.id, false)
+    }
+
     /// Sets the source's position and commit time for this commit and later ones. The time becomes
     /// the local commit timestamp. Called inside a transaction, it makes that one move the origin
     /// even if it writes nothing.

@@ -12,6 +12,8 @@ use pgrx::pg_sys::{
     self, Oid, RepOriginId, SubTransactionId, TimestampTz, TransactionId, XLogRecPtr,
 };
 
+use super::sys::infallible;
+
 macro_rules! functions {
     (when $condition:expr; $(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)+) => {$(
         #[inline]
@@ -20,6 +22,20 @@ macro_rules! functions {
             // SAFETY: see the module. The condition is all that the function asks of the backend's
             // state.
             unsafe { pg_sys::$name($($argument),*) }
+        }
+    )+};
+}
+
+/// For those that each transaction asks many times. They raise no error, so all that they need of
+/// pgrx's guard is its check for the main thread.
+macro_rules! getters {
+    ($(fn $name:ident() -> $result:ty;)+) => {$(
+        #[inline]
+        #[track_caller]
+        pub fn $name() -> $result {
+            pg_sys::submodules::thread_check::check_active_thread();
+            // SAFETY: it reads the backend's own state, on the only thread that writes it.
+            unsafe { infallible::$name() }
         }
     )+};
 }
@@ -34,16 +50,19 @@ macro_rules! variables {
     )+};
 }
 
+getters! {
+    fn GetCurrentSubTransactionId() -> SubTransactionId;
+    fn GetUserId() -> Oid;
+    fn IsInParallelMode() -> bool;
+    fn IsTransactionState() -> bool;
+}
+
 functions! {
     when true;
-    fn GetCurrentSubTransactionId() -> SubTransactionId;
     fn GetCurrentTimestamp() -> TimestampTz;
     fn GetDatabaseEncoding() -> c_int;
     fn GetTopTransactionIdIfAny() -> TransactionId;
-    fn GetUserId() -> Oid;
-    fn IsInParallelMode() -> bool;
     fn IsTransactionBlock() -> bool;
-    fn IsTransactionState() -> bool;
     fn NewGUCNestLevel() -> c_int;
     fn SetClientEncoding(encoding: c_int) -> c_int;
     fn SetCurrentStatementStartTimestamp();

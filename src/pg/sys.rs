@@ -89,6 +89,7 @@ pub mod infallible {
     };
 
     unsafe extern "C" {
+        pub fn AfterTriggerBeginQuery();
         pub fn ExecStoreVirtualTuple(slot: *mut TupleTableSlot) -> *mut TupleTableSlot;
         pub fn GetCurrentSubTransactionId() -> SubTransactionId;
         pub fn GetUserId() -> Oid;

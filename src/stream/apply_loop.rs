@@ -243,7 +243,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
     pub(super) fn stamp(session: &OriginSession, end: End) -> Result<()> {
         // A transaction that was prepared before `two_phase` was on is sent late, with its commit,
         // and must not move the origin back.
-        let position = end.next.max(session.origin().progress(false)?);
+        let position = end.next.max(session.committed()?);
         session.set_transaction_origin(position, timestamp(end.source.time)?)
     }
 

@@ -4,6 +4,8 @@ use crate::cell::Cell;
 
 /// A buffer that one large row has grown is not kept for the small ones that follow.
 const KEPT_BYTES: usize = 256 << 10;
+/// A new buffer would otherwise grow at nearly every value of its first row.
+const LEAST_ROOM: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Form {
@@ -98,6 +100,7 @@ impl Cells {
             if self.bytes.len() > KEPT_BYTES && !matches!(old.form, Form::Unsent | Form::Null) {
                 self.compact();
             }
+            self.bytes.reserve((bytes.len() + 1).max(LEAST_ROOM));
             self.bytes.extend_from_slice(bytes);
             self.bytes.push(0);
             self.bytes.len() - bytes.len() - 1

@@ -111,7 +111,8 @@ impl Session {
             rel_info,
             options,
         };
-        session.step(&[], &[], |_| Ok(()))?;
+        // SAFETY: `with_executor` passes an executor of the current level.
+        session.with_executor(false, |executor| unsafe { executor.check_user() })?;
         Ok(session)
     }
 

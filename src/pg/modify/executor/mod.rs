@@ -152,7 +152,7 @@ impl Executor {
                 context,
                 scratch: memory::new_context(context),
                 snapshot,
-                result_rels: Vec::new(),
+                result_rels: Vec::with_capacity(1),
                 partitions: FxHashMap::default(),
                 routing: None,
                 converters: vec![Converter::default(); width],
@@ -171,7 +171,7 @@ impl Executor {
             executor
                 .result_rels
                 .push(executor.open_result_rel(relation, Purpose::Insert));
-            pg_sys::PopActiveSnapshot();
+            sys::infallible::PopActiveSnapshot();
             executor.set_key(options.key.as_ref());
             Ok(executor)
         }
@@ -271,6 +271,15 @@ impl Executor {
         self.defers_indexes() || self.has_waiting()
     }
 
+    /// Checks that the user may use the table at all, which a policy forbids.
+    pub unsafe fn check_user(&mut self) -> Result<()> {
+        // SAFETY: this level is current, so the table is open.
+        unsafe {
+            let _user = become_owner(self.result_rels[ROOT].table, &self.options)?;
+            self.authorize(sys::infallible::GetUserId(), &[])
+        }
+    }
+
     /// Does one change: as the right user, with a snapshot and scratch memory, and with its AFTER
     /// triggers at the end.
     #[inline]
@@ -313,7 +322,7 @@ impl Executor {
             // queue events.
             let may_trigger = !plain || self.rel_info.traits.partitioned;
             if may_trigger {
-                pg_sys::AfterTriggerBeginQuery();
+                sys::infallible::AfterTriggerBeginQuery();
             }
             let result = work(self);
             self.release_pins();
