@@ -367,3 +367,19 @@ def test_rows_that_were_written_while_labels_were_traded_are_healed(link):
     link.backlog(trade, "INSERT INTO t VALUES (1, 'a')", trade)
     link.wait()
     assert link.target.column("SELECT v::text FROM t") == ["b"]
+
+
+def test_a_table_that_has_left_waits_for_no_heal(link):
+    link.source.run("CREATE TYPE mood AS ENUM ('a', 'b')", "CREATE TABLE gone (id int PRIMARY KEY, v mood)", TABLE)
+    link.start("FOR TABLE t, gone", **FOLLOW)
+    with link.target.connect() as locker:
+        # The stream cannot pass the table's leaving, so the table is still subscribed when the labels are traded.
+        locker.execute("BEGIN; LOCK t IN SHARE MODE")
+        link.backlog("INSERT INTO t VALUES (1)", "ALTER PUBLICATION pub DROP TABLE gone")
+        link.target.until("SELECT bool_or(remote_layout ? 'left_at') FROM inflow.subscription_table")
+        link.target.run(f"SELECT inflow.disable_subscription('{link.name}')")
+    link.source.run("ALTER TABLE t ADD v2 mood")
+    link.backlog("; ".join(f"ALTER TYPE mood RENAME VALUE '{old}' TO '{new}'" for old, new in ("ax", "ba", "xb")))
+    link.wait()
+    assert ids(link.target) == [1]
+    link.target.until("SELECT array_agg(relation::text) = '{t}' FROM inflow.subscription_table")

@@ -152,6 +152,11 @@ impl Table {
         }
     }
 
+    /// Whether no copy or heal of it is due or under way.
+    pub fn has_had_copy(&self) -> bool {
+        matches!(self.state, TableState::Copied | TableState::Ready)
+    }
+
     /// This table, as the partner of the one that was seen.
     pub fn paired_with(mut self, seen: Sighting) -> Table {
         let partner = (self.remote_oid, &*self.remote_schema, &*self.remote_name);
@@ -316,7 +321,7 @@ impl Table {
             state: TableState::Pending,
             ..self.clone()
         };
-        if matches!(self.state, TableState::Copied | TableState::Ready) {
+        if self.has_had_copy() {
             (again.is_heal, again.replace_rows, again.delete_extra) = (true, true, None);
         } else if again.is_heal {
             // The worker may be adding to the backlog under this id, so the id stays. No copy can

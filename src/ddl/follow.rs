@@ -11,7 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::{columns, names, parents, partitions, run, types};
 use crate::catalog;
 use crate::catalog::subscription::{Purpose, Subscription};
-use crate::catalog::tables::{self, Table, TableState};
+use crate::catalog::tables::{self, Table};
 use crate::error::{Report, Result, failure};
 use crate::error_class::ErrorClass;
 use crate::lsn::Lsn;
@@ -60,7 +60,12 @@ pub fn catch_up(subscription: &Subscription, applied: Lsn) -> Result<Look> {
     let tables = transaction(|| tables::load(subscription.id))?;
     let mut provider = subscription.connect(Purpose::Schema)?;
     let position = provider.status()?.position;
-    let picture = provider.picture(&subscription.publications)?;
+    let shapes = tables.iter().flat_map(|it| &it.remote_layout.shape);
+    let partitions = shapes
+        .flat_map(|it| &it.family)
+        .filter(|it| it.link.is_some());
+    let partitions = partitions.map(|it| it.oid).collect();
+    let picture = provider.picture_with_links(&subscription.publications, &partitions)?;
     let published: FxHashMap<_, _> = picture.tables.iter().map(|it| (it.oid, it)).collect();
     let is_unchanged = |table: &Table| {
         let layout = &table.remote_layout;
@@ -68,7 +73,7 @@ pub fn catch_up(subscription: &Subscription, applied: Lsn) -> Result<Look> {
             Some(remote) => {
                 layout.is_picture_of(remote) && !layout.is_unplaced && layout.left_at.is_none()
             }
-            None => layout.left_at.is_some(),
+            None => layout.left_at.is_some() && table.has_had_copy(),
         }
     };
     let still_published = tables
@@ -259,9 +264,10 @@ pub fn owns_rows(
 
 /// The row must be locked. `reason` is worded to follow "because".
 pub fn start_heal(subscription: &Subscription, table: &Table, reason: &str) -> Result<()> {
-    let verb = match table.state {
-        TableState::Copied | TableState::Ready => "heal",
-        TableState::Pending | TableState::Copying => "start anew on",
+    let verb = if table.has_had_copy() {
+        "heal"
+    } else {
+        "start anew on"
     };
     subscription.log(format_args!(
         "will {verb} table \"{}\", because {reason}",

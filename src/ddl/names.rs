@@ -111,6 +111,8 @@ impl Change<'_> {
         let table = &self.table;
         let has_left = table.is_former() || table.remote_layout.left_at.is_some();
         match self.remote {
+            // One that was asked to heal after it had left would wait for that copy for ever.
+            None if !table.has_had_copy() => true,
             None => {
                 !has_left || (!table.is_former() && round.published(table.remote_oid).is_some())
             }
@@ -191,7 +193,7 @@ impl Change<'_> {
             true => table.delete_row(subscription.id)?,
             false => table.delete(subscription.id)?,
         }
-        let had_rows = matches!(table.state, TableState::Copied | TableState::Ready);
+        let had_rows = table.has_had_copy();
         Ok(Some(Table {
             state: TableState::Pending,
             is_heal: table.is_heal || had_rows,
@@ -210,7 +212,7 @@ impl Change<'_> {
 /// A table that is no longer published can have no copy. Returns whether it is to get its last
 /// changes all the same, which it does if it has had its copy, or if it keeps its rows.
 fn end_copy(subscription: &Subscription, table: &Table) -> Result<bool> {
-    if matches!(table.state, TableState::Copied | TableState::Ready) {
+    if table.has_had_copy() {
         return Ok(true);
     }
     let warning = failure!(

@@ -27,33 +27,14 @@ pub(super) fn detach(round: &mut Round) -> Result<()> {
         let before = before.link.as_ref();
         before.map(|it| (it.parent, &it.bound)) == now.map(|it| (it.parent, &it.bound))
     };
-    let mut doubtful: Vec<(Table, Vec<Member>)> = Vec::new();
-    for table in round
-        .tables
-        .iter()
-        .filter(|it| it.remote_layout.left_at.is_none())
-    {
-        let now = round.published(table.remote_oid).map(|it| &it.shape);
-        let link_now = |oid| now?.member(oid)?.link.as_ref();
+    let links = &round.picture.links;
+    let mut tables = round.tables.clone();
+    tables.retain(|it| it.remote_layout.left_at.is_none());
+    for table in tables {
         let family = table.remote_layout.shape.iter().flat_map(|it| &it.family);
-        let moved = family.filter(|it| it.link.is_some() && !is_bound_alike(it, link_now(it.oid)));
+        let moved =
+            family.filter(|it| it.link.is_some() && !is_bound_alike(it, links.get(&it.oid)));
         let moved: Vec<Member> = moved.cloned().collect();
-        doubtful.extend((!moved.is_empty()).then(|| (table.clone(), moved)));
-    }
-    if doubtful.is_empty() {
-        return Ok(());
-    }
-    // A table that has only left the publications is in no picture.
-    let mut links = round
-        .provider
-        .links(doubtful.iter().flat_map(|it| &it.1).map(|it| it.oid))?;
-    // That answer is later than the picture, which the rest of this look goes by.
-    for member in round.picture.tables.iter().flat_map(|it| &it.shape.family) {
-        links.remove(&member.oid);
-        links.extend(member.link.clone().map(|link| (member.oid, link)));
-    }
-    for (table, mut moved) in doubtful {
-        moved.retain(|member| !is_bound_alike(member, links.get(&member.oid)));
         if !moved.is_empty() {
             round.attempt(std::slice::from_ref(&table), |round| {
                 detach_members(round, &table, &moved)

@@ -23,6 +23,8 @@ pub struct Picture {
     pub tables: Vec<PublishedTable>,
     /// Every type that their columns need, by OID.
     pub types: FxHashMap<u32, TypeDefinition>,
+    /// The link of each partition in their trees, and of each other one that was asked for.
+    pub links: FxHashMap<u32, Link>,
 }
 
 #[derive(Deserialize)]
@@ -68,9 +70,19 @@ fn oid_array(oids: impl IntoIterator<Item = u32>) -> String {
 
 impl Provider {
     pub fn picture(&mut self, publications: &[String]) -> Result<Picture> {
+        self.picture_with_links(publications, &BTreeSet::new())
+    }
+
+    /// Also says where `partitions` are attached, although they may be published no longer. A later
+    /// question could find one attached again, and take it for one that only left the publications.
+    pub fn picture_with_links(
+        &mut self,
+        publications: &[String],
+        partitions: &BTreeSet<u32>,
+    ) -> Result<Picture> {
         let mut tries = 1;
         loop {
-            match self.in_one_snapshot(|provider| provider.read_picture(publications)) {
+            match self.in_one_snapshot(|provider| provider.read_picture(publications, partitions)) {
                 Err(error)
                     if tries < TRIES
                         && ErrorClass::of(error.sqlstate()) != ErrorClass::Connection =>
@@ -83,7 +95,11 @@ impl Provider {
         }
     }
 
-    fn read_picture(&mut self, publications: &[String]) -> Result<Picture> {
+    fn read_picture(
+        &mut self,
+        publications: &[String],
+        partitions: &BTreeSet<u32>,
+    ) -> Result<Picture> {
         let mut tables = self.published_tables(publications)?;
         let published = oid_array(tables.iter().map(|table| table.oid));
         let details = self.details(&published, publications)?;
@@ -110,7 +126,23 @@ impl Provider {
                 types: types_of(table, &types),
             };
         }
-        Ok(Picture { tables, types })
+        let mut links = self.links(
+            partitions
+                .iter()
+                .copied()
+                .filter(|it| !members.contains_key(it))
+                .collect(),
+        )?;
+        links.extend(
+            members
+                .into_iter()
+                .filter_map(|(oid, it)| Some((oid, it.link?))),
+        );
+        Ok(Picture {
+            tables,
+            types,
+            links,
+        })
     }
 
     fn details(&mut self, tables: &str, publications: &[String]) -> Result<Vec<Details>> {
@@ -194,7 +226,10 @@ impl Provider {
     }
 
     /// Those of these tables that are partitions now.
-    pub fn links(&mut self, tables: impl IntoIterator<Item = u32>) -> Result<FxHashMap<u32, Link>> {
+    fn links(&mut self, tables: Vec<u32>) -> Result<FxHashMap<u32, Link>> {
+        if tables.is_empty() {
+            return Ok(FxHashMap::default());
+        }
         let links: Vec<(u32, Link)> = self.query(&format!(
             "SELECT json_build_array(c.oid::int8, {LINK}) FROM pg_class AS c
              WHERE c.oid = ANY ({}) AND c.relispartition",

@@ -159,8 +159,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
         let found = self.tables().iter().find(|it| Some(it.local()) == table)?;
         let layout = &found.remote_layout;
         let is_older = lsn < layout.changed_at || layout.left_at.is_some();
-        let has_rows = matches!(found.state, TableState::Copied | TableState::Ready);
-        (self.subscription.options.follow_schema && is_older && has_rows)
+        (self.subscription.options.follow_schema && is_older && found.has_had_copy())
             .then(|| Table::clone(found))
     }
 
