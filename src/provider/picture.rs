@@ -73,8 +73,10 @@ impl Provider {
         self.picture_with_links(publications, &BTreeSet::new())
     }
 
-    /// Also says where `partitions` are attached, although they may be published no longer. A later
-    /// question could find one attached again, and take it for one that only left the publications.
+    /// Also says where `partitions` are attached, although they may be published no longer.
+    ///
+    /// The list of tables is later than the snapshot. So one that is detached or dropped meanwhile
+    /// would seem to have only left the publications, and the picture is then taken again.
     pub fn picture_with_links(
         &mut self,
         publications: &[String],
@@ -90,9 +92,18 @@ impl Provider {
                     self.run("ROLLBACK")?;
                     tries += 1;
                 }
+                Ok(picture) if self.has_unlisted_moved(&picture)? => {}
                 outcome => return outcome,
             }
         }
+    }
+
+    fn has_unlisted_moved(&mut self, picture: &Picture) -> Result<bool> {
+        let mut unlisted = picture.links.clone();
+        for member in picture.tables.iter().flat_map(|it| &it.shape.family) {
+            unlisted.remove(&member.oid);
+        }
+        Ok(self.links(unlisted.keys().copied().collect())? != unlisted)
     }
 
     fn read_picture(
