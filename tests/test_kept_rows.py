@@ -274,7 +274,9 @@ def test_an_archive_gets_the_backlog_of_a_table_that_goes_during_its_heal(link, 
     if end == "DROP TABLE t":
         link.wait(allow_quarantined=True)
     else:
-        link.target.until("SELECT bool_or(error_message ~ 'quarantined') AND bool_or(state = 'ready') FROM inflow.tables")
+        link.target.until(
+            "SELECT bool_or(error_message ~ 'quarantined') AND bool_or(state = 'ready') FROM inflow.tables"
+        )
     assert link.call("replay_quarantined") == 1
     link.until("error_message IS NULL")
     link.wait()
