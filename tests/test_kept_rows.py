@@ -362,11 +362,13 @@ def test_an_archive_with_no_key_stops_at_a_heal_that_has_work(link):
     link.target.until("SELECT error_message ~ 'it has no key' FROM inflow.tables")
 
 
+TRADE_LABELS = "; ".join(f"ALTER TYPE mood RENAME VALUE '{old}' TO '{new}'" for old, new in ("ax", "ba", "xb"))
+
+
 def test_rows_that_were_written_while_labels_were_traded_are_healed(link):
     link.source.run("CREATE TYPE mood AS ENUM ('a', 'b')", "CREATE TABLE t (id int PRIMARY KEY, v mood)")
     link.start(**FOLLOW)
-    trade = "; ".join(f"ALTER TYPE mood RENAME VALUE '{old}' TO '{new}'" for old, new in ("ax", "ba", "xb"))
-    link.backlog(trade, "INSERT INTO t VALUES (1, 'a')", trade)
+    link.backlog(TRADE_LABELS, "INSERT INTO t VALUES (1, 'a')", TRADE_LABELS)
     link.wait()
     assert link.target.column("SELECT v::text FROM t") == ["b"]
 
@@ -379,9 +381,40 @@ def test_a_table_that_has_left_waits_for_no_heal(link):
         locker.execute("BEGIN; LOCK t IN SHARE MODE")
         link.backlog("INSERT INTO t VALUES (1)", "ALTER PUBLICATION pub DROP TABLE gone")
         link.target.until("SELECT bool_or(remote_layout ? 'left_at') FROM inflow.subscription_table")
-        link.target.run(f"SELECT inflow.disable_subscription('{link.name}')")
+        link.call("disable_subscription")
     link.source.run("ALTER TABLE t ADD v2 mood")
-    link.backlog("; ".join(f"ALTER TYPE mood RENAME VALUE '{old}' TO '{new}'" for old, new in ("ax", "ba", "xb")))
+    link.backlog(TRADE_LABELS)
     link.wait()
     assert ids(link.target) == [1]
     link.target.until("SELECT array_agg(relation::text) = '{t}' FROM inflow.subscription_table")
+
+
+TREE = """CREATE TABLE t (id int PRIMARY KEY, a int, b text) PARTITION BY RANGE (id);
+    CREATE TABLE low (b text, id int NOT NULL, a int); ALTER TABLE t ATTACH PARTITION low FOR VALUES FROM (0) TO (10);
+    CREATE TABLE high PARTITION OF t DEFAULT; INSERT INTO t VALUES (1, 1, 'x'), (11, 2, 'y'), (12, 3, 'z')"""
+TRADE_COLUMNS = "; ".join(f"ALTER TABLE t RENAME {old} TO {new}" for old, new in ("ax", "ba", "xb"))
+
+
+def by_root(wanted):
+    return f"ALTER PUBLICATION pub SET (publish_via_partition_root = {wanted})"
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_columns_that_trade_names_during_a_switch_of_the_root_keep_their_values(link, first):
+    link.source.run(TREE)
+    link.start(f"FOR TABLE t WITH (publish_via_partition_root = {first})", **FOLLOW)
+    for wanted in (not first, first):
+        link.backlog(by_root(wanted), TRADE_COLUMNS, "DELETE FROM t WHERE id = 12")
+        link.assert_same("t", columns="id, a, b, pg_typeof(a)")
+
+
+def test_a_switch_of_the_root_that_is_undone_half_way_still_owns_its_rows(link):
+    link.source.run(TREE)
+    link.start("FOR TABLE t WITH (publish_via_partition_root)", **FOLLOW)
+    link.target.run("ALTER TABLE high SET UNLOGGED")
+    link.backlog(by_root(False))
+    link.target.until("SELECT array_agg(relation::text) = '{low}' FROM inflow.tables")
+    link.call("disable_subscription")
+    link.target.run("ALTER TABLE high SET LOGGED")
+    link.backlog(by_root(True), TRADE_COLUMNS, "DELETE FROM t WHERE id = 12")
+    link.assert_same("t", columns="id, a, b")

@@ -9,16 +9,16 @@ use pgrx::pg_sys::Oid;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{columns, names, parents, partitions, run, types};
-use crate::catalog;
 use crate::catalog::subscription::{Purpose, Subscription};
 use crate::catalog::tables::{self, Table};
+use crate::catalog::{self, former_tables};
 use crate::error::{Report, Result, failure};
 use crate::error_class::ErrorClass;
 use crate::lsn::Lsn;
 use crate::pg::backend::server;
 use crate::pg::transaction::transaction;
 use crate::provider::Provider;
-use crate::provider::picture::Picture;
+use crate::provider::picture::{Formerly, Picture};
 use crate::provider::publications::PublishedTable;
 use crate::relmap::ExtraRows;
 use crate::shmem::SharedState;
@@ -57,15 +57,23 @@ pub(super) struct Round<'a> {
 }
 
 pub fn catch_up(subscription: &Subscription, applied: Lsn) -> Result<Look> {
-    let tables = transaction(|| tables::load(subscription.id))?;
+    let id = subscription.id;
+    let (tables, formers) = transaction(|| Ok((tables::load(id)?, former_tables::load(id)?)))?;
     let mut provider = subscription.connect(Purpose::Schema)?;
     let position = provider.status()?.position;
     let shapes = tables.iter().flat_map(|it| &it.remote_layout.shape);
     let partitions = shapes
         .flat_map(|it| &it.family)
         .filter(|it| it.link.is_some());
-    let partitions = partitions.map(|it| it.oid).collect();
-    let picture = provider.picture_with_links(&subscription.publications, &partitions)?;
+    let formerly = Formerly {
+        published: tables
+            .iter()
+            .chain(&formers)
+            .map(|it| it.remote_oid)
+            .collect(),
+        partitions: partitions.map(|it| it.oid).collect(),
+    };
+    let picture = provider.picture_with(&subscription.publications, &formerly)?;
     let published: FxHashMap<_, _> = picture.tables.iter().map(|it| (it.oid, it)).collect();
     let is_unchanged = |table: &Table| {
         let layout = &table.remote_layout;

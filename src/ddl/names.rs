@@ -71,7 +71,15 @@ pub(super) fn follow(round: &mut Round) -> Result<()> {
         oid => oids.contains(&oid),
     };
     let formers = transaction(|| former_tables::load(subscription.id))?;
-    candidates.extend(formers.into_iter().filter(|it| !is_relative(it)));
+    let is_superseded = |former: &Table| {
+        formers.iter().map(|it| &it.remote_layout).any(|later| {
+            later.changed_at > former.remote_layout.changed_at
+                && former.remote_oid != 0
+                && later.member(former.remote_oid).is_some()
+        })
+    };
+    let is_current = |it: &&Table| !is_relative(it) && !is_superseded(it);
+    candidates.extend(formers.iter().filter(is_current).cloned());
     let mut partners = vec![None; candidates.len()];
     for (place, remote) in pairing::pair(&candidates, published)
         .into_iter()
@@ -153,7 +161,7 @@ impl Change<'_> {
         let has_left = table.is_former() || table.remote_layout.left_at.take().is_some();
         let is_replaced = table.remote_oid != remote.oid;
         if is_replaced {
-            table.remote_layout = rebase(&table.remote_layout, table.remote_oid, remote);
+            table.remote_layout = rebase(&table.remote_layout, table.remote_oid, None, remote);
             if subscription.options.create_indexes {
                 table.remote_layout.owe_all_indexes(remote.oid);
             }

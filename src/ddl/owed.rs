@@ -89,9 +89,11 @@ pub fn retire(subscription: &Subscription, table: &Table) -> Result<()> {
         table.label()
     ));
     table.delete(subscription.id)?;
-    // The pictures of its relatives are older than its own.
-    let family = table.remote_layout.shape.iter().flat_map(|it| &it.family);
-    let oids: Vec<u32> = family.map(|it| it.oid).collect();
+    // The pictures of its partitions are older than its own. Those of the tables above it are too,
+    // but they vouch for the rows of any partition that has yet to be taken in.
+    let shape = table.remote_layout.shape.iter();
+    let below = shape.flat_map(|it| it.below(table.remote_oid));
+    let oids: Vec<u32> = below.map(|it| it.oid).chain([table.remote_oid]).collect();
     let root = local::root(table.local())?;
     for former in former_tables::load(subscription.id)? {
         if oids.contains(&former.remote_oid) || (former.remote_oid == 0 && former.local_oid == root)

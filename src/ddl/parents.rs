@@ -5,12 +5,13 @@
 //! picture of one of their forerunners then tells what has changed.
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 
 use pgrx::pg_sys::Oid;
-use rustc_hash::FxHashSet;
+use rustc_hash::FxHashMap;
 
 use super::follow::{Round, owns_rows};
-use super::plan::table::{Situation, plan, rebase};
+use super::plan::table::{Situation, plan, rebase, restate};
 use super::plan::{Stage, Step, indexes};
 use super::types::Types;
 use super::{columns, create, local, run};
@@ -30,47 +31,77 @@ pub(super) fn local_root(remote: &PublishedTable) -> Result<Option<Oid>> {
 }
 
 pub(super) fn follow(round: &mut Round) -> Result<()> {
-    for (former, remote, root) in transaction(|| unattended(round))? {
+    for (formers, remote, root) in transaction(|| unattended(round))? {
         let tables = [Table {
             local_oid: root.into(),
-            ..former
+            ..forerunner(round, &formers).clone()
         }];
         columns::attempt_plan(round, &tables, |round, typed| {
-            bring_up(round, &tables[0], remote, typed)
+            bring_up(round, &tables[0], remote, typed)?;
+            note_brought_up(round, &formers, remote)
         })?;
     }
     Ok(())
 }
 
-/// For each such tree: a forerunner, one of its published tables, and its local root.
-fn unattended<'a>(round: &Round<'a>) -> Result<Vec<(Table, &'a PublishedTable, Oid)>> {
-    let formers = former_tables::load(round.subscription.id)?;
+/// For each such tree: its former tables, one of its published tables, and its local root.
+fn unattended<'a>(round: &Round<'a>) -> Result<Vec<(Vec<Table>, &'a PublishedTable, Oid)>> {
+    let mut formers: FxHashMap<Oid, Vec<Table>> = FxHashMap::default();
+    for former in former_tables::load(round.subscription.id)? {
+        let root = local::root(former.local())?.into();
+        formers.entry(root).or_default().push(former);
+    }
     if formers.is_empty() {
         return Ok(Vec::new());
     }
-    let mut attended = FxHashSet::default();
     for table in &round.tables {
         if table.remote_layout.left_at.is_none() {
-            attended.insert(Oid::from(local::root(table.local())?));
+            formers.remove(&local::root(table.local())?.into());
         }
     }
     let mut found = Vec::new();
     for remote in &round.picture.tables {
-        let Some(root) = local_root(remote)?.filter(|&root| attended.insert(root)) else {
-            continue;
-        };
-        let mut latest: Option<&Table> = None;
-        for former in &formers {
-            let changed_at = |it: &Table| it.remote_layout.changed_at;
-            if Oid::from(local::root(former.local())?) == root
-                && latest.is_none_or(|it| changed_at(it) < changed_at(former))
-            {
-                latest = Some(former);
-            }
+        if let Some(root) = local_root(remote)? {
+            found.extend(formers.remove(&root).map(|formers| (formers, remote, root)));
         }
-        found.extend(latest.map(|former| (former.clone(), remote, root)));
     }
     Ok(found)
+}
+
+/// One with the latest columns. Only one that is still in the tree can tell of renames.
+fn forerunner<'a>(round: &Round, formers: &'a [Table]) -> &'a Table {
+    let latest = formers.iter().max_by_key(|it| it.remote_layout.changed_at);
+    let latest = latest.expect("a tree is listed for having one");
+    let columns = |table: &'a Table| {
+        let columns = table.remote_layout.live_columns();
+        BTreeSet::from_iter(columns.map(|it| (&it.name, it.type_oid, it.typmod)))
+    };
+    let is_in_tree = |it: &Table| {
+        let relatives = &round.picture.columns_of_relatives;
+        relatives.contains_key(&it.remote_oid)
+    };
+    // One above or below it has had its last picture at another time.
+    let is_peer = |it: &'a Table| {
+        it.remote_oid == latest.remote_oid
+            || (latest.remote_layout.member(it.remote_oid).is_none()
+                && it.remote_layout.member(latest.remote_oid).is_none()
+                && columns(it) == columns(latest))
+    };
+    let peers = formers.iter().filter(|it| is_in_tree(it) && is_peer(it));
+    let peer = peers.max_by_key(|it| it.remote_layout.changed_at);
+    peer.unwrap_or(latest)
+}
+
+/// A crash may come before a table is taken in, and names must not be traded a second time.
+fn note_brought_up(round: &Round, formers: &[Table], remote: &PublishedTable) -> Result<()> {
+    for former in formers {
+        if let Some(names) = round.picture.columns_of_relatives.get(&former.remote_oid) {
+            let mut former = former.clone();
+            restate(&mut former.remote_layout, names, remote);
+            former_tables::remember(round.subscription.id, &former)?;
+        }
+    }
+    Ok(())
 }
 
 /// The tables that are taken in afterwards are healed, so only the plan's statements count.
@@ -82,8 +113,9 @@ fn bring_up(
 ) -> Result<()> {
     let mut ours = local::table(root.local())?;
     ours.owns_rows = owns_rows(round.subscription, root, Some(remote))?;
+    let names_now = round.picture.columns_of_relatives.get(&root.remote_oid);
     let mut plan = plan(&Situation {
-        old: &rebase(&root.remote_layout, root.remote_oid, remote),
+        old: &rebase(&root.remote_layout, root.remote_oid, names_now, remote),
         new: remote,
         ours: &ours,
         create_indexes: false,

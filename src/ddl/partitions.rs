@@ -28,18 +28,17 @@ pub(super) fn detach(round: &mut Round) -> Result<()> {
         before.map(|it| (it.parent, &it.bound)) == now.map(|it| (it.parent, &it.bound))
     };
     let links = &round.picture.links;
-    let mut tables = round.tables.clone();
-    tables.retain(|it| it.remote_layout.left_at.is_none());
-    for table in tables {
+    let with_moved = |table: &Table| {
         let family = table.remote_layout.shape.iter().flat_map(|it| &it.family);
         let moved =
             family.filter(|it| it.link.is_some() && !is_bound_alike(it, links.get(&it.oid)));
         let moved: Vec<Member> = moved.cloned().collect();
-        if !moved.is_empty() {
-            round.attempt(std::slice::from_ref(&table), |round| {
-                detach_members(round, &table, &moved)
-            })?;
-        }
+        (table.remote_layout.left_at.is_none() && !moved.is_empty()).then(|| (table.clone(), moved))
+    };
+    for (table, moved) in Vec::from_iter(round.tables.iter().filter_map(with_moved)) {
+        round.attempt(std::slice::from_ref(&table), |round| {
+            detach_members(round, &table, &moved)
+        })?;
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! A picture of all that the publications hold, taken under one snapshot.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
@@ -9,14 +9,14 @@ use super::definitions::{FIRST_USER_OID, Named, TypeDefinition, collation_name};
 use super::publications::PublishedTable;
 use super::shape::{Link, Member, Membership, Shape};
 use super::{Capability, Provider};
-use crate::error::Result;
+use crate::error::{Result, failure};
 use crate::error_class::ErrorClass;
 use crate::protocol::Malformed;
 use crate::quote::{self, literal};
 
 /// The server lists published tables from its present catalog, whatever the snapshot, and can fail
 /// on one that is dropped at that moment.
-const TRIES: usize = 3;
+const TRIES: usize = 5;
 
 pub struct Picture {
     /// Each has its `shape`.
@@ -25,6 +25,18 @@ pub struct Picture {
     pub types: FxHashMap<u32, TypeDefinition>,
     /// The link of each partition in their trees, and of each other one that was asked for.
     pub links: FxHashMap<u32, Link>,
+    /// The columns of each table that was asked for and is now published only through a relative.
+    pub columns_of_relatives: FxHashMap<u32, ColumnNames>,
+}
+
+/// By number. The tables of a partition tree share their columns' names, but not their numbers.
+pub type ColumnNames = BTreeMap<i16, String>;
+
+/// What a picture is to show, although it may be published no longer.
+#[derive(Default)]
+pub struct Formerly {
+    pub published: BTreeSet<u32>,
+    pub partitions: BTreeSet<u32>,
 }
 
 #[derive(Deserialize)]
@@ -70,47 +82,49 @@ fn oid_array(oids: impl IntoIterator<Item = u32>) -> String {
 
 impl Provider {
     pub fn picture(&mut self, publications: &[String]) -> Result<Picture> {
-        self.picture_with_links(publications, &BTreeSet::new())
+        self.picture_with(publications, &Formerly::default())
     }
 
-    /// Also says where `partitions` are attached, although they may be published no longer.
-    ///
     /// The list of tables is later than the snapshot. So one that is detached or dropped meanwhile
     /// would seem to have only left the publications, and the picture is then taken again.
-    pub fn picture_with_links(
+    pub fn picture_with(
         &mut self,
         publications: &[String],
-        partitions: &BTreeSet<u32>,
+        formerly: &Formerly,
     ) -> Result<Picture> {
         let mut tries = 1;
         loop {
-            match self.in_one_snapshot(|provider| provider.read_picture(publications, partitions)) {
+            match self.in_one_snapshot(|provider| provider.read_picture(publications, formerly)) {
                 Err(error)
                     if tries < TRIES
                         && ErrorClass::of(error.sqlstate()) != ErrorClass::Connection =>
                 {
                     self.run("ROLLBACK")?;
-                    tries += 1;
                 }
-                Ok(picture) if self.has_unlisted_moved(&picture)? => {}
-                outcome => return outcome,
+                Err(error) => return Err(error),
+                Ok((picture, unlisted)) => {
+                    if self.links(unlisted.keys().copied().collect())? == unlisted {
+                        return Ok(picture);
+                    }
+                    if tries >= TRIES {
+                        return Err(failure!(
+                            ERRCODE_T_R_SERIALIZATION_FAILURE,
+                            "It is tried again by itself.",
+                            "the provider's partitions kept moving while its tables were listed"
+                        ));
+                    }
+                }
             }
+            tries += 1;
         }
     }
 
-    fn has_unlisted_moved(&mut self, picture: &Picture) -> Result<bool> {
-        let mut unlisted = picture.links.clone();
-        for member in picture.tables.iter().flat_map(|it| &it.shape.family) {
-            unlisted.remove(&member.oid);
-        }
-        Ok(self.links(unlisted.keys().copied().collect())? != unlisted)
-    }
-
+    /// Also returns the links of the partitions that are in no published tree.
     fn read_picture(
         &mut self,
         publications: &[String],
-        partitions: &BTreeSet<u32>,
-    ) -> Result<Picture> {
+        formerly: &Formerly,
+    ) -> Result<(Picture, FxHashMap<u32, Link>)> {
         let mut tables = self.published_tables(publications)?;
         let published = oid_array(tables.iter().map(|table| table.oid));
         let details = self.details(&published, publications)?;
@@ -137,23 +151,35 @@ impl Provider {
                 types: types_of(table, &types),
             };
         }
-        let mut links = self.links(
-            partitions
-                .iter()
-                .copied()
-                .filter(|it| !members.contains_key(it))
-                .collect(),
-        )?;
-        links.extend(
-            members
-                .into_iter()
-                .filter_map(|(oid, it)| Some((oid, it.link?))),
-        );
-        Ok(Picture {
+        let strays = formerly.partitions.iter().copied();
+        let unlisted = self.links(strays.filter(|it| !members.contains_key(it)).collect())?;
+        let listed: BTreeSet<u32> = tables.iter().map(|it| it.oid).collect();
+        let relatives = formerly.published.difference(&listed).copied();
+        let columns_of_relatives =
+            self.column_names(relatives.filter(|it| members.contains_key(it)).collect())?;
+        let links = members
+            .into_iter()
+            .filter_map(|(oid, it)| Some((oid, it.link?)));
+        let picture = Picture {
             tables,
             types,
-            links,
-        })
+            links: links.chain(unlisted.clone()).collect(),
+            columns_of_relatives,
+        };
+        Ok((picture, unlisted))
+    }
+
+    fn column_names(&mut self, tables: Vec<u32>) -> Result<FxHashMap<u32, ColumnNames>> {
+        if tables.is_empty() {
+            return Ok(FxHashMap::default());
+        }
+        let names: Vec<(u32, Vec<(i16, String)>)> = self.query(&format!(
+            "SELECT json_build_array(attrelid::int8, json_agg(json_build_array(attnum, attname))) FROM pg_attribute
+             WHERE attrelid = ANY ({}) AND attnum > 0 AND NOT attisdropped GROUP BY attrelid",
+            oid_array(tables)
+        ))?;
+        let by_number = |(oid, names)| (oid, ColumnNames::from_iter(names));
+        Ok(names.into_iter().map(by_number).collect())
     }
 
     fn details(&mut self, tables: &str, publications: &[String]) -> Result<Vec<Details>> {

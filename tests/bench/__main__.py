@@ -10,7 +10,7 @@ from pathlib import Path
 
 from harness import Server
 
-from . import catch_up, chart, growth, others, queue, workloads
+from . import catch_up, chart, consumers, growth, others, workloads
 from .catch_up import BINARY, OURS, OURS_WITH_OPTION, TEXT
 from .measure import Cost, median_cost
 from .network import Site, cable
@@ -27,9 +27,9 @@ OTHERS = {
     "latency": others.latency,
     "verify": others.verifying,
     "writer": others.writer,
-    "drain": queue.draining,
-    "claim": queue.claiming,
-    "steady": queue.steady_flow,
+    "drain": consumers.draining,
+    "claim": consumers.claiming,
+    "steady": consumers.steady_flow,
     "growth": growth.growth,
 }
 WITH_PGLOGICAL = ("small", "tpcb", "bulk_insert", "bulk_update", "bulk_delete")

@@ -74,8 +74,7 @@ def cable(provider: Site, subscriber: Site, round_trip: float) -> Iterator[None]
             ip(f"-n {namespace} link set lo up")
         provider.listen_with_tls()
         if round_trip:
-            # Without -I, our queue.py beside it would hide the one that asyncio needs.
-            script = [sys.executable, "-I", str(Path(__file__).with_name("relay.py"))]
+            script = [sys.executable, str(Path(__file__).with_name("relay.py"))]
             command = [*AS_ROOT, "ip", "netns", "exec", here, *script, RELAY_PORT, PROVIDER_ADDRESS, str(round_trip)]
             stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE))
             provider.route = f"host=127.0.0.1 port={RELAY_PORT} sslmode=require"

@@ -5,6 +5,7 @@ use super::ours::{ColumnType, LocalTable};
 use super::{Stage, Step, Stop, indexes, rows};
 use crate::catalog::layout::{KnownColumn, KnownLayout};
 use crate::error::Result;
+use crate::provider::picture::ColumnNames;
 use crate::provider::publications::{PublishedColumn, PublishedTable};
 use crate::provider::shape::{Member, Shape};
 
@@ -88,9 +89,17 @@ pub fn plan(situation: &Situation) -> Result<TablePlan> {
 
 /// Restates the picture of one table as if it were an older one of `new`, which has replaced it.
 /// Columns and checks go by their names. A column that `new` lacks gets a number below zero.
-pub fn rebase(old: &KnownLayout, old_oid: u32, new: &PublishedTable) -> KnownLayout {
-    let number_of = |name: &str, before: i16| {
-        let namesake = new.columns.iter().find(|column| column.name == name);
+///
+/// If both are of one partition tree, `names_now` has what the old one's columns are called by now.
+pub fn rebase(
+    old: &KnownLayout,
+    old_oid: u32,
+    names_now: Option<&ColumnNames>,
+    new: &PublishedTable,
+) -> KnownLayout {
+    let number_of = |name: &String, before: i16| {
+        let name = names_now.map_or(Some(name), |names| names.get(&before));
+        let namesake = new.columns.iter().find(|it| Some(&it.name) == name);
         namesake.map_or(-before.abs(), |column| column.number)
     };
     let named = old.columns.iter().filter(|column| !column.name.is_empty());
@@ -121,4 +130,17 @@ pub fn rebase(old: &KnownLayout, old_oid: u32, new: &PublishedTable) -> KnownLay
         layout.owed = old.owed.clone();
     }
     layout
+}
+
+/// Gives the picture of a table the columns of `relative`, under the table's own numbers.
+pub fn restate(old: &mut KnownLayout, names_now: &ColumnNames, relative: &PublishedTable) {
+    let restated = names_now.iter().filter_map(|(&number, name)| {
+        let column = relative.columns.iter().find(|it| it.name == *name)?;
+        Some(KnownColumn {
+            number,
+            ..column.into()
+        })
+    });
+    old.columns = restated.collect();
+    old.last_number = names_now.keys().copied().fold(old.last_number, i16::max);
 }

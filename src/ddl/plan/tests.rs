@@ -327,7 +327,7 @@ fn a_table_that_replaces_another_goes_by_names() {
     ];
     new.columns[2].not_null = true;
     new.shape.family[0].indexes = vec![unique(40, "t_pkey", &[(3, "id")])];
-    let old = rebase(&KnownLayout::first_sight(&theirs()), 1, &new);
+    let old = rebase(&KnownLayout::first_sight(&theirs()), 1, None, &new);
     let plan = plan_from(&old, &new, &ours());
     assert_eq!(statements(&plan), "DROP by_a; ADD IF NOT EXISTS c int");
     assert!(plan.layout.is_picture_of(&new));

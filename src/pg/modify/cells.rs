@@ -100,7 +100,9 @@ impl Cells {
             if self.bytes.len() > KEPT_BYTES && !matches!(old.form, Form::Unsent | Form::Null) {
                 self.compact();
             }
-            self.bytes.reserve((bytes.len() + 1).max(LEAST_ROOM));
+            if self.bytes.capacity() == 0 {
+                self.bytes.reserve((bytes.len() + 1).max(LEAST_ROOM));
+            }
             self.bytes.extend_from_slice(bytes);
             self.bytes.push(0);
             self.bytes.len() - bytes.len() - 1
