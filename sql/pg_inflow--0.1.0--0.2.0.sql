@@ -13,6 +13,18 @@ ALTER TABLE inflow.subscription_table
     ADD is_heal boolean NOT NULL DEFAULT false,
     ADD earlier_partners jsonb NOT NULL DEFAULT '[]';
 
+CREATE TABLE inflow.copy_range (
+    id bigint PRIMARY KEY,
+    table_id bigint NOT NULL,
+    first_page bigint NOT NULL,
+    end_page bigint,
+    basis text NOT NULL,
+    position pg_lsn NOT NULL,
+    rows bigint -- NULL until it is copied
+);
+CREATE INDEX ON inflow.copy_range (table_id);
+COMMENT ON TABLE inflow.copy_range IS 'Internal: the ranges of large tables that are being copied. Read inflow.tables.';
+
 CREATE TABLE inflow.former_table (
     subscription_id bigint NOT NULL,
     relation regclass NOT NULL,
@@ -744,12 +756,16 @@ SELECT s.name AS subscription, t.relation,
     CASE t.state WHEN 'copying' THEN COALESCE(c.rows_copied, 0) ELSE t.rows_copied END AS rows_copied,
     CASE
         WHEN t.state IN ('copied', 'ready') THEN 100
-        ELSE LEAST(99, COALESCE(100 * c.rows_copied / GREATEST(c.rows_expected, 1), 0))
+        ELSE LEAST(99, COALESCE(100 * c.rows_copied / NULLIF(c.rows_expected, 0), 0))
     END::integer AS percent_copied,
     e.message AS error_message, inflow.slow_because(s.id, t.relation) AS slow_because
 FROM inflow.visible_subscription AS s
 JOIN inflow.subscription_table AS t ON t.subscription_id = s.id
-LEFT JOIN inflow.copy_status() AS c ON c.table_id = t.id
+LEFT JOIN (
+    SELECT table_id, pg_catalog.sum(rows_copied)::bigint AS rows_copied, pg_catalog.max(rows_expected) AS rows_expected
+    FROM (SELECT * FROM inflow.copy_status() UNION ALL SELECT table_id, rows, NULL FROM inflow.copy_range) AS parts
+    GROUP BY table_id
+) AS c ON c.table_id = t.id
 LEFT JOIN inflow.subscription_error AS e ON (e.subscription_id, e.table_id) = (s.id, t.id);
 
 CREATE OR REPLACE VIEW inflow.subscriptions AS

@@ -37,7 +37,7 @@ pub fn define(preloading: bool) {
         );
     }
     let about =
-        c"The most tables, and the most ranges of one table, that a subscription copies at once.";
+        c"The most tables and ranges of tables that a subscription copies at once.";
     number(
         c"inflow.max_copy_workers",
         about,
@@ -47,7 +47,7 @@ pub fn define(preloading: bool) {
         Sighup,
         plain,
     );
-    let about = c"The least size of a range that is read over a connection of its own.";
+    let about = c"The least size of a range of a table that is copied and committed by itself.";
     number(
         c"inflow.copy_range_size",
         about,

@@ -1,5 +1,7 @@
 //! Reading a subscription's options, and checking them against both servers.
 
+use pgrx::PgLogLevel;
+
 use super::check_name;
 use crate::catalog::subscription::{
     self, Choice, Format, OnConflict, OnError, Options, OriginFilter, Subscription,
@@ -9,7 +11,7 @@ use crate::ddl::publication_sync::Problems;
 use crate::error::{Result, failure};
 use crate::pg::backend::function::Call;
 use crate::pg::backend::server;
-use crate::pg::compat;
+use crate::pg::{compat, report};
 use crate::provider::{Capability, Provider, ProviderStatus, STARTED_AT};
 use crate::quote;
 use crate::shmem::SharedState;
@@ -222,6 +224,8 @@ pub fn check_there(
 ) -> Result<ProviderStatus> {
     let options = &subscription.options;
     for (wanted, capability) in [
+        (options.format == Format::Binary, Capability::Binary),
+        (options.streaming, Capability::Streaming),
         (options.two_phase, Capability::TwoPhase),
         (
             options.origin == OriginFilter::None,
@@ -232,6 +236,14 @@ pub fn check_there(
         if wanted {
             problems.check(provider.require(capability));
         }
+    }
+    if !provider.has(Capability::Truncate) && !options.follow_schema {
+        let warning = failure!(
+            ERRCODE_WARNING,
+            "Set follow_schema => true, or call inflow.resync_table after each TRUNCATE.",
+            "the provider runs PostgreSQL 10, which does not publish TRUNCATE"
+        );
+        report::ereport(PgLogLevel::WARNING, warning);
     }
     let status = provider.status()?;
     let level = &status.wal_level;

@@ -4,7 +4,7 @@ use pgrx::PgLogLevel;
 
 use super::{check_name, checks, owned, slots, to_change, transaction_end};
 use crate::catalog::provider_record::{Addition, ProviderRecord};
-use crate::catalog::subscription::{Purpose, SlotState, Subscription};
+use crate::catalog::subscription::{Format, Purpose, SlotState, Subscription};
 use crate::catalog::{self, conflicts};
 use crate::ddl::publication_sync::{self, Problems};
 use crate::error::{Result, failure};
@@ -139,7 +139,12 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
     // A new connection alone is not tried, since the provider that it names may not be there yet.
     let demands =
         |of: &Subscription| (of.options.two_phase, of.options.origin, of.options.failover);
-    let asks_provider = refreshes || demands(&after) != demands(&before);
+    let needs_newer = |of: &Subscription| (of.options.streaming, of.options.format == Format::Binary);
+    let is_old = ProviderRecord::load(after.id)?
+        .is_some_and(|it| !Capability::Streaming.is_in(it.identity.major));
+    let asks_provider = refreshes
+        || demands(&after) != demands(&before)
+        || (is_old && needs_newer(&after) != needs_newer(&before));
     let mut provider = asks_provider
         .then(|| problems.check(after.connect(Purpose::Check)))
         .flatten();

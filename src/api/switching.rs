@@ -22,6 +22,7 @@ use crate::origin::ReplicationOrigin;
 use crate::pg::backend::function::{Call, Reply};
 use crate::pg::user::{self, LocalSettings};
 use crate::pg::{compat, modify};
+use crate::provider::Capability;
 use crate::quote::{self, identifier, literal};
 use crate::relmap;
 use crate::{crash_point, shmem};
@@ -135,6 +136,11 @@ pub fn adopt(call: &mut Call) -> Result<Reply> {
     let mut subscription = built_in.into_subscription(name.clone())?;
 
     let (mut provider, mut problems) = (subscription.connect(Purpose::Check)?, Problems::default());
+    // The built-in does without what its provider lacks, and says nothing.
+    subscription.options.streaming &= provider.has(Capability::Streaming);
+    if !provider.has(Capability::Binary) {
+        subscription.options.format = Format::Auto;
+    }
     checks::check_here(&subscription, &mut problems)?;
     checks::check_there(&mut subscription, &mut provider, &mut problems)?;
     checks::check_given_slot(&mut subscription, &mut provider, &mut problems)?;

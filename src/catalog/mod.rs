@@ -10,6 +10,7 @@ pub mod message_store;
 pub mod money;
 pub mod owners;
 pub mod provider_record;
+pub mod ranges;
 pub mod sealing;
 pub mod subscription;
 pub mod tables;

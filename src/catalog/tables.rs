@@ -294,6 +294,7 @@ impl Table {
             "DELETE FROM inflow.subscription_table WHERE id = $1",
             &[&self.id],
         )?;
+        super::ranges::delete(self.id)?;
         super::errors::clear(subscription, self.id)
     }
 

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Provider;
+use super::{Capability, Provider};
 use crate::error::Result;
 use crate::quote;
 
@@ -83,8 +83,11 @@ impl Provider {
         types: impl IntoIterator<Item = u32>,
     ) -> Result<Vec<TypeDefinition>> {
         let types = quote::list(types, |oid| oid.to_string());
-        let base = "coalesce((SELECT rngsubtype FROM pg_range WHERE rngtypid = t.oid),
-            (SELECT rngtypid FROM pg_range WHERE rngmultitypid = t.oid), t.typbasetype)";
+        let multirange = self.with_or(Capability::Multiranges, "r.rngmultitypid", "0");
+        let base = format!(
+            "coalesce((SELECT rngsubtype FROM pg_range WHERE rngtypid = t.oid),
+                 (SELECT rngtypid FROM pg_range AS r WHERE {multirange} = t.oid), t.typbasetype)"
+        );
         let collation = collation_name(
             "r.rngcollation",
             "(SELECT typcollation FROM pg_type WHERE oid = r.rngsubtype)",
@@ -111,7 +114,7 @@ impl Provider {
                  (SELECT oid::int8 FROM pg_class WHERE oid = t.typrelid AND relkind <> 'c') AS table,
                  (SELECT json_build_array(mn.nspname, m.typname)
                      FROM pg_type AS m JOIN pg_namespace AS mn ON mn.oid = m.typnamespace
-                     WHERE m.oid = r.rngmultitypid) AS multirange,
+                     WHERE m.oid = {multirange}) AS multirange,
                  {collation} AS collation,
                  coalesce(r.rngcanonical <> 0 OR NOT (SELECT opcdefault FROM pg_opclass WHERE oid = r.rngsubopc), false) AS has_code
              FROM needed JOIN pg_type AS t ON t.oid = needed.oid JOIN pg_namespace AS n ON n.oid = t.typnamespace

@@ -5,7 +5,7 @@
 
 #[cfg(feature = "extension")]
 pub mod batches;
-mod copy;
+pub mod copy;
 pub mod definitions;
 pub mod identity;
 #[cfg(feature = "extension")]
@@ -60,7 +60,7 @@ const SESSION_SETTINGS: &str = "
         ('default_transaction_isolation', 'read committed'), ('client_min_messages', 'warning'),
         ('lc_monetary', 'C'), ('lc_numeric', 'C'), ('lc_time', 'C'), ('TimeZone', 'UTC'), ('bytea_output', 'hex'),
         ('quote_all_identifiers', 'off'), ('search_path', ''), ('xmlbinary', 'base64'), ('xmloption', 'content'),
-        ('array_nulls', 'on'), ('transform_null_equals', 'off')
+        ('array_nulls', 'on'), ('transform_null_equals', 'off'), ('default_transaction_read_only', 'off')
     ) AS fixed (name, wanted) USING (name)";
 
 pub struct ConnectOptions<'a> {
@@ -220,7 +220,8 @@ impl Provider {
 
     /// Like `value`, but under the provider's own `lc_monetary` and not the one that we pin.
     pub fn value_in_own_locale<T: DeserializeOwned>(&mut self, sql: &str) -> Result<T> {
-        self.run("BEGIN; SET LOCAL lc_monetary = DEFAULT")?;
+        self.run("BEGIN")?;
+        self.run("SET LOCAL lc_monetary = DEFAULT")?;
         let value = self.value(sql)?;
         self.run("COMMIT")?;
         Ok(value)
@@ -233,14 +234,16 @@ impl Provider {
         self.value(
             "SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
                  WHEN pg_current_wal_insert_lsn() = pg_current_wal_flush_lsn() THEN pg_current_wal_flush_lsn()
-                 ELSE (SELECT lsn FROM pg_current_wal_insert_lsn() AS lsn, pg_current_xact_id() AS id WHERE id IS NOT NULL) END",
+                 ELSE (SELECT lsn FROM pg_current_wal_insert_lsn() AS lsn, txid_current() AS id WHERE id IS NOT NULL) END",
         )
     }
 
     /// Starts a transaction that sees what another connection's exported snapshot sees.
     pub fn begin_at(&mut self, snapshot: &str) -> Result<()> {
+        // An older walsender takes only one statement at a time.
+        self.run("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ")?;
         self.run(&format!(
-            "BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ; SET TRANSACTION SNAPSHOT {}",
+            "SET TRANSACTION SNAPSHOT {}",
             quote::literal(snapshot)
         ))
     }

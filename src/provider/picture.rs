@@ -227,11 +227,9 @@ impl Provider {
     fn members(&mut self, members: &str, published: &str) -> Result<Vec<Member>> {
         let partition_key = key_columns("p.partattrs", "p.partcollation", "p.partclass", "NULL");
         let index_key = key_columns("i.indkey", "i.indcollation", "i.indclass", "i.indoption");
-        let nulls_not_distinct = if self.has(Capability::NullsNotDistinct) {
-            "i.indnullsnotdistinct"
-        } else {
-            "false"
-        };
+        let nulls_not_distinct =
+            self.with_or(Capability::NullsNotDistinct, "i.indnullsnotdistinct", "false");
+        let key_width = self.key_width();
         self.query(&format!(
             "SELECT c.oid::int8, n.nspname AS schema, c.relname AS name, c.relreplident AS identity,
                  c.relfilenode::int8 AS file, c.reltoastrelid::int8 AS toast, {LINK} AS link,
@@ -248,7 +246,7 @@ impl Provider {
                          'key', {index_key},
                          'include', ARRAY(SELECT a.attname FROM unnest(i.indkey) WITH ORDINALITY AS k (number, place)
                              JOIN pg_attribute AS a ON (a.attrelid, a.attnum) = (c.oid, k.number)
-                             WHERE k.place > i.indnkeyatts ORDER BY k.place),
+                             WHERE k.place > {key_width} ORDER BY k.place),
                          'is_plain', i.indexprs IS NULL AND i.indpred IS NULL AND NOT i.indisexclusion,
                          'is_unique', i.indisunique, 'is_exclusion', i.indisexclusion, 'is_primary', i.indisprimary,
                          'is_identity', i.indisreplident, 'is_constraint', con.oid IS NOT NULL,

@@ -22,6 +22,8 @@ pub struct PublishedTable {
     pub columns_disagree: bool,
     /// Each row that is published gets its delete published too.
     pub publishes_deletes: bool,
+    /// The same for inserts and updates too.
+    pub publishes_all_changes: bool,
     /// The provider's own SQL, which only ever runs there.
     pub row_filter: Option<String>,
     /// The columns of the replica identity index, or else of the primary key.
@@ -110,16 +112,23 @@ impl Provider {
         } else {
             ("NULL::name[]", "NULL::text")
         };
-        let sent = if self.has(Capability::GeneratedColumns) {
-            "true"
-        } else {
-            "a.attgenerated = ''"
+        let sent = match self.has(Capability::GeneratedColumns) {
+            true => "true",
+            false => self.with_or(Capability::StoredColumns, "a.attgenerated = ''", "true"),
         };
+        let value_in_older_rows = self.with_or(
+            Capability::MissingValues,
+            "(SELECT array_to_string(m.attmissingval, '') FROM pg_attribute AS m
+              WHERE m.attrelid = ANY (leaves.oids) AND m.attname = a.attname AND m.atthasmissing LIMIT 1)",
+            "NULL",
+        );
+        let (key_width, tree) = (self.key_width(), self.partition_tree("c.oid"));
         // `pg_partition_ancestors` would not keep to the snapshot, and could list a partition beside
         // its parent while it is being detached.
         self.query(&format!(
             "WITH listed AS (
-                 SELECT c.oid, {columns} AS attnames, {filter} AS rowfilter, p.pubdelete
+                 SELECT c.oid, {columns} AS attnames, {filter} AS rowfilter, p.pubdelete,
+                     p.pubinsert AND p.pubupdate AND p.pubdelete AS has_all
                  FROM pg_publication_tables AS t JOIN pg_publication AS p USING (pubname)
                  JOIN pg_namespace AS n ON n.nspname = t.schemaname
                  JOIN pg_class AS c ON (c.relnamespace, c.relname) = (n.oid, t.tablename)
@@ -127,30 +136,29 @@ impl Provider {
              ), published AS (
                  SELECT oid, min(attnames) AS attnames, count(DISTINCT attnames) > 1 AS columns_disagree,
                      bool_and(pubdelete) OR bool_or(pubdelete AND rowfilter IS NULL) AS publishes_deletes,
+                     bool_and(has_all) AS publishes_all_changes,
                      CASE WHEN bool_and(rowfilter IS NOT NULL) THEN string_agg('(' || rowfilter || ')', ' OR ') END AS row_filter
                  FROM listed GROUP BY oid
              )
              SELECT c.oid::int8, n.nspname AS schema, c.relname AS name, c.relkind = 'p' AS partitioned,
-                 p.columns_disagree, p.publishes_deletes, p.row_filter, c.relnatts AS last_number,
+                 p.columns_disagree, p.publishes_deletes, p.publishes_all_changes, p.row_filter, c.relnatts AS last_number,
                  (SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
                      ELSE pg_current_wal_insert_lsn() END) AS seen_at,
                  coalesce(leaves.storage, '') AS storage, coalesce(leaves.pages, 0) AS pages,
                  coalesce(leaves.estimated_rows, 0) AS estimated_rows,
                  ARRAY(SELECT attnum FROM pg_attribute WHERE attrelid = c.oid AND attisdropped) AS dropped_numbers,
                  ARRAY(SELECT a.attname FROM (
-                         SELECT indkey, indnkeyatts FROM pg_index WHERE indrelid = c.oid AND (indisreplident OR indisprimary)
+                         SELECT indkey, {key_width} AS width FROM pg_index AS i WHERE indrelid = c.oid AND (indisreplident OR indisprimary)
                          ORDER BY indisreplident DESC LIMIT 1
                      ) AS i, unnest(i.indkey) WITH ORDINALITY AS k (number, place)
                      JOIN pg_attribute AS a ON (a.attrelid, a.attnum) = (c.oid, k.number)
-                     WHERE k.place <= i.indnkeyatts ORDER BY k.place) AS key,
+                     WHERE k.place <= i.width ORDER BY k.place) AS key,
                  ARRAY(SELECT json_build_object(
                          'number', a.attnum, 'name', a.attname, 'type_oid', a.atttypid::int8, 'typmod', a.atttypmod,
                          'not_null', a.attnotnull AND NOT EXISTS (
                              SELECT FROM pg_constraint
                              WHERE conrelid = c.oid AND contype = 'n' AND conkey[1] = a.attnum AND NOT convalidated),
-                         'value_in_older_rows', (
-                             SELECT array_to_string(m.attmissingval, '') FROM pg_attribute AS m
-                             WHERE m.attrelid = ANY (leaves.oids) AND m.attname = a.attname AND m.atthasmissing LIMIT 1),
+                         'value_in_older_rows', {value_in_older_rows},
                          'collation', (
                              SELECT json_build_array(cn.nspname, co.collname)
                              FROM pg_collation AS co JOIN pg_namespace AS cn ON cn.oid = co.collnamespace
@@ -159,12 +167,12 @@ impl Provider {
                      WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped AND {sent}
                          AND coalesce(a.attname = ANY (p.attnames), true)
                      ORDER BY a.attnum) AS columns
-             FROM published AS p JOIN pg_class AS c USING (oid) JOIN pg_namespace AS n ON n.oid = c.relnamespace
+             FROM published AS p JOIN pg_class AS c ON c.oid = p.oid JOIN pg_namespace AS n ON n.oid = c.relnamespace
              CROSS JOIN LATERAL (
                  SELECT array_agg(l.oid) AS oids, sum(l.relfilenode::int8)::text AS storage, sum(l.relpages)::int8 AS pages,
                      sum(greatest(l.reltuples, 0))::int8 AS estimated_rows
                  FROM pg_class AS l WHERE l.relkind = 'r' AND l.oid = ANY (
-                     CASE WHEN c.relkind = 'p' THEN ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid)) ELSE ARRAY[c.oid] END)
+                     CASE WHEN c.relkind = 'p' THEN {tree} ELSE ARRAY[c.oid] END)
              ) AS leaves
              WHERE NOT c.relispartition OR NOT EXISTS (
                  WITH RECURSIVE above (oid) AS (

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::Provider;
+use super::{Capability, Provider};
 use crate::error::Result;
 use crate::quote::{self, literal};
 
@@ -59,16 +59,28 @@ pub struct RowQueries {
 
 impl RowQueries {
     /// If no column is in the key, the whole row stands for it.
-    pub fn new(columns: &[ComparedColumn]) -> Self {
+    /// `major` is the provider's version.
+    pub fn new(columns: &[ComparedColumn], major: u32) -> Self {
         let has_key = columns.iter().any(|column| column.in_key);
         let key_columns = columns.iter().filter(|column| column.in_key || !has_key);
         let key = quote::list(key_columns, |column| column.comparable.clone());
         let row = quote::list(columns, |column| column.comparable.clone());
-        RowQueries {
-            key_hash: format!("hash_record_extended(ROW({key}), 0)"),
+        let (key_hash, row_hash) = if Capability::RecordHashes.is_in(major) {
             // A record's hash is linear in its fields, so without the second hash, rows could swap
             // values and leave the sum as it was.
-            row_hash: format!("hashint8(hash_record_extended(ROW({row}), 0))"),
+            (
+                format!("hash_record_extended(ROW({key}), 0)"),
+                format!("hashint8(hash_record_extended(ROW({row}), 0))"),
+            )
+        } else {
+            (
+                format!("('x' || md5(ROW({key})::text))::bit(64)::int8"),
+                format!("('x' || md5(ROW({row})::text))::bit(32)::int4"),
+            )
+        };
+        RowQueries {
+            key_hash,
+            row_hash,
             values: quote::list(columns, |column| printed(&column.name)),
             key,
         }

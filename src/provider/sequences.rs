@@ -45,7 +45,11 @@ pub fn feeders_query(tables: impl Iterator<Item = u32>) -> String {
              has_sequence_privilege(seqrelid, 'USAGE') AS may_use
          FROM unnest(ARRAY[{tables}]::oid[]) AS t (oid)
          JOIN pg_attribute AS a ON a.attnum > 0 AND a.attrelid = ANY (
-             ARRAY(SELECT relid::oid FROM pg_partition_ancestors(t.oid)) || t.oid)
+             ARRAY(WITH RECURSIVE up (oid) AS (
+                 SELECT t.oid UNION ALL
+                 SELECT inhparent FROM up JOIN pg_class AS c ON c.oid = up.oid
+                 JOIN pg_inherits ON inhrelid = up.oid WHERE c.relispartition
+             ) TABLE up))
          JOIN pg_sequence ON seqrelid IN (
              SELECT objid FROM pg_depend
              WHERE classid = 'pg_class'::regclass AND refclassid = 'pg_class'::regclass

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::Provider;
+use super::{Capability, Provider};
 use crate::error::{Error, Result, failure};
 use crate::lsn::Lsn;
 use crate::pg::backend::connection::Connection;
@@ -84,9 +84,10 @@ impl Provider {
     pub fn slot(&mut self, name: &str) -> Result<Option<Slot>> {
         let sql = format!(
             "SELECT coalesce(plugin = 'pgoutput' AND database = current_database(), false) AS fits, active,
-                 coalesce(wal_status = 'lost' OR to_jsonb(s) ->> 'invalidation_reason' IS NOT NULL
+                 coalesce(to_jsonb(s) ->> 'wal_status' = 'lost' OR to_jsonb(s) ->> 'invalidation_reason' IS NOT NULL
                      OR to_jsonb(s) ->> 'conflicting' = 'true', false) AS invalidated,
-                 confirmed_flush_lsn AS confirmed, restart_lsn AS restart, two_phase,
+                 confirmed_flush_lsn AS confirmed, restart_lsn AS restart,
+                 coalesce((to_jsonb(s) ->> 'two_phase')::bool, false) AS two_phase,
                  coalesce((to_jsonb(s) ->> 'failover')::bool, false) AS failover
              FROM pg_replication_slots AS s WHERE slot_name = {}",
             literal(name)
@@ -159,6 +160,15 @@ impl Provider {
 
     /// From here on, the connection carries the stream and nothing else.
     pub fn start_replication(mut self, request: &StreamRequest) -> Result<Connection> {
+        for (is_wanted, capability) in [
+            (request.binary, Capability::Binary),
+            (request.streaming, Capability::Streaming),
+            (request.logical_messages, Capability::LogicalMessages),
+        ] {
+            if is_wanted {
+                self.require(capability)?;
+            }
+        }
         let option = |(name, value): &(_, String)| format!("{name} {}", replication_literal(value));
         let options = quote::list(&request.plugin_options(), option);
         let slot = identifier(request.slot_name);

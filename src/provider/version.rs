@@ -8,6 +8,24 @@ use crate::error::{Result, failure};
 pub enum Capability {
     /// All that pg_inflow takes for granted.
     Basics,
+    Truncate,
+    /// An index can hold columns beside its key.
+    IncludedColumns,
+    /// A column with a constant default is added with no rewrite.
+    MissingValues,
+    Batches,
+    /// Floats are printed in the fewest digits that read back alike.
+    ShortestFloats,
+    /// Tables can have generated columns.
+    StoredColumns,
+    /// A publication can hold a partitioned table.
+    PartitionedTables,
+    Binary,
+    Streaming,
+    LogicalMessages,
+    Multiranges,
+    RecordHashes,
+    TidRangeScans,
     TwoPhase,
     /// Publications have column lists and row filters.
     Filters,
@@ -31,7 +49,20 @@ impl Capability {
     /// The first major version that has it, and what a message calls it.
     fn since(self) -> (u32, &'static str) {
         match self {
-            Capability::Basics => (14, "pg_inflow"),
+            Capability::Basics => (10, "pg_inflow"),
+            Capability::Truncate => (11, "publishing TRUNCATE"),
+            Capability::IncludedColumns => (11, "INCLUDE"),
+            Capability::MissingValues => (11, "adding a column with no rewrite"),
+            Capability::Batches => (12, "copying a slot"),
+            Capability::ShortestFloats => (12, "printing floats briefly"),
+            Capability::StoredColumns => (12, "a generated column"),
+            Capability::PartitionedTables => (13, "publishing a partitioned table"),
+            Capability::Binary => (14, "format => 'binary'"),
+            Capability::Streaming => (14, "streaming"),
+            Capability::LogicalMessages => (14, "logical_messages"),
+            Capability::Multiranges => (14, "a multirange"),
+            Capability::RecordHashes => (14, "hashing a row"),
+            Capability::TidRangeScans => (14, "scanning a range of pages"),
             Capability::TwoPhase => (15, "two_phase"),
             Capability::Filters => (15, "a row filter"),
             Capability::NullsNotDistinct => (15, "NULLS NOT DISTINCT"),
@@ -48,6 +79,24 @@ impl Capability {
 impl Provider {
     pub fn has(&self, capability: Capability) -> bool {
         capability.is_in(self.identity.major)
+    }
+
+    /// Chooses between two pieces of SQL.
+    pub fn with_or<'a>(&self, capability: Capability, with: &'a str, without: &'a str) -> &'a str {
+        if self.has(capability) { with } else { without }
+    }
+
+    /// SQL for an array of the OIDs of a published table and its partitions, which it locks.
+    pub(super) fn partition_tree(&self, table: &str) -> String {
+        match self.has(Capability::PartitionedTables) {
+            true => format!("(ARRAY(SELECT relid::oid FROM pg_partition_tree({table})) || {table})"),
+            false => format!("ARRAY[{table}]"),
+        }
+    }
+
+    /// SQL for how many of the columns of the index `i` are its key.
+    pub(super) fn key_width(&self) -> &'static str {
+        self.with_or(Capability::IncludedColumns, "i.indnkeyatts", "i.indnatts")
     }
 
     pub fn require(&self, capability: Capability) -> Result<()> {

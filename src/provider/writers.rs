@@ -26,6 +26,7 @@ impl Provider {
     /// Leaves out those that are seen not to be committing. `COMMIT PREPARED` runs in a transaction
     /// that has no lock but that on its own id, so those stand in for a prepared writer.
     fn possible_committers(&mut self, table: u32) -> Result<Vec<Writer>> {
+        let tree = self.partition_tree(&format!("{table}::oid"));
         self.query(&format!(
             "WITH transactions AS (
                  SELECT pid, virtualtransaction, bool_and(granted) AS runs,
@@ -33,9 +34,7 @@ impl Provider {
                      bool_or(mode IN ('RowExclusiveLock', 'AccessExclusiveLock')
                          AND database = (
                              SELECT oid FROM pg_database WHERE datname = current_database())
-                         AND relation IN (
-                             SELECT {table}::oid
-                             UNION SELECT relid FROM pg_partition_tree({table}::oid))) AS writes
+                         AND relation = ANY ({tree})) AS writes
                  FROM pg_locks GROUP BY pid, virtualtransaction
              )
              SELECT pid, virtualtransaction

@@ -43,6 +43,7 @@ pub enum TextCause {
     /// The quarantine or a backlog holds changes.
     Stored,
     Unsendable,
+    OldProvider,
     /// A column of this local table is not known to fit binary.
     Table(Oid),
 }
@@ -123,6 +124,7 @@ impl Statistics {
             1 => Some(TextCause::TwoPhase),
             2 => Some(TextCause::Stored),
             3 => Some(TextCause::Unsendable),
+            4 => Some(TextCause::OldProvider),
             table => Some(TextCause::Table(table.into())),
         }
     }
@@ -133,6 +135,7 @@ impl Statistics {
             Some(TextCause::TwoPhase) => 1,
             Some(TextCause::Stored) => 2,
             Some(TextCause::Unsendable) => 3,
+            Some(TextCause::OldProvider) => 4,
             Some(TextCause::Table(table)) => table.to_u32(),
         };
         self.text_cause.store(number, SeqCst);

@@ -47,8 +47,8 @@ impl FormatState {
         }
     }
 
-    pub(super) fn note_unsendable(&mut self) {
-        self.lasting_cause = Some(TextCause::Unsendable);
+    pub(super) fn note_lasting_cause(&mut self, cause: TextCause) {
+        self.lasting_cause = Some(cause);
     }
 }
 

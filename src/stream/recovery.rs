@@ -12,6 +12,7 @@ use crate::apply::{ApplyError, ApplyMode};
 use crate::catalog::subscription::{OnConflict, OnError, Options};
 use crate::error_class::ErrorClass;
 use crate::lsn::Lsn;
+use crate::shmem::TextCause;
 
 /// After a conflict, rows are looked up before they are written for this long. It is a guess at how
 /// conflicts cluster.
@@ -135,9 +136,9 @@ impl RetryState {
         self.last_conflict = Some(Instant::now());
     }
 
-    /// The provider could not send a change in binary.
-    pub fn note_needs_text(&mut self) {
-        self.format.note_unsendable();
+    /// The provider cannot send its changes in binary.
+    pub fn note_needs_text(&mut self, cause: TextCause) {
+        self.format.note_lasting_cause(cause);
     }
 
     pub(super) fn schema_known_to(&self) -> Lsn {

@@ -102,7 +102,7 @@ pub(super) fn catch_up(
     }
 }
 
-fn await_stream(subscription: &Subscription, position: Lsn) -> Result<()> {
+pub(super) fn await_stream(subscription: &Subscription, position: Lsn) -> Result<()> {
     let applied = || {
         SharedState::find(server::database(), subscription.id)
             .and_then(|it| it.statistics().applied())
@@ -114,8 +114,8 @@ fn await_stream(subscription: &Subscription, position: Lsn) -> Result<()> {
         } else if last.1.elapsed() > PATIENCE {
             return Err(failure!(
                 ERRCODE_T_R_SERIALIZATION_FAILURE,
-                "The heal starts again by itself.",
-                "the stream has not reached the snapshot of a heal, at {position}"
+                "The copy goes on by itself once it has.",
+                "the stream has not reached the snapshot of a copy, at {position}"
             ));
         }
         process::wait(Duration::from_millis(10), None);

@@ -17,6 +17,8 @@ pub(super) enum Load {
     Insert,
     /// The rows are added, and `on_conflict` decides about a duplicate.
     Resolve,
+    /// The rows are added, unless one with their key is there.
+    AddMissing,
     /// All old rows are deleted first.
     Replace,
     /// Each row updates the one with its key, or else is added.

@@ -1,10 +1,11 @@
 //! Copying a table. Its rows and its new state commit together, so a crash never leaves it half
-//! filled. `apply/backlog.rs` says how the copy and the stream meet.
+//! filled, unless it is large enough for `ranges.rs`. `apply/backlog.rs` says how the copy and the stream meet.
 
 mod heal;
 mod load;
 mod merge;
 mod ranges;
+mod resume;
 
 use std::time::Duration;
 
@@ -13,11 +14,10 @@ use rustc_hash::FxHashMap;
 
 use self::load::{Confirmation, Load};
 use self::merge::Merge;
-use self::ranges::RangeReaders;
 use crate::apply::{Authors, Resolver, timestamp};
 use crate::catalog::subscription::{Format, Purpose, Subscription};
 use crate::catalog::tables::{Sighting, Table, TableState};
-use crate::catalog::{conflicts, errors, tables};
+use crate::catalog::{self, conflicts, errors, tables};
 use crate::error::{Error, Result, failure};
 use crate::error_class::ErrorClass;
 use crate::inbox::log as inbox;
@@ -29,12 +29,13 @@ use crate::pg::report;
 use crate::pg::transaction::{self, transaction};
 use crate::protocol::copy::RowParser;
 use crate::provider::Provider;
+use crate::provider::copy::Selection;
 use crate::provider::publications::PublishedTable;
 use crate::provider::slot::Snapshot;
 use crate::relmap::{self, AttrMap, ExtraRows, Pairing, SubscribedTables};
 use crate::shmem::{SyncProgress, SyncSlot};
-use crate::writer::ReplicatedRow;
-use crate::{crash_point, settings};
+use crate::writer::{RelationWriter, ReplicatedRow};
+use crate::crash_point;
 
 /// From this size, an empty table's indexes are built after its rows are in. It is a guess at where
 /// that begins to be faster.
@@ -54,6 +55,8 @@ pub struct TableSync<'a> {
     /// Idle connections. One that is in the middle of a copy when that fails is dropped.
     spare: Vec<Provider>,
     published: Vec<PublishedTable>,
+    /// The ids of the tables that had ranges at the last [`plan`](Self::plan).
+    split_tables: Vec<i64>,
 }
 
 impl<'a> TableSync<'a> {
@@ -70,6 +73,7 @@ impl<'a> TableSync<'a> {
             patience,
             spare: Vec::new(),
             published: Vec::new(),
+            split_tables: Vec::new(),
         };
         let mut reader = sync.reader()?;
         sync.published = reader.published_tables(&subscription.publications)?;
@@ -79,7 +83,8 @@ impl<'a> TableSync<'a> {
 
     /// The tables that are due, with what the provider has for each. The largest comes first, so
     /// that the workers finish at about the same time.
-    pub fn plan(&self) -> Result<Vec<(Table, Result<PublishedTable>)>> {
+    pub fn plan(&mut self) -> Result<Vec<(Table, Result<PublishedTable>)>> {
+        self.split_tables = catalog::ranges::split_tables(self.subscription.id)?;
         let tables = SubscribedTables::new(tables::load(self.subscription.id)?);
         let mut remotes = FxHashMap::default();
         let mut ambiguous = FxHashMap::default();
@@ -125,6 +130,10 @@ impl<'a> TableSync<'a> {
             .collect();
         plan.sort_by_key(|(_, remote)| std::cmp::Reverse(remote.as_ref().map_or(0, |it| it.pages)));
         Ok(plan)
+    }
+
+    pub fn is_split(&self, table: &Table) -> bool {
+        self.split_tables.contains(&table.id)
     }
 
     fn reader(&mut self) -> Result<Provider> {
@@ -192,6 +201,10 @@ impl<'a> TableSync<'a> {
                 return Ok(None);
             }
         }
+        if self.split_tables.contains(&table.id) {
+            let known = transaction(|| catalog::ranges::load(table))?;
+            return self.copy_ranges(table, &remote?, known);
+        }
         transaction(|| {
             if !Lock::Copy(table.id).try_take() || !table.is_in_state(TableState::Copying)? {
                 return Ok(None);
@@ -199,26 +212,40 @@ impl<'a> TableSync<'a> {
             let remote = &remote?;
             subscription.log(format_args!("has started to copy table \"{label}\""));
             crash_point::reached("before_copy");
-            let origin = subscription.home_origin()?;
-            let mut authors = Authors::load(subscription, origin.id())?;
-            let mut resolver = Resolver::new(&mut authors);
-            let mut load = || self.load(table, remote, &mut resolver);
-            let load = || {
-                if table.is_heal {
-                    load()
-                } else {
-                    inbox::during_copy(load)
-                }
-            };
-            let rows = origin.attribute(Lsn::ZERO, timestamp(server::now())?, load)?;
-            conflicts::mark_transaction_as_own(subscription.id)?;
+            let copied = self.as_copy(table, |sync, resolver| {
+                let choose = |writer: &mut _, map: &_| {
+                    Load::choose(&subscription.options, table, remote, writer, map)
+                };
+                let rows = sync.load(table, remote, &Selection::All, resolver, choose)?;
+                let conflicts = resolver.conflicts();
+                Ok(Copied { rows, conflicts })
+            })?;
             errors::clear(subscription.id, table.id)?;
-            if !table.mark_copied(self.snapshot.lsn, rows)? {
+            if !table.mark_copied(self.snapshot.lsn, copied.rows)? {
                 return Err(no_longer_wanted(table));
             }
             crash_point::reached("before_copy_commit");
-            let conflicts = resolver.conflicts();
-            Ok(Some(Copied { rows, conflicts }))
+            Ok(Some(copied))
+        })
+    }
+
+    /// Has what `write` writes in the open transaction count as the provider's rows.
+    fn as_copy<T>(
+        &mut self,
+        table: &Table,
+        write: impl FnOnce(&mut Self, &mut Resolver) -> Result<T>,
+    ) -> Result<T> {
+        let subscription = self.subscription;
+        let origin = subscription.home_origin()?;
+        let mut authors = Authors::load(subscription, origin.id())?;
+        conflicts::mark_transaction_as_own(subscription.id)?;
+        let write = || write(self, &mut Resolver::new(&mut authors));
+        origin.attribute(Lsn::ZERO, timestamp(server::now())?, || {
+            if table.is_heal {
+                write()
+            } else {
+                inbox::during_copy(write)
+            }
         })
     }
 
@@ -226,13 +253,15 @@ impl<'a> TableSync<'a> {
         &mut self,
         table: &Table,
         remote: &PublishedTable,
+        selection: &Selection,
         resolver: &mut Resolver,
+        choose: impl FnOnce(&mut RelationWriter, &AttrMap) -> Result<Load>,
     ) -> Result<u64> {
         let options = &self.subscription.options;
         let mut writer = relmap::open_table(options, table)?;
         let map = AttrMap::for_published(remote, writer.descriptor())?;
         map.set_key_of(&mut writer)?;
-        let load = Load::choose(options, table, remote, &mut writer, &map)?;
+        let load = choose(&mut writer, &map)?;
         let (mut merge, mut confirmation) = (None, None);
         match &load {
             Load::Replace => _ = writer.delete_all()?,
@@ -242,7 +271,7 @@ impl<'a> TableSync<'a> {
             Load::Confirm(reason) => {
                 confirmation = Some(Confirmation::begin(&mut writer, &map, table, reason)?)
             }
-            Load::Insert | Load::Resolve => {}
+            Load::Insert | Load::Resolve | Load::AddMissing => {}
         }
         // Only the server's own COPY fires statement triggers, as the built-in subscriber's does.
         let by_server = load.only_inserts()
@@ -250,13 +279,18 @@ impl<'a> TableSync<'a> {
             && !remote.columns.is_empty();
         let binary = map.binary_is_safe() && !by_server && options.format != Format::Text;
 
-        let (mut ranges, size) = self.start_ranges(remote, binary)?;
-        let sync_slot = self.sync_slot;
+        let mut reader = self.reader()?;
+        let size = reader.lock_for_copy(remote)?;
+        reader.start_copy(remote, selection, binary)?;
+        let (sync_slot, mut rows_copied) = (self.sync_slot, 0);
         let mut next = |each: &mut dyn FnMut(&[u8]) -> Result<()>| {
-            let has_more = ranges.read_some(each)?;
+            let has_more = reader.read_copy(&mut |message| {
+                rows_copied += 1;
+                each(message)
+            })?;
             sync_slot.show(SyncProgress {
                 table_id: table.id,
-                rows_copied: ranges.messages(),
+                rows_copied,
                 rows_expected: remote.estimated_rows,
             });
             crash_point::reached("in_copy");
@@ -272,8 +306,10 @@ impl<'a> TableSync<'a> {
         } else {
             // Readers of a table that is copied again must see its old rows throughout, so its
             // indexes stay in use.
-            if size >= LARGE_BYTES && load == Load::Insert {
-                writer.defer_indexes()?;
+            match (selection, &load) {
+                (Selection::All, Load::Insert) if size >= LARGE_BYTES => _ = writer.defer_indexes()?,
+                (Selection::Pages(_), _) if writer.traits().is_plain() => writer.batch_index_entries(),
+                _ => {}
             }
             let parser = RowParser::new(binary, remote.columns.len());
             let row = writer.new_replicated_row();
@@ -282,6 +318,7 @@ impl<'a> TableSync<'a> {
                     (Some(merge), _) => merge.write(&mut writer, row, resolver),
                     (_, Some(confirmation)) => confirmation.check(&mut writer, row),
                     _ if load == Load::Resolve => resolver.insert(&mut writer, &map, row),
+                    _ if load == Load::AddMissing && writer.find(row)?.is_some() => Ok(()),
                     _ => writer.queue_insert(row),
                 }
             })?
@@ -291,32 +328,8 @@ impl<'a> TableSync<'a> {
         }
         crash_point::reached("before_index_build");
         writer.finish()?;
-        for reader in ranges.into_finished() {
-            self.release(reader)?;
-        }
+        self.release(reader)?;
         Ok(rows)
-    }
-
-    /// Starts a `COPY` for each range of the table, on a connection each. Also returns its size.
-    fn start_ranges(
-        &mut self,
-        remote: &PublishedTable,
-        binary: bool,
-    ) -> Result<(RangeReaders, u64)> {
-        let mut readers = vec![self.reader()?];
-        let size = readers[0].lock_for_copy(remote)?;
-        if !remote.partitioned {
-            let most = settings::max_copy_workers() as u64;
-            let wanted = (size / settings::copy_range_bytes()).min(most);
-            // A provider with no connection to spare is read over fewer.
-            readers.extend((1..wanted).map_while(|_| self.reader().ok()));
-        }
-        let count = readers.len() as u64;
-        let edge = |range: u64| (0 < range && range < count).then(|| size * range / count);
-        for (range, reader) in (0..).zip(&mut readers) {
-            reader.start_copy(remote, edge(range), edge(range + 1), binary)?;
-        }
-        Ok((RangeReaders::new(readers), size))
     }
 }
 

@@ -7,6 +7,8 @@ use crate::catalog::subscription::Subscription;
 use crate::error::Result;
 use crate::pg::backend::server;
 use crate::pg::modify::Column;
+use crate::provider::definitions::FIRST_USER_OID;
+use crate::provider::{Capability, Provider};
 use crate::provider::publications::{PublishedColumn, PublishedTable};
 use crate::provider::rows::{ComparedColumn, RowQueries, printed};
 use crate::quote::{identifier, literal};
@@ -35,10 +37,11 @@ pub(super) fn worker_time_zone(subscription: &Subscription) -> Result<String> {
 pub(super) fn queries(
     remote: &PublishedTable,
     map: &AttrMap,
-    provider_encoding: &str,
+    provider: &Provider,
     time_zone: &str,
 ) -> Result<[RowQueries; 2]> {
-    let same_encoding = server::setting(c"server_encoding").as_deref() == Some(provider_encoding);
+    let same_encoding = server::setting(c"server_encoding").as_deref() == Some(provider.encoding());
+    let major = provider.identity().major;
     let key: Vec<usize> = map.key_positions().collect();
     let whole_key_is_stored = key.len() == remote.key.len();
     let mut ours = Vec::new();
@@ -59,11 +62,31 @@ pub(super) fn queries(
             },
             in_key: whole_key_is_stored && key.contains(&position),
         };
-        let [here, there] = texts(local, column, time_zone)?;
+        let [here, there] = match float_sender(local, column, provider)? {
+            Some(send) => [local.name(), &column.name]
+                .map(|name| format!("encode({send}({}), 'hex')", identifier(name))),
+            None => texts(local, column, time_zone)?,
+        };
         ours.push(compared(local.name(), here));
         theirs.push(compared(&column.name, there));
     }
-    Ok([RowQueries::new(&ours), RowQueries::new(&theirs)])
+    Ok([ours, theirs].map(|columns| RowQueries::new(&columns, major)))
+}
+
+/// An older provider prints floats with other digits, so a column that holds them is compared in
+/// the binary form that this function gives.
+fn float_sender(
+    local: &Column,
+    remote: &PublishedColumn,
+    provider: &Provider,
+) -> Result<Option<String>> {
+    let is_domain = local.type_oid() != local.base_type_oid() && remote.type_oid >= FIRST_USER_OID;
+    if provider.has(Capability::ShortestFloats) || !(is_domain || has_same_type(local, remote)) {
+        return Ok(None);
+    }
+    let sql = "SELECT t.typsend::text FROM pg_type AS t JOIN pg_type AS part ON t.oid IN (part.oid, part.typarray)
+               WHERE t.oid = $1 AND (part.typcategory = 'G' OR part.oid IN ('float4'::regtype, 'float8'::regtype))";
+    catalog::first(sql, &[&local.base_type_oid()])
 }
 
 fn has_same_type(local: &Column, remote: &PublishedColumn) -> bool {

@@ -106,7 +106,7 @@ impl<'a> Comparison<'a> {
         let [here, there] = columns::queries(
             remote,
             &map,
-            verifier.provider.encoding(),
+            &verifier.provider,
             &verifier.time_zone,
         )?;
         Ok(Comparison {

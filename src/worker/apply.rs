@@ -6,6 +6,7 @@
 
 use std::ffi::CStr;
 use std::rc::Rc;
+use std::time::Duration;
 
 use super::monitor::ProviderMonitor;
 use super::owner::OwnerWatch;
@@ -13,7 +14,7 @@ use super::scheduler::SyncScheduler;
 use super::source::{Batching, Source};
 use super::{Assignment, enter, long_patience, publications, report_error, slot, tablesync};
 use crate::catalog::errors::{self, ErrorReport, STREAM};
-use crate::catalog::message_store;
+use crate::catalog::{message_store, tables};
 use crate::catalog::provider_record::{Addition, ProviderRecord};
 use crate::catalog::subscription::{Format, Purpose, SlotState, Subscription};
 use crate::error::{Report, Result};
@@ -24,9 +25,10 @@ use crate::pg::backend::{process, server};
 use crate::pg::report::catch;
 use crate::pg::transaction::{self, transaction};
 use crate::provider::slot::StreamRequest;
-use crate::provider::{Provider, Refusal, usual_patience};
+use crate::provider::{Capability, Provider, Refusal, usual_patience};
 use crate::receive::{Batches, CAUGHT_UP, ChangeStream, REPORT_INTERVAL, Urgency};
-use crate::shmem::{Counter, Shared};
+use crate::settings;
+use crate::shmem::{Counter, Shared, TextCause};
 use crate::stream::{ApplyLoop, Halt, RetryState, Step};
 
 const WAITING: &CStr = c"waiting for changes";
@@ -120,7 +122,7 @@ impl ApplyWorker {
         process::report_activity(true, c"connecting");
         let mut provider = self.connect()?;
         if needs_slot {
-            self.create_slot_and_copy(&origin, &mut provider)?;
+            provider = self.create_slot_and_copy(&origin, provider)?;
         }
         if !self.subscription.enabled {
             transaction(|| errors::clear(id, STREAM))?;
@@ -173,7 +175,7 @@ impl ApplyWorker {
                 }
             }
             Some(Refusal::Other) if terms.chose_binary => {
-                retry.note_needs_text();
+                retry.note_needs_text(TextCause::Unsendable);
                 Ok("the provider could not send a change in binary")
             }
             _ => Err(error),
@@ -193,30 +195,46 @@ impl ApplyWorker {
         Ok(provider)
     }
 
-    /// The first copy uses the slot's own snapshot, so the stream begins where the copy ends.
+    /// The first copy uses the slot's own snapshot. While the provider writes little, the stream
+    /// waits and begins where the copy ends. Otherwise it begins at once, so that the slot holds no
+    /// WAL for the length of the copy. Returns the connection for it.
     fn create_slot_and_copy(
         &mut self,
         origin: &ReplicationOrigin,
-        provider: &mut Provider,
-    ) -> Result<()> {
+        mut provider: Provider,
+    ) -> Result<Provider> {
         provider.set_patience(long_patience(self.shared));
-        let snapshot = slot::create(&mut self.subscription, origin, provider)?;
+        let snapshot = slot::create(&mut self.subscription, origin, &mut provider)?;
         provider.set_patience(usual_patience());
-        if self.subscription.enabled
-            && let Some(sync_slot) = self.shared.claim_sync_slot()
-        {
+        let id = self.subscription.id;
+        let has_work = self.subscription.enabled && !transaction(|| tables::all_ready(id))?;
+        let start = || tablesync::start_leader(self.shared, Some(&snapshot));
+        if let Some(leader) = has_work.then(start).flatten() {
+            let limit = Lsn::from(u64::from(snapshot.lsn) + settings::batch_threshold_bytes());
+            while !leader.has_exited() {
+                if provider.status()?.position > limit {
+                    self.scheduler.adopt(leader, provider);
+                    return self.connect();
+                }
+                process::wait(Duration::from_millis(250), None);
+            }
+        } else if has_work && let Some(sync_slot) = self.shared.claim_sync_slot() {
             tablesync::lead(&self.subscription, self.shared, sync_slot, &snapshot)?;
             sync_slot.release();
         }
-        provider.run("COMMIT")
+        provider.run("COMMIT")?;
+        Ok(provider)
     }
 
     fn start_stream(
         &mut self,
         origin: &ReplicationOrigin,
         mut provider: Provider,
-        retry: RetryState,
+        mut retry: RetryState,
     ) -> Result<(Stream, Terms)> {
+        if !provider.has(Capability::Binary) {
+            retry.note_needs_text(TextCause::OldProvider);
+        }
         let (slot, status, record) = slot::check(&mut self.subscription, origin, &mut provider)?;
         // The stream begins by confirming the origin's position. The worker that committed it may
         // have been stopped while it waited for our own standbys.

@@ -74,6 +74,6 @@ fn launch(shared: Shared) -> Result<Option<Child>> {
         shared.remove(id);
         return Ok(None);
     }
-    let assignment = Assignment::new(shared, None);
+    let assignment = Assignment::new(shared);
     Ok(shared.launch(|| assignment.start("pg_inflow worker", "inflow_worker_main")))
 }

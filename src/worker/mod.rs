@@ -42,17 +42,20 @@ struct Assignment {
     database: u32,
     #[serde(rename = "i")]
     subscription: i64,
-    /// For a tablesync worker that joins a batch.
+    /// For a tablesync worker whose batch has one already.
     #[serde(rename = "s")]
     snapshot: Option<Snapshot>,
+    #[serde(rename = "l")]
+    leads: bool,
 }
 
 impl Assignment {
-    fn new(shared: Shared, snapshot: Option<Snapshot>) -> Self {
+    fn new(shared: Shared) -> Self {
         Assignment {
             database: shared.database().into(),
             subscription: shared.id(),
-            snapshot,
+            snapshot: None,
+            leads: false,
         }
     }
 

@@ -6,11 +6,13 @@ use std::time::Instant;
 use super::apply::Stream;
 use super::{report_error, tablesync};
 use crate::catalog::message_store::MessageStore;
+use crate::catalog::ranges;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Table, TableState};
 use crate::error::{Result, failure};
 use crate::pg::backend::process::Child;
 use crate::pg::transaction::transaction;
+use crate::provider::Provider;
 use crate::relmap::SubscribedTables;
 use crate::settings;
 use crate::shmem::Shared;
@@ -21,6 +23,8 @@ pub(super) struct SyncScheduler {
     has_work: bool,
     /// The tablesync worker that leads the present batch of copies.
     leader: Option<Child>,
+    /// The connection that holds the snapshot of the first batch, while that runs.
+    snapshot_holder: Option<Provider>,
     /// Batches and failures since all tables were last ready or a new one came, for the backoff.
     attempts: u64,
     next_attempt: Instant,
@@ -32,9 +36,15 @@ impl SyncScheduler {
             shared,
             has_work: false,
             leader: None,
+            snapshot_holder: None,
             attempts: 0,
             next_attempt: Instant::now(),
         }
+    }
+
+    /// Takes over the first batch, which goes on beside the stream.
+    pub(super) fn adopt(&mut self, leader: Child, snapshot_holder: Provider) {
+        (self.leader, self.snapshot_holder) = (Some(leader), Some(snapshot_holder));
     }
 
     pub(super) fn has_work(&self) -> bool {
@@ -56,10 +66,12 @@ impl SyncScheduler {
         stream: &mut Stream,
         generation: u64,
     ) -> Result<()> {
+        if self.leader.take_if(|it| it.has_exited()).is_some() || !self.has_work {
+            self.snapshot_holder = None;
+        }
         if !self.has_work {
             return Ok(());
         }
-        self.leader = self.leader.take().filter(|leader| !leader.has_exited());
         let is_copying = self.leader.is_some() || self.shared.sync_slots().next().is_some();
         // A batch's snapshot must be younger than the start of each backlog, so tables join only
         // between batches.
@@ -97,10 +109,11 @@ impl SyncScheduler {
             && let Some(first) = stream.tables().in_state(TableState::Copying).next()
         {
             // The next snapshot will hold all that a failed batch has let pile up. A heal needs
-            // those changes themselves.
+            // those changes themselves, and so does a copy that resumes.
             transaction(|| {
+                let split = ranges::split_tables(subscription.id)?;
                 let due = stream.tables().in_state(TableState::Copying);
-                due.filter(|table| !table.is_heal)
+                due.filter(|table| !table.is_heal && !split.contains(&table.id))
                     .try_for_each(|table| MessageStore::Backlog.delete(table.id))
             })?;
             self.start_batch(subscription, first.id)?;
@@ -135,7 +148,7 @@ impl SyncScheduler {
 
     /// If no worker is free, that shows as an error of the table with this id.
     fn start_batch(&mut self, subscription: &Subscription, table_id: i64) -> Result<()> {
-        self.leader = tablesync::start(self.shared, None);
+        self.leader = tablesync::start_leader(self.shared, None);
         if self.leader.is_none() {
             let error = failure!(
                 ERRCODE_CONFIGURATION_LIMIT_EXCEEDED,

@@ -8,7 +8,7 @@ use crate::catalog::subscription::Subscription;
 use crate::error::Result;
 use crate::lsn::Lsn;
 use crate::protocol::frame::{Frame, Status};
-use crate::provider::ProviderStatus;
+use crate::provider::{Capability, ProviderStatus};
 use crate::provider::slot::Slot;
 use crate::receive::{Backlog, BatchLimits, Batches, ChangeSource, ChangeStream};
 use crate::settings;
@@ -93,6 +93,7 @@ impl Batching {
         let options = &subscription.options;
         !(options.two_phase || options.failover || options.streaming)
             && record.additions.is_empty()
+            && Capability::Batches.is_in(record.identity.major)
             && settings::fast_paths()
             && settings::max_batch_wal_bytes() > 0
             && Instant::now() >= self.not_before

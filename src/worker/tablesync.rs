@@ -1,8 +1,7 @@
 //! Tablesync workers: a batch of copies, of every table that is due, under one snapshot.
 //!
-//! The process that holds the snapshot leads the batch, and copies too. For a new slot that is the
-//! apply worker. For tables that come later it is a tablesync worker, so that the apply worker can
-//! go on streaming. In `pg_stat_activity` these are `pg_inflow copier`.
+//! One of them leads the batch, and copies too. It takes the snapshot, or for a new slot is given
+//! that of the apply worker. In `pg_stat_activity` these are `pg_inflow copier`.
 
 use std::time::Duration;
 
@@ -22,9 +21,17 @@ use crate::shmem::{Counter, Shared, SyncSlot};
 use crate::tablesync::TableSync;
 use crate::{crash_point, settings};
 
-/// Without a snapshot, the worker takes one and leads a batch.
-pub(super) fn start(shared: Shared, snapshot: Option<&Snapshot>) -> Option<Child> {
-    Assignment::new(shared, snapshot.cloned()).start("pg_inflow copier", "inflow_copier_main")
+/// Starts the leader of a batch. Without a snapshot, it takes one.
+pub(super) fn start_leader(shared: Shared, snapshot: Option<&Snapshot>) -> Option<Child> {
+    start(Assignment {
+        snapshot: snapshot.cloned(),
+        leads: true,
+        ..Assignment::new(shared)
+    })
+}
+
+fn start(assignment: Assignment) -> Option<Child> {
+    assignment.start("pg_inflow copier", "inflow_copier_main")
 }
 
 pub fn main(argument: &str) -> Result<()> {
@@ -40,7 +47,8 @@ pub fn main(argument: &str) -> Result<()> {
         return Ok(());
     };
     if let Some(snapshot) = &assignment.snapshot {
-        return copy_tables(&subscription, shared, sync_slot, snapshot);
+        let work = if assignment.leads { lead } else { help };
+        return work(&subscription, shared, sync_slot, snapshot);
     }
     match take_snapshot(&subscription, shared) {
         Ok((snapshot, _holder)) => lead(&subscription, shared, sync_slot, &snapshot),
@@ -76,29 +84,85 @@ pub(super) fn lead(
     sync_slot: &SyncSlot,
     snapshot: &Snapshot,
 ) -> Result<()> {
-    let wanted = due(subscription)?.len().min(settings::max_copy_workers());
-    let helpers: Vec<Child> = (1..wanted)
-        .map_while(|_| start(shared, Some(snapshot)))
-        .collect();
-    if wanted > 0 {
-        copy_tables(subscription, shared, sync_slot, snapshot)?;
+    if due(subscription)?.is_empty() {
+        return Ok(());
     }
+    let begin = || {
+        let mut sync = TableSync::new(subscription, snapshot, sync_slot, long_patience(shared))?;
+        let tasks = split_large_tables(subscription, shared, &mut sync)?;
+        Ok((sync, tasks))
+    };
+    let (sync, tasks) = match begin() {
+        Ok(begun) => begun,
+        Err(error) => return blame_batch(subscription, shared, error),
+    };
+    let helper = || Assignment {
+        snapshot: Some(snapshot.clone()),
+        ..Assignment::new(shared)
+    };
+    let wanted = tasks.min(settings::max_copy_workers());
+    let helpers: Vec<Child> = (1..wanted).map_while(|_| start(helper())).collect();
+    copy_tables(subscription, shared, sync_slot, sync)?;
     while !helpers.iter().all(Child::has_exited) {
         process::wait(Duration::from_secs(1), None);
     }
     Ok(())
 }
 
-fn copy_tables(
+fn help(
     subscription: &Subscription,
     shared: Shared,
     sync_slot: &SyncSlot,
     snapshot: &Snapshot,
 ) -> Result<()> {
-    let mut sync = match TableSync::new(subscription, snapshot, sync_slot, long_patience(shared)) {
-        Ok(sync) => sync,
-        Err(error) => return blame_batch(subscription, shared, error),
+    match TableSync::new(subscription, snapshot, sync_slot, long_patience(shared)) {
+        Ok(sync) => copy_tables(subscription, shared, sync_slot, sync),
+        Err(error) => blame_batch(subscription, shared, error),
+    }
+}
+
+/// Returns how many tables and ranges there are to copy.
+fn split_large_tables(
+    subscription: &Subscription,
+    shared: Shared,
+    sync: &mut TableSync,
+) -> Result<usize> {
+    let plan = transaction(|| sync.plan())?;
+    let mut tasks = plan.len();
+    let published = plan.into_iter().filter_map(|(table, it)| Some((table, it.ok()?)));
+    let published: Vec<_> = published.collect();
+    let extents = sync.large_tables(&Vec::from_iter(published.iter().map(|it| it.1.oid)))?;
+    for (table, remote) in &published {
+        let extent = extents.iter().find(|it| it.oid == remote.oid);
+        if extent.is_some() || sync.is_split(table) {
+            match sync.split(table, remote, extent) {
+                Ok(ranges) => tasks += ranges.saturating_sub(1),
+                // One with no ranges is copied whole, which meets the error again or gets past it.
+                Err(error) if sync.is_split(table) => blame(subscription, shared, table, error)?,
+                Err(_) => {}
+            }
+        }
+    }
+    Ok(tasks)
+}
+
+fn blame(subscription: &Subscription, shared: Shared, table: &Table, error: Error) -> Result<()> {
+    if !transaction(|| table.is_in_state(TableState::Copying))? {
+        return Ok(());
+    }
+    let error = ErrorReport {
+        relation: Some(table.local()),
+        ..*Box::from(error)
     };
+    report_error(subscription, shared, table.id, &error)
+}
+
+fn copy_tables(
+    subscription: &Subscription,
+    shared: Shared,
+    sync_slot: &SyncSlot,
+    mut sync: TableSync,
+) -> Result<()> {
     for (table, remote) in transaction(|| sync.plan())? {
         let label = table.label();
         process::report_activity(true, &text::to_server_c(&format!("copying {label}"))?);
@@ -126,13 +190,7 @@ fn copy_tables(
             }
             Err(error) => {
                 let is_cut_off = ErrorClass::of(error.sqlstate()) == ErrorClass::Connection;
-                if transaction(|| table.is_in_state(TableState::Copying))? {
-                    let error = ErrorReport {
-                        relation: Some(table.local()),
-                        ..*Box::from(error)
-                    };
-                    report_error(subscription, shared, table.id, &error)?;
-                }
+                blame(subscription, shared, &table, error)?;
                 if is_cut_off {
                     break;
                 }

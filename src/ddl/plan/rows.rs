@@ -1,6 +1,7 @@
 //! What changes a table's published rows without a word in the stream.
 
 use super::table::Situation;
+use crate::provider::Capability;
 use crate::provider::shape::{Member, Membership};
 
 /// Worded to follow "because".
@@ -24,6 +25,9 @@ pub(super) fn unsent_change(situation: &Situation) -> Option<String> {
         && (new.column_versions.iter().any(is_altered) || new.family.iter().any(has_new_toast))
     {
         return Some("ALTER TABLE has rewritten it".to_owned());
+    }
+    if situation.has_new_file() && situation.ours.owns_rows && !Capability::Truncate.is_in(new.major) {
+        return Some("it may have been truncated".to_owned());
     }
     // While it was detached, it was not published through its parent.
     let above = new.family.len() - new.below(oid).len();
