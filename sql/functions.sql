@@ -128,7 +128,7 @@ CREATE FUNCTION inflow.discard_quarantined(name text, id bigint)
 RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_discard_quarantined';
 COMMENT ON FUNCTION inflow.discard_quarantined IS 'Gives up one transaction that was set aside.';
 
-CREATE FUNCTION inflow.sync_sequences(name text)
+CREATE FUNCTION inflow.sync_sequences(name text, all_sequences boolean DEFAULT false, margin bigint DEFAULT 0)
 RETURNS bigint LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_sync_sequences';
 COMMENT ON FUNCTION inflow.sync_sequences IS
     'Moves the subscribed tables'' sequences up to the provider''s. Returns how many moved.';
@@ -152,6 +152,43 @@ COMMENT ON FUNCTION inflow.verify IS
 CREATE FUNCTION inflow.schema_diff(name text, OUT object text, OUT difference text, OUT fix text)
 RETURNS SETOF record LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_schema_diff';
 COMMENT ON FUNCTION inflow.schema_diff IS 'Lists how the provider''s published tables differ from ours, each with a fix.';
+
+-- Migrations
+
+CREATE FUNCTION inflow.preflight(
+    connection text,
+    publications text[] DEFAULT NULL,
+    OUT severity text, OUT kind text, OUT object text, OUT problem text, OUT fix text
+)
+RETURNS SETOF record LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_preflight';
+COMMENT ON FUNCTION inflow.preflight IS 'Lists what would break, stay behind or differ, each with a fix.';
+
+CREATE FUNCTION inflow.migrate(name text, connection text, set_replica_identity boolean DEFAULT false)
+RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_migrate';
+COMMENT ON FUNCTION inflow.migrate IS 'Starts moving a whole database into this one.';
+
+CREATE FUNCTION inflow.cut_over(
+    name text,
+    fall_back text DEFAULT NULL,
+    timeout interval DEFAULT '30 seconds',
+    accept text[] DEFAULT '{}',
+    OUT step text, OUT duration interval, OUT detail text
+)
+RETURNS SETOF record LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_cut_over';
+COMMENT ON FUNCTION inflow.cut_over IS 'Makes this database the live one, and the old one read-only.';
+
+CREATE FUNCTION inflow.cut_back(
+    name text,
+    timeout interval DEFAULT '30 seconds',
+    accept text[] DEFAULT '{}',
+    OUT step text, OUT duration interval, OUT detail text
+)
+RETURNS SETOF record LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_cut_back';
+COMMENT ON FUNCTION inflow.cut_back IS 'Makes the old database the live one again, and this one read-only.';
+
+CREATE FUNCTION inflow.finish_migration(name text)
+RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_finish_migration';
+COMMENT ON FUNCTION inflow.finish_migration IS 'Removes the slots, publications and subscriptions of a migration.';
 
 -- Inbox
 

@@ -13,6 +13,20 @@ ALTER TABLE inflow.subscription_table
     ADD is_heal boolean NOT NULL DEFAULT false,
     ADD earlier_partners jsonb NOT NULL DEFAULT '[]';
 
+CREATE TABLE inflow.migration (
+    subscription_id bigint PRIMARY KEY,
+    set_replica_identity boolean NOT NULL,
+    phase text NOT NULL DEFAULT 'schema'
+        CHECK (phase IN ('schema', 'copying', 'indexing', 'streaming', 'cut_over', 'cut_back')),
+    is_switching boolean NOT NULL DEFAULT false,
+    has_way_back boolean NOT NULL DEFAULT false,
+    cut_over_at pg_lsn,
+    expected_rows bigint,
+    copy_began_at timestamptz,
+    restored jsonb NOT NULL DEFAULT '{}'
+);
+COMMENT ON TABLE inflow.migration IS 'Internal: the subscriptions that move a whole database. Read inflow.migrations.';
+
 CREATE TABLE inflow.copy_range (
     id bigint PRIMARY KEY,
     table_id bigint NOT NULL,
@@ -815,6 +829,67 @@ CROSS JOIN LATERAL (
     SELECT pg_catalog.count(*) AS quarantined, COALESCE(pg_catalog.sum(bytes), 0)::bigint AS quarantined_bytes
     FROM inflow.held_transaction WHERE subscription_id = s.id AND prepared_xid IS NULL
 ) AS h;
+
+CREATE VIEW inflow.migrations AS
+SELECT s.name, m.phase,
+    CASE m.phase WHEN 'schema' THEN 0 WHEN 'copying' THEN pg_catalog.floor(100 * copied.share) ELSE 100 END::integer AS percent,
+    CASE WHEN m.phase = 'copying' AND copied.share < 0.99
+        THEN (pg_catalog.clock_timestamp() - m.copy_began_at) * ((1 - copied.share) / NULLIF(copied.share, 0))
+    END AS eta,
+    COALESCE(u.error_message, CASE WHEN m.is_switching THEN
+        'a cut-over or a cut-back is under way or was cut short; if none is running, call it again' END) AS error_message
+FROM inflow.visible_subscription AS s
+JOIN inflow.migration AS m ON m.subscription_id = s.id
+JOIN inflow.subscriptions AS u ON u.name = s.name
+CROSS JOIN LATERAL (
+    SELECT CASE WHEN m.expected_rows > 0 THEN LEAST(0.99, pg_catalog.sum(t.rows_copied)::float8 / m.expected_rows) END AS share
+    FROM inflow.tables AS t WHERE t.subscription = s.name
+) AS copied;
+COMMENT ON VIEW inflow.migrations IS 'Each move of a whole database, and how far it has come.';
+GRANT SELECT ON inflow.migrations TO PUBLIC;
+
+CREATE FUNCTION inflow.preflight(
+    connection text,
+    publications text[] DEFAULT NULL,
+    OUT severity text, OUT kind text, OUT object text, OUT problem text, OUT fix text
+)
+RETURNS SETOF record LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_preflight';
+COMMENT ON FUNCTION inflow.preflight IS 'Lists what would break, stay behind or differ, each with a fix.';
+
+CREATE FUNCTION inflow.migrate(name text, connection text, set_replica_identity boolean DEFAULT false)
+RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_migrate';
+COMMENT ON FUNCTION inflow.migrate IS 'Starts moving a whole database into this one.';
+
+CREATE FUNCTION inflow.cut_over(
+    name text,
+    fall_back text DEFAULT NULL,
+    timeout interval DEFAULT '30 seconds',
+    accept text[] DEFAULT '{}',
+    OUT step text, OUT duration interval, OUT detail text
+)
+RETURNS SETOF record LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_cut_over';
+COMMENT ON FUNCTION inflow.cut_over IS 'Makes this database the live one, and the old one read-only.';
+
+CREATE FUNCTION inflow.cut_back(
+    name text,
+    timeout interval DEFAULT '30 seconds',
+    accept text[] DEFAULT '{}',
+    OUT step text, OUT duration interval, OUT detail text
+)
+RETURNS SETOF record LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_cut_back';
+COMMENT ON FUNCTION inflow.cut_back IS 'Makes the old database the live one again, and this one read-only.';
+
+CREATE FUNCTION inflow.finish_migration(name text)
+RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_finish_migration';
+COMMENT ON FUNCTION inflow.finish_migration IS 'Removes the slots, publications and subscriptions of a migration.';
+
+REVOKE ALL ON FUNCTION inflow.preflight, inflow.migrate, inflow.cut_over, inflow.cut_back, inflow.finish_migration FROM PUBLIC;
+
+ALTER FUNCTION inflow.sync_sequences RENAME TO sync_sequences_0_1_0;
+CREATE FUNCTION inflow.sync_sequences(name text, all_sequences boolean DEFAULT false, margin bigint DEFAULT 0)
+RETURNS bigint LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_sync_sequences';
+COMMENT ON FUNCTION inflow.sync_sequences IS
+    'Moves the subscribed tables'' sequences up to the provider''s. Returns how many moved.';
 
 DO $$
 DECLARE

@@ -67,6 +67,20 @@ CREATE TABLE inflow.subscription_table (
 CREATE INDEX ON inflow.subscription_table (relation);
 COMMENT ON TABLE inflow.subscription_table IS 'Internal: the subscribed tables. Read inflow.tables.';
 
+CREATE TABLE inflow.migration (
+    subscription_id bigint PRIMARY KEY,
+    set_replica_identity boolean NOT NULL,
+    phase text NOT NULL DEFAULT 'schema'
+        CHECK (phase IN ('schema', 'copying', 'indexing', 'streaming', 'cut_over', 'cut_back')),
+    is_switching boolean NOT NULL DEFAULT false,
+    has_way_back boolean NOT NULL DEFAULT false,
+    cut_over_at pg_lsn,
+    expected_rows bigint,
+    copy_began_at timestamptz,
+    restored jsonb NOT NULL DEFAULT '{}'
+);
+COMMENT ON TABLE inflow.migration IS 'Internal: the subscriptions that move a whole database. Read inflow.migrations.';
+
 CREATE TABLE inflow.copy_range (
     id bigint PRIMARY KEY,
     table_id bigint NOT NULL,
@@ -93,7 +107,7 @@ COMMENT ON TABLE inflow.former_table IS 'Internal: tables that follow_schema has
 
 CREATE TABLE inflow.subscription_error (
     subscription_id bigint NOT NULL,
-    table_id bigint NOT NULL, -- of the copy that failed; 0 for the stream, and -1 for following the schema
+    table_id bigint NOT NULL, -- of the copy that failed; 0 for the stream, -1 for the schema, and -2 for a migration
     sqlstate text NOT NULL,
     message text NOT NULL,
     detail text,
@@ -303,3 +317,21 @@ WHERE h.prepared_xid IS NULL;
 COMMENT ON VIEW inflow.quarantine IS 'Source transactions that failed for their data, and those that wait behind them.';
 
 GRANT SELECT ON inflow.subscriptions, inflow.tables, inflow.conflicts, inflow.quarantine TO PUBLIC;
+
+CREATE VIEW inflow.migrations AS
+SELECT s.name, m.phase,
+    CASE m.phase WHEN 'schema' THEN 0 WHEN 'copying' THEN pg_catalog.floor(100 * copied.share) ELSE 100 END::integer AS percent,
+    CASE WHEN m.phase = 'copying' AND copied.share < 0.99
+        THEN (pg_catalog.clock_timestamp() - m.copy_began_at) * ((1 - copied.share) / NULLIF(copied.share, 0))
+    END AS eta,
+    COALESCE(u.error_message, CASE WHEN m.is_switching THEN
+        'a cut-over or a cut-back is under way or was cut short; if none is running, call it again' END) AS error_message
+FROM inflow.visible_subscription AS s
+JOIN inflow.migration AS m ON m.subscription_id = s.id
+JOIN inflow.subscriptions AS u ON u.name = s.name
+CROSS JOIN LATERAL (
+    SELECT CASE WHEN m.expected_rows > 0 THEN LEAST(0.99, pg_catalog.sum(t.rows_copied)::float8 / m.expected_rows) END AS share
+    FROM inflow.tables AS t WHERE t.subscription = s.name
+) AS copied;
+COMMENT ON VIEW inflow.migrations IS 'Each move of a whole database, and how far it has come.';
+GRANT SELECT ON inflow.migrations TO PUBLIC;

@@ -90,6 +90,8 @@ mod extension;
 #[cfg(feature = "extension")]
 mod inbox;
 #[cfg(feature = "extension")]
+mod migrate;
+#[cfg(feature = "extension")]
 mod quarantine;
 #[cfg(feature = "extension")]
 mod relmap;

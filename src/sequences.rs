@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use pgrx::PgLogLevel;
 use pgrx::pg_sys::Oid;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::catalog::subscription::{Purpose, Subscription};
 use crate::catalog::{self, tables};
@@ -15,11 +15,12 @@ use crate::error::{Result, failure};
 use crate::pg::backend::spi::{self, Plan};
 use crate::pg::report;
 use crate::provider::Provider;
-use crate::provider::sequences::{Feeder, Position, feeders_query};
+use crate::provider::sequences::{Feeder, Position, all_sequences_query, feeders_query};
 use crate::relmap;
 
-/// Returns how many moved. None ever moves backward.
-pub fn sync(subscription: &Subscription) -> Result<u64> {
+/// Returns how many moved. None ever moves backward. With `all`, those that fill no subscribed
+/// column are paired by name. Each of the provider's counts as `margin` steps further than it is.
+pub fn sync(subscription: &Subscription, all: bool, margin: u64) -> Result<u64> {
     let mut provider = subscription.connect(Purpose::Sequences)?;
     let tables = tables::load(subscription.id)?;
     let query = feeders_query(tables.iter().map(|table| table.local_oid));
@@ -60,8 +61,29 @@ pub fn sync(subscription: &Subscription) -> Result<u64> {
             }
         }
     }
+    let (mut all_here, mut all_there) = (Vec::<Feeder>::new(), Vec::<Feeder>::new());
+    if all {
+        all_here = catalog::as_owner(|| spi::query(&all_sequences_query(), &[], Plan::Once))?;
+        all_there = provider.query(&all_sequences_query())?;
+    }
+    let by_name: FxHashMap<&str, &Feeder> = all_here.iter().map(|it| (&*it.name, it)).collect();
+    let paired: FxHashSet<u32> = pairs.iter().map(|it| it.1.sequence).collect();
+    for there in all_there.iter().filter(|it| !paired.contains(&it.sequence)) {
+        match by_name.get(&*there.name) {
+            Some(here) => pairs.push((here, there)),
+            None => {
+                let warning = failure!(
+                    ERRCODE_UNDEFINED_TABLE,
+                    "If it is needed, create it and call this again.",
+                    "the provider's sequence {} does not exist here",
+                    there.name
+                );
+                report::ereport(PgLogLevel::WARNING, warning);
+            }
+        }
+    }
     // No rollback undoes `setval`, so all are checked before the first moves.
-    let moves = plan(&mut provider, &pairs)?;
+    let moves = plan(&mut provider, &pairs, margin)?;
     moves.values().map(|&(here, to)| advance(here, to)).sum()
 }
 
@@ -77,6 +99,7 @@ fn by_table(feeders: Vec<Feeder>) -> FxHashMap<u32, Vec<Feeder>> {
 fn plan<'a>(
     provider: &mut Provider,
     pairs: &[(&'a Feeder, &Feeder)],
+    margin: u64,
 ) -> Result<BTreeMap<u32, (&'a Feeder, i64)>> {
     const GRANT: &str = "Grant SELECT on it there to the connection's role.";
     let remote: Vec<&Feeder> = pairs.iter().map(|&(_, there)| there).collect();
@@ -101,7 +124,7 @@ fn plan<'a>(
             report::ereport(PgLogLevel::WARNING, warning);
             continue;
         };
-        if let Some(value) = target(here, there, theirs)? {
+        if let Some(value) = target(here, there, theirs, margin)? {
             // One sequence may fill several columns, and must pass the furthest of their sources.
             let (_, furthest) = moves.entry(here.sequence).or_insert((here, value));
             if (value > *furthest) == (here.increment > 0) {
@@ -113,7 +136,7 @@ fn plan<'a>(
 }
 
 /// The `last_value` after which `here` gives nothing that `there` has given, if it must move.
-fn target(here: &Feeder, there: &Feeder, theirs: Position) -> Result<Option<i64>> {
+fn target(here: &Feeder, there: &Feeder, theirs: Position, margin: u64) -> Result<Option<i64>> {
     // Sequences that run in opposite directions share a key by ranges. To follow would enter the
     // provider's.
     if here.increment.signum() != there.increment.signum() {
@@ -123,7 +146,8 @@ fn target(here: &Feeder, there: &Feeder, theirs: Position) -> Result<Option<i64>
     let ours: Position = catalog::with_safe_names(|| spi::query(&sql, &[], Plan::Once))?.remove(0);
     let step = i128::from(here.increment);
     let next = i128::from(ours.last_value) + step * i128::from(ours.is_called);
-    let first_free = i128::from(theirs.last_value) + step.signum() * i128::from(theirs.is_called);
+    let first_free = i128::from(theirs.last_value) + step.signum() * i128::from(theirs.is_called)
+        + i128::from(margin) * i128::from(there.increment);
     let behind = (first_free - next) * step.signum();
     if behind <= 0 {
         if there.cycles && -behind >= step.abs() {
@@ -138,7 +162,7 @@ fn target(here: &Feeder, there: &Feeder, theirs: Position) -> Result<Option<i64>
         return Ok(None);
     }
     let last_value = next + (behind - 1) / step.abs() * step;
-    let is_unused = !theirs.is_called && theirs.last_value == there.start;
+    let is_unused = margin == 0 && !theirs.is_called && theirs.last_value == there.start;
     match i64::try_from(last_value) {
         Ok(value) if (here.min..=here.max).contains(&value) => Ok(Some(value)),
         _ if is_unused => Ok(None),

@@ -28,6 +28,7 @@ use crate::worker::lineage;
 pub fn restart(call: &mut Call) -> Result<Reply> {
     shmem::require_preload()?;
     let (before, copy_data) = (stopped(call)?, call.get::<bool>("copy_data")?);
+    super::migration::refuse_after_cut_over(&before)?;
     let slot_name = call
         .get::<Option<String>>("slot_name")?
         .unwrap_or(before.slot_name.clone());

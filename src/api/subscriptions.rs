@@ -2,7 +2,7 @@
 
 use pgrx::PgLogLevel;
 
-use super::{check_name, checks, owned, slots, to_change, transaction_end};
+use super::{check_name, checks, migration, owned, slots, to_change, transaction_end};
 use crate::catalog::provider_record::{Addition, ProviderRecord};
 use crate::catalog::subscription::{Format, Purpose, SlotState, Subscription};
 use crate::catalog::{self, conflicts};
@@ -231,6 +231,7 @@ pub fn enable(call: &mut Call) -> Result<Reply> {
 
 fn start(mut subscription: Subscription) -> Result<Reply> {
     shmem::require_preload()?;
+    migration::refuse_after_cut_over(&subscription)?;
     // One that was disabled before a dump or an upgrade knows its position. If another copy of it
     // has used the slot since, the worker finds the slot ahead of that position, and refuses.
     if let (None, Some(position)) = (subscription.origin()?, subscription.disabled_at_lsn) {
@@ -282,6 +283,7 @@ pub fn drop(call: &mut Call) -> Result<Reply> {
     if if_exists && Subscription::by_name(&call.get::<String>("name")?)?.is_none() {
         return Ok(Reply::Nothing);
     }
+    migration::before_removal(&owned(call)?, !drop_slot)?;
     let subscription = stopped(call)?;
     match subscription.origin()? {
         Some(origin) => {

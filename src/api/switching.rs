@@ -12,7 +12,7 @@ use super::{checks, transaction_end};
 use crate::catalog::conflicts;
 use crate::catalog::provider_record::ProviderRecord;
 use crate::catalog::subscription::{
-    Choice, Format, OnConflict, OnError, Options, OriginFilter, Purpose, SlotState, Subscription,
+    Choice, Format, OnError, Options, OriginFilter, Purpose, SlotState, Subscription,
 };
 use crate::catalog::tables::{self, TableState};
 use crate::catalog::{self, held, run_as_user};
@@ -71,7 +71,6 @@ impl BuiltIn {
             .subslotname
             .ok_or_else(|| cannot("adopt", &name, "it has no slot", "Set its slot_name first."))?;
         let options = Options {
-            create_tables: false,
             format: if self.subbinary {
                 Format::Binary
             } else {
@@ -84,16 +83,12 @@ impl BuiltIn {
             run_as_owner: self.subrunasowner == Some(true),
             synchronous_commit: checks::spelled(&self.subsynccommit)
                 .expect("the server has checked it"),
-            group_transactions: true,
-            on_conflict: OnConflict::Error,
             on_error: if self.subdisableonerr == Some(true) {
                 OnError::Disable
             } else {
                 OnError::Retry
             },
-            follow_schema: false,
-            create_indexes: false,
-            group_through: Vec::new(),
+            ..Options::default()
         };
         Ok(Subscription {
             id: catalog::new_id(),
@@ -203,6 +198,7 @@ pub fn adopt(call: &mut Call) -> Result<Reply> {
 
 pub fn release(call: &mut Call) -> Result<Reply> {
     let subscription = stopped(call)?;
+    super::migration::before_removal(&subscription, false)?;
     let (name, options, origin) = (
         &subscription.name,
         &subscription.options,

@@ -20,7 +20,14 @@ const LEAST_PATIENCE: Duration = Duration::from_secs(2);
 const TABLES_NAMED: usize = 5;
 
 pub fn sync_sequences(call: &mut Call) -> Result<Reply> {
-    sequences::sync(&owned(call)?).map(Reply::of)
+    let margin = u64::try_from(call.get::<i64>("margin")?).map_err(|_| {
+        failure!(
+            ERRCODE_INVALID_PARAMETER_VALUE,
+            "Pass zero or more.",
+            "argument \"margin\" must not be negative"
+        )
+    })?;
+    sequences::sync(&owned(call)?, call.get("all_sequences")?, margin).map(Reply::of)
 }
 
 pub fn verify(call: &mut Call) -> Result<Reply> {

@@ -104,7 +104,7 @@ impl<'a> Wait<'a> {
     }
 
     /// Whether every table is ready and has the provider's schema, and the origin's position covers
-    /// each copy.
+    /// each copy. A migration must have its indexes too.
     fn is_past_copies(&self) -> Result<bool> {
         let (id, Some(origin)) = (self.subscription.id, self.subscription.origin()?) else {
             return Ok(false);
@@ -112,10 +112,11 @@ impl<'a> Wait<'a> {
         let sql = "SELECT NOT EXISTS (SELECT FROM inflow.subscription_table
                        WHERE subscription_id = $1 AND (state <> 'ready' OR copied_at_lsn > $2
                            OR remote_layout ?| '{owed, left_at}'))
-                   AND NOT EXISTS (SELECT FROM inflow.subscription_error WHERE (subscription_id, table_id) = ($1, $3))";
+                   AND NOT EXISTS (SELECT FROM inflow.subscription_error WHERE subscription_id = $1 AND table_id < 0)
+                   AND NOT EXISTS (SELECT FROM inflow.migration WHERE subscription_id = $1 AND phase <> 'streaming')";
         catalog::value(
             sql,
-            &[&id, &origin.progress(false)?, &catalog::errors::SCHEMA],
+            &[&id, &origin.progress(false)?],
         )
     }
 

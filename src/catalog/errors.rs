@@ -11,6 +11,8 @@ use crate::pg::text;
 pub const STREAM: i64 = 0;
 /// The same, for a change of the schema that could not be followed.
 pub const SCHEMA: i64 = -1;
+/// The same, for a step of a migration.
+pub const MIGRATION: i64 = -2;
 
 /// An error, and where in the stream it struck.
 #[derive(Debug)]

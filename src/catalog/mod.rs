@@ -7,6 +7,7 @@ pub mod former_tables;
 pub mod held;
 pub mod layout;
 pub mod message_store;
+pub mod migration;
 pub mod money;
 pub mod owners;
 pub mod provider_record;

@@ -48,7 +48,7 @@ choices! {
     /// What could tell that source transactions are grouped, and is allowed to.
     GroupThrough { Triggers, CommitTimes }
     /// What a connection to the provider is for, which shows in its `application_name`.
-    Purpose { Stream, Check, Wait, Copy, Snapshot, Schema, Sequences, Probe }
+    Purpose { Stream, Check, Wait, Copy, Snapshot, Schema, Sequences, Probe, Migration }
     /// A slot is made once. The states before `Ready` let a worker tell its own unfinished work
     /// from another's slot.
     SlotState {
@@ -79,6 +79,28 @@ pub struct Options {
     pub follow_schema: bool,
     pub create_indexes: bool,
     pub group_through: Vec<GroupThrough>,
+}
+
+/// As `create_subscription` has them.
+impl Default for Options {
+    fn default() -> Self {
+        Options {
+            create_tables: false,
+            format: Format::Auto,
+            streaming: false,
+            two_phase: false,
+            origin: OriginFilter::Any,
+            failover: false,
+            run_as_owner: false,
+            synchronous_commit: SynchronousCommit::Off,
+            group_transactions: true,
+            on_conflict: OnConflict::Error,
+            on_error: OnError::Retry,
+            follow_schema: false,
+            create_indexes: false,
+            group_through: Vec::new(),
+        }
+    }
 }
 
 impl Options {
@@ -328,7 +350,7 @@ impl Subscription {
     pub fn delete(&self) -> Result<()> {
         super::held::delete_all(self.id)?;
         super::tables::delete_all(self.id)?;
-        for table in ["subscription_error", "conflict_log", "own_transaction"] {
+        for table in ["subscription_error", "conflict_log", "own_transaction", "migration"] {
             run(
                 &format!("DELETE FROM inflow.{table} WHERE subscription_id = $1"),
                 &[&self.id],

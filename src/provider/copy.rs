@@ -44,10 +44,9 @@ impl Provider {
         let (tables, tree) = (quote::list(tables, u32::to_string), self.partition_tree("t.oid"));
         self.query(&format!(
             "SELECT t.oid::int8, array_agg(size / {PAGE_BYTES}) AS pages, sum(with_toast) AS bytes
-             FROM unnest(ARRAY[{tables}]::oid[]) AS t (oid), pg_class AS c,
+             FROM unnest(ARRAY[{tables}]::oid[]) AS t (oid), LATERAL (SELECT DISTINCT unnest({tree})) AS c (oid),
                  pg_relation_size(c.oid) AS size, pg_table_size(c.oid) AS with_toast
-             WHERE c.oid = ANY ({tree}) AND c.relkind = 'r' AND size > 0
-             GROUP BY t.oid HAVING sum(with_toast) >= {least_bytes}"
+             WHERE size > 0 GROUP BY t.oid HAVING sum(with_toast) >= {least_bytes}"
         ))
     }
 

@@ -196,6 +196,11 @@ impl Provider {
             .collect()
     }
 
+    /// Runs a query for what its functions do.
+    pub fn perform(&mut self, sql: &str) -> Result<()> {
+        self.query::<serde::de::IgnoredAny>(sql).map(drop)
+    }
+
     /// For a query that always gives a row.
     pub fn value<T: DeserializeOwned>(&mut self, sql: &str) -> Result<T> {
         Ok(self.query(sql)?.pop().ok_or(Malformed::Truncated)?)

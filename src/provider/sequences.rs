@@ -34,15 +34,23 @@ pub struct Position {
     pub is_called: bool,
 }
 
+const SEQUENCE: &str = "seqrelid::int8 AS sequence, seqrelid::regclass::text AS name, seqstart AS start,
+    seqincrement AS increment, seqmin AS min, seqmax AS max, seqcycle AS cycles,
+    has_sequence_privilege(seqrelid, 'SELECT') AS may_select, has_sequence_privilege(seqrelid, 'USAGE') AS may_use";
+
+/// Every sequence of the application's, as a feeder of no table.
+pub fn all_sequences_query() -> String {
+    format!(
+        "SELECT 0 AS table, '' AS column, {SEQUENCE} FROM pg_sequence JOIN pg_class AS c ON c.oid = seqrelid
+         WHERE relpersistence <> 't' AND relnamespace::regnamespace::text <> 'inflow'"
+    )
+}
+
 /// A partition takes its identity from a table above it.
 pub fn feeders_query(tables: impl Iterator<Item = u32>) -> String {
     let tables = quote::list(tables, |oid| oid.to_string());
     format!(
-        "SELECT DISTINCT t.oid::int8 AS table, a.attname AS column, seqrelid::int8 AS sequence,
-             seqrelid::regclass::text AS name, seqstart AS start, seqincrement AS increment,
-             seqmin AS min, seqmax AS max, seqcycle AS cycles,
-             has_sequence_privilege(seqrelid, 'SELECT') AS may_select,
-             has_sequence_privilege(seqrelid, 'USAGE') AS may_use
+        "SELECT DISTINCT t.oid::int8 AS table, a.attname AS column, {SEQUENCE}
          FROM unnest(ARRAY[{tables}]::oid[]) AS t (oid)
          JOIN pg_attribute AS a ON a.attnum > 0 AND a.attrelid = ANY (
              ARRAY(WITH RECURSIVE up (oid) AS (

@@ -31,6 +31,7 @@ pub enum Capability {
     Filters,
     NullsNotDistinct,
     OriginFilter,
+    RunAsOwner,
     Failover,
     /// `pg_upgrade` takes logical slots along from this version.
     SlotsOutliveUpgrade,
@@ -67,6 +68,7 @@ impl Capability {
             Capability::Filters => (15, "a row filter"),
             Capability::NullsNotDistinct => (15, "NULLS NOT DISTINCT"),
             Capability::OriginFilter => (16, "origin => 'none'"),
+            Capability::RunAsOwner => (16, "run_as_owner"),
             Capability::Failover => (17, "failover"),
             Capability::SlotsOutliveUpgrade => (17, "upgrading a slot"),
             Capability::SkipsMissingPublications => (18, "skipping a publication"),

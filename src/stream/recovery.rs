@@ -161,7 +161,6 @@ impl RetryState {
 #[cfg(test)]
 mod tests {
     use pgrx::PgSqlErrorCode::{self, *};
-    use serde_json::json;
 
     use super::ApplyMode::*;
     use super::Recovery::*;
@@ -169,19 +168,17 @@ mod tests {
     use crate::error::Report;
 
     fn options(changed: &str) -> Options {
-        let mut options = json!({
-            "create_tables": false, "format": "auto", "streaming": false, "two_phase": false,
-            "origin": "any", "failover": false, "run_as_owner": false, "synchronous_commit": "off",
-            "group_transactions": true, "on_conflict": "error", "on_error": "retry",
-            "follow_schema": changed.contains("follow_schema"), "create_indexes": false,
-            "group_through": [],
-        });
-        for (name, word) in [("on_conflict", "keep_local"), ("on_error", "quarantine")] {
-            if changed.contains(word) {
-                options[name] = word.into();
-            }
+        let mut options = Options {
+            follow_schema: changed.contains("follow_schema"),
+            ..Options::default()
+        };
+        if changed.contains("keep_local") {
+            options.on_conflict = OnConflict::KeepLocal;
         }
-        serde_json::from_value(options).unwrap()
+        if changed.contains("quarantine") {
+            options.on_error = OnError::Quarantine;
+        }
+        options
     }
 
     fn raised(code: PgSqlErrorCode) -> ApplyError {

@@ -20,6 +20,9 @@ use crate::catalog::subscription::{Format, Purpose, SlotState, Subscription};
 use crate::error::{Report, Result};
 use crate::error_class::ErrorClass;
 use crate::lsn::Lsn;
+use crate::catalog::tables::TableState;
+use crate::migrate::steps::Steps;
+use crate::migrate::switch;
 use crate::origin::{OriginSession, ReplicationOrigin};
 use crate::pg::backend::{process, server};
 use crate::pg::report::catch;
@@ -32,6 +35,8 @@ use crate::shmem::{Counter, Shared, TextCause};
 use crate::stream::{ApplyLoop, Halt, RetryState, Step};
 
 const WAITING: &CStr = c"waiting for changes";
+
+const MIGRATION_HAS_WORK: &str = "its migration has work";
 
 pub(super) type Stream = ApplyLoop<Source>;
 
@@ -53,6 +58,7 @@ pub fn main(argument: &str) -> Result<()> {
         owner: OwnerWatch::new(subscription.owner())?,
         detour: None,
         copied_to: Lsn::ZERO,
+        migration: Steps::of(&subscription)?,
         subscription,
         shared,
         session: None,
@@ -92,6 +98,7 @@ struct ApplyWorker {
     detour: Option<Addition>,
     /// The position of the latest copy.
     copied_to: Lsn,
+    migration: Option<Steps>,
 }
 
 /// What the present connection was opened with.
@@ -119,6 +126,14 @@ impl ApplyWorker {
             return Ok(Exit::NothingToDo);
         }
         self.subscription.log("has started its apply worker");
+        if let Some(steps) = &mut self.migration {
+            process::report_activity(true, c"restoring the schema");
+            switch::settle_if_abandoned(&self.subscription)?;
+            steps.begin(&self.subscription)?;
+            if needs_slot {
+                transaction(|| errors::clear(id, STREAM))?;
+            }
+        }
         process::report_activity(true, c"connecting");
         let mut provider = self.connect()?;
         if needs_slot {
@@ -145,6 +160,10 @@ impl ApplyWorker {
             };
             self.subscription
                 .log(format_args!("connects again, because {reason}"));
+            if let Some(steps) = self.migration.as_mut().filter(|_| reason == MIGRATION_HAS_WORK) {
+                process::report_activity(true, c"restoring the schema");
+                steps.run(&self.subscription)?;
+            }
             provider = self.connect()?;
         }
     }
@@ -305,6 +324,7 @@ impl ApplyWorker {
             if generation_read.replace(generation) != Some(generation) && !self.reload(stream)? {
                 return Ok(());
             }
+            self.tend_migration(stream, ticket.is_some())?;
             if let Some(ticket) = ticket {
                 self.shared.serve(ticket);
             }
@@ -328,6 +348,22 @@ impl ApplyWorker {
             }
             last_step = step;
         }
+    }
+
+    /// Ends the connection if the migration has work, for which no table may be busy.
+    fn tend_migration(&mut self, stream: &mut Stream, is_awaited: bool) -> Result<(), Halt> {
+        let Some(steps) = &mut self.migration else {
+            return Ok(());
+        };
+        let is_settled = !self.scheduler.has_work() && stream.applied() >= self.copied_to;
+        if steps.is_due(&self.subscription, is_settled, is_awaited)? {
+            // A new table may have taken the name of one that we have yet to rename.
+            stream.refresh_schema()?;
+            if stream.tables().iter().all(|it| it.state == TableState::Ready) {
+                return Err(Halt::Reconnect(MIGRATION_HAS_WORK));
+            }
+        }
+        Ok(())
     }
 
     /// Ends the connection if the other source is now the better one.
@@ -387,7 +423,8 @@ impl ApplyWorker {
         {
             return Err(Halt::Reconnect("it has reached its new publications"));
         }
-        if self.scheduler.has_work() || stream.has_schema_work() {
+        let has_steps = self.migration.as_ref().is_some_and(Steps::has_work);
+        if self.scheduler.has_work() || stream.has_schema_work() || has_steps {
             limit = Some(REPORT_INTERVAL);
         }
         if limit.is_none() {

@@ -24,6 +24,8 @@ pub struct Connection {
     socket: Option<c_int>,
     /// libpq holds a pointer to this for as long as it is connected.
     notices: Notices,
+    /// What messages call the other end.
+    pub peer: &'static str,
 }
 
 /// The warnings that the provider has sent, as libpq words them.
@@ -76,9 +78,19 @@ struct ConnectionOption {
 
 /// Checks a connection string's syntax, and that it holds a password if it must.
 pub fn check_connection_string(conninfo: &str, needs_password: bool) -> Result<()> {
+    let options = parse_connection_string(conninfo)?;
+    let is_password = |(keyword, value): &(String, String)| keyword == "password" && !value.is_empty();
+    if needs_password && !options.iter().any(is_password) {
+        return Err(password_required());
+    }
+    Ok(())
+}
+
+/// The keywords that a connection string sets, with their values.
+pub fn parse_connection_string(conninfo: &str) -> Result<Vec<(String, String)>> {
     type Parse = unsafe extern "C" fn(*const c_char, *mut *mut c_char) -> *mut ConnectionOption;
     let conninfo = text::to_server_c(conninfo)?;
-    let mut has_password = false;
+    let mut found = Vec::new();
     // SAFETY: the types are libpq's. The options end at a null keyword, and are freed after they
     // are read.
     unsafe {
@@ -97,16 +109,11 @@ pub fn check_connection_string(conninfo: &str, needs_password: bool) -> Result<(
             .map(|at| &*options.add(at))
             .take_while(|option| !option.keyword.is_null())
         {
-            has_password |= CStr::from_ptr(option.keyword) == c"password"
-                && option.value.as_ref().is_some_and(|&c| c != 0);
+            found.extend(text::from_server_c(option.keyword).zip(text::from_server_c(option.value)));
         }
         libpq::<unsafe extern "C" fn(*mut ConnectionOption)>(c"PQconninfoFree")(options);
     }
-    if needs_password && !has_password {
-        Err(password_required())
-    } else {
-        Ok(())
-    }
+    Ok(found)
 }
 
 fn password_required() -> Error {
@@ -251,6 +258,7 @@ impl Connection {
             library,
             socket: None,
             notices: Notices::default(),
+            peer: "the provider",
         };
         // SAFETY: the function is of that type.
         let unchecked = needs_password
@@ -334,9 +342,9 @@ impl Connection {
                     };
                     let report = Report::new(
                         sqlstate,
-                        format!("the provider said: {}", libpq_message(result.err)),
+                        format!("{} said: {}", self.peer, libpq_message(result.err)),
                     );
-                    return Err(report.hint("The provider's log may say more.").into());
+                    return Err(report.hint(format!("The log of {} may say more.", self.peer)).into());
                 }
                 let mut rows = Vec::new();
                 if !result.tuplestore.is_null() {

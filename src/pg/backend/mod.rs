@@ -27,6 +27,8 @@ pub mod log;
 pub mod new_objects;
 pub mod process;
 #[cfg(feature = "extension")]
+pub mod program;
+#[cfg(feature = "extension")]
 pub mod queue;
 #[cfg(feature = "extension")]
 pub mod row_change;

@@ -1,0 +1,120 @@
+//! What logical replication leaves behind. It is brought while neither database takes writes, and
+//! replaces whatever an earlier try has brought.
+
+use std::fs::OpenOptions;
+use std::io::Read;
+use std::os::unix::fs::FileExt;
+use std::time::Instant;
+
+use super::programs::{Access, Programs, file_error};
+use super::{OWN_RELATIONS, Side};
+use crate::error::Result;
+use crate::pg::backend::server;
+use crate::provider::sequences::{Feeder, all_sequences_query};
+use crate::quote::{self, literal};
+
+/// Returns how many there were.
+pub(super) fn sequences(from: &mut Side, to: &mut Side) -> Result<usize> {
+    let all: Vec<Feeder> = from.session.query(&all_sequences_query())?;
+    let positions = from.session.sequence_positions(&Vec::from_iter(&all))?;
+    let values = all.iter().filter_map(|it| {
+        let at = positions.get(&it.sequence)?;
+        Some(format!("({}, '{}'::int8, {})", literal(&it.name), at.last_value, at.is_called))
+    });
+    // Each takes a lock until its statement ends.
+    for chunk in Vec::from_iter(values).chunks(1000) {
+        to.session.perform(&format!(
+            "SELECT setval(to_regclass(name), value, is_called) FROM (VALUES {}) AS theirs (name, value, is_called)",
+            chunk.join(", ")
+        ))?;
+    }
+    Ok(positions.len())
+}
+
+/// Unlogged tables, and the rows that users have put in tables of extensions. Returns how many tables.
+pub(super) fn tables(from: &mut Side, to: &Side, deadline: Instant) -> Result<usize> {
+    let tables: Vec<(String, String)> = from.session.query(&format!(
+        "SELECT json_build_array(format('\"%s\".\"%s\"', replace(nspname, '\"', '\"\"'), replace(relname, '\"', '\"\"')), condition)
+         FROM (
+             SELECT oid, '' FROM {OWN_RELATIONS} AS c WHERE relpersistence = 'u'
+             UNION ALL
+             SELECT config.* FROM pg_extension, unnest(extconfig, extcondition) AS config WHERE extname <> 'pg_inflow'
+         ) AS wanted (oid, condition)
+         JOIN pg_class AS c ON c.oid = wanted.oid JOIN pg_namespace AS n ON n.oid = relnamespace WHERE relkind = 'r'"
+    ))?;
+    if !tables.is_empty() {
+        let empty = |(name, condition): &(String, String)| format!("DELETE FROM ONLY {name} {condition};\n");
+        let selection: Vec<String> = tables.iter().map(|it| format!("--table={}", it.0)).collect();
+        transfer(from, to, &String::from_iter(tables.iter().map(empty)), &selection, deadline)?;
+    }
+    Ok(tables.len())
+}
+
+pub(super) fn large_objects(from: &mut Side, to: &mut Side, deadline: Instant) -> Result<usize> {
+    let count = |side: &mut Side| side.session.value::<usize>("SELECT count(*) FROM pg_largeobject_metadata");
+    let wanted = count(from)?;
+    if wanted + count(to)? > 0 {
+        // All in one transaction could fill the lock table.
+        let empty = "SELECT format('SELECT lo_unlink(unnest(%L::oid[]))', array_agg(oid))
+                     FROM (SELECT oid, row_number() OVER () / 500 FROM pg_largeobject_metadata) AS all_of (oid, batch)
+                     GROUP BY batch \\gexec\n";
+        let selection = ["--blobs", "--exclude-table=*.*"].map(String::from);
+        transfer(from, to, empty, &selection, deadline)?;
+    }
+    Ok(wanted)
+}
+
+/// Refreshes each that has rows in `from`, after those that it reads. Returns how many.
+pub(super) fn materialized_views(from: &mut Side, to: &mut Side) -> Result<usize> {
+    let views: Vec<String> = from.session.query(&format!(
+        "WITH RECURSIVE reads (reader, read) AS (
+             SELECT oid, oid FROM {OWN_RELATIONS} AS c WHERE relkind = 'm'
+             UNION
+             SELECT reader, refobjid FROM reads JOIN pg_rewrite AS r ON ev_class = read
+             JOIN pg_depend ON (classid, objid, refclassid) = (r.tableoid, r.oid, 'pg_class'::regclass)
+         )
+         SELECT reader::regclass::text FROM reads JOIN pg_class AS c ON c.oid = reader
+         WHERE relispopulated GROUP BY reader ORDER BY count(*), reader"
+    ))?;
+    let names = quote::list(&views, |name| literal(name));
+    let views: Vec<String> = to.session.query(&format!(
+        "SELECT name FROM unnest(ARRAY[{names}]::text[]) WITH ORDINALITY AS views (name, place)
+         WHERE to_regclass(name) IS NOT NULL ORDER BY place"
+    ))?;
+    for view in &views {
+        // Its rows may depend on the settings under which the application would refresh it.
+        to.session.run("BEGIN")?;
+        for setting in ["search_path", "TimeZone", "DateStyle", "IntervalStyle", "lc_monetary", "lc_numeric", "lc_time"] {
+            to.session.run(&format!("SET LOCAL {setting} = DEFAULT"))?;
+        }
+        to.session.run(&format!("REFRESH MATERIALIZED VIEW {view}"))?;
+        to.session.run("COMMIT")?;
+        to.session.run(&format!("ANALYZE {view}"))?;
+    }
+    Ok(views.len())
+}
+
+/// `empty` is a script that makes room for what `selection` has `pg_dump` write.
+fn transfer(from: &Side, to: &Side, empty: &str, selection: &[String], deadline: Instant) -> Result<()> {
+    let programs = Programs::new(Some(deadline))?;
+    let encoding = format!("--encoding={}", server::setting(c"server_encoding").unwrap_or_default());
+    let mut arguments = vec!["--data-only", "--no-sync", "--strict-names", "--file=rows", &encoding];
+    arguments.extend(selection.iter().map(String::as_str));
+    programs.run("pg_dump", Access::Read(from), &arguments)?;
+    leave_out_new_setting(&programs).map_err(file_error)?;
+    programs.write("empty", empty)?;
+    let arguments = ["--no-psqlrc", "--quiet", "--set=ON_ERROR_STOP=1", "--file=empty", "--file=rows"];
+    programs.run("psql", Access::Write(to), &arguments)
+}
+
+/// From 17, a dump begins with a setting that an older server would refuse.
+fn leave_out_new_setting(programs: &Programs) -> std::io::Result<()> {
+    const LINE: &[u8] = b"\nSET transaction_timeout = 0;\n";
+    let file = OpenOptions::new().read(true).write(true).open(programs.path("rows"))?;
+    let mut head = Vec::new();
+    (&file).take(1024).read_to_end(&mut head)?;
+    match head.windows(LINE.len()).position(|it| it == LINE) {
+        Some(offset) => file.write_all_at(b"--", offset as u64 + 1),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,225 @@
+//! Bringing the provider's schema here, and telling how the two differ.
+//!
+//! Both databases are dumped, and what we lack is restored. So the work can be broken off at any
+//! point, and can be repeated for what the provider has made since.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::dump::{self, Entry};
+use super::plan::{Record, Restored, Verdict, judge, replacement};
+use super::programs::{Access, Programs};
+use super::{Mover, Side};
+use crate::catalog::to_json;
+use crate::ddl::diff::Difference;
+use crate::error::{Error, Report, Result};
+use crate::error_class::ErrorClass;
+use crate::pg::backend::server;
+use crate::quote::literal;
+use crate::{crash_point, settings};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Scope {
+    /// What the rows and their changes need.
+    BeforeRows,
+    AfterRows,
+    /// Also what could refuse a change that was made before the dump.
+    Current,
+}
+
+pub(super) struct Dump {
+    programs: Programs,
+    pub entries: Vec<Entry>,
+}
+
+impl Dump {
+    fn by_label(&self) -> FxHashMap<&str, &Entry> {
+        self.entries.iter().map(|it| (&*it.label, it)).collect()
+    }
+}
+
+/// A dump of Debian's PostgreSQL 15 can set an option on a column that only that build knows.
+fn portable(sql: &str) -> String {
+    let is_foreign = |line: &&str| line.starts_with("ALTER TABLE ONLY ") && line.contains(" SET (pg_attver=");
+    let lines: Vec<&str> = sql.split('\n').filter(|line| !is_foreign(line)).collect();
+    lines.join("\n")
+}
+
+impl Mover<'_> {
+    pub(super) fn dump(&self, side: &Side) -> Result<Dump> {
+        let programs = Programs::new(self.deadline)?;
+        let encoding = server::setting(c"server_encoding").unwrap_or_default();
+        programs.run(
+            "pg_dump",
+            Access::Read(side),
+            &[
+                "--schema-only",
+                "--format=custom",
+                "--compress=0",
+                "--no-sync",
+                "--no-publications",
+                "--no-subscriptions",
+                "--exclude-schema=inflow",
+                "--lock-wait-timeout=30s",
+                &format!("--encoding={encoding}"),
+                "--file=archive",
+            ],
+        )?;
+        programs.run("pg_restore", Access::Files, &["--verbose", "--file=script", "archive"])?;
+        let mut entries = dump::parse(&programs.read("script")?);
+        for table in entries.iter_mut().filter(|it| it.kind == "TABLE") {
+            table.sql = portable(&table.sql);
+        }
+        Ok(Dump { programs, entries })
+    }
+
+    fn restored(&mut self) -> Result<Restored> {
+        let id = self.subscription.id;
+        // A bare map would be taken for the row itself.
+        let sql = format!("SELECT ARRAY[restored] FROM inflow.migration WHERE subscription_id = {id}");
+        let [restored] = self.here.session.value(&sql)?;
+        Ok(restored)
+    }
+
+    fn save_restored(&mut self, restored: &Restored) -> Result<()> {
+        self.set_state(&format!("restored = {}", literal(&to_json(restored))))
+    }
+
+    /// Restores what is new in `theirs`, and renews what it can. Returns our dump, and an error for
+    /// the first entry that is still missing.
+    pub(super) fn restore(&mut self, theirs: &Dump, scope: Scope) -> Result<(Dump, Option<Error>)> {
+        self.bring_roles()?;
+        let (mut ours, before) = (self.dump(&self.here)?, self.restored()?);
+        let (present, mut restored) = (ours.by_label(), before.clone());
+        let (mut new, mut renewals) = (Vec::new(), Vec::new());
+        for entry in &theirs.entries {
+            let own = present.get(&*entry.label).copied();
+            match judge(entry, own, before.get(&entry.label)) {
+                Verdict::Agrees => _ = restored.insert(entry.label.clone(), Record::of_agreement(entry, own)),
+                _ if scope == Scope::BeforeRows && entry.is_late && !entry.is_key() => {}
+                _ if entry.fires_on_replica() => {}
+                Verdict::New => {
+                    restored.insert(entry.label.clone(), Record::of_intent(entry));
+                    new.push(entry);
+                }
+                Verdict::Outdated => renewals.extend(own.map(|own| (entry, own.clone()))),
+                Verdict::DroppedHere | Verdict::ChangedHere => {}
+            }
+        }
+        self.save_restored(&restored)?;
+        if new.is_empty() && renewals.is_empty() {
+            return Ok((ours, None));
+        }
+        let mut failures = self.create(theirs, &new, scope)?;
+        let mut done: Vec<&Entry> = new.clone();
+        for (entry, own) in renewals {
+            match replacement(entry) {
+                Some(sql) if self.run_entry(entry, &sql)?.is_none() => done.push(entry),
+                None if scope == Scope::Current => {
+                    for sql in self.harmless_fixes(entry, &own)? {
+                        self.run_entry(entry, &sql)?;
+                    }
+                }
+                _ => {}
+            }
+        }
+        crash_point::reached("after_restore");
+        ours = self.dump(&self.here)?;
+        let present = ours.by_label();
+        for entry in done {
+            let (label, own) = (&entry.label, present.get(&*entry.label).copied());
+            let record = match failures.iter().any(|it| it.0 == *label) {
+                true => before.get(label).filter(|it| **it != Record::of_intent(entry)).cloned(),
+                false => Some(Record::of_agreement(entry, own)),
+            };
+            match record {
+                Some(record) => restored.insert(label.clone(), record),
+                None => restored.remove(label),
+            };
+        }
+        self.save_restored(&restored)?;
+        failures.retain(|it| !present.contains_key(&*it.0));
+        let first = failures.into_iter().next().map(|it| it.1);
+        Ok((ours, first))
+    }
+
+    /// Returns the label and the error of each that has failed.
+    fn create(&mut self, theirs: &Dump, new: &[&Entry], scope: Scope) -> Result<Vec<(String, Error)>> {
+        let (mut late, early): (Vec<&Entry>, Vec<&Entry>) = new.iter().partition(|it| it.is_late);
+        let mut failures = self.run_each(&early)?;
+        let heavy: Vec<String> = late.iter().filter(|it| it.is_heavy()).map(|it| format!("{};\n", it.id)).collect();
+        if scope != Scope::BeforeRows && heavy.len() > 1 {
+            crash_point::reached("before_indexes");
+            theirs.programs.write("list", &heavy.concat())?;
+            let jobs = format!("--jobs={}", settings::max_copy_workers());
+            // What fails here is tried once more below, where its error can be told from the others'.
+            let arguments = ["--use-list=list", &jobs, "archive"];
+            if theirs.programs.run("pg_restore", Access::Write(&self.here), &arguments).is_ok() {
+                late.retain(|it| !it.is_heavy());
+            } else {
+                let made: FxHashSet<String> = self.dump(&self.here)?.entries.into_iter().map(|it| it.label).collect();
+                late.retain(|it| !made.contains(&it.label));
+            }
+        }
+        failures.extend(self.run_each(&late)?);
+        Ok(failures)
+    }
+
+    fn run_each(&mut self, entries: &[&Entry]) -> Result<Vec<(String, Error)>> {
+        let mut failures = Vec::new();
+        for entry in entries {
+            let failure = self.run_entry(entry, &entry.sql)?;
+            failures.extend(failure.map(|error| (entry.label.clone(), error)));
+            crash_point::reached("in_restore");
+        }
+        Ok(failures)
+    }
+
+    /// Runs `sql` in a transaction. Returns the error if the server refuses it.
+    fn run_entry(&mut self, entry: &Entry, sql: &str) -> Result<Option<Error>> {
+        let settings = entry.settings.replace("SET ", "SET LOCAL ");
+        let cause = match self.here.session.run(&format!("SET LOCAL synchronous_commit = off; {settings}\n{sql}")) {
+            Ok(()) => return Ok(None),
+            Err(error) if !ErrorClass::of(error.sqlstate()).is_lasting() => return Err(error),
+            Err(error) => error.into_report(),
+        };
+        // The later lines quote the statement.
+        let reason = cause.message.lines().take(if entry.may_hold_password() { 1 } else { 3 });
+        let message = format!("cannot restore {}: {}", entry.label, Vec::from_iter(reason).join(" "));
+        let hint = "Change or drop it on the provider, or create it here by hand. It is tried again by itself.";
+        Ok(Some(Report { message, ..cause }.hint(hint).into()))
+    }
+
+    pub(super) fn differences(&mut self) -> Result<Vec<Difference>> {
+        let (theirs, ours) = (self.dump(&self.there)?, self.dump(&self.here)?);
+        self.differences_between(&theirs, &ours)
+    }
+
+    /// What only we have is none, unless it came from the provider.
+    pub(super) fn differences_between(&mut self, theirs: &Dump, ours: &Dump) -> Result<Vec<Difference>> {
+        let (restored, here, there) = (self.restored()?, ours.by_label(), theirs.by_label());
+        let mut found = Vec::new();
+        let mut note = |entry: &Entry, difference: &str, fix| {
+            found.push(Difference {
+                object: entry.label.clone(),
+                difference: difference.to_owned(),
+                fix,
+            });
+        };
+        for own in ours.entries.iter().rev() {
+            if restored.contains_key(&own.label) && !there.contains_key(&*own.label) {
+                note(own, "no longer exists there", self.fix(None, Some(own))?);
+            }
+        }
+        for entry in &theirs.entries {
+            let own = here.get(&*entry.label).copied();
+            let difference = match judge(entry, own, restored.get(&entry.label)) {
+                Verdict::Agrees => continue,
+                Verdict::New | Verdict::DroppedHere => "is missing here",
+                Verdict::Outdated => "was changed there",
+                Verdict::ChangedHere => "was changed here",
+            };
+            note(entry, difference, self.fix(Some(entry), own)?);
+        }
+        Ok(found)
+    }
+}
