@@ -2,7 +2,7 @@
 # EXAMPLE has make install take an extension from examples/, as in: make install EXAMPLE=json_feed
 export PG_CONFIG DESTDIR EXAMPLE
 
-.PHONY: demo test test-all install package bench soak lint fuzz test-assertions setup
+.PHONY: demo test test-all test-old-providers install package bench soak lint fuzz test-assertions setup
 
 demo soak: setup
 	@scripts/$@
@@ -16,6 +16,13 @@ test: setup
 test-all:
 	@for major in 14 15 16 17 18; do \
 		config=$$(scripts/find-postgres $$major) && $(MAKE) test PG_CONFIG=$$config || exit 1; \
+	done
+	@$(MAKE) test-old-providers
+
+test-old-providers:
+	@for major in 10 11 12 13; do \
+		old=$$(scripts/find-postgres $$major) && config=$${PG_CONFIG:-$$(scripts/find-postgres 18)} && \
+		INFLOW_OLD_PG_CONFIG=$$old $(MAKE) test PG_CONFIG=$$config ARGS='-n 2 tests -m any_provider' || exit 1; \
 	done
 
 bench:

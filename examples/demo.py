@@ -89,11 +89,29 @@ def story(source: Database, target: Database) -> None:
     show(target, "SELECT name, state, inserts, updates, deletes, lag_bytes FROM inflow.subscriptions")
 
 
+def move(old: Database, new: Database) -> None:
+    old.run(SCHEMA, "CREATE SEQUENCE tickets", "INSERT INTO users VALUES (1, 'ada')", "SELECT setval('tickets', 41)")
+    new.run("CREATE EXTENSION pg_inflow")
+    say("Now a whole database moves, into one that is empty.")
+    start = f"SELECT inflow.migrate('shop', '{old.conninfo}')"
+    run("new", new, start, "SELECT inflow.wait_until_current('shop')")
+    run("old", old, "INSERT INTO users VALUES (2, 'grace')")
+    show(new, "TABLE inflow.migrations")
+
+    say("One more call makes the new database the live one. The old one is read-only, and follows it.")
+    show(new, f"SELECT * FROM inflow.cut_over('shop', fall_back => '{new.conninfo}')")
+    run("new", new, "INSERT INTO users VALUES (nextval('tickets'), 'edsger')")
+    old.until("SELECT count(*) = 3 FROM users")
+    show(old, "SELECT *, current_setting('transaction_read_only') AS read_only FROM users")
+    run("new", new, "SELECT inflow.finish_migration('shop')")
+
+
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with Server() as provider, Server(shared_preload_libraries="pg_inflow") as subscriber:
             story(provider.database("postgres"), subscriber.database("postgres"))
+            move(provider.new_database(), subscriber.new_database())
     except KeyboardInterrupt:
         sys.exit("Stopped. Both servers are removed.")
     print("Both servers are removed.")

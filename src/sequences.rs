@@ -146,7 +146,8 @@ fn target(here: &Feeder, there: &Feeder, theirs: Position, margin: u64) -> Resul
     let ours: Position = catalog::with_safe_names(|| spi::query(&sql, &[], Plan::Once))?.remove(0);
     let step = i128::from(here.increment);
     let next = i128::from(ours.last_value) + step * i128::from(ours.is_called);
-    let first_free = i128::from(theirs.last_value) + step.signum() * i128::from(theirs.is_called)
+    let first_free = i128::from(theirs.last_value)
+        + step.signum() * i128::from(theirs.is_called)
         + i128::from(margin) * i128::from(there.increment);
     let behind = (first_free - next) * step.signum();
     if behind <= 0 {

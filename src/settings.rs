@@ -36,8 +36,7 @@ pub fn define(preloading: bool) {
             plain,
         );
     }
-    let about =
-        c"The most tables and ranges of tables that a subscription copies at once.";
+    let about = c"The most tables and ranges of tables that a subscription copies at once.";
     number(
         c"inflow.max_copy_workers",
         about,

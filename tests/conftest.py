@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from harness import Link, Server, check_database, check_server, first_alarm
+from harness import OLD_PG_CONFIG, Link, Server, check_database, check_server, first_alarm
 
 SUBSCRIBER = {"shared_preload_libraries": "pg_inflow", "inflow.max_retry_interval": "300ms"}
 
@@ -83,3 +83,15 @@ def own_link(new_server):
         return Link(new_server(**provider or {}).new_database(), new_server(**subscriber or {}).new_database())
 
     return make
+
+
+@pytest.fixture
+def old_link(new_server):
+    """Makes a link between two servers of the test's own, of which the provider may be older and has no pg_inflow."""
+    with contextlib.ExitStack() as stack:
+
+        def make(provider=None, **subscriber):
+            old = stack.enter_context(Server(OLD_PG_CONFIG, **provider or {}))
+            return Link(old.new_database(), new_server(**subscriber).new_database())
+
+        yield make

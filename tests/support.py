@@ -79,3 +79,10 @@ def repeatedly(*steps):
             thread.join()
     if errors:
         raise errors[0]
+
+
+def crash_points(folder):
+    """The names of the steps at which the source in `folder` can be made to crash."""
+    texts = [file.read_text() for file in (ROOT / folder).rglob("*.rs")]
+    steps = {f"switch_{name}" for text in texts for name in re.findall(r'diary\.note\(\s*"(\w+)"', text)}
+    return steps | {name for text in texts for name in re.findall(r'reached\("(\w+)"\)', text)}

@@ -106,3 +106,4 @@ def test_the_demo_tells_its_story():
         env=os.environ | {"PYTHONPATH": str(ROOT / "tests")},
     )
     assert demo.returncode == 0 and "5 DELETE groups_users" in demo.stdout, demo.stdout + demo.stderr
+    assert re.search(r"42 \| edsger \| on", demo.stdout), demo.stdout

@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-import re
 import subprocess
 
 import psycopg
@@ -11,7 +10,7 @@ import pytest
 from conftest import SUBSCRIBER, watched
 from harness import Link, Server, eventually
 from proxy import Proxy
-from support import ROOT, needs, one_by_one, slots
+from support import crash_points, needs, one_by_one, slots
 
 
 def test_pgbench_through_a_killed_worker_and_restarts_of_both_servers(own_link):
@@ -84,6 +83,7 @@ class Story:
         )
         target.run(f"ALTER DATABASE {target.name} SET synchronous_commit = on")
         in_batches = "batch" in self.point
+        target.server.reload(**{"inflow.copy_range_size": "256kB" if "range" in self.point else "1GB"})
         with contextlib.suppress(psycopg.OperationalError):
             two_phase = source.server.major >= 15 and not in_batches
             link.create(streaming=not in_batches, two_phase=two_phase, on_error="quarantine")
@@ -112,9 +112,8 @@ class Story:
         self.call("drop_subscription", gone)
 
 
-POINTS = sorted(
-    {name for file in (ROOT / "src").rglob("*.rs") for name in re.findall(r'reached\("(\w+)"\)', file.read_text())}
-)
+# Those of a migration come up in test_migration.py.
+POINTS = sorted(crash_points("src") - crash_points("src/migrate"))
 
 
 @pytest.mark.parametrize("kill", ["worker", "server"])

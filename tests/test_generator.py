@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from generator import FEATURES, MIGRATION_FEATURES, Lab, draw, parse, play, render, shrink
+from generator import FEATURES, MIGRATION_FEATURES, MOVE_FEATURES, Lab, draw, parse, play, render, shrink
 from generator.world import ACTIONS
 from support import ROOT
 
@@ -38,6 +38,13 @@ def test_migrations_end_with_the_providers_rows_here_and_at_a_consumer(lab, seed
     assert (outcome.failure, outcome.excuse) == (None, None), f"{outcome.detail}\n{render(script)}"
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_move_ends_with_the_same_rows_and_the_same_dump(lab, seed):
+    script = draw(seed, MOVE_FEATURES)
+    outcome = play(lab, script)
+    assert outcome.failure is None, f"{outcome.detail}\n{render(script)}"
+
+
 @pytest.mark.parametrize(
     "steps, failure",
     [
@@ -57,7 +64,7 @@ def test_the_manuals_script_runs(lab):
 
 
 def test_scripts_read_back_as_they_were_drawn_and_use_every_action():
-    seeds = [(seed, features) for seed in range(100) for features in (FEATURES, MIGRATION_FEATURES)]
+    seeds = [(seed, features) for seed in range(100) for features in (FEATURES, MIGRATION_FEATURES, MOVE_FEATURES)]
     scripts = [draw(*seed) for seed in seeds]
     assert [parse(render(draw(*seed))) for seed in seeds] == scripts
     assert {step.action for script in scripts for step in script} == set(ACTIONS)

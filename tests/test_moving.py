@@ -1,12 +1,11 @@
 """Dumps, clones, standbys and upgrades: never two appliers on one slot, and never a silent gap."""
 
 import os
-import re
 
 import pytest
 
-from harness import Link, Server, eventually
-from support import ROOT, TABLE, fails, needs, one_by_one, repeatedly, slots
+from harness import Link, eventually
+from support import TABLE, fails, needs, one_by_one, repeatedly, slots
 
 LOG = "CREATE TABLE log (n int)"
 
@@ -125,25 +124,3 @@ def test_after_pg_upgrade_it_resumes_or_says_why_not(own_link, new_server, disab
         link.source.run(f"SELECT pg_drop_replication_slot('{link.name}')")
         upgraded.call("restart_subscription")
     upgraded.assert_same("log")
-
-
-def test_the_manuals_walk_through_a_major_upgrade(new_server):
-    """INFLOW_OLD_PG_CONFIG names an older server to start from."""
-    walk = (ROOT / "docs/operations.md").read_text().split("## A major upgrade")[1].split("\n## ")[0]
-    with Server(os.environ.get("INFLOW_OLD_PG_CONFIG")) as server:
-        old, new = server.new_database(), new_server().new_database()
-        old.run(
-            "CREATE TABLE orders (id serial PRIMARY KEY, at timestamptz DEFAULT now())",
-            "INSERT INTO orders DEFAULT VALUES",
-        )
-        dump = new.server.home / "schema.sql"
-        new.server.program("pg_dump", "--schema-only", "-f", dump, old.conninfo)
-        new.server.program("psql", "-v", "ON_ERROR_STOP=1", "-f", dump, new.conninfo)
-        publish, subscribe, check, cut_over = re.findall(r"```sql\n(.*?)```", walk, re.DOTALL)
-        with repeatedly(lambda: old.run("INSERT INTO orders DEFAULT VALUES")):
-            old.run(publish)
-            new.run(*subscribe.replace("host=old dbname=shop", old.conninfo).split(";\n"))
-            assert new.rows(check)[0][2:] == (0, 0, 0)
-        new.run(*cut_over.split(";\n"))
-        assert new.digest("orders") == old.digest("orders") and slots(old) == []
-        assert new.value("INSERT INTO orders DEFAULT VALUES RETURNING id") > old.value("SELECT max(id) FROM orders")

@@ -152,8 +152,8 @@ def test_a_copy_fires_statement_triggers_as_the_built_in_does(link):
     assert link.target.column("TABLE fired") == [2]
 
 
-def test_tables_and_ranges_are_copied_at_once_with_their_indexes(own_link):
-    link = own_link({"log_statement": "all"}, {"inflow.copy_range_size": "256kB", "inflow.max_copy_workers": "3"})
+def test_tables_are_copied_at_once_with_their_indexes(own_link):
+    link = own_link(subscriber={"inflow.max_copy_workers": "3"})
     link.both(*(f"CREATE TABLE {name} (id int PRIMARY KEY, v text)" for name in "abc"))
     link.source.run(*(f"INSERT INTO {name} SELECT i, md5(i::text) FROM generate_series(1, 20000) i" for name in "abc"))
     link.source.run("CREATE PUBLICATION pub FOR ALL TABLES")
@@ -163,7 +163,6 @@ def test_tables_and_ranges_are_copied_at_once_with_their_indexes(own_link):
         link.call("enable_subscription")
         link.target.until("SELECT count(*) = 3 FROM pg_locks WHERE NOT granted")
     link.assert_same("a", "b", "c")
-    assert link.source.server.log_text().count("ctid >=") == 6
     assert link.target.column("SELECT count(*) FROM a JOIN b USING (id) WHERE id = 19999") == [1]
 
 

@@ -27,7 +27,9 @@ use crate::{quote, shmem};
 pub fn preflight(call: &mut Call) -> Result<Reply> {
     catalog::require_matching_version()?;
     let publications: Option<Vec<String>> = call.get("publications")?;
-    publications.as_deref().map_or(Ok(()), checks::check_publications)?;
+    publications
+        .as_deref()
+        .map_or(Ok(()), checks::check_publications)?;
     let mut provider = Provider::connect(&ConnectOptions {
         conninfo: &call.get::<String>("connection")?,
         application_name: "pg_inflow preflight",
@@ -36,7 +38,9 @@ pub fn preflight(call: &mut Call) -> Result<Reply> {
     })?;
     let row = |it: Finding| {
         let severity = if it.is_error { "error" } else { "warning" };
-        [severity.to_owned(), it.kind, it.object, it.problem, it.fix].map(Some).to_vec()
+        [severity.to_owned(), it.kind, it.object, it.problem, it.fix]
+            .map(Some)
+            .to_vec()
     };
     let findings = preflight::run(&mut provider, publications.as_deref())?;
     Ok(Reply::Rows(findings.into_iter().map(row).collect()))
@@ -63,7 +67,8 @@ pub fn migrate(call: &mut Call) -> Result<Reply> {
     catalog::require_matching_version()?;
     let (name, id): (String, _) = (call.get("name")?, catalog::new_id());
     require_free_name(&name)?;
-    let sql = "SELECT name FROM inflow.migration JOIN inflow.subscription_config ON id = subscription_id";
+    let sql =
+        "SELECT name FROM inflow.migration JOIN inflow.subscription_config ON id = subscription_id";
     if let Some(other) = catalog::first::<String>(sql, &[])? {
         return Err(failure!(
             ERRCODE_OBJECT_IN_USE,
@@ -96,7 +101,12 @@ pub fn migrate(call: &mut Call) -> Result<Reply> {
     let set_replica_identity = call.get("set_replica_identity")?;
     checks::check_capacity(true, &mut problems)?;
     let status = checks::check_there(&mut subscription, &mut provider, &mut problems)?;
-    checks::check_new_slot(&subscription.slot_name, &mut provider, &status, &mut problems)?;
+    checks::check_new_slot(
+        &subscription.slot_name,
+        &mut provider,
+        &status,
+        &mut problems,
+    )?;
     let findings = preflight::run(&mut provider, None)?;
     let roles = findings.iter().filter(|it| it.kind == "missing_role");
     let roles = quote::list(roles, |it| quote::identifier(&it.object));
@@ -146,7 +156,11 @@ fn request(call: &Call) -> Result<Request> {
 
 /// The caller's session is the one that is not ended, and so has the database's old setting.
 fn reply(steps: Vec<StepTaken>, is_read_only: bool) -> Result<Reply> {
-    spi::run(&format!("SET default_transaction_read_only = {is_read_only}"), &[], Plan::Once)?;
+    spi::run(
+        &format!("SET default_transaction_read_only = {is_read_only}"),
+        &[],
+        Plan::Once,
+    )?;
     let row = |it: StepTaken| {
         let duration = format!("{} microseconds", it.duration.as_micros());
         [it.name.to_owned(), duration, it.detail].map(Some).to_vec()
@@ -156,8 +170,13 @@ fn reply(steps: Vec<StepTaken>, is_read_only: bool) -> Result<Reply> {
 
 pub fn cut_over(call: &mut Call) -> Result<Reply> {
     let (subscription, fall_back) = (to_switch(call)?, call.get::<Option<String>>("fall_back")?);
-    fall_back.as_ref().map_or(Ok(()), |it| check_connection_string(it, false))?;
-    reply(switch::cut_over(&subscription, &request(call)?, fall_back.as_deref())?, false)
+    fall_back
+        .as_ref()
+        .map_or(Ok(()), |it| check_connection_string(it, false))?;
+    reply(
+        switch::cut_over(&subscription, &request(call)?, fall_back.as_deref())?,
+        false,
+    )
 }
 
 pub fn cut_back(call: &mut Call) -> Result<Reply> {

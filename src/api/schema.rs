@@ -2,9 +2,9 @@
 
 use super::owned;
 use crate::catalog::migration::Migration;
-use crate::migrate;
 use crate::ddl::diff::{self, Difference};
 use crate::error::Result;
+use crate::migrate;
 use crate::pg::backend::function::{Call, Reply};
 
 pub fn diff(call: &mut Call) -> Result<Reply> {

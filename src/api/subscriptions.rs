@@ -139,7 +139,8 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
     // A new connection alone is not tried, since the provider that it names may not be there yet.
     let demands =
         |of: &Subscription| (of.options.two_phase, of.options.origin, of.options.failover);
-    let needs_newer = |of: &Subscription| (of.options.streaming, of.options.format == Format::Binary);
+    let needs_newer =
+        |of: &Subscription| (of.options.streaming, of.options.format == Format::Binary);
     let is_old = ProviderRecord::load(after.id)?
         .is_some_and(|it| !Capability::Streaming.is_in(it.identity.major));
     let asks_provider = refreshes

@@ -114,10 +114,7 @@ impl<'a> Wait<'a> {
                            OR remote_layout ?| '{owed, left_at}'))
                    AND NOT EXISTS (SELECT FROM inflow.subscription_error WHERE subscription_id = $1 AND table_id < 0)
                    AND NOT EXISTS (SELECT FROM inflow.migration WHERE subscription_id = $1 AND phase <> 'streaming')";
-        catalog::value(
-            sql,
-            &[&id, &origin.progress(false)?],
-        )
+        catalog::value(sql, &[&id, &origin.progress(false)?])
     }
 
     fn reach(&self, since: Instant, position: Lsn) -> Result<()> {

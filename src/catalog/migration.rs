@@ -45,7 +45,8 @@ impl Migration {
     }
 
     pub fn insert(subscription: i64, set_replica_identity: bool) -> Result<()> {
-        let sql = "INSERT INTO inflow.migration (subscription_id, set_replica_identity) VALUES ($1, $2)";
+        let sql =
+            "INSERT INTO inflow.migration (subscription_id, set_replica_identity) VALUES ($1, $2)";
         run(sql, &[&subscription, &set_replica_identity]).map(drop)
     }
 }

@@ -25,7 +25,10 @@ const SELECT: &str =
     "SELECT id, first_page AS first, end_page AS end, basis, position, rows FROM inflow.copy_range";
 
 pub fn load(table: &Table) -> Result<Vec<Range>> {
-    query(&format!("{SELECT} WHERE table_id = $1 ORDER BY first_page"), &[&table.id])
+    query(
+        &format!("{SELECT} WHERE table_id = $1 ORDER BY first_page"),
+        &[&table.id],
+    )
 }
 
 pub fn load_one(id: i64) -> Result<Option<Range>> {
@@ -69,5 +72,9 @@ pub fn move_to(table: &Table, position: Lsn) -> Result<bool> {
 }
 
 pub fn delete(table_id: i64) -> Result<()> {
-    run("DELETE FROM inflow.copy_range WHERE table_id = $1", &[&table_id]).map(drop)
+    run(
+        "DELETE FROM inflow.copy_range WHERE table_id = $1",
+        &[&table_id],
+    )
+    .map(drop)
 }

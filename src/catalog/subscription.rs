@@ -350,7 +350,12 @@ impl Subscription {
     pub fn delete(&self) -> Result<()> {
         super::held::delete_all(self.id)?;
         super::tables::delete_all(self.id)?;
-        for table in ["subscription_error", "conflict_log", "own_transaction", "migration"] {
+        for table in [
+            "subscription_error",
+            "conflict_log",
+            "own_transaction",
+            "migration",
+        ] {
             run(
                 &format!("DELETE FROM inflow.{table} WHERE subscription_id = $1"),
                 &[&self.id],

@@ -97,7 +97,10 @@ pub(super) fn parse(script: &str) -> Vec<Entry> {
 
 /// Returns the text without the lines at its end that set something for the next entry.
 fn take_settings<'a>(mut text: &'a str, settings: &mut [String; 2]) -> &'a str {
-    let names = ["SET default_tablespace = ", "SET default_table_access_method = "];
+    let names = [
+        "SET default_tablespace = ",
+        "SET default_table_access_method = ",
+    ];
     loop {
         text = text.trim_end();
         let (rest, last) = text.rsplit_once('\n').unwrap_or(("", text));
@@ -135,7 +138,11 @@ fn read_head(part: &str) -> Option<(Entry, Vec<u32>, &str)> {
         is_late: LATE.contains(&kind),
         ..Entry::default()
     };
-    Some((entry, line("-- Dependencies:").map(numbers).unwrap_or_default(), body))
+    Some((
+        entry,
+        line("-- Dependencies:").map(numbers).unwrap_or_default(),
+        body,
+    ))
 }
 
 #[cfg(test)]
@@ -150,11 +157,37 @@ mod tests {
             CREATE i;\n\n\n--\n-- TOC entry 9 (class 0 OID 0)\n-- Dependencies: 6\n\
             -- Name: INDEX i; Type: COMMENT; Schema: s; Owner: o\n--\n\nCOMMENT;\n\n-- Completed on today\n";
         let entries = parse(script);
-        let seen = entries.iter().map(|it| (&*it.label, it.address.1, &*it.settings, &*it.sql, it.is_late));
+        let seen = entries.iter().map(|it| {
+            (
+                &*it.label,
+                it.address.1,
+                &*it.settings,
+                &*it.sql,
+                it.is_late,
+            )
+        });
         let expected = [
-            ("table s.t", 7, "SET default_tablespace = '';", "CREATE t;", false),
-            ("index s.i", 8, "SET default_tablespace = x;", "CREATE i;", true),
-            ("comment on INDEX i in s", 8, "SET default_tablespace = x;", "COMMENT;", true),
+            (
+                "table s.t",
+                7,
+                "SET default_tablespace = '';",
+                "CREATE t;",
+                false,
+            ),
+            (
+                "index s.i",
+                8,
+                "SET default_tablespace = x;",
+                "CREATE i;",
+                true,
+            ),
+            (
+                "comment on INDEX i in s",
+                8,
+                "SET default_tablespace = x;",
+                "COMMENT;",
+                true,
+            ),
         ];
         assert_eq!(Vec::from_iter(seen), expected);
     }

@@ -60,7 +60,8 @@ fn privileges(entry: &Entry) -> Vec<Part> {
             let whom = whom.replace(" WITH GRANT OPTION", "");
             Some(format!("{before}{}{what}{}{whom}", words[2], words[3]))
         };
-        let undo = swap(["GRANT ", " TO ", "REVOKE ", " FROM "]).or(swap(["REVOKE ", " FROM ", "GRANT ", " TO "]));
+        let undo = swap(["GRANT ", " TO ", "REVOKE ", " FROM "])
+            .or(swap(["REVOKE ", " FROM ", "GRANT ", " TO "]));
         Part {
             name: line.to_owned(),
             add: Some(line.trim_end_matches(';').to_owned()),
@@ -68,31 +69,58 @@ fn privileges(entry: &Entry) -> Vec<Part> {
             holds_values: false,
         }
     };
-    entry.sql.lines().filter(|it| !it.is_empty()).map(part).collect()
+    entry
+        .sql
+        .lines()
+        .filter(|it| !it.is_empty())
+        .map(part)
+        .collect()
 }
 
 /// Each statement comes with whether it loses values.
 fn statements(theirs: &[Part], ours: &[Part]) -> Vec<(String, bool)> {
-    let [there, here] = [theirs, ours].map(|side| BTreeMap::from_iter(side.iter().map(|it| (&it.name, it))));
-    let extra = here.values().rev().filter(|it| !there.contains_key(&it.name));
-    let mut found: Vec<_> = extra.filter_map(|it| Some((it.remove.clone()?, it.holds_values))).collect();
+    let [there, here] =
+        [theirs, ours].map(|side| BTreeMap::from_iter(side.iter().map(|it| (&it.name, it))));
+    let extra = here
+        .values()
+        .rev()
+        .filter(|it| !there.contains_key(&it.name));
+    let mut found: Vec<_> = extra
+        .filter_map(|it| Some((it.remove.clone()?, it.holds_values)))
+        .collect();
     // Each version prints a check in its own way, so one of the same name is left alone.
     let is_due = |part: &&Part| {
-        let is_check = part.add.as_ref().is_some_and(|it| it.contains(" ADD CONSTRAINT "));
-        here.get(&part.name).is_none_or(|own| own.add != part.add && !is_check)
+        let is_check = part
+            .add
+            .as_ref()
+            .is_some_and(|it| it.contains(" ADD CONSTRAINT "));
+        here.get(&part.name)
+            .is_none_or(|own| own.add != part.add && !is_check)
     };
-    found.extend(theirs.iter().filter(is_due).filter_map(|it| Some((it.add.clone()?, false))));
+    found.extend(
+        theirs
+            .iter()
+            .filter(is_due)
+            .filter_map(|it| Some((it.add.clone()?, false))),
+    );
     found
 }
 
 impl Mover<'_> {
-    fn part_by_part(&mut self, theirs: Option<&Entry>, ours: &Entry) -> Result<Vec<(String, bool)>> {
+    fn part_by_part(
+        &mut self,
+        theirs: Option<&Entry>,
+        ours: &Entry,
+    ) -> Result<Vec<(String, bool)>> {
         Ok(match (ours.kind.as_str(), theirs) {
             ("TABLE", Some(theirs)) => statements(
                 &table_parts(&mut self.there, theirs.address.1)?,
                 &table_parts(&mut self.here, ours.address.1)?,
             ),
-            ("ACL" | "DEFAULT ACL", _) => statements(&theirs.map(privileges).unwrap_or_default(), &privileges(ours)),
+            ("ACL" | "DEFAULT ACL", _) => statements(
+                &theirs.map(privileges).unwrap_or_default(),
+                &privileges(ours),
+            ),
             _ => Vec::new(),
         })
     }
@@ -105,14 +133,19 @@ impl Mover<'_> {
 
     /// For an entry that is not the same on both sides.
     pub(super) fn fix(&mut self, theirs: Option<&Entry>, ours: Option<&Entry>) -> Result<String> {
-        const BY_HAND: &str = "-- Compare it in pg_dump --schema-only of both databases, and alter ours.";
+        const BY_HAND: &str =
+            "-- Compare it in pg_dump --schema-only of both databases, and alter ours.";
         if theirs.is_some_and(Entry::may_hold_password) {
             return Ok(BY_HAND.to_owned());
         }
         let Some(ours) = ours else {
             return Ok(theirs.map(|it| it.sql.clone()).unwrap_or_default());
         };
-        let parts: Vec<String> = self.part_by_part(theirs, ours)?.into_iter().map(|it| it.0).collect();
+        let parts: Vec<String> = self
+            .part_by_part(theirs, ours)?
+            .into_iter()
+            .map(|it| it.0)
+            .collect();
         if !parts.is_empty() {
             return Ok(parts.join("; "));
         }
@@ -130,7 +163,10 @@ impl Mover<'_> {
     fn removal(&mut self, ours: &Entry) -> Result<Option<String>> {
         let ((class, oid), kind) = (ours.address, literal(&ours.kind));
         if ours.kind == "COMMENT" {
-            return Ok(ours.sql.split_once(" IS '").map(|it| format!("{} IS NULL", it.0)));
+            return Ok(ours
+                .sql
+                .split_once(" IS '")
+                .map(|it| format!("{} IS NULL", it.0)));
         }
         if oid == 0 {
             return Ok(None);

@@ -30,10 +30,14 @@ impl Side {
     /// Returns how many sessions it has ended. `spared` is a condition on `pg_stat_activity`.
     pub(super) fn freeze(&mut self, spared: &str, deadline: Instant) -> Result<usize> {
         let database = self.database()?;
-        self.session.run(&format!("ALTER DATABASE {database} SET {SETTING} = on"))?;
+        self.session
+            .run(&format!("ALTER DATABASE {database} SET {SETTING} = on"))?;
         let pids = self.end_earlier_sessions(spared, deadline)?;
         let list = quote::list(&pids, i32::to_string);
-        self.until_none(&format!("SELECT pid FROM pg_stat_activity WHERE pid = ANY ('{{{list}}}')"), deadline)?;
+        self.until_none(
+            &format!("SELECT pid FROM pg_stat_activity WHERE pid = ANY ('{{{list}}}')"),
+            deadline,
+        )?;
         let sql = "SELECT gid FROM pg_prepared_xacts WHERE database = current_database()";
         match self.session.query::<String>(sql)?.first() {
             Some(gid) => Err(failure!(
@@ -53,19 +57,27 @@ impl Side {
         );
         if self.session.value(&is_frozen)? {
             let database = self.database()?;
-            self.session.run(&format!("ALTER DATABASE {database} RESET {SETTING}"))?;
+            self.session
+                .run(&format!("ALTER DATABASE {database} RESET {SETTING}"))?;
             self.end_earlier_sessions(spared, deadline)?;
         }
         Ok(())
     }
 
-    pub(super) fn end_earlier_sessions(&mut self, spared: &str, deadline: Instant) -> Result<Vec<i32>> {
+    pub(super) fn end_earlier_sessions(
+        &mut self,
+        spared: &str,
+        deadline: Instant,
+    ) -> Result<Vec<i32>> {
         let now: String = self.session.value("SELECT clock_timestamp()::text")?;
         // One that is starting may have read the settings, and not be listed yet. It holds this lock until it is.
         let starting = "SELECT pid FROM pg_locks WHERE classid = 'pg_database'::regclass AND mode = 'RowExclusiveLock'
             AND objid = (SELECT oid FROM pg_database WHERE datname = current_database())";
         let pids = quote::list(self.session.query::<i32>(starting)?, |pid| pid.to_string());
-        self.until_none(&format!("{starting} AND pid = ANY ('{{{pids}}}')"), deadline)?;
+        self.until_none(
+            &format!("{starting} AND pid = ANY ('{{{pids}}}')"),
+            deadline,
+        )?;
         // A role with few rights sees no more of another's session than its user and its database.
         self.session.query(&format!(
             "SELECT pid FROM (

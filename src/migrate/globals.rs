@@ -63,7 +63,9 @@ impl Setting {
             return format!("ALTER {target} SET {name} = {value}");
         }
         let own = literal(&self.name);
-        format!("SELECT pg_catalog.set_config({own}, {value}, true); ALTER {target} SET {name} FROM CURRENT")
+        format!(
+            "SELECT pg_catalog.set_config({own}, {value}, true); ALTER {target} SET {name} FROM CURRENT"
+        )
     }
 }
 
@@ -78,7 +80,11 @@ impl Mover<'_> {
         }
         let is_new = |role: &String| new.iter().any(|it| it.0 == *role);
         let mut statements: Vec<String> = new.iter().map(|it| it.1.clone()).collect();
-        for (role, member, grant) in self.there.session.query::<(String, String, String)>(MEMBERSHIPS)? {
+        for (role, member, grant) in self
+            .there
+            .session
+            .query::<(String, String, String)>(MEMBERSHIPS)?
+        {
             statements.extend((is_new(&role) || is_new(&member)).then_some(grant));
         }
         self.here.session.run(&statements.join("; "))?;

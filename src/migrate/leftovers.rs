@@ -19,7 +19,12 @@ pub(super) fn sequences(from: &mut Side, to: &mut Side) -> Result<usize> {
     let positions = from.session.sequence_positions(&Vec::from_iter(&all))?;
     let values = all.iter().filter_map(|it| {
         let at = positions.get(&it.sequence)?;
-        Some(format!("({}, '{}'::int8, {})", literal(&it.name), at.last_value, at.is_called))
+        Some(format!(
+            "({}, '{}'::int8, {})",
+            literal(&it.name),
+            at.last_value,
+            at.is_called
+        ))
     });
     // Each takes a lock until its statement ends.
     for chunk in Vec::from_iter(values).chunks(1000) {
@@ -43,15 +48,29 @@ pub(super) fn tables(from: &mut Side, to: &Side, deadline: Instant) -> Result<us
          JOIN pg_class AS c ON c.oid = wanted.oid JOIN pg_namespace AS n ON n.oid = relnamespace WHERE relkind = 'r'"
     ))?;
     if !tables.is_empty() {
-        let empty = |(name, condition): &(String, String)| format!("DELETE FROM ONLY {name} {condition};\n");
-        let selection: Vec<String> = tables.iter().map(|it| format!("--table={}", it.0)).collect();
-        transfer(from, to, &String::from_iter(tables.iter().map(empty)), &selection, deadline)?;
+        let empty = |(name, condition): &(String, String)| {
+            format!("DELETE FROM ONLY {name} {condition};\n")
+        };
+        let selection: Vec<String> = tables
+            .iter()
+            .map(|it| format!("--table={}", it.0))
+            .collect();
+        transfer(
+            from,
+            to,
+            &String::from_iter(tables.iter().map(empty)),
+            &selection,
+            deadline,
+        )?;
     }
     Ok(tables.len())
 }
 
 pub(super) fn large_objects(from: &mut Side, to: &mut Side, deadline: Instant) -> Result<usize> {
-    let count = |side: &mut Side| side.session.value::<usize>("SELECT count(*) FROM pg_largeobject_metadata");
+    let count = |side: &mut Side| {
+        side.session
+            .value::<usize>("SELECT count(*) FROM pg_largeobject_metadata")
+    };
     let wanted = count(from)?;
     if wanted + count(to)? > 0 {
         // All in one transaction could fill the lock table.
@@ -84,10 +103,19 @@ pub(super) fn materialized_views(from: &mut Side, to: &mut Side) -> Result<usize
     for view in &views {
         // Its rows may depend on the settings under which the application would refresh it.
         to.session.run("BEGIN")?;
-        for setting in ["search_path", "TimeZone", "DateStyle", "IntervalStyle", "lc_monetary", "lc_numeric", "lc_time"] {
+        for setting in [
+            "search_path",
+            "TimeZone",
+            "DateStyle",
+            "IntervalStyle",
+            "lc_monetary",
+            "lc_numeric",
+            "lc_time",
+        ] {
             to.session.run(&format!("SET LOCAL {setting} = DEFAULT"))?;
         }
-        to.session.run(&format!("REFRESH MATERIALIZED VIEW {view}"))?;
+        to.session
+            .run(&format!("REFRESH MATERIALIZED VIEW {view}"))?;
         to.session.run("COMMIT")?;
         to.session.run(&format!("ANALYZE {view}"))?;
     }
@@ -95,22 +123,46 @@ pub(super) fn materialized_views(from: &mut Side, to: &mut Side) -> Result<usize
 }
 
 /// `empty` is a script that makes room for what `selection` has `pg_dump` write.
-fn transfer(from: &Side, to: &Side, empty: &str, selection: &[String], deadline: Instant) -> Result<()> {
+fn transfer(
+    from: &Side,
+    to: &Side,
+    empty: &str,
+    selection: &[String],
+    deadline: Instant,
+) -> Result<()> {
     let programs = Programs::new(Some(deadline))?;
-    let encoding = format!("--encoding={}", server::setting(c"server_encoding").unwrap_or_default());
-    let mut arguments = vec!["--data-only", "--no-sync", "--strict-names", "--file=rows", &encoding];
+    let encoding = format!(
+        "--encoding={}",
+        server::setting(c"server_encoding").unwrap_or_default()
+    );
+    let mut arguments = vec![
+        "--data-only",
+        "--no-sync",
+        "--strict-names",
+        "--file=rows",
+        &encoding,
+    ];
     arguments.extend(selection.iter().map(String::as_str));
     programs.run("pg_dump", Access::Read(from), &arguments)?;
     leave_out_new_setting(&programs).map_err(file_error)?;
     programs.write("empty", empty)?;
-    let arguments = ["--no-psqlrc", "--quiet", "--set=ON_ERROR_STOP=1", "--file=empty", "--file=rows"];
+    let arguments = [
+        "--no-psqlrc",
+        "--quiet",
+        "--set=ON_ERROR_STOP=1",
+        "--file=empty",
+        "--file=rows",
+    ];
     programs.run("psql", Access::Write(to), &arguments)
 }
 
 /// From 17, a dump begins with a setting that an older server would refuse.
 fn leave_out_new_setting(programs: &Programs) -> std::io::Result<()> {
     const LINE: &[u8] = b"\nSET transaction_timeout = 0;\n";
-    let file = OpenOptions::new().read(true).write(true).open(programs.path("rows"))?;
+    let file = OpenOptions::new()
+        .read(true)
+        .write(true)
+        .open(programs.path("rows"))?;
     let mut head = Vec::new();
     (&file).take(1024).read_to_end(&mut head)?;
     match head.windows(LINE.len()).position(|it| it == LINE) {

@@ -59,7 +59,8 @@ impl Side {
                 ('port', current_setting('port')), ('dbname', current_database()::text),
                 ('user', (SELECT rolname::text FROM pg_roles WHERE oid = 10))
             ) AS options (keyword, value)";
-        let conninfo = programs::connection_string(&transaction::ensure(|| catalog::query(sql, &[]))?);
+        let conninfo =
+            programs::connection_string(&transaction::ensure(|| catalog::query(sql, &[]))?);
         let options = ConnectOptions {
             conninfo: &conninfo,
             application_name: "pg_inflow migration",
@@ -163,7 +164,10 @@ pub fn differences(subscription: &Subscription) -> Result<Vec<Difference>> {
 
 /// The subscription's own comparison has more to say of columns and keys, so it comes first. What it
 /// would drop or add a second time is left out.
-fn with_those_of_tables(subscription: &Subscription, whole: Vec<Difference>) -> Result<Vec<Difference>> {
+fn with_those_of_tables(
+    subscription: &Subscription,
+    whole: Vec<Difference>,
+) -> Result<Vec<Difference>> {
     let mut found = diff::list(subscription)?;
     found.retain(|it| it.object.starts_with("column ") || it.difference.starts_with("can refuse"));
     found.extend(whole);

@@ -4,9 +4,7 @@
 //! differed just after an entry was restored is its *dialect*, and only what goes beyond that counts.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::hash::{Hash, Hasher};
 
-use rustc_hash::FxHasher;
 use serde::{Deserialize, Serialize};
 
 use super::dump::Entry;
@@ -33,15 +31,18 @@ pub(super) enum Verdict {
     ChangedHere,
 }
 
-fn hash(value: impl Hash) -> u64 {
-    let mut hasher = FxHasher::default();
-    value.hash(&mut hasher);
-    hasher.finish()
+/// FNV-1a. The hashes are stored, so they must be the same in every build.
+fn hash(text: &str) -> u64 {
+    let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3);
+    text.bytes().fold(0xcbf2_9ce4_8422_2325, step)
 }
 
 /// From 18, NOT NULL has a name, which shows once its table or column is renamed.
 fn without_name_of_not_null(line: &str) -> String {
-    match line.strip_suffix(" NOT NULL").and_then(|it| it.rsplit_once(" CONSTRAINT ")) {
+    match line
+        .strip_suffix(" NOT NULL")
+        .and_then(|it| it.rsplit_once(" CONSTRAINT "))
+    {
         Some((column, _)) if !column.trim().is_empty() => format!("{column} NOT NULL"),
         _ => line.to_owned(),
     }
@@ -53,7 +54,9 @@ fn parts(entry: &Entry) -> BTreeSet<u64> {
         return [hash(&entry.sql)].into();
     }
     let lines = entry.sql.lines().filter(|it| !it.is_empty());
-    lines.map(|it| hash(without_name_of_not_null(it.trim_end_matches(',')))).collect()
+    lines
+        .map(|it| hash(&without_name_of_not_null(it.trim_end_matches(','))))
+        .collect()
 }
 
 fn deviation(theirs: &Entry, ours: Option<&Entry>) -> BTreeSet<u64> {
@@ -61,7 +64,7 @@ fn deviation(theirs: &Entry, ours: Option<&Entry>) -> BTreeSet<u64> {
 }
 
 fn source(theirs: &Entry) -> u64 {
-    hash((theirs.address, &theirs.sql))
+    hash(&format!("{} {}", theirs.address.1, theirs.sql))
 }
 
 impl Record {
@@ -136,7 +139,12 @@ mod tests {
             ("a,\nold", Some("a,\nnew"), Some(&intent), Agrees),
             ("a,\nold", None, Some(&intent), New),
             ("a,\nold", Some("a,\nnew"), None, Outdated),
-            ("a int NOT NULL", Some("a int CONSTRAINT n NOT NULL"), None, Agrees),
+            (
+                "a int NOT NULL",
+                Some("a int CONSTRAINT n NOT NULL"),
+                None,
+                Agrees,
+            ),
         ] {
             let verdict = judge(&table(theirs), ours.map(table).as_ref(), record);
             assert_eq!(verdict, expected, "{theirs:?} {ours:?}");

@@ -49,7 +49,11 @@ fn warning(kind: &'static str, select: impl Into<String>) -> Check {
 
 impl Check {
     fn sql(&self) -> String {
-        let Check { is_error, kind, select } = self;
+        let Check {
+            is_error,
+            kind,
+            select,
+        } = self;
         format!(
             "SELECT {is_error} AS is_error, '{kind}' AS kind, object::text, problem::text, fix::text
              FROM (SELECT {select}) AS found (object, problem, fix) ORDER BY 3"
@@ -87,7 +91,9 @@ pub fn run(provider: &mut Provider, publications: Option<&[String]>) -> Result<V
         found.extend(provider.query(&check.sql())?);
     }
     for check in ours {
-        found.extend(catalog::as_owner(|| spi::query(&check.sql(), &[], Plan::Once))?);
+        found.extend(catalog::as_owner(|| {
+            spi::query(&check.sql(), &[], Plan::Once)
+        })?);
     }
     found.sort_by_key(|it: &Finding| !it.is_error);
     Ok(found)
@@ -115,8 +121,13 @@ fn published(provider: &mut Provider, names: &[String]) -> Result<String> {
 
 fn of_settings(provider: &Provider) -> Vec<Check> {
     let copiers = crate::settings::max_copy_workers();
-    let free = |setting: &str, view: &str| format!("current_setting('{setting}')::int - (SELECT count(*) FROM {view})");
-    let (slots, senders) = (free("max_replication_slots", "pg_replication_slots"), free("max_wal_senders", "pg_stat_replication"));
+    let free = |setting: &str, view: &str| {
+        format!("current_setting('{setting}')::int - (SELECT count(*) FROM {view})")
+    };
+    let (slots, senders) = (
+        free("max_replication_slots", "pg_replication_slots"),
+        free("max_wal_senders", "pg_stat_replication"),
+    );
     let raise = "'Raise it on the provider, and restart that.'";
     let mut checks = vec![
         error("setting", "'wal_level', 'it is ' || current_setting('wal_level') || ' on the provider',
@@ -276,33 +287,63 @@ fn of_this_server() -> Vec<Check> {
              'ALTER SYSTEM SET wal_level = logical; -- and restart this server' WHERE current_setting('wal_level') <> 'logical'"),
     ];
     let constant = |kind, texts: [&str; 3]| error(kind, quote::list(texts, literal));
-    for program in ["pg_dump", "pg_restore", "psql"].into_iter().filter(|it| !programs::path_of(it).exists()) {
+    for program in ["pg_dump", "pg_restore", "psql"]
+        .into_iter()
+        .filter(|it| !programs::path_of(it).exists())
+    {
         let fix = "Install PostgreSQL's client programs beside the server's.";
-        checks.push(constant("missing_program", [program, "this server does not have it", fix]));
+        checks.push(constant(
+            "missing_program",
+            [program, "this server does not have it", fix],
+        ));
     }
     if server::is_superuser(user::current())
         && let Err(error) = Side::here()
     {
         let report = error.into_report();
-        checks.push(constant("privilege", ["pg_hba.conf", &report.message, &report.hint.unwrap_or_default()]));
+        checks.push(constant(
+            "privilege",
+            [
+                "pg_hba.conf",
+                &report.message,
+                &report.hint.unwrap_or_default(),
+            ],
+        ));
     }
     checks
 }
 
 /// Adds the errors among `findings` to `problems`.
 pub fn note_errors(findings: Vec<Finding>, may_set_identity: bool, problems: &mut Problems) {
-    for Finding { kind, object, problem, fix, .. } in findings.into_iter().filter(|it| it.is_error) {
+    for Finding {
+        kind,
+        object,
+        problem,
+        fix,
+        ..
+    } in findings.into_iter().filter(|it| it.is_error)
+    {
         let hint = match kind.as_str() {
             "no_replica_identity" if may_set_identity => continue,
-            "no_replica_identity" => format!("Pass set_replica_identity => true to inflow.migrate, or run this there: {fix}"),
+            "no_replica_identity" => format!(
+                "Pass set_replica_identity => true to inflow.migrate, or run this there: {fix}"
+            ),
             _ => fix,
         };
-        problems.add(failure!(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, hint, "{object}: {problem}"));
+        problems.add(failure!(
+            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            hint,
+            "{object}: {problem}"
+        ));
     }
 }
 
 /// Much may have changed on the provider since `migrate` was called.
-pub(super) fn require_fit_to_cut_over(mover: &mut Mover, state: &Migration, has_way_back: bool) -> Result<()> {
+pub(super) fn require_fit_to_cut_over(
+    mover: &mut Mover,
+    state: &Migration,
+    has_way_back: bool,
+) -> Result<()> {
     let mut there = of_tables(&all_tables());
     there.extend(of_rights());
     there.push(error("prepared", "gid, 'this transaction is prepared on the provider', 'Run COMMIT PREPARED or ROLLBACK PREPARED for it.'

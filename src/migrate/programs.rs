@@ -37,7 +37,9 @@ pub(super) struct Programs {
 }
 
 pub(super) fn path_of(program: &str) -> PathBuf {
-    std::env::current_exe().unwrap_or_default().with_file_name(program)
+    std::env::current_exe()
+        .unwrap_or_default()
+        .with_file_name(program)
 }
 
 pub(super) fn file_error(error: io::Error) -> Error {
@@ -87,7 +89,10 @@ impl Programs {
             .args(arguments.iter().map(|it| in_server_encoding(it)))
             .current_dir(self.directory.path())
             .env("PGAPPNAME", "pg_inflow migration")
-            .env("PGCLIENTENCODING", server::setting(c"server_encoding").unwrap_or_default())
+            .env(
+                "PGCLIENTENCODING",
+                server::setting(c"server_encoding").unwrap_or_default(),
+            )
             .env("LC_ALL", "C")
             .stdin(Stdio::null())
             .stdout(Stdio::null())
@@ -97,7 +102,9 @@ impl Programs {
             Ok(Some(status)) => {
                 // Later lines may quote a statement, with a password in it.
                 let errors = self.read("errors")?;
-                let first = errors.lines().find(|it| it.to_lowercase().contains("error:"));
+                let first = errors
+                    .lines()
+                    .find(|it| it.to_lowercase().contains("error:"));
                 Err(failure!(
                     ERRCODE_EXTERNAL_ROUTINE_EXCEPTION,
                     "The logs of the two servers may say more.",
@@ -125,21 +132,33 @@ fn connect(command: &mut Command, side: &Side, settings: &str) -> Result<()> {
     let mut options = parse_connection_string(&side.conninfo)?;
     if !settings.is_empty() {
         let own = options.extract_if(.., |it| it.0 == "options").next();
-        options.push(("options".to_owned(), format!("{} {settings}", own.unwrap_or_default().1)));
+        options.push((
+            "options".to_owned(),
+            format!("{} {settings}", own.unwrap_or_default().1),
+        ));
     }
     if let Some((_, password)) = options.iter().find(|it| it.0 == "password") {
         command.env("PGPASSWORD", in_server_encoding(password));
     }
-    let is_secret = |keyword: &str| ["password", "secret", "_key"].iter().any(|it| keyword.ends_with(it));
+    let is_secret = |keyword: &str| {
+        ["password", "secret", "_key"]
+            .iter()
+            .any(|it| keyword.ends_with(it))
+    };
     options.retain(|it| !is_secret(&it.0) && it.0 != "replication" && it.0 != "client_encoding");
     let conninfo = format!("--dbname={}", connection_string(&options));
-    command.arg(in_server_encoding(&conninfo)).arg("--no-password");
+    command
+        .arg(in_server_encoding(&conninfo))
+        .arg("--no-password");
     Ok(())
 }
 
 pub(super) fn connection_string(options: &[(String, String)]) -> String {
     let pair = |(keyword, value): &(String, String)| {
-        format!("{keyword}='{}'", value.replace('\\', r"\\").replace('\'', r"\'"))
+        format!(
+            "{keyword}='{}'",
+            value.replace('\\', r"\\").replace('\'', r"\'")
+        )
     };
     Vec::from_iter(options.iter().map(pair)).join(" ")
 }

@@ -51,7 +51,9 @@ pub(super) fn unpublished(session: &mut Provider, publication: &str) -> Result<V
 pub(super) fn lacks_identity(table: &str) -> Error {
     failure!(
         ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
-        format!("Give it a primary key, or run this on the provider: ALTER TABLE {table} REPLICA IDENTITY FULL"),
+        format!(
+            "Give it a primary key, or run this on the provider: ALTER TABLE {table} REPLICA IDENTITY FULL"
+        ),
         "table {table} has no replica identity, and is not migrated until it has one"
     )
 }
@@ -63,7 +65,9 @@ fn politely(session: &mut Provider, table: &str, statements: &[String]) -> Resul
         session.run(&format!("SET LOCAL lock_timeout = '{LOCK_TIMEOUT}'"))?;
         match statements.iter().try_for_each(|sql| session.run(sql)) {
             Ok(()) => return session.run("COMMIT"),
-            Err(error) if error.sqlstate() == ERRCODE_LOCK_NOT_AVAILABLE => session.run("ROLLBACK")?,
+            Err(error) if error.sqlstate() == ERRCODE_LOCK_NOT_AVAILABLE => {
+                session.run("ROLLBACK")?
+            }
             Err(error) => return Err(error),
         }
         process::wait(PAUSE, None);
@@ -81,13 +85,19 @@ impl Mover<'_> {
         let may_set = self.state()?.set_replica_identity;
         let session = &mut self.there.session;
         let (mut ready, mut refusal) = (Vec::new(), None);
-        for Unpublished { name, has_identity } in unpublished(session, &self::name(self.subscription.id))? {
+        for Unpublished { name, has_identity } in
+            unpublished(session, &self::name(self.subscription.id))?
+        {
             if !has_identity && !may_set {
                 refusal.get_or_insert(lacks_identity(&name));
                 continue;
             }
             if !has_identity {
-                politely(session, &name, &[format!("ALTER TABLE ONLY {name} REPLICA IDENTITY FULL")])?;
+                politely(
+                    session,
+                    &name,
+                    &[format!("ALTER TABLE ONLY {name} REPLICA IDENTITY FULL")],
+                )?;
             }
             ready.push(name);
         }
@@ -96,15 +106,28 @@ impl Mover<'_> {
 
     pub(super) fn publish(&mut self, tables: &[String], has_slot: bool) -> Result<()> {
         let (session, name) = (&mut self.there.session, name(self.subscription.id));
-        let exists = format!("SELECT EXISTS (SELECT FROM pg_publication WHERE pubname = {})", literal(&name));
+        let exists = format!(
+            "SELECT EXISTS (SELECT FROM pg_publication WHERE pubname = {})",
+            literal(&name)
+        );
         if !session.value::<bool>(&exists)? {
             session.run(&format!("CREATE PUBLICATION {}", identifier(&name)))?;
         }
         for table in tables {
-            let add = format!("ALTER PUBLICATION {} ADD TABLE ONLY {table}", identifier(&name));
+            let add = format!(
+                "ALTER PUBLICATION {} ADD TABLE ONLY {table}",
+                identifier(&name)
+            );
             if has_slot {
                 // Most versions go on leaving out a table that a transaction was writing to when it joined.
-                politely(session, table, &[format!("LOCK ONLY {table} IN SHARE ROW EXCLUSIVE MODE"), add])?;
+                politely(
+                    session,
+                    table,
+                    &[
+                        format!("LOCK ONLY {table} IN SHARE ROW EXCLUSIVE MODE"),
+                        add,
+                    ],
+                )?;
             } else {
                 // This lock keeps out no reader or writer, and autovacuum gives way to it.
                 session.run(&add)?;

@@ -39,7 +39,8 @@ impl Dump {
 
 /// A dump of Debian's PostgreSQL 15 can set an option on a column that only that build knows.
 fn portable(sql: &str) -> String {
-    let is_foreign = |line: &&str| line.starts_with("ALTER TABLE ONLY ") && line.contains(" SET (pg_attver=");
+    let is_foreign =
+        |line: &&str| line.starts_with("ALTER TABLE ONLY ") && line.contains(" SET (pg_attver=");
     let lines: Vec<&str> = sql.split('\n').filter(|line| !is_foreign(line)).collect();
     lines.join("\n")
 }
@@ -64,7 +65,11 @@ impl Mover<'_> {
                 "--file=archive",
             ],
         )?;
-        programs.run("pg_restore", Access::Files, &["--verbose", "--file=script", "archive"])?;
+        programs.run(
+            "pg_restore",
+            Access::Files,
+            &["--verbose", "--file=script", "archive"],
+        )?;
         let mut entries = dump::parse(&programs.read("script")?);
         for table in entries.iter_mut().filter(|it| it.kind == "TABLE") {
             table.sql = portable(&table.sql);
@@ -75,7 +80,8 @@ impl Mover<'_> {
     fn restored(&mut self) -> Result<Restored> {
         let id = self.subscription.id;
         // A bare map would be taken for the row itself.
-        let sql = format!("SELECT ARRAY[restored] FROM inflow.migration WHERE subscription_id = {id}");
+        let sql =
+            format!("SELECT ARRAY[restored] FROM inflow.migration WHERE subscription_id = {id}");
         let [restored] = self.here.session.value(&sql)?;
         Ok(restored)
     }
@@ -94,7 +100,9 @@ impl Mover<'_> {
         for entry in &theirs.entries {
             let own = present.get(&*entry.label).copied();
             match judge(entry, own, before.get(&entry.label)) {
-                Verdict::Agrees => _ = restored.insert(entry.label.clone(), Record::of_agreement(entry, own)),
+                Verdict::Agrees => {
+                    _ = restored.insert(entry.label.clone(), Record::of_agreement(entry, own))
+                }
                 _ if scope == Scope::BeforeRows && entry.is_late && !entry.is_key() => {}
                 _ if entry.fires_on_replica() => {}
                 Verdict::New => {
@@ -128,7 +136,10 @@ impl Mover<'_> {
         for entry in done {
             let (label, own) = (&entry.label, present.get(&*entry.label).copied());
             let record = match failures.iter().any(|it| it.0 == *label) {
-                true => before.get(label).filter(|it| **it != Record::of_intent(entry)).cloned(),
+                true => before
+                    .get(label)
+                    .filter(|it| **it != Record::of_intent(entry))
+                    .cloned(),
                 false => Some(Record::of_agreement(entry, own)),
             };
             match record {
@@ -143,20 +154,38 @@ impl Mover<'_> {
     }
 
     /// Returns the label and the error of each that has failed.
-    fn create(&mut self, theirs: &Dump, new: &[&Entry], scope: Scope) -> Result<Vec<(String, Error)>> {
+    fn create(
+        &mut self,
+        theirs: &Dump,
+        new: &[&Entry],
+        scope: Scope,
+    ) -> Result<Vec<(String, Error)>> {
         let (mut late, early): (Vec<&Entry>, Vec<&Entry>) = new.iter().partition(|it| it.is_late);
         let mut failures = self.run_each(&early)?;
-        let heavy: Vec<String> = late.iter().filter(|it| it.is_heavy()).map(|it| format!("{};\n", it.id)).collect();
+        let heavy: Vec<String> = late
+            .iter()
+            .filter(|it| it.is_heavy())
+            .map(|it| format!("{};\n", it.id))
+            .collect();
         if scope != Scope::BeforeRows && heavy.len() > 1 {
             crash_point::reached("before_indexes");
             theirs.programs.write("list", &heavy.concat())?;
             let jobs = format!("--jobs={}", settings::max_copy_workers());
             // What fails here is tried once more below, where its error can be told from the others'.
             let arguments = ["--use-list=list", &jobs, "archive"];
-            if theirs.programs.run("pg_restore", Access::Write(&self.here), &arguments).is_ok() {
+            if theirs
+                .programs
+                .run("pg_restore", Access::Write(&self.here), &arguments)
+                .is_ok()
+            {
                 late.retain(|it| !it.is_heavy());
             } else {
-                let made: FxHashSet<String> = self.dump(&self.here)?.entries.into_iter().map(|it| it.label).collect();
+                let made: FxHashSet<String> = self
+                    .dump(&self.here)?
+                    .entries
+                    .into_iter()
+                    .map(|it| it.label)
+                    .collect();
                 late.retain(|it| !made.contains(&it.label));
             }
         }
@@ -177,14 +206,23 @@ impl Mover<'_> {
     /// Runs `sql` in a transaction. Returns the error if the server refuses it.
     fn run_entry(&mut self, entry: &Entry, sql: &str) -> Result<Option<Error>> {
         let settings = entry.settings.replace("SET ", "SET LOCAL ");
-        let cause = match self.here.session.run(&format!("SET LOCAL synchronous_commit = off; {settings}\n{sql}")) {
+        let cause = match self.here.session.run(&format!(
+            "SET LOCAL synchronous_commit = off; {settings}\n{sql}"
+        )) {
             Ok(()) => return Ok(None),
             Err(error) if !ErrorClass::of(error.sqlstate()).is_lasting() => return Err(error),
             Err(error) => error.into_report(),
         };
         // The later lines quote the statement.
-        let reason = cause.message.lines().take(if entry.may_hold_password() { 1 } else { 3 });
-        let message = format!("cannot restore {}: {}", entry.label, Vec::from_iter(reason).join(" "));
+        let reason = cause
+            .message
+            .lines()
+            .take(if entry.may_hold_password() { 1 } else { 3 });
+        let message = format!(
+            "cannot restore {}: {}",
+            entry.label,
+            Vec::from_iter(reason).join(" ")
+        );
         let hint = "Change or drop it on the provider, or create it here by hand. It is tried again by itself.";
         Ok(Some(Report { message, ..cause }.hint(hint).into()))
     }
@@ -195,7 +233,11 @@ impl Mover<'_> {
     }
 
     /// What only we have is none, unless it came from the provider.
-    pub(super) fn differences_between(&mut self, theirs: &Dump, ours: &Dump) -> Result<Vec<Difference>> {
+    pub(super) fn differences_between(
+        &mut self,
+        theirs: &Dump,
+        ours: &Dump,
+    ) -> Result<Vec<Difference>> {
         let (restored, here, there) = (self.restored()?, ours.by_label(), theirs.by_label());
         let mut found = Vec::new();
         let mut note = |entry: &Entry, difference: &str, fix| {

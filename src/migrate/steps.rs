@@ -57,7 +57,10 @@ impl Steps {
         }
         mover.publish(&tables, false)?;
         crash_point::reached("after_publication");
-        let published = mover.there.session.published_tables(&subscription.publications)?;
+        let published = mover
+            .there
+            .session
+            .published_tables(&subscription.publications)?;
         transaction(|| {
             let mut problems = Problems::default();
             publication_sync::refresh(subscription, &mut mover.there.session, true, &mut problems)?;
@@ -75,7 +78,12 @@ impl Steps {
 
     /// Whether [`run`](Self::run) has work. `is_settled` says that the stream is past every copy, and
     /// `is_awaited` that somebody is waiting until all is current.
-    pub fn is_due(&mut self, subscription: &Subscription, is_settled: bool, is_awaited: bool) -> Result<bool> {
+    pub fn is_due(
+        &mut self,
+        subscription: &Subscription,
+        is_settled: bool,
+        is_awaited: bool,
+    ) -> Result<bool> {
         if self.phase == Phase::Streaming && (is_awaited || Instant::now() >= self.next_look) {
             self.next_look = Instant::now() + LOOK_INTERVAL;
             switch::settle_if_abandoned(subscription)?;
@@ -92,20 +100,28 @@ impl Steps {
         let state = transaction(|| super::require(subscription))?;
         let mut provider = subscription.connect(Purpose::Migration)?;
         let tables = publication::unpublished(&mut provider, &publication::name(subscription.id))?;
-        self.has_new_tables = tables.iter().any(|it| it.has_identity || state.set_replica_identity);
+        self.has_new_tables = tables
+            .iter()
+            .any(|it| it.has_identity || state.set_replica_identity);
         if self.has_new_tables {
             // Whoever waits must know at once that there is more to come.
             return transaction(|| Migration::set_phase(subscription.id, Phase::Copying));
         }
-        show(subscription, tables.first().map(|it| publication::lacks_identity(&it.name)))
+        show(
+            subscription,
+            tables
+                .first()
+                .map(|it| publication::lacks_identity(&it.name)),
+        )
     }
 
     /// An error is recorded, and the stream goes on until the next try.
     pub fn run(&mut self, subscription: &Subscription) -> Result<()> {
-        let outcome = Mover::connect(subscription).and_then(|mut mover| match self.has_new_tables {
-            true => self.take_in(&mut mover),
-            false => self.index(&mut mover),
-        });
+        let outcome =
+            Mover::connect(subscription).and_then(|mut mover| match self.has_new_tables {
+                true => self.take_in(&mut mover),
+                false => self.index(&mut mover),
+            });
         let Err(error) = outcome else {
             self.pause = FIRST_PAUSE;
             return Ok(());

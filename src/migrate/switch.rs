@@ -63,12 +63,20 @@ impl Diary {
     }
 }
 
-pub fn cut_over(subscription: &Subscription, request: &Request, fall_back: Option<&str>) -> Result<Vec<StepTaken>> {
-    switch(subscription, request, Phase::CutOver, |mover, diary| mover.cut_over(request, fall_back, diary))
+pub fn cut_over(
+    subscription: &Subscription,
+    request: &Request,
+    fall_back: Option<&str>,
+) -> Result<Vec<StepTaken>> {
+    switch(subscription, request, Phase::CutOver, |mover, diary| {
+        mover.cut_over(request, fall_back, diary)
+    })
 }
 
 pub fn cut_back(subscription: &Subscription, request: &Request) -> Result<Vec<StepTaken>> {
-    switch(subscription, request, Phase::CutBack, |mover, diary| mover.cut_back(request, diary))
+    switch(subscription, request, Phase::CutBack, |mover, diary| {
+        mover.cut_back(request, diary)
+    })
 }
 
 fn switch(
@@ -108,9 +116,15 @@ fn switch(
         }
         Ok(Phase::CutOver) => "The new database is the live one.".to_owned(),
         Ok(_) => "The old database is the live one.".to_owned(),
-        Err(second) => format!("Both databases may be read-only until this is called again: {second}"),
+        Err(second) => {
+            format!("Both databases may be read-only until this is called again: {second}")
+        }
     };
-    report.detail = Some(report.detail.map_or(state.clone(), |detail| format!("{detail}\n{state}")));
+    report.detail = Some(
+        report
+            .detail
+            .map_or(state.clone(), |detail| format!("{detail}\n{state}")),
+    );
     Err(report.into())
 }
 
@@ -131,14 +145,23 @@ pub fn finish(subscription: &Subscription) -> Result<()> {
     let mut mover = Mover::alone(subscription, SETTLING_TIME)?;
     mover.settle()?;
     mover.remove_way_back()?;
-    let (phase, name, id) = (mover.state()?.phase, literal(&subscription.name), subscription.id);
+    let (phase, name, id) = (
+        mover.state()?.phase,
+        literal(&subscription.name),
+        subscription.id,
+    );
     let (database, operator) = (mover.here.database()?, operator(subscription)?);
     let here = &mut mover.here.session;
     here.perform(&format!("SELECT inflow.disable_subscription({name})::text"))?;
     let publication = identifier(&publication::name(id));
-    mover.there.session.run(&format!("DROP PUBLICATION IF EXISTS {publication}"))?;
+    mover
+        .there
+        .session
+        .run(&format!("DROP PUBLICATION IF EXISTS {publication}"))?;
     here.run("BEGIN")?;
-    here.run(&format!("DELETE FROM inflow.migration WHERE subscription_id = {id}"))?;
+    here.run(&format!(
+        "DELETE FROM inflow.migration WHERE subscription_id = {id}"
+    ))?;
     here.perform(&format!("SELECT inflow.drop_subscription({name})::text"))?;
     if !phase.is_after_cut_over() {
         here.run(&freeze::open_up(&database, &operator).join("; "))?;
@@ -191,12 +214,15 @@ impl<'a> Mover<'a> {
 
     fn try_lock(&mut self) -> Result<bool> {
         let id = self.subscription.id;
-        self.here.session.value(&format!("SELECT pg_try_advisory_lock({id})"))
+        self.here
+            .session
+            .value(&format!("SELECT pg_try_advisory_lock({id})"))
     }
 
     /// No answer or program is awaited past `deadline`, but for a moment in which to say why.
     fn set_deadline(&mut self, deadline: Option<Instant>) {
-        let left = deadline.map(|it| it.saturating_duration_since(Instant::now()) + Duration::from_secs(1));
+        let left = deadline
+            .map(|it| it.saturating_duration_since(Instant::now()) + Duration::from_secs(1));
         self.deadline = deadline;
         self.here.session.set_patience(left);
         self.there.session.set_patience(left.or(usual_patience()));
@@ -210,13 +236,19 @@ impl<'a> Mover<'a> {
         let deadline = Instant::now() + SETTLING_TIME;
         self.set_deadline(Some(deadline));
         if state.phase == Phase::CutOver {
-            self.here.thaw(&format!("pid = {}", process::own_pid()), deadline)?;
+            self.here
+                .thaw(&format!("pid = {}", process::own_pid()), deadline)?;
             if let Some(position) = state.cut_over_at.filter(|_| state.has_way_back) {
                 self.start_way_back(position)?;
             }
             // It would hold the WAL of all that comes the way back.
             let slot = &self.subscription.slot_name;
-            if self.there.session.released_slot(slot, way_back::RELEASE)?.is_some() {
+            if self
+                .there
+                .session
+                .released_slot(slot, way_back::RELEASE)?
+                .is_some()
+            {
                 self.there.session.drop_slot(slot)?;
             }
         } else {
@@ -229,13 +261,20 @@ impl<'a> Mover<'a> {
     }
 
     fn await_stream(&mut self, deadline: Instant) -> Result<()> {
-        let left = deadline.saturating_duration_since(Instant::now()).as_millis();
+        let left = deadline
+            .saturating_duration_since(Instant::now())
+            .as_millis();
         let name = literal(&self.subscription.name);
         let sql = format!("SELECT inflow.wait_until_current({name}, '{left} ms')::text");
         self.here.session.perform(&sql)
     }
 
-    fn require_no_difference(&self, verb: &str, mut found: Vec<Difference>, request: &Request) -> Result<()> {
+    fn require_no_difference(
+        &self,
+        verb: &str,
+        mut found: Vec<Difference>,
+        request: &Request,
+    ) -> Result<()> {
         const LISTED: usize = 20;
         found.retain(|it| !request.accept.contains(&it.object));
         let Some(first) = found.first() else {
@@ -243,12 +282,20 @@ impl<'a> Mover<'a> {
         };
         let problem = format!("{} {}", first.object, first.difference);
         let hint = "inflow.schema_diff lists each difference with its fix. To go on with one, name its object in accept.";
-        let lines = found.iter().take(LISTED).map(|it| format!("{} {}: {}", it.object, it.difference, it.fix));
+        let lines = found
+            .iter()
+            .take(LISTED)
+            .map(|it| format!("{} {}: {}", it.object, it.difference, it.fix));
         let report: Report = refusal(self.subscription, verb, &problem, hint).into_report();
         Err(report.detail(Vec::from_iter(lines).join("\n")).into())
     }
 
-    fn cut_over(&mut self, request: &Request, fall_back: Option<&str>, diary: &mut Diary) -> Result<()> {
+    fn cut_over(
+        &mut self,
+        request: &Request,
+        fall_back: Option<&str>,
+        diary: &mut Diary,
+    ) -> Result<()> {
         let (subscription, state) = (self.subscription, self.state()?);
         if state.phase.is_after_cut_over() {
             let hint = "inflow.finish_migration ends it.";
@@ -258,7 +305,10 @@ impl<'a> Mover<'a> {
         preflight::require_fit_to_cut_over(self, &state, fall_back.is_some())?;
         let (version, theirs) = self.bring_schema_up_to_date(request)?;
         diary.note("check", format!("{} objects agree", theirs.entries.len()));
-        self.set_state(&format!("is_switching = true, has_way_back = {}", fall_back.is_some()))?;
+        self.set_state(&format!(
+            "is_switching = true, has_way_back = {}",
+            fall_back.is_some()
+        ))?;
         if let Some(connection) = fall_back {
             self.set_deadline(Some(Instant::now() + request.timeout));
             self.prepare_way_back(connection)?;
@@ -272,7 +322,10 @@ impl<'a> Mover<'a> {
         let deadline = Instant::now() + request.timeout;
         self.set_deadline(Some(deadline));
         let ended = self.there.freeze("false", deadline)?;
-        diary.note("read_only", format!("{ended} sessions of the old database were ended"));
+        diary.note(
+            "read_only",
+            format!("{ended} sessions of the old database were ended"),
+        );
         self.await_stream(deadline)?;
         if self.there.session.value::<String>(SCHEMA_VERSION)? != version {
             let found = self.differences()?;
@@ -284,15 +337,31 @@ impl<'a> Mover<'a> {
         let (database, operator) = (self.here.database()?, operator(subscription)?);
         let name = literal(&subscription.name);
         self.here.session.run("BEGIN")?;
-        self.here.session.perform(&format!("SELECT inflow.disable_subscription({name})::text"))?;
+        self.here
+            .session
+            .perform(&format!("SELECT inflow.disable_subscription({name})::text"))?;
         self.set_state("phase = 'cut_over', cut_over_at = pg_current_wal_insert_lsn()")?;
-        self.here.session.run(&freeze::open_up(&database, &operator).join("; "))?;
+        self.here
+            .session
+            .run(&freeze::open_up(&database, &operator).join("; "))?;
         self.here.session.run("COMMIT")?;
-        let spared = format!("pid = {} OR usesysid = {}", process::own_pid(), subscription.owner_oid);
-        self.here.end_earlier_sessions(&spared, Instant::now() + SETTLING_TIME)?;
+        let spared = format!(
+            "pid = {} OR usesysid = {}",
+            process::own_pid(),
+            subscription.owner_oid
+        );
+        self.here
+            .end_earlier_sessions(&spared, Instant::now() + SETTLING_TIME)?;
         diary.note("switch", "the new database takes writes");
         self.settle()?;
-        diary.note("tidy", if fall_back.is_some() { "the old database follows" } else { "there is no way back" });
+        diary.note(
+            "tidy",
+            if fall_back.is_some() {
+                "the old database follows"
+            } else {
+                "there is no way back"
+            },
+        );
         Ok(())
     }
 
@@ -307,7 +376,8 @@ impl<'a> Mover<'a> {
         let (ours, failure) = self.restore(&theirs, Scope::Current)?;
         let found = self.differences_between(&theirs, &ours)?;
         let found = super::with_those_of_tables(self.subscription, found)?;
-        self.require_no_difference("cut over", found, request).map_err(|error| failure.unwrap_or(error))?;
+        self.require_no_difference("cut over", found, request)
+            .map_err(|error| failure.unwrap_or(error))?;
         Ok((version, theirs))
     }
 
@@ -315,7 +385,10 @@ impl<'a> Mover<'a> {
         let (subscription, state) = (self.subscription, self.state()?);
         if state.phase != Phase::CutOver || !state.has_way_back {
             let hint = "That needs a cut-over with fall_back.";
-            let problem = format!("its phase is {}, and it has no way back", state.phase.word());
+            let problem = format!(
+                "its phase is {}, and it has no way back",
+                state.phase.word()
+            );
             return Err(refusal(subscription, "cut back", &problem, hint));
         }
         let version: String = self.here.session.value(SCHEMA_VERSION)?;
@@ -326,8 +399,13 @@ impl<'a> Mover<'a> {
 
         let deadline = Instant::now() + request.timeout;
         self.set_deadline(Some(deadline));
-        let ended = self.here.freeze(&format!("pid = {}", process::own_pid()), deadline)?;
-        diary.note("read_only", format!("{ended} sessions of the new database were ended"));
+        let ended = self
+            .here
+            .freeze(&format!("pid = {}", process::own_pid()), deadline)?;
+        diary.note(
+            "read_only",
+            format!("{ended} sessions of the new database were ended"),
+        );
         self.drain_way_back(deadline)?;
         if self.here.session.value::<String>(SCHEMA_VERSION)? != version {
             self.require_old_schema(request)?;
@@ -357,13 +435,34 @@ impl<'a> Mover<'a> {
     }
 }
 
-fn bring_leftovers(from: &mut Side, to: &mut Side, deadline: Instant, diary: &mut Diary) -> Result<()> {
-    diary.note("unlogged_tables", format!("{} copied", leftovers::tables(from, to, deadline)?));
-    diary.note("large_objects", format!("{} copied", leftovers::large_objects(from, to, deadline)?));
-    diary.note("sequences", format!("{} set", leftovers::sequences(from, to)?));
-    diary.note("materialized_views", format!("{} refreshed", leftovers::materialized_views(from, to)?));
+fn bring_leftovers(
+    from: &mut Side,
+    to: &mut Side,
+    deadline: Instant,
+    diary: &mut Diary,
+) -> Result<()> {
+    diary.note(
+        "unlogged_tables",
+        format!("{} copied", leftovers::tables(from, to, deadline)?),
+    );
+    diary.note(
+        "large_objects",
+        format!("{} copied", leftovers::large_objects(from, to, deadline)?),
+    );
+    diary.note(
+        "sequences",
+        format!("{} set", leftovers::sequences(from, to)?),
+    );
+    diary.note(
+        "materialized_views",
+        format!("{} refreshed", leftovers::materialized_views(from, to)?),
+    );
     if Instant::now() > deadline {
-        return Err(failure!(ERRCODE_QUERY_CANCELED, "Pass a longer timeout.", "timed out before the switch"));
+        return Err(failure!(
+            ERRCODE_QUERY_CANCELED,
+            "Pass a longer timeout.",
+            "timed out before the switch"
+        ));
     }
     Ok(())
 }

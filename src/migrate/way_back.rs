@@ -32,10 +32,19 @@ impl Mover<'_> {
         let name = name(self.subscription.id);
         let (here, there) = (&mut self.here.session, &mut self.there.session);
         let tables = publication::unpublished(here, &name)?;
-        let tables = quote::list(tables.iter().filter(|it| it.has_identity), |it| format!("ONLY {}", it.name));
-        let list = if tables.is_empty() { tables } else { format!("FOR TABLE {tables}") };
+        let tables = quote::list(tables.iter().filter(|it| it.has_identity), |it| {
+            format!("ONLY {}", it.name)
+        });
+        let list = if tables.is_empty() {
+            tables
+        } else {
+            format!("FOR TABLE {tables}")
+        };
         here.run(&format!("CREATE PUBLICATION {} {list}", identifier(&name)))?;
-        here.perform(&format!("SELECT pg_create_logical_replication_slot({}, 'pgoutput')::text", literal(&name)))?;
+        here.perform(&format!(
+            "SELECT pg_create_logical_replication_slot({}, 'pgoutput')::text",
+            literal(&name)
+        ))?;
         // The next statement holds a password.
         there.set_all(&[
             (c"log_min_error_statement", c"panic"),
@@ -102,7 +111,10 @@ impl Mover<'_> {
 
     pub(super) fn remove_way_back(&mut self) -> Result<()> {
         let (name, there) = (name(self.subscription.id), &mut self.there.session);
-        let exists = format!("SELECT EXISTS (SELECT FROM pg_subscription WHERE subname = {})", literal(&name));
+        let exists = format!(
+            "SELECT EXISTS (SELECT FROM pg_subscription WHERE subname = {})",
+            literal(&name)
+        );
         if there.value(&exists)? {
             let name = identifier(&name);
             there.run(&format!("ALTER SUBSCRIPTION {name} DISABLE"))?;

@@ -41,7 +41,10 @@ const PAGE_BYTES: &str = "current_setting('block_size')::int";
 impl Provider {
     /// Of the tables that have at least this many bytes.
     pub fn large_tables(&mut self, tables: &[u32], least_bytes: u64) -> Result<Vec<Extent>> {
-        let (tables, tree) = (quote::list(tables, u32::to_string), self.partition_tree("t.oid"));
+        let (tables, tree) = (
+            quote::list(tables, u32::to_string),
+            self.partition_tree("t.oid"),
+        );
         self.query(&format!(
             "SELECT t.oid::int8, array_agg(size / {PAGE_BYTES}) AS pages, sum(with_toast) AS bytes
              FROM unnest(ARRAY[{tables}]::oid[]) AS t (oid), LATERAL (SELECT DISTINCT unnest({tree})) AS c (oid),
@@ -113,7 +116,11 @@ impl Provider {
             Selection::All => all,
             Selection::Pages(pages) if self.has(Capability::TidRangeScans) => {
                 let end = pages.end.map(|end| format!(" AND ctid < '({end},0)'"));
-                format!("{all} AND ctid >= '({},0)'{}", pages.first, end.unwrap_or_default())
+                format!(
+                    "{all} AND ctid >= '({},0)'{}",
+                    pages.first,
+                    end.unwrap_or_default()
+                )
             }
             Selection::Pages(pages) => self.page_by_page(table, &all, *pages)?,
             Selection::Keys(keys, pages) => {
@@ -147,7 +154,9 @@ impl Provider {
             }
         };
         let page_bytes: u32 = self.value(&format!("SELECT {PAGE_BYTES}"))?;
-        let places = quote::list(1..=page_bytes / LEAST_ROW_BYTES, |item| format!("\"(P,{item})\""));
+        let places = quote::list(1..=page_bytes / LEAST_ROW_BYTES, |item| {
+            format!("\"(P,{item})\"")
+        });
         self.run("SET LOCAL enable_seqscan = off")?;
         Ok(format!(
             "SELECT inflow_rows.* FROM generate_series({}::int8, {end} - 1) AS inflow_page (number),

@@ -227,8 +227,11 @@ impl Provider {
     fn members(&mut self, members: &str, published: &str) -> Result<Vec<Member>> {
         let partition_key = key_columns("p.partattrs", "p.partcollation", "p.partclass", "NULL");
         let index_key = key_columns("i.indkey", "i.indcollation", "i.indclass", "i.indoption");
-        let nulls_not_distinct =
-            self.with_or(Capability::NullsNotDistinct, "i.indnullsnotdistinct", "false");
+        let nulls_not_distinct = self.with_or(
+            Capability::NullsNotDistinct,
+            "i.indnullsnotdistinct",
+            "false",
+        );
         let key_width = self.key_width();
         self.query(&format!(
             "SELECT c.oid::int8, n.nspname AS schema, c.relname AS name, c.relreplident AS identity,

@@ -129,14 +129,16 @@ pub fn milliseconds(limit: Duration) -> String {
 }
 
 impl Provider {
-    /// For the rest of the session.
+    /// For the rest of the session. Settings that its version lacks are passed over.
     pub fn set_all(&mut self, settings: &[(&CStr, &CStr)]) -> Result<()> {
-        let calls = quote::list(settings, |(name, value)| {
+        let pairs = quote::list(settings, |(name, value)| {
             let [name, value] = [name, value].map(|text| literal(&text.to_string_lossy()));
-            format!("set_config({name}, {value}, false)")
+            format!("({name}, {value})")
         });
-        self.value::<Vec<String>>(&format!("SELECT ARRAY[{calls}]"))?;
-        Ok(())
+        self.perform(&format!(
+            "SELECT set_config(name, wanted, false) FROM (VALUES {pairs}) AS fixed (name, wanted)
+             WHERE current_setting(name, true) IS NOT NULL"
+        ))
     }
 
     /// Runs queries that must all see the same rows.

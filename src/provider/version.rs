@@ -91,7 +91,9 @@ impl Provider {
     /// SQL for an array of the OIDs of a published table and its partitions, which it locks.
     pub(super) fn partition_tree(&self, table: &str) -> String {
         match self.has(Capability::PartitionedTables) {
-            true => format!("(ARRAY(SELECT relid::oid FROM pg_partition_tree({table})) || {table})"),
+            true => {
+                format!("(ARRAY(SELECT relid::oid FROM pg_partition_tree({table})) || {table})")
+            }
             false => format!("ARRAY[{table}]"),
         }
     }

@@ -18,6 +18,7 @@ use crate::apply::{Authors, Resolver, timestamp};
 use crate::catalog::subscription::{Format, Purpose, Subscription};
 use crate::catalog::tables::{Sighting, Table, TableState};
 use crate::catalog::{self, conflicts, errors, tables};
+use crate::crash_point;
 use crate::error::{Error, Result, failure};
 use crate::error_class::ErrorClass;
 use crate::inbox::log as inbox;
@@ -35,7 +36,6 @@ use crate::provider::slot::Snapshot;
 use crate::relmap::{self, AttrMap, ExtraRows, Pairing, SubscribedTables};
 use crate::shmem::{SyncProgress, SyncSlot};
 use crate::writer::{RelationWriter, ReplicatedRow};
-use crate::crash_point;
 
 /// From this size, an empty table's indexes are built after its rows are in. It is a guess at where
 /// that begins to be faster.
@@ -307,8 +307,12 @@ impl<'a> TableSync<'a> {
             // Readers of a table that is copied again must see its old rows throughout, so its
             // indexes stay in use.
             match (selection, &load) {
-                (Selection::All, Load::Insert) if size >= LARGE_BYTES => _ = writer.defer_indexes()?,
-                (Selection::Pages(_), _) if writer.traits().is_plain() => writer.batch_index_entries(),
+                (Selection::All, Load::Insert) if size >= LARGE_BYTES => {
+                    _ = writer.defer_indexes()?
+                }
+                (Selection::Pages(_), _) if writer.traits().is_plain() => {
+                    writer.batch_index_entries()
+                }
                 _ => {}
             }
             let parser = RowParser::new(binary, remote.columns.len());

@@ -52,8 +52,17 @@ fn basis(table: &Table, remote: &PublishedTable) -> Result<String> {
                WHERE oid IN (SELECT $1 UNION SELECT relid FROM pg_partition_tree($1))";
     let here: Option<String> = catalog::value(sql, &[&table.local()])?;
     let columns = remote.columns.iter();
-    let columns: Vec<_> = columns.map(|it| (it.number, &it.name, it.type_oid, it.typmod)).collect();
-    let facts = (here, remote.oid, &remote.storage, remote.source(), &remote.key, columns);
+    let columns: Vec<_> = columns
+        .map(|it| (it.number, &it.name, it.type_oid, it.typmod))
+        .collect();
+    let facts = (
+        here,
+        remote.oid,
+        &remote.storage,
+        remote.source(),
+        &remote.key,
+        columns,
+    );
     let hash = server::stable_hash(catalog::to_json(&facts).as_bytes(), 0);
     Ok(format!("{hash:x}"))
 }
@@ -97,7 +106,8 @@ impl TableSync<'_> {
             let is_ours = !table.is_heal
                 && table.delete_extra != Some(false)
                 && relmap::has_only_inbox_triggers(&writer)?
-                && ExtraRows::unasked(options, table, remote.publishes_deletes)? == ExtraRows::Remove;
+                && ExtraRows::unasked(options, table, remote.publishes_deletes)?
+                    == ExtraRows::Remove;
             if is_ours && !known.is_empty() {
                 self.as_copy(table, |_, _| writer.delete_all())?;
             }

@@ -49,7 +49,10 @@ impl TableSync<'_> {
         transaction(|| {
             if !finished.is_empty() {
                 if held::count_quarantined_before(self.subscription.id, position)? > 0 {
-                    return Err(cannot_resume(table, "the quarantine may have changes for it"));
+                    return Err(cannot_resume(
+                        table,
+                        "the quarantine may have changes for it",
+                    ));
                 }
                 self.as_copy(table, |sync, resolver| {
                     sync.delete_changed(table, remote, since)?;
@@ -58,7 +61,8 @@ impl TableSync<'_> {
                         let keys = keys.iter().map(literals).collect();
                         let selection = Selection::Keys(keys, finished.clone());
                         let add = |_: &mut _, _: &AttrMap| Ok(Load::AddMissing);
-                        sync.load(table, remote, &selection, resolver, add).map(drop)
+                        sync.load(table, remote, &selection, resolver, add)
+                            .map(drop)
                     })
                 })?;
             }

@@ -8,9 +8,9 @@ use crate::error::Result;
 use crate::pg::backend::server;
 use crate::pg::modify::Column;
 use crate::provider::definitions::FIRST_USER_OID;
-use crate::provider::{Capability, Provider};
 use crate::provider::publications::{PublishedColumn, PublishedTable};
 use crate::provider::rows::{ComparedColumn, RowQueries, printed};
+use crate::provider::{Capability, Provider};
 use crate::quote::{identifier, literal};
 use crate::relmap::AttrMap;
 

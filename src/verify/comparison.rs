@@ -103,12 +103,8 @@ impl<'a> Comparison<'a> {
         remote: &'a PublishedTable,
     ) -> Result<Self> {
         let map = relmap::map_published(verifier.subscription, table, remote)?;
-        let [here, there] = columns::queries(
-            remote,
-            &map,
-            &verifier.provider,
-            &verifier.time_zone,
-        )?;
+        let [here, there] =
+            columns::queries(remote, &map, &verifier.provider, &verifier.time_zone)?;
         Ok(Comparison {
             table,
             remote,

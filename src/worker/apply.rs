@@ -14,13 +14,13 @@ use super::scheduler::SyncScheduler;
 use super::source::{Batching, Source};
 use super::{Assignment, enter, long_patience, publications, report_error, slot, tablesync};
 use crate::catalog::errors::{self, ErrorReport, STREAM};
-use crate::catalog::{message_store, tables};
 use crate::catalog::provider_record::{Addition, ProviderRecord};
 use crate::catalog::subscription::{Format, Purpose, SlotState, Subscription};
+use crate::catalog::tables::TableState;
+use crate::catalog::{message_store, tables};
 use crate::error::{Report, Result};
 use crate::error_class::ErrorClass;
 use crate::lsn::Lsn;
-use crate::catalog::tables::TableState;
 use crate::migrate::steps::Steps;
 use crate::migrate::switch;
 use crate::origin::{OriginSession, ReplicationOrigin};
@@ -160,7 +160,11 @@ impl ApplyWorker {
             };
             self.subscription
                 .log(format_args!("connects again, because {reason}"));
-            if let Some(steps) = self.migration.as_mut().filter(|_| reason == MIGRATION_HAS_WORK) {
+            if let Some(steps) = self
+                .migration
+                .as_mut()
+                .filter(|_| reason == MIGRATION_HAS_WORK)
+            {
                 process::report_activity(true, c"restoring the schema");
                 steps.run(&self.subscription)?;
             }
@@ -359,7 +363,11 @@ impl ApplyWorker {
         if steps.is_due(&self.subscription, is_settled, is_awaited)? {
             // A new table may have taken the name of one that we have yet to rename.
             stream.refresh_schema()?;
-            if stream.tables().iter().all(|it| it.state == TableState::Ready) {
+            if stream
+                .tables()
+                .iter()
+                .all(|it| it.state == TableState::Ready)
+            {
                 return Err(Halt::Reconnect(MIGRATION_HAS_WORK));
             }
         }

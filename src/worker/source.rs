@@ -8,8 +8,8 @@ use crate::catalog::subscription::Subscription;
 use crate::error::Result;
 use crate::lsn::Lsn;
 use crate::protocol::frame::{Frame, Status};
-use crate::provider::{Capability, ProviderStatus};
 use crate::provider::slot::Slot;
+use crate::provider::{Capability, ProviderStatus};
 use crate::receive::{Backlog, BatchLimits, Batches, ChangeSource, ChangeStream};
 use crate::settings;
 

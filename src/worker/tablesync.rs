@@ -129,7 +129,9 @@ fn split_large_tables(
 ) -> Result<usize> {
     let plan = transaction(|| sync.plan())?;
     let mut tasks = plan.len();
-    let published = plan.into_iter().filter_map(|(table, it)| Some((table, it.ok()?)));
+    let published = plan
+        .into_iter()
+        .filter_map(|(table, it)| Some((table, it.ok()?)));
     let published: Vec<_> = published.collect();
     let extents = sync.large_tables(&Vec::from_iter(published.iter().map(|it| it.1.oid)))?;
     for (table, remote) in &published {

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from harness import Server
 
-from . import catch_up, chart, consumers, growth, others, workloads
+from . import catch_up, chart, consumers, growth, moving, others, workloads
 from .catch_up import BINARY, OURS, OURS_WITH_OPTION, TEXT
 from .measure import Cost, median_cost
 from .network import Site, cable
@@ -31,6 +31,7 @@ OTHERS = {
     "claim": consumers.claiming,
     "steady": consumers.steady_flow,
     "growth": growth.growth,
+    "move": moving.moving,
 }
 WITH_PGLOGICAL = ("small", "tpcb", "bulk_insert", "bulk_update", "bulk_delete")
 

@@ -5,11 +5,23 @@ share (`lab`). The `oracle` judges the end, and `shrink` cuts a failing script d
 own steps, and its part of the drawing.
 """
 
-from .features import FEATURES, MIGRATION_FEATURES
+from .features import FEATURES, MIGRATION_FEATURES, MOVE_FEATURES
 from .lab import Lab
 from .oracle import Outcome, play
 from .plan import draw
 from .script import Script, parse, render
 from .shrink import shrink
 
-__all__ = ["FEATURES", "MIGRATION_FEATURES", "Lab", "Outcome", "Script", "draw", "parse", "play", "render", "shrink"]
+__all__ = [
+    "FEATURES",
+    "MIGRATION_FEATURES",
+    "MOVE_FEATURES",
+    "Lab",
+    "Outcome",
+    "Script",
+    "draw",
+    "parse",
+    "play",
+    "render",
+    "shrink",
+]

@@ -1,10 +1,12 @@
 """Throwaway PostgreSQL servers, for the tests, the benchmark and the demo."""
 
 from .amcheck import Corruption, check_database, check_server
+from .dumps import schema_dump
 from .link import Link
-from .server import Database, Server, eventually, first_alarm, on_loopback
+from .server import OLD_PG_CONFIG, Database, Server, eventually, first_alarm, on_loopback
 
 __all__ = [
+    "OLD_PG_CONFIG",
     "Corruption",
     "Database",
     "Link",
@@ -14,4 +16,5 @@ __all__ = [
     "first_alarm",
     "eventually",
     "on_loopback",
+    "schema_dump",
 ]

@@ -45,6 +45,10 @@ ALARMS = re.compile(
 )
 
 
+# The tests that suit any provider take this one for theirs.
+OLD_PG_CONFIG = os.environ.get("INFLOW_OLD_PG_CONFIG")
+
+
 def first_alarm(log: str) -> str | None:
     """The first line of `log` that a sound server would not have written."""
     found = ALARMS.search(log)

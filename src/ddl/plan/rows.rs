@@ -26,7 +26,10 @@ pub(super) fn unsent_change(situation: &Situation) -> Option<String> {
     {
         return Some("ALTER TABLE has rewritten it".to_owned());
     }
-    if situation.has_new_file() && situation.ours.owns_rows && !Capability::Truncate.is_in(new.major) {
+    if situation.has_new_file()
+        && situation.ours.owns_rows
+        && !Capability::Truncate.is_in(new.major)
+    {
         return Some("it may have been truncated".to_owned());
     }
     // While it was detached, it was not published through its parent.

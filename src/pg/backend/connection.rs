@@ -79,7 +79,8 @@ struct ConnectionOption {
 /// Checks a connection string's syntax, and that it holds a password if it must.
 pub fn check_connection_string(conninfo: &str, needs_password: bool) -> Result<()> {
     let options = parse_connection_string(conninfo)?;
-    let is_password = |(keyword, value): &(String, String)| keyword == "password" && !value.is_empty();
+    let is_password =
+        |(keyword, value): &(String, String)| keyword == "password" && !value.is_empty();
     if needs_password && !options.iter().any(is_password) {
         return Err(password_required());
     }
@@ -109,7 +110,8 @@ pub fn parse_connection_string(conninfo: &str) -> Result<Vec<(String, String)>> 
             .map(|at| &*options.add(at))
             .take_while(|option| !option.keyword.is_null())
         {
-            found.extend(text::from_server_c(option.keyword).zip(text::from_server_c(option.value)));
+            found
+                .extend(text::from_server_c(option.keyword).zip(text::from_server_c(option.value)));
         }
         libpq::<unsafe extern "C" fn(*mut ConnectionOption)>(c"PQconninfoFree")(options);
     }
@@ -344,7 +346,9 @@ impl Connection {
                         sqlstate,
                         format!("{} said: {}", self.peer, libpq_message(result.err)),
                     );
-                    return Err(report.hint(format!("The log of {} may say more.", self.peer)).into());
+                    return Err(report
+                        .hint(format!("The log of {} may say more.", self.peer))
+                        .into());
                 }
                 let mut rows = Vec::new();
                 if !result.tuplestore.is_null() {

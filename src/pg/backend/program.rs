@@ -35,7 +35,8 @@ pub fn run(command: &mut Command, deadline: Option<Instant>) -> io::Result<Optio
         if let Some(status) = child.0.try_wait()? {
             return Ok(Some(status));
         }
-        let pause = (since.elapsed() / 50).clamp(Duration::from_millis(2), Duration::from_millis(100));
+        let pause =
+            (since.elapsed() / 50).clamp(Duration::from_millis(2), Duration::from_millis(100));
         process::wait(pause, None);
     }
     Ok(None)

@@ -6,8 +6,10 @@ from .built_in import BuiltIn
 from .faults import Crashes, Terminations
 from .inboxes import Inboxes
 from .migrating import Lagging, Migrating, SubscriberCrashes
+from .moving import Moving
 from .neighbours import FurtherDown, SecondSubscription
 from .operator import Pauses, Recopies, Refreshes, Verifications
+from .ranges import LargeTables
 from .refusals import Collisions, Constraints
 from .renames import Renames, Rotations, Swaps
 from .subscriptions import Alterations, Settings, Subscribing
@@ -27,6 +29,7 @@ FEATURES: list[type[Feature]] = [
     Constraints,
     Collisions,
     EarlierRows,
+    LargeTables,
     FurtherDown,
     BuiltIn,
     Inboxes,
@@ -44,3 +47,6 @@ FEATURES: list[type[Feature]] = [
 
 # These make seeds of their own, in which the schema never stands still.
 MIGRATION_FEATURES: list[type[Feature]] = [Migrating, Lagging, Terminations, Crashes, SubscriberCrashes]
+
+# And these, in which a whole database is moved.
+MOVE_FEATURES: list[type[Feature]] = [Moving, Terminations, Crashes]
