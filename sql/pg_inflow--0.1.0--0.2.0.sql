@@ -23,7 +23,8 @@ CREATE TABLE inflow.migration (
     cut_over_at pg_lsn,
     expected_rows bigint,
     copy_began_at timestamptz,
-    restored jsonb NOT NULL DEFAULT '{}'
+    restored jsonb NOT NULL DEFAULT '{}',
+    globals jsonb NOT NULL DEFAULT '{}'
 );
 COMMENT ON TABLE inflow.migration IS 'Internal: the subscriptions that move a whole database. Read inflow.migrations.';
 

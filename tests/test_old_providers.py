@@ -82,3 +82,16 @@ def test_all_sequences_move_with_a_margin(old_link):
     assert link.target.rows("SELECT nextval('t_id_seq'), nextval('free')") == [(16, -19)]
     with fails("22023", "margin"):
         link.call("sync_sequences", margin=-1)
+
+
+@pytest.mark.parametrize("separator", ["; COMMIT; ", "; "])
+def test_a_root_that_is_not_described_does_not_stop_the_stream(old_link, separator):
+    link = old_link()
+    needs(13, link.source)
+    link.source.run("CREATE TABLE p (id int PRIMARY KEY) PARTITION BY LIST (id); CREATE TABLE d PARTITION OF p DEFAULT")
+    link.start(create_tables=True, follow_schema=True)
+    switch = "ALTER PUBLICATION pub SET (publish_via_partition_root)"
+    link.backlog(separator.join(["INSERT INTO p VALUES (1)", switch, "INSERT INTO p VALUES (2)"]))
+    link.assert_same("p")
+    link.source.run("INSERT INTO p VALUES (3)")
+    link.assert_same("p")

@@ -169,6 +169,31 @@ def test_a_switch_between_root_and_partitions_that_is_undone_unseen_loses_no_cha
     assert heals(link) == (1 if by_root else 3)
 
 
+def test_a_table_that_keeps_its_rows_warns_of_the_changes_that_a_switch_takes_from_it(link):
+    link.source.run(PARTITIONED)
+    link.start("FOR TABLE p WITH (publish = 'insert, update', publish_via_partition_root)", **FOLLOW)
+    link.backlog(
+        "INSERT INTO p VALUES (9, 1); DELETE FROM p WHERE id = 9",
+        "ALTER PUBLICATION pub SET (publish_via_partition_root = false)",
+    )
+    link.assert_same("p")
+    assert "keeps its rows, because its publications leave deletes out, but misses" in link.target.server.log_text()
+
+
+def test_columns_trade_names_though_every_partition_is_new(link):
+    link.source.run(
+        "CREATE TABLE p (id int PRIMARY KEY, a text, b text) PARTITION BY LIST (id)",
+        "CREATE TABLE p1 PARTITION OF p FOR VALUES IN (1); INSERT INTO p VALUES (1, 'a', 'b')",
+    )
+    link.start("FOR ALL TABLES WITH (publish = 'insert, update')", **FOLLOW)
+    link.backlog(
+        "CREATE TABLE p2 PARTITION OF p FOR VALUES IN (2); DROP TABLE p1; INSERT INTO p VALUES (2, 'a', 'b')",
+        "ALTER TABLE p RENAME a TO z; ALTER TABLE p RENAME b TO a; ALTER TABLE p RENAME z TO b",
+    )
+    link.wait()
+    assert link.target.rows("SELECT a, b FROM p") == [("b", "a")] * 2
+
+
 def test_a_detached_partition_that_is_published_by_itself_gets_its_own_key_and_indexes(link):
     link.source.run(PARTITIONED)
     link.start("FOR ALL TABLES WITH (publish_via_partition_root)", create_indexes=True, **FOLLOW)

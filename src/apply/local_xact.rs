@@ -75,6 +75,8 @@ pub struct LocalXact<'a> {
     /// The last source transaction that ran code of the user's, counted from 1.
     ran_code_in: Option<u64>,
     has_truncated: bool,
+    /// The last relation with no description whose changes were passed over.
+    warned_of: Option<RelationId>,
     /// How often a table was opened. Each stays locked until the transaction ends.
     tables_locked: usize,
 }
@@ -111,6 +113,7 @@ impl<'a> LocalXact<'a> {
             last_described: None,
             ran_code_in: None,
             has_truncated: false,
+            warned_of: None,
             tables_locked: 0,
         }
     }
@@ -290,6 +293,10 @@ impl<'a> LocalXact<'a> {
 
     /// The subscribed table for a relation, and what is to become of its changes.
     fn dispose(&mut self, id: RelationId) -> Result<Option<(Rc<Table>, Disposal)>, ApplyError> {
+        let is_first = !self.relmap.has_entry(id);
+        if is_first && !self.relmap.is_described(id) {
+            return self.dispose_of_undescribed(id).map(|()| None);
+        }
         if let Some(remote) = self.relmap.surprise(id)?
             && !self
                 .config
@@ -300,9 +307,14 @@ impl<'a> LocalXact<'a> {
             return Err(ApplyError::UnknownSchema { table });
         }
         let entry = self.relmap.entry(id, self.source.lsn)?;
-        if let Some(error) = schema_doubt::at_stray(self.config, entry, self.source.lsn) {
+        let (relatives, label) = (entry.relatives(), || entry.remote().label());
+        if let Some(error) = schema_doubt::at_stray(self.config, relatives, label, self.source.lsn)
+        {
             self.current = Some(id);
             return Err(error);
+        }
+        if is_first {
+            schema_doubt::warn_of_kept_rows(self.config, relatives, self.source.lsn)?;
         }
         let disposal = |table: &Table| {
             Disposal::of(
@@ -312,6 +324,27 @@ impl<'a> LocalXact<'a> {
             )
         };
         Ok(entry.table().map(|table| (table.clone(), disposal(table))))
+    }
+
+    /// Before 15, the provider does not describe a root that begins to be published in the place of
+    /// its partitions. It does on a new connection, once the transactions before are committed.
+    fn dispose_of_undescribed(&mut self, id: RelationId) -> Result<(), ApplyError> {
+        let (family, lsn) = (self.relmap.family_of(id), self.source.lsn);
+        if self.counts.transactions > 1 {
+            return Err(ApplyError::ShortcutFailed("a table was not described"));
+        }
+        let table = format!("with OID {id}");
+        if family.is_empty() {
+            if self.config.options.follow_schema && !self.config.knows_schema(lsn, None) {
+                return Err(ApplyError::UnknownSchema { table });
+            }
+            return Ok(self.relmap.entry(id, lsn).map(drop)?);
+        }
+        if self.warned_of.replace(id) != Some(id) {
+            schema_doubt::warn_of_kept_rows(self.config, &family, lsn)?;
+        }
+        self.relmap.note_undescribed();
+        schema_doubt::at_stray(self.config, &family, || table, lsn).map_or(Ok(()), Err)
     }
 
     /// Deals with a change for a table that is not open. Returns true if it has opened the table,

@@ -10,10 +10,12 @@ use super::applier::Config;
 use super::backlog::Disposal;
 use crate::catalog::subscription::OnConflict;
 use crate::catalog::tables::{Table, TableState};
+use crate::error::{Result, failure};
 use crate::lsn::Lsn;
+use crate::pg::report;
 use crate::protocol::pgoutput::RelationId;
 use crate::provider::shape::Index;
-use crate::relmap::{RelMap, RelMapEntry};
+use crate::relmap::{ExtraRows, RelMap};
 
 /// `previous` is the relation that was described just before. Returns the table in doubt, and why.
 pub(super) fn at_relation(
@@ -54,7 +56,12 @@ pub(super) fn at_relation(
 
 /// `publish_via_partition_root` may be switched and switched back between two looks. The catalog
 /// keeps no trace of that, but the changes of that time come for a relation that is not subscribed.
-pub(super) fn at_stray(config: &Config, entry: &RelMapEntry, lsn: Lsn) -> Option<ApplyError> {
+pub(super) fn at_stray(
+    config: &Config,
+    relatives: &[Rc<Table>],
+    label: impl FnOnce() -> String,
+    lsn: Lsn,
+) -> Option<ApplyError> {
     let would_miss = |table: &&Rc<Table>| {
         let floor = config.snapshot_floors.get(&table.local());
         table.state != TableState::Pending
@@ -62,17 +69,41 @@ pub(super) fn at_stray(config: &Config, entry: &RelMapEntry, lsn: Lsn) -> Option
             && table.copied_at_lsn <= lsn
             && floor.is_none_or(|&floor| floor <= lsn)
     };
-    let relatives = entry.relatives().iter().filter(would_miss);
+    let relatives = relatives.iter().filter(would_miss);
     let relatives: Vec<_> = relatives.map(|table| table.local()).collect();
     // Only the stream's own applier can have a table healed.
     if relatives.is_empty() || config.keep_lost_partitions.is_none() {
         return None;
     }
-    let table = entry.remote().label();
+    let table = label();
     Some(match config.knows_schema(lsn, None) {
         true => ApplyError::SentForRelative { table, relatives },
         false => ApplyError::UnknownSchema { table },
     })
+}
+
+/// A heal makes up for the changes of a stray, but not for the rows that the provider has lost since.
+pub(super) fn warn_of_kept_rows(config: &Config, relatives: &[Rc<Table>], lsn: Lsn) -> Result<()> {
+    let misses = |it: &&Rc<Table>| it.copied_at_lsn <= lsn && (it.is_heal || it.has_had_copy());
+    for table in relatives.iter().filter(misses) {
+        let shape = table.remote_layout.shape.as_ref();
+        let publishes_deletes = shape.is_some_and(|it| it.publishes_deletes);
+        if let ExtraRows::Keep(reason) =
+            ExtraRows::unasked(&config.options, table, publishes_deletes)?
+        {
+            let warning = failure!(
+                ERRCODE_WARNING,
+                "A heal brings the rows that the provider still has. Switch publish_via_partition_root only while \
+                 the subscription is current and the table is quiet.",
+                "table \"{}\" keeps its rows, because {reason}, but misses changes from {lsn} on, which were sent \
+                 for another table of its partition tree",
+                table.label()
+            );
+            report::ereport(pgrx::PgLogLevel::WARNING, warning);
+            break;
+        }
+    }
+    Ok(())
 }
 
 /// The message itself shows a change of the identity.

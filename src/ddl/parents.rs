@@ -16,10 +16,12 @@ use super::plan::{Stage, Step, indexes};
 use super::types::Types;
 use super::{columns, create, local, run};
 use crate::catalog::former_tables;
+use crate::catalog::layout::KnownColumn;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::Table;
 use crate::error::Result;
 use crate::pg::transaction::transaction;
+use crate::provider::picture::ColumnNames;
 use crate::provider::publications::{PublishedColumn, PublishedTable};
 
 /// The local table that has the name of the root of its partition tree, if it is in one.
@@ -68,7 +70,29 @@ fn unattended<'a>(round: &Round<'a>) -> Result<Vec<(Vec<Table>, &'a PublishedTab
     Ok(found)
 }
 
-/// One with the latest columns. Only one that is still in the tree can tell of renames.
+/// What a former table's columns are called by now. One that has left the tree goes by its root's.
+fn names_now(round: &Round, former: &Table, remote: &PublishedTable) -> Option<ColumnNames> {
+    if let Some(names) = round.picture.columns_of_relatives.get(&former.remote_oid) {
+        return Some(names.clone());
+    }
+    let (root, then) = former.remote_layout.shape.as_ref()?.root.as_ref()?;
+    let (present_root, now) = root_columns(remote);
+    let rename = |column: &KnownColumn| {
+        let (number, _) = then.iter().find(|it| it.1 == column.name)?;
+        let (_, name) = now.iter().find(|it| it.0 == *number)?;
+        Some((column.number, name.clone()))
+    };
+    let columns = former.remote_layout.live_columns();
+    (*root == present_root).then(|| columns.filter_map(rename).collect())
+}
+
+fn root_columns(remote: &PublishedTable) -> (u32, Vec<(i16, String)>) {
+    let own = remote.columns.iter().map(|it| (it.number, it.name.clone()));
+    let root = remote.shape.root.clone();
+    root.unwrap_or_else(|| (remote.oid, own.collect()))
+}
+
+/// One with the latest columns, and if possible one that is still in the tree.
 fn forerunner<'a>(round: &Round, formers: &'a [Table]) -> &'a Table {
     let latest = formers.iter().max_by_key(|it| it.remote_layout.changed_at);
     let latest = latest.expect("a tree is listed for having one");
@@ -95,9 +119,12 @@ fn forerunner<'a>(round: &Round, formers: &'a [Table]) -> &'a Table {
 /// A crash may come before a table is taken in, and names must not be traded a second time.
 fn note_brought_up(round: &Round, formers: &[Table], remote: &PublishedTable) -> Result<()> {
     for former in formers {
-        if let Some(names) = round.picture.columns_of_relatives.get(&former.remote_oid) {
+        if let Some(names) = names_now(round, former, remote) {
             let mut former = former.clone();
-            restate(&mut former.remote_layout, names, remote);
+            restate(&mut former.remote_layout, &names, remote);
+            if let Some(shape) = &mut former.remote_layout.shape {
+                shape.root = shape.root.take().map(|_| root_columns(remote));
+            }
             former_tables::remember(round.subscription.id, &former)?;
         }
     }
@@ -113,9 +140,14 @@ fn bring_up(
 ) -> Result<()> {
     let mut ours = local::table(root.local())?;
     ours.owns_rows = owns_rows(round.subscription, root, Some(remote))?;
-    let names_now = round.picture.columns_of_relatives.get(&root.remote_oid);
+    let names_now = names_now(round, root, remote);
     let mut plan = plan(&Situation {
-        old: &rebase(&root.remote_layout, root.remote_oid, names_now, remote),
+        old: &rebase(
+            &root.remote_layout,
+            root.remote_oid,
+            names_now.as_ref(),
+            remote,
+        ),
         new: remote,
         ours: &ours,
         create_indexes: false,

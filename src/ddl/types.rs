@@ -175,10 +175,15 @@ impl<'a> Types<'a> {
                 let not_null = if definition.not_null { " NOT NULL" } else { "" };
                 format!("CREATE DOMAIN {name} AS {}{not_null}", base()?)
             }
-            ('r', Some((schema, multirange))) => format!(
-                "CREATE TYPE {name} AS RANGE (subtype = {}, multirange_type_name = {}{})",
+            ('r', multirange) => format!(
+                "CREATE TYPE {name} AS RANGE (subtype = {}{}{})",
                 base()?,
-                quote::qualified(schema, multirange),
+                String::from_iter(multirange.iter().map(|(schema, name)| {
+                    format!(
+                        ", multirange_type_name = {}",
+                        quote::qualified(schema, name)
+                    )
+                })),
                 collate(", collation =", definition.collation.as_ref())?
             ),
             _ => return Ok(None),

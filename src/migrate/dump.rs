@@ -17,6 +17,9 @@ pub(super) struct Entry {
     pub sql: String,
     /// It belongs after the rows.
     pub is_late: bool,
+    /// It would act on the migration's own work, and so comes with the switch: default privileges on
+    /// the objects that are restored, and a check that is not valid on the rows that are copied again.
+    pub is_last: bool,
 }
 
 const LATE: [&str; 12] = [
@@ -76,7 +79,10 @@ pub(super) fn parse(script: &str) -> Vec<Entry> {
         };
         entry.settings = settings.concat();
         entry.sql = take_settings(body, &mut settings).trim_start().to_owned();
+        entry.is_last = entry.kind == "DEFAULT ACL"
+            || (entry.kind == "CHECK CONSTRAINT" && entry.sql.ends_with(" NOT VALID;"));
         for needed in dependencies.iter().filter_map(|id| places.get(id)) {
+            entry.is_last |= entries[*needed].is_last;
             entry.is_late |= entries[*needed].is_late;
             if entry.address.1 == 0 {
                 entry.address = entries[*needed].address;

@@ -27,7 +27,9 @@ fn table_parts(side: &mut Side, table: u32) -> Result<Vec<Part>> {
          FROM (
              SELECT part.* FROM pg_attribute AS a LEFT JOIN pg_attrdef AS d ON (adrelid, adnum) = (attrelid, attnum),
              quote_ident(attname) AS c, LATERAL (VALUES
-                 ('1 ' || c, NULL, 'DROP COLUMN ' || c, true),
+                 ('1 ' || c, format('ADD COLUMN %s %s GENERATED ALWAYS AS (%s) ', c, format_type(atttypid, atttypmod), pg_get_expr(adbin, adrelid))
+                     || CASE to_jsonb(a) ->> 'attgenerated' WHEN 's' THEN 'STORED' WHEN 'v' THEN 'VIRTUAL' END,
+                     'DROP COLUMN ' || c, true),
                  (CASE WHEN atthasdef AND coalesce(to_jsonb(a) ->> 'attgenerated', '') = '' THEN '2 ' || c END,
                      format('ALTER %s SET DEFAULT %s', c, pg_get_expr(adbin, adrelid)), format('ALTER %s DROP DEFAULT', c), false),
                  (CASE WHEN attnotnull THEN '3 ' || c END,
@@ -88,14 +90,11 @@ fn statements(theirs: &[Part], ours: &[Part]) -> Vec<(String, bool)> {
     let mut found: Vec<_> = extra
         .filter_map(|it| Some((it.remove.clone()?, it.holds_values)))
         .collect();
-    // Each version prints a check in its own way, so one of the same name is left alone.
+    // Each version prints an expression in its own way, so a check or column of the same name is left alone.
     let is_due = |part: &&Part| {
-        let is_check = part
-            .add
-            .as_ref()
-            .is_some_and(|it| it.contains(" ADD CONSTRAINT "));
+        let is_addition = part.name.starts_with(['1', '4']);
         here.get(&part.name)
-            .is_none_or(|own| own.add != part.add && !is_check)
+            .is_none_or(|own| own.add != part.add && !is_addition)
     };
     found.extend(
         theirs

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use super::programs::{Access, Programs, file_error};
 use super::{OWN_RELATIONS, Side};
-use crate::error::Result;
+use crate::error::{Report, Result};
 use crate::pg::backend::server;
 use crate::provider::sequences::{Feeder, all_sequences_query};
 use crate::quote::{self, literal};
@@ -114,8 +114,15 @@ pub(super) fn materialized_views(from: &mut Side, to: &mut Side) -> Result<usize
         ] {
             to.session.run(&format!("SET LOCAL {setting} = DEFAULT"))?;
         }
-        to.session
-            .run(&format!("REFRESH MATERIALIZED VIEW {view}"))?;
+        let refresh = format!("REFRESH MATERIALIZED VIEW {view}");
+        to.session.run(&refresh).map_err(|error| {
+            let cause = error.into_report();
+            let message = format!("cannot refresh materialized view {view}: {}", cause.message);
+            Report { message, ..cause }.hint(format!(
+                "From PostgreSQL 17, the functions that it calls need a search_path of their own. To leave it empty, \
+                 run this in the live database: {refresh} WITH NO DATA"
+            ))
+        })?;
         to.session.run("COMMIT")?;
         to.session.run(&format!("ANALYZE {view}"))?;
     }

@@ -16,6 +16,8 @@ pub(super) type Restored = BTreeMap<String, Record>;
 pub(super) struct Record {
     /// Of the provider's entry, when the two last agreed.
     source: u64,
+    /// Of the provider's object then.
+    oid: u32,
     /// `None` while it is being created.
     dialect: Option<BTreeSet<u64>>,
 }
@@ -32,7 +34,7 @@ pub(super) enum Verdict {
 }
 
 /// FNV-1a. The hashes are stored, so they must be the same in every build.
-fn hash(text: &str) -> u64 {
+pub(super) fn hash(text: &str) -> u64 {
     let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3);
     text.bytes().fold(0xcbf2_9ce4_8422_2325, step)
 }
@@ -54,9 +56,14 @@ fn parts(entry: &Entry) -> BTreeSet<u64> {
         return [hash(&entry.sql)].into();
     }
     let lines = entry.sql.lines().filter(|it| !it.is_empty());
-    lines
-        .map(|it| hash(&without_name_of_not_null(it.trim_end_matches(','))))
-        .collect()
+    let each = lines
+        .clone()
+        .map(|it| hash(&without_name_of_not_null(it.trim_end_matches(','))));
+    // The application may rely on the order of the columns.
+    let columns = lines.filter_map(|it| it.strip_prefix("    ")?.split(' ').next());
+    let columns = Vec::from_iter(columns.filter(|it| !["CONSTRAINT", "NOT", ""].contains(it)));
+    let neighbours = columns.windows(2).map(|pair| hash(&pair.join(" ")));
+    each.chain(neighbours).collect()
 }
 
 fn deviation(theirs: &Entry, ours: Option<&Entry>) -> BTreeSet<u64> {
@@ -71,14 +78,21 @@ impl Record {
     pub fn of_intent(theirs: &Entry) -> Self {
         Record {
             source: source(theirs),
+            oid: theirs.address.1,
             dialect: None,
         }
+    }
+
+    /// Whether another object has taken the name of the one that was restored.
+    pub fn is_replaced_by(&self, theirs: &Entry) -> bool {
+        self.oid != theirs.address.1
     }
 
     /// For two entries that are known to mean the same.
     pub fn of_agreement(theirs: &Entry, ours: Option<&Entry>) -> Self {
         Record {
             source: source(theirs),
+            oid: theirs.address.1,
             dialect: Some(deviation(theirs, ours)),
         }
     }

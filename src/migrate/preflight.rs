@@ -1,9 +1,10 @@
 //! What would break, stay behind or differ. It changes nothing.
 
+use pgrx::{PgLogLevel, PgSqlErrorCode};
 use serde::Deserialize;
 
 use super::globals::ROLES;
-use super::publication::HAS_IDENTITY;
+use super::publication::{HAS_GENERATED_IDENTITY, HAS_IDENTITY};
 use super::{Mover, OWN_RELATIONS, Side, programs};
 use crate::catalog;
 use crate::catalog::migration::Migration;
@@ -11,7 +12,7 @@ use crate::ddl::publication_sync::Problems;
 use crate::error::{Result, failure};
 use crate::pg::backend::server;
 use crate::pg::backend::spi::{self, Plan};
-use crate::pg::{compat, user};
+use crate::pg::{compat, report, user};
 use crate::provider::{Capability, Provider};
 use crate::quote::{self, literal};
 
@@ -189,9 +190,20 @@ fn of_text(tables: &str) -> Result<Vec<Check>> {
     ])
 }
 
+fn of_generated_identities(fix: &str) -> Check {
+    error("generated_identity", format!(
+        "name, 'a generated column is part of the replica identity that it has or would get, so its updates cannot be published',
+         '{fix}' FROM {OWN_RELATIONS} AS c WHERE relkind = 'r' AND relpersistence = 'p' AND {HAS_GENERATED_IDENTITY}"))
+}
+
 /// What `migrate` and `cut_over` do on the provider.
 fn of_rights() -> Vec<Check> {
     vec![
+        of_generated_identities("Give it a primary key or a replica identity index on other columns."),
+        error("hash_partitions",
+            "DISTINCT partrelid::regclass, 'it is partitioned by the hash of an enum, which differs from server to server',
+             'Partition it by list, or move it with create_subscription and publish_via_partition_root.'
+             FROM pg_partitioned_table JOIN pg_opclass AS oc ON oc.oid = ANY (partclass) WHERE partstrat = 'h' AND opcname = 'enum_ops'"),
         error("privilege", format!(
             "DISTINCT relowner::regrole, 'only a table''s owner can publish it, and the connection''s role is not this one',
              format('GRANT %s TO %I', relowner::regrole, current_user)
@@ -356,7 +368,13 @@ pub(super) fn require_fit_to_cut_over(
             WHERE current_setting('max_logical_replication_workers')::int <= (SELECT count(pid) FROM pg_stat_subscription)"));
         let level = error("setting", "'wal_level', 'the way back needs it to be logical here', 'Set it and restart, or do without fall_back.'
             WHERE current_setting('wal_level') <> 'logical'");
-        found = mover.here.session.query(&level.sql())?;
+        let identities = of_generated_identities(
+            "Give it a key on other columns in both databases, or do without fall_back.",
+        );
+        for check in [level, identities] {
+            found.extend(mover.here.session.query(&check.sql())?);
+        }
+        warn_of_incomparable_rows(&mut mover.there.session)?;
     }
     for check in there {
         found.extend(mover.there.session.query(&check.sql())?);
@@ -364,4 +382,28 @@ pub(super) fn require_fit_to_cut_over(
     let mut problems = Problems::default();
     note_errors(found, state.set_replica_identity, &mut problems);
     problems.into_result(&mover.subscription.name)
+}
+
+/// The built-in subscriber finds a row with no key by comparing all of its values.
+fn warn_of_incomparable_rows(old: &mut Provider) -> Result<()> {
+    let keyless = format!(
+        "SELECT name FROM {OWN_RELATIONS} AS c WHERE relkind = 'r' AND relreplident = 'f'
+             AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary)"
+    );
+    for table in old.query::<String>(&keyless)? {
+        match old.perform(&format!(
+            "SELECT FROM (SELECT DISTINCT * FROM ONLY {table} LIMIT 0) AS rows"
+        )) {
+            Err(error) if error.sqlstate() == PgSqlErrorCode::ERRCODE_UNDEFINED_FUNCTION => {
+                let warning = failure!(
+                    ERRCODE_WARNING,
+                    "Give it a primary key in both databases before that.",
+                    "the way back stops at the first update or delete in table {table}, which has no key and a column with no equality"
+                );
+                report::ereport(PgLogLevel::WARNING, warning);
+            }
+            outcome => outcome?,
+        }
+    }
+    Ok(())
 }

@@ -131,11 +131,7 @@ impl Programs {
 fn connect(command: &mut Command, side: &Side, settings: &str) -> Result<()> {
     let mut options = parse_connection_string(&side.conninfo)?;
     if !settings.is_empty() {
-        let own = options.extract_if(.., |it| it.0 == "options").next();
-        options.push((
-            "options".to_owned(),
-            format!("{} {settings}", own.unwrap_or_default().1),
-        ));
+        add_settings(&mut options, settings);
     }
     if let Some((_, password)) = options.iter().find(|it| it.0 == "password") {
         command.env("PGPASSWORD", in_server_encoding(password));
@@ -161,4 +157,11 @@ pub(super) fn connection_string(options: &[(String, String)]) -> String {
         )
     };
     Vec::from_iter(options.iter().map(pair)).join(" ")
+}
+
+/// They come after those that the connection has, and so override them.
+pub(super) fn add_settings(options: &mut Vec<(String, String)>, settings: &str) {
+    let own = options.extract_if(.., |it| it.0 == "options").next();
+    let all = format!("{} {settings}", own.unwrap_or_default().1);
+    options.push(("options".to_owned(), all));
 }

@@ -25,11 +25,35 @@ pub(super) const HAS_IDENTITY: &str = "(c.relreplident = 'f' OR EXISTS (
     SELECT FROM pg_index WHERE indrelid = c.oid AND indisvalid AND indimmediate
         AND CASE c.relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END))";
 
+/// SQL for whether the identity that the table `c` has, or would be given, holds a generated column.
+/// No server sends that in a key. From 18 it refuses updates instead, even where the identity is `FULL`.
+pub(super) const HAS_GENERATED_IDENTITY: &str = "EXISTS (
+    SELECT FROM pg_attribute AS a WHERE attrelid = c.oid AND NOT attisdropped AND to_jsonb(a) ->> 'attgenerated' <> '' AND coalesce(
+        (SELECT attnum = ANY (indkey) FROM pg_index WHERE indrelid = c.oid AND indisvalid AND indimmediate
+            AND CASE c.relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END),
+        current_setting('server_version_num')::int >= 180000))";
+
 #[derive(Deserialize)]
 pub(super) struct Unpublished {
     /// As SQL.
     pub name: String,
     pub has_identity: bool,
+    pub has_generated_identity: bool,
+}
+
+impl Unpublished {
+    /// Why it cannot be published, if `may_set` says whether it may be given an identity.
+    pub fn obstacle(&self, may_set: bool) -> Option<Error> {
+        let table = &self.name;
+        if self.has_generated_identity {
+            return Some(failure!(
+                ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+                "Give it a primary key or a replica identity index on other columns.",
+                "table {table} has a generated column in its replica identity, and is not migrated until it has none"
+            ));
+        }
+        (!self.has_identity && !may_set).then(|| lacks_identity(table))
+    }
 }
 
 /// For a subscription's id.
@@ -39,7 +63,8 @@ pub fn name(id: i64) -> String {
 
 pub(super) fn unpublished(session: &mut Provider, publication: &str) -> Result<Vec<Unpublished>> {
     session.query(&format!(
-        "SELECT name, {HAS_IDENTITY} AS has_identity FROM {OWN_RELATIONS} AS c
+        "SELECT name, {HAS_IDENTITY} AS has_identity, {HAS_GENERATED_IDENTITY} AS has_generated_identity
+         FROM {OWN_RELATIONS} AS c
          WHERE relkind = 'r' AND relpersistence = 'p' AND NOT EXISTS (
              SELECT FROM pg_publication_rel JOIN pg_publication AS p ON p.oid = prpubid
              WHERE pubname = {} AND prrelid = c.oid)
@@ -48,7 +73,7 @@ pub(super) fn unpublished(session: &mut Provider, publication: &str) -> Result<V
     ))
 }
 
-pub(super) fn lacks_identity(table: &str) -> Error {
+fn lacks_identity(table: &str) -> Error {
     failure!(
         ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
         format!(
@@ -85,13 +110,14 @@ impl Mover<'_> {
         let may_set = self.state()?.set_replica_identity;
         let session = &mut self.there.session;
         let (mut ready, mut refusal) = (Vec::new(), None);
-        for Unpublished { name, has_identity } in
-            unpublished(session, &self::name(self.subscription.id))?
-        {
-            if !has_identity && !may_set {
-                refusal.get_or_insert(lacks_identity(&name));
+        for table in unpublished(session, &self::name(self.subscription.id))? {
+            if let Some(obstacle) = table.obstacle(may_set) {
+                refusal.get_or_insert(obstacle);
                 continue;
             }
+            let Unpublished {
+                name, has_identity, ..
+            } = table;
             if !has_identity {
                 politely(
                     session,

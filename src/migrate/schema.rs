@@ -93,8 +93,12 @@ impl Mover<'_> {
     /// Restores what is new in `theirs`, and renews what it can. Returns our dump, and an error for
     /// the first entry that is still missing.
     pub(super) fn restore(&mut self, theirs: &Dump, scope: Scope) -> Result<(Dump, Option<Error>)> {
-        self.bring_roles()?;
-        let (mut ours, before) = (self.dump(&self.here)?, self.restored()?);
+        self.bring_globals()?;
+        let mut ours = self.dump(&self.here)?;
+        if self.drop_outdated_tables(theirs, &ours)? {
+            ours = self.dump(&self.here)?;
+        }
+        let before = self.restored()?;
         let (present, mut restored) = (ours.by_label(), before.clone());
         let (mut new, mut renewals) = (Vec::new(), Vec::new());
         for entry in &theirs.entries {
@@ -104,7 +108,7 @@ impl Mover<'_> {
                     _ = restored.insert(entry.label.clone(), Record::of_agreement(entry, own))
                 }
                 _ if scope == Scope::BeforeRows && entry.is_late && !entry.is_key() => {}
-                _ if entry.fires_on_replica() => {}
+                _ if entry.fires_on_replica() || (entry.is_last && own.is_none()) => {}
                 Verdict::New => {
                     restored.insert(entry.label.clone(), Record::of_intent(entry));
                     new.push(entry);
@@ -130,6 +134,11 @@ impl Mover<'_> {
                 _ => {}
             }
         }
+        // One may have needed what has just been altered.
+        if scope == Scope::Current && !failures.is_empty() {
+            new.retain(|entry| failures.iter().any(|it| it.0 == entry.label));
+            failures = self.run_each(&new)?;
+        }
         crash_point::reached("after_restore");
         ours = self.dump(&self.here)?;
         let present = ours.by_label();
@@ -151,6 +160,78 @@ impl Mover<'_> {
         failures.retain(|it| !present.contains_key(&*it.0));
         let first = failures.into_iter().next().map(|it| it.1);
         Ok((ours, first))
+    }
+
+    /// The stream alters only the tables that it follows. An unlogged one that has changed, or one that
+    /// another has replaced, is restored anew with all that depends on it. Returns whether there were any.
+    fn drop_outdated_tables(&mut self, theirs: &Dump, ours: &Dump) -> Result<bool> {
+        let (mut restored, there) = (self.restored()?, theirs.by_label());
+        let mut has_dropped = false;
+        for own in ours.entries.iter().filter(|it| it.kind == "TABLE") {
+            let (entry, Some(record)) = (there.get(&*own.label), restored.get(&own.label)) else {
+                continue;
+            };
+            let is_outdated =
+                entry.is_none_or(|it| judge(it, Some(own), Some(record)) == Verdict::Outdated);
+            let is_replaced = entry.is_some_and(|it| record.is_replaced_by(it));
+            if !(is_replaced || (is_outdated && own.sql.starts_with("CREATE UNLOGGED "))) {
+                continue;
+            }
+            let name: Vec<String> = self.here.session.query(&format!(
+                "WITH RECURSIVE tree (oid) AS (
+                     SELECT {0}::oid UNION SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = tree.oid)
+                 SELECT oid::regclass::text FROM pg_class WHERE oid = {0}
+                     AND NOT EXISTS (SELECT FROM inflow.subscription_table WHERE relation IN (TABLE tree))",
+                own.address.1
+            ))?;
+            for name in name {
+                // What goes with it must not pass for dropped by the user. Whatever stays is judged anew.
+                let present = ours.by_label();
+                let is_dependent = self.dependents(own.address.1)?;
+                restored.retain(|label, _| {
+                    present
+                        .get(&**label)
+                        .is_none_or(|it| !is_dependent.contains(&it.address))
+                });
+                self.save_restored(&restored)?;
+                self.subscription.log(format_args!(
+                    "restores table {name} anew, with what depends on it"
+                ));
+                self.here
+                    .session
+                    .run(&format!("DROP TABLE {name} CASCADE"))?;
+                has_dropped = true;
+            }
+        }
+        Ok(has_dropped)
+    }
+
+    /// The addresses of a table and of all that a `DROP … CASCADE` takes along.
+    fn dependents(&mut self, table: u32) -> Result<Vec<(u32, u32)>> {
+        self.here.session.query(&format!(
+            "WITH RECURSIVE gone (class, oid) AS (
+                 SELECT 'pg_class'::regclass::oid, {table}::oid
+                 UNION
+                 SELECT next.* FROM gone, LATERAL (
+                     SELECT classid, objid FROM pg_depend WHERE (refclassid, refobjid) = (class, oid) AND objsubid = 0
+                     UNION SELECT refclassid, refobjid FROM pg_depend WHERE (classid, objid, deptype) = (class, oid, 'i')
+                 ) AS next
+             ) SELECT json_build_array(class::int8, oid::int8) FROM gone"
+        ))
+    }
+
+    /// Call this in the transaction of the switch.
+    pub(super) fn restore_last(&mut self, theirs: &Dump) -> Result<()> {
+        let mut restored = self.restored()?;
+        for entry in theirs.entries.iter().filter(|it| it.is_last) {
+            if restored
+                .insert(entry.label.clone(), Record::of_intent(entry))
+                .is_none()
+            {
+                self.here.session.run(&entry.sql)?;
+            }
+        }
+        self.save_restored(&restored)
     }
 
     /// Returns the label and the error of each that has failed.
@@ -256,6 +337,7 @@ impl Mover<'_> {
             let own = here.get(&*entry.label).copied();
             let difference = match judge(entry, own, restored.get(&entry.label)) {
                 Verdict::Agrees => continue,
+                Verdict::New if entry.is_last && !restored.contains_key(&entry.label) => continue,
                 Verdict::New | Verdict::DroppedHere => "is missing here",
                 Verdict::Outdated => "was changed there",
                 Verdict::ChangedHere => "was changed here",

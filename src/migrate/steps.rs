@@ -47,8 +47,6 @@ impl Steps {
             return Ok(());
         }
         let mut mover = Mover::connect(subscription)?;
-        mover.bring_roles()?;
-        mover.bring_database_properties()?;
         // A table that has lost its key since the call is reported once the others stream.
         let (tables, _) = mover.give_identities()?;
         let theirs = mover.dump(&mover.there)?;
@@ -102,7 +100,7 @@ impl Steps {
         let tables = publication::unpublished(&mut provider, &publication::name(subscription.id))?;
         self.has_new_tables = tables
             .iter()
-            .any(|it| it.has_identity || state.set_replica_identity);
+            .any(|it| it.obstacle(state.set_replica_identity).is_none());
         if self.has_new_tables {
             // Whoever waits must know at once that there is more to come.
             return transaction(|| Migration::set_phase(subscription.id, Phase::Copying));
@@ -111,7 +109,7 @@ impl Steps {
             subscription,
             tables
                 .first()
-                .map(|it| publication::lacks_identity(&it.name)),
+                .and_then(|it| it.obstacle(state.set_replica_identity)),
         )
     }
 

@@ -253,6 +253,11 @@ impl<'a> Mover<'a> {
             }
         } else {
             self.there.thaw("false", deadline)?;
+            if !state.phase.is_after_cut_over() {
+                let [_, exempt] =
+                    freeze::reserve(&self.here.database()?, &operator(self.subscription)?);
+                self.here.session.run(&exempt)?;
+            }
             self.remove_way_back()?;
         }
         self.set_state("is_switching = false")?;
@@ -303,7 +308,7 @@ impl<'a> Mover<'a> {
             return Err(refusal(subscription, "cut over", &problem, hint));
         }
         preflight::require_fit_to_cut_over(self, &state, fall_back.is_some())?;
-        let (version, theirs) = self.bring_schema_up_to_date(request)?;
+        let (version, mut theirs) = self.bring_schema_up_to_date(request)?;
         diary.note("check", format!("{} objects agree", theirs.entries.len()));
         self.set_state(&format!(
             "is_switching = true, has_way_back = {}",
@@ -321,6 +326,11 @@ impl<'a> Mover<'a> {
 
         let deadline = Instant::now() + request.timeout;
         self.set_deadline(Some(deadline));
+        // The application may have the operator's role, and looks for a database that takes writes.
+        let (database, operator) = (self.here.database()?, operator(subscription)?);
+        let [_, end_exemption] = freeze::open_up(&database, &operator);
+        let closed_at: String = self.here.session.value("SELECT clock_timestamp()::text")?;
+        self.here.session.run(&end_exemption)?;
         let ended = self.there.freeze("false", deadline)?;
         diary.note(
             "read_only",
@@ -328,15 +338,17 @@ impl<'a> Mover<'a> {
         );
         self.await_stream(deadline)?;
         if self.there.session.value::<String>(SCHEMA_VERSION)? != version {
-            let found = self.differences()?;
+            theirs = self.dump(&self.there)?;
+            let found = self.differences_between(&theirs, &self.dump(&self.here)?)?;
             self.require_no_difference("cut over", found, request)?;
         }
+        self.bring_globals()?;
         diary.note("catch_up", "every commit is here");
         bring_leftovers(&mut self.there, &mut self.here, deadline, diary)?;
 
-        let (database, operator) = (self.here.database()?, operator(subscription)?);
         let name = literal(&subscription.name);
         self.here.session.run("BEGIN")?;
+        self.restore_last(&theirs)?;
         self.here
             .session
             .perform(&format!("SELECT inflow.disable_subscription({name})::text"))?;
@@ -346,9 +358,10 @@ impl<'a> Mover<'a> {
             .run(&freeze::open_up(&database, &operator).join("; "))?;
         self.here.session.run("COMMIT")?;
         let spared = format!(
-            "pid = {} OR usesysid = {}",
+            "pid = {} OR (usesysid = {} AND backend_start < {})",
             process::own_pid(),
-            subscription.owner_oid
+            subscription.owner_oid,
+            literal(&closed_at)
         );
         self.here
             .end_earlier_sessions(&spared, Instant::now() + SETTLING_TIME)?;

@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Mover, publication};
+use super::{Mover, programs, publication};
 use crate::error::{Report, Result, failure};
 use crate::lsn::Lsn;
+use crate::pg::backend::connection::parse_connection_string;
 use crate::pg::backend::process;
 use crate::provider::{Capability, Provider};
 use crate::quote::{self, identifier, literal};
@@ -24,6 +25,14 @@ pub(super) fn remove_here(session: &mut Provider, id: i64) -> Result<()> {
         session.drop_slot(&name)?;
     }
     session.run(&format!("DROP PUBLICATION IF EXISTS {}", identifier(&name)))
+}
+
+/// An older subscriber takes values as our settings print them, and would misread dates and floats.
+fn with_exact_text(connection: &str) -> Result<String> {
+    let mut options = parse_connection_string(connection)?;
+    let settings = "-c datestyle=ISO -c intervalstyle=postgres -c extra_float_digits=3";
+    programs::add_settings(&mut options, settings);
+    Ok(programs::connection_string(&options))
 }
 
 impl Mover<'_> {
@@ -55,7 +64,7 @@ impl Mover<'_> {
             "CREATE SUBSCRIPTION {0} CONNECTION {1} PUBLICATION {0}
              WITH (create_slot = false, copy_data = false, enabled = false{2})",
             identifier(&name),
-            literal(connection),
+            literal(&with_exact_text(connection)?),
             // As a table's owner, it would be refused where that is bound by row security.
             there.with_or(Capability::RunAsOwner, ", run_as_owner = true", "")
         );

@@ -137,12 +137,16 @@ impl Provider {
         let types =
             self.type_definitions(columns.map(|it| it.type_oid).collect::<BTreeSet<_>>())?;
         let types = types.into_iter().map(|it| (it.oid, it)).collect();
+        let root_of = |it: &Details| it.family.first().copied().filter(|root| *root != it.oid);
+        let roots = self.column_names(details.values().filter_map(root_of).collect())?;
         for table in &mut tables {
             let missing = || Malformed::Invalid("a published table is not in the catalog");
             let details = details.remove(&table.oid).ok_or_else(missing)?;
             let family = details.family.iter().map(|oid| members.get(oid).cloned());
             table.shape = Shape {
                 major: self.identity.major,
+                root: root_of(&details)
+                    .and_then(|oid| Some((oid, roots.get(&oid)?.clone().into_iter().collect()))),
                 family: family.collect::<Option<_>>().ok_or_else(missing)?,
                 column_versions: details.column_versions,
                 checks: details.checks,
@@ -169,7 +173,7 @@ impl Provider {
         Ok((picture, unlisted))
     }
 
-    fn column_names(&mut self, tables: Vec<u32>) -> Result<FxHashMap<u32, ColumnNames>> {
+    fn column_names(&mut self, tables: BTreeSet<u32>) -> Result<FxHashMap<u32, ColumnNames>> {
         if tables.is_empty() {
             return Ok(FxHashMap::default());
         }

@@ -20,6 +20,9 @@ pub struct Shape {
     pub publishes_deletes: bool,
     /// Its columns' types and their parts, except arrays and those that come with the server.
     pub types: Vec<TypeDefinition>,
+    /// For a partition: its root's OID, and the names of that one's columns by their numbers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub root: Option<(u32, Vec<(i16, String)>)>,
 }
 
 /// A row of the provider's catalog that publishes a table. A new row filter makes a new one.

@@ -82,6 +82,7 @@ pub struct RelMap {
     /// sends no change for.
     entries: FxHashMap<RelationId, RelMapEntry>,
     follows_schema: bool,
+    lacks_description: bool,
 }
 
 impl RelMap {
@@ -92,7 +93,17 @@ impl RelMap {
             relations: RemoteRelations::default(),
             entries: FxHashMap::default(),
             follows_schema,
+            lacks_description: false,
         }
+    }
+
+    pub fn note_undescribed(&mut self) {
+        self.lacks_description = true;
+    }
+
+    /// Whether changes have come for a table that only a new connection would describe.
+    pub fn lacks_description(&self) -> bool {
+        self.lacks_description
     }
 
     pub fn tables(&self) -> &SubscribedTables {
@@ -151,12 +162,9 @@ impl RelMap {
         if !self.entries.contains_key(&id) {
             let remote = self.relations.get(id)?.clone();
             let table = self.pair(&remote, lsn)?;
-            let is_relative = |it: &&Rc<Table>| it.remote_layout.member(id).is_some();
             let relatives = match table {
-                None if self.follows_schema => {
-                    self.tables.iter().filter(is_relative).cloned().collect()
-                }
-                _ => Vec::new(),
+                None => self.family_of(id),
+                Some(_) => Vec::new(),
             };
             let entry = RelMapEntry {
                 table,
@@ -169,6 +177,13 @@ impl RelMap {
             self.entries.insert(id, entry);
         }
         Ok(self.entries.get_mut(&id).expect("it was just added"))
+    }
+
+    /// With `follow_schema`, the subscribed tables that share rows with a relation.
+    pub fn family_of(&self, id: RelationId) -> Vec<Rc<Table>> {
+        let tables = self.tables.iter().filter(|_| self.follows_schema);
+        let family = tables.filter(|it| it.remote_layout.member(id).is_some());
+        family.cloned().collect()
     }
 
     /// The local table of a relation, or before its first change the likely one. This needs no

@@ -67,6 +67,7 @@ pub struct ApplyLoop<S> {
     /// Large transactions that are still open on the provider.
     pub(super) streamed: FxHashMap<Xid, Spool>,
     committed_at: Instant,
+    started_at: Lsn,
 }
 
 impl<S: ChangeSource> ApplyLoop<S> {
@@ -114,6 +115,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
             receiver: Receiver::new(source, request.start),
             streamed: FxHashMap::default(),
             committed_at: Instant::now(),
+            started_at: request.start,
             shared,
             session,
             retry,
@@ -137,6 +139,9 @@ impl<S: ChangeSource> ApplyLoop<S> {
     /// Deals with what comes next, up to the end of a local transaction.
     pub fn step(&mut self) -> Result<Step, Halt> {
         self.require_text_beside_quarantine()?;
+        if self.applier.relmap().lacks_description() && self.applied() > self.started_at {
+            return Err(Halt::Reconnect("a table was not described"));
+        }
         if settings::fast_paths() {
             self.receiver.gather()?;
         }

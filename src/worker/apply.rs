@@ -366,7 +366,7 @@ impl ApplyWorker {
             if stream
                 .tables()
                 .iter()
-                .all(|it| it.state == TableState::Ready)
+                .all(|it| it.state == TableState::Ready && it.remote_layout.left_at.is_none())
             {
                 return Err(Halt::Reconnect(MIGRATION_HAS_WORK));
             }
