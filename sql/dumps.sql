@@ -18,7 +18,7 @@ DECLARE
     of_subscriptions CONSTANT regclass[] := ARRAY(
         SELECT c.oid FROM pg_class AS c JOIN pg_depend AS d ON (d.classid, d.objid, d.deptype) = (c.tableoid, c.oid, 'e')
         WHERE c.relnamespace = 'inflow'::regnamespace AND c.relkind = 'r' AND c.oid <> ALL (of_inboxes)
-            AND c.relname NOT IN ('dump', 'held_key', 'subscription_error', 'own_transaction')
+            AND c.relname NOT IN ('dump', 'held_key', 'subscription_error', 'own_transaction', 'tombstone')
         ORDER BY c.relname
     );
     -- Part of a subscription would be worse than none.

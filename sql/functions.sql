@@ -23,7 +23,9 @@ CREATE FUNCTION inflow.create_subscription(
     on_error text DEFAULT 'retry',
     follow_schema boolean DEFAULT false,
     create_indexes boolean DEFAULT false,
-    group_through text[] DEFAULT '{}'
+    group_through text[] DEFAULT '{}',
+    mapping jsonb DEFAULT NULL,
+    conflict_handler regproc DEFAULT NULL
 )
 RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_create_subscription';
 COMMENT ON FUNCTION inflow.create_subscription IS 'Subscribes this database to publications of a provider.';
@@ -50,7 +52,9 @@ CREATE FUNCTION inflow.alter_subscription(
     owner regrole DEFAULT NULL,
     new_name text DEFAULT NULL,
     create_indexes boolean DEFAULT NULL,
-    group_through text[] DEFAULT NULL
+    group_through text[] DEFAULT NULL,
+    mapping jsonb DEFAULT NULL,
+    conflict_handler regproc DEFAULT NULL
 )
 RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_alter_subscription';
 COMMENT ON FUNCTION inflow.alter_subscription IS 'Changes a subscription. NULL leaves a value as it is.';

@@ -57,6 +57,44 @@ CREATE INDEX ON inflow.held_transaction (prepared_xid) WHERE prepared_xid IS NOT
 -- The worker now works these out from the held messages.
 DROP TABLE inflow.held_key;
 
+CREATE TABLE inflow.tombstone (
+    relation oid NOT NULL, -- for a partition, its root
+    key_hash bigint NOT NULL,
+    noted_at timestamptz NOT NULL,
+    is_delete boolean NOT NULL
+);
+ALTER TABLE inflow.tombstone REPLICA IDENTITY FULL;
+CREATE INDEX ON inflow.tombstone (key_hash);
+CREATE INDEX ON inflow.tombstone (is_delete, noted_at);
+COMMENT ON TABLE inflow.tombstone IS 'Internal: when local sessions deleted or wrote rows of two-way tables.';
+
+CREATE FUNCTION inflow.tombstone_key(relation oid, OUT name name, OUT data_type text) RETURNS SETOF record
+LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN QUERY SELECT attname, format_type(atttypid, -1) FROM (
+        SELECT indrelid, (indkey::int2[])[0:indnkeyatts - 1] AS numbers FROM pg_index
+        WHERE indrelid = relation AND (indisprimary OR indisreplident) ORDER BY indisreplident DESC LIMIT 1
+    ) AS i, unnest(numbers) WITH ORDINALITY AS k (number, place), pg_attribute
+    WHERE (attrelid, attnum) = (indrelid, number) ORDER BY place;
+END
+$$;
+COMMENT ON FUNCTION inflow.tombstone_key IS 'Internal: the columns by whose hash tombstones know a row.';
+
+CREATE FUNCTION inflow.note_writes() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    key CONSTANT text := (SELECT string_agg(quote_ident(name), ', ') FROM inflow.tombstone_key(TG_RELID));
+BEGIN
+    IF key IS NOT NULL THEN
+        EXECUTE format('INSERT INTO inflow.tombstone SELECT $1, hash_record_extended(ROW(%s), 0), $2, $3 FROM written', key)
+        USING COALESCE(pg_partition_root(TG_RELID)::oid, TG_RELID), clock_timestamp(), TG_OP = 'DELETE';
+    END IF;
+    RETURN NULL;
+END
+$$;
+COMMENT ON FUNCTION inflow.note_writes IS 'Internal: leaves a tombstone for each row that a local session writes.';
+REVOKE ALL ON FUNCTION inflow.tombstone_key, inflow.note_writes FROM PUBLIC;
+
 -- A rewrite gives every row the id of the transaction that alters the table, so all would pass for local writes.
 CREATE FUNCTION inflow.note_rewrite() RETURNS event_trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
@@ -81,7 +119,10 @@ CREATE DOMAIN inflow.subscription_owner AS oid;
 COMMENT ON DOMAIN inflow.subscription_owner IS 'Internal: a role with "privileges" for this type owns a subscription.';
 ALTER TABLE inflow.subscription_config ALTER owner DROP NOT NULL, ALTER connection DROP NOT NULL,
     ADD owning_role inflow.subscription_owner, ADD sealed_connection text,
-    ADD create_indexes boolean NOT NULL DEFAULT false, ADD group_through text[] NOT NULL DEFAULT '{}';
+    ADD create_indexes boolean NOT NULL DEFAULT false, ADD group_through text[] NOT NULL DEFAULT '{}',
+    ADD mapping jsonb, ADD conflict_handler text;
+ALTER TABLE inflow.conflict_log ADD may_diverge boolean NOT NULL DEFAULT false;
+CREATE INDEX ON inflow.conflict_log (subscription_id) WHERE may_diverge;
 
 -- No command takes a table off pg_dump's list and leaves its grants as they are.
 UPDATE pg_catalog.pg_extension SET extconfig = NULL, extcondition = NULL WHERE extname = 'pg_inflow';
@@ -403,7 +444,7 @@ DECLARE
     of_subscriptions CONSTANT regclass[] := ARRAY(
         SELECT c.oid FROM pg_class AS c JOIN pg_depend AS d ON (d.classid, d.objid, d.deptype) = (c.tableoid, c.oid, 'e')
         WHERE c.relnamespace = 'inflow'::regnamespace AND c.relkind = 'r' AND c.oid <> ALL (of_inboxes)
-            AND c.relname NOT IN ('dump', 'held_key', 'subscription_error', 'own_transaction')
+            AND c.relname NOT IN ('dump', 'held_key', 'subscription_error', 'own_transaction', 'tombstone')
         ORDER BY c.relname
     );
     -- Part of a subscription would be worse than none.
@@ -567,11 +608,13 @@ SELECT s.id, s.name, s.owning_role::regrole AS owner, s.enabled AND o.roname IS 
     o.roname AS origin_name, s.publications,
     s.slot_name, s.create_tables, s.format, s.streaming, s.two_phase, s.origin, s.failover, s.run_as_owner,
     s.synchronous_commit, s.group_transactions, s.on_conflict, s.on_error, s.follow_schema,
-    pg_catalog.pg_has_role(s.owning_role::oid, 'USAGE') AS is_own, s.create_indexes, s.group_through
+    pg_catalog.pg_has_role(s.owning_role::oid, 'USAGE') AS is_own, s.create_indexes, s.group_through,
+    s.mapping, s.conflict_handler
 FROM inflow.subscription_config AS s
 JOIN pg_catalog.pg_database AS d ON d.datname = pg_catalog.current_database()
 LEFT JOIN pg_catalog.pg_replication_origin AS o ON o.roname = pg_catalog.format('inflow_%s_%s', d.oid, s.id)
 WHERE pg_catalog.pg_has_role(s.owning_role::oid, 'USAGE') OR pg_catalog.pg_has_role('pg_read_all_stats', 'USAGE');
+COMMENT ON VIEW inflow.visible_subscription IS 'Internal: the subscriptions that the current user may see.';
 
 -- A function cannot gain arguments or columns in place. So the old one moves aside, and is dropped at the end, when its
 -- successor has its grants and no view of ours needs it.
@@ -685,7 +728,9 @@ CREATE FUNCTION inflow.create_subscription(
     on_error text DEFAULT 'retry',
     follow_schema boolean DEFAULT false,
     create_indexes boolean DEFAULT false,
-    group_through text[] DEFAULT '{}'
+    group_through text[] DEFAULT '{}',
+    mapping jsonb DEFAULT NULL,
+    conflict_handler regproc DEFAULT NULL
 )
 RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_create_subscription';
 COMMENT ON FUNCTION inflow.create_subscription IS 'Subscribes this database to publications of a provider.';
@@ -712,7 +757,9 @@ CREATE FUNCTION inflow.alter_subscription(
     owner regrole DEFAULT NULL,
     new_name text DEFAULT NULL,
     create_indexes boolean DEFAULT NULL,
-    group_through text[] DEFAULT NULL
+    group_through text[] DEFAULT NULL,
+    mapping jsonb DEFAULT NULL,
+    conflict_handler regproc DEFAULT NULL
 )
 RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_alter_subscription';
 COMMENT ON FUNCTION inflow.alter_subscription IS 'Changes a subscription. NULL leaves a value as it is.';
@@ -807,7 +854,8 @@ SELECT s.name, s.enabled,
     e.relation AS error_table, e.source_lsn AS error_lsn, e.occurred_at AS error_at, e.row_key AS error_key,
     e.detail AS error_detail, e.hint AS error_hint,
     COALESCE(w.groups, 0) AS groups, COALESCE(w.group_retries, 0) AS group_retries,
-    COALESCE(w.batches, 0) AS batches, s.create_indexes, s.group_through
+    COALESCE(w.batches, 0) AS batches, s.create_indexes, s.group_through,
+    CASE WHEN s.is_own THEN s.mapping END AS mapping, s.conflict_handler
 FROM inflow.visible_subscription AS s
 LEFT JOIN inflow.worker_status() AS w ON w.id = s.id
 LEFT JOIN LATERAL (
@@ -830,6 +878,16 @@ CROSS JOIN LATERAL (
     SELECT pg_catalog.count(*) AS quarantined, COALESCE(pg_catalog.sum(bytes), 0)::bigint AS quarantined_bytes
     FROM inflow.held_transaction WHERE subscription_id = s.id AND prepared_xid IS NULL
 ) AS h;
+COMMENT ON VIEW inflow.subscriptions IS 'Each subscription''s options, state, lag, counts and standing error.';
+
+CREATE OR REPLACE VIEW inflow.conflicts AS
+SELECT s.name AS subscription, c.relation, c.kind, c.resolution,
+    CASE WHEN s.is_own THEN c.local_row END AS local_row,
+    CASE WHEN s.is_own THEN c.remote_row END AS remote_row,
+    c.source_lsn, c.occurred_at, c.id, c.may_diverge
+FROM inflow.visible_subscription AS s
+JOIN inflow.conflict_log AS c ON c.subscription_id = s.id;
+COMMENT ON VIEW inflow.conflicts IS 'Recent conflicts, with both rows and how each was settled.';
 
 CREATE VIEW inflow.migrations AS
 SELECT s.name, m.phase,

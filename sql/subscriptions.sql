@@ -39,7 +39,9 @@ CREATE TABLE inflow.subscription_config (
     owning_role inflow.subscription_owner NOT NULL,
     sealed_connection text,
     create_indexes boolean NOT NULL DEFAULT false,
-    group_through text[] NOT NULL DEFAULT '{}'
+    group_through text[] NOT NULL DEFAULT '{}',
+    mapping jsonb,
+    conflict_handler text -- a name, so that it outlasts a dump
 );
 -- With no policy, this keeps connection strings even from pg_read_all_data.
 ALTER TABLE inflow.subscription_config ENABLE ROW LEVEL SECURITY;
@@ -165,9 +167,11 @@ CREATE TABLE inflow.conflict_log (
     local_row jsonb,
     remote_row jsonb,
     source_lsn pg_lsn,
-    occurred_at timestamptz NOT NULL DEFAULT clock_timestamp()
+    occurred_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    may_diverge boolean NOT NULL DEFAULT false
 );
 CREATE INDEX ON inflow.conflict_log (subscription_id, occurred_at);
+CREATE INDEX ON inflow.conflict_log (subscription_id) WHERE may_diverge;
 COMMENT ON TABLE inflow.conflict_log IS 'Internal: recent conflicts. Read inflow.conflicts.';
 
 CREATE TABLE inflow.own_transaction (
@@ -224,7 +228,8 @@ SELECT s.id, s.name, s.owning_role::regrole AS owner, s.enabled AND o.roname IS 
     o.roname AS origin_name, s.publications,
     s.slot_name, s.create_tables, s.format, s.streaming, s.two_phase, s.origin, s.failover, s.run_as_owner,
     s.synchronous_commit, s.group_transactions, s.on_conflict, s.on_error, s.follow_schema,
-    pg_catalog.pg_has_role(s.owning_role::oid, 'USAGE') AS is_own, s.create_indexes, s.group_through
+    pg_catalog.pg_has_role(s.owning_role::oid, 'USAGE') AS is_own, s.create_indexes, s.group_through,
+    s.mapping, s.conflict_handler
 FROM inflow.subscription_config AS s
 JOIN pg_catalog.pg_database AS d ON d.datname = pg_catalog.current_database()
 LEFT JOIN pg_catalog.pg_replication_origin AS o ON o.roname = pg_catalog.format('inflow_%s_%s', d.oid, s.id)
@@ -255,7 +260,8 @@ SELECT s.name, s.enabled,
     e.relation AS error_table, e.source_lsn AS error_lsn, e.occurred_at AS error_at, e.row_key AS error_key,
     e.detail AS error_detail, e.hint AS error_hint,
     COALESCE(w.groups, 0) AS groups, COALESCE(w.group_retries, 0) AS group_retries,
-    COALESCE(w.batches, 0) AS batches, s.create_indexes, s.group_through
+    COALESCE(w.batches, 0) AS batches, s.create_indexes, s.group_through,
+    CASE WHEN s.is_own THEN s.mapping END AS mapping, s.conflict_handler
 FROM inflow.visible_subscription AS s
 LEFT JOIN inflow.worker_status() AS w ON w.id = s.id
 LEFT JOIN LATERAL (
@@ -303,7 +309,7 @@ CREATE VIEW inflow.conflicts AS
 SELECT s.name AS subscription, c.relation, c.kind, c.resolution,
     CASE WHEN s.is_own THEN c.local_row END AS local_row,
     CASE WHEN s.is_own THEN c.remote_row END AS remote_row,
-    c.source_lsn, c.occurred_at, c.id
+    c.source_lsn, c.occurred_at, c.id, c.may_diverge
 FROM inflow.visible_subscription AS s
 JOIN inflow.conflict_log AS c ON c.subscription_id = s.id;
 COMMENT ON VIEW inflow.conflicts IS 'Recent conflicts, with both rows and how each was settled.';

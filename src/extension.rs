@@ -26,7 +26,12 @@ mod module {
         name = "inbox",
         requires = ["subscriptions"]
     );
-    pgrx::extension_sql_file!("../sql/secrets.sql", name = "secrets", requires = ["inbox"]);
+    pgrx::extension_sql_file!("../sql/two_way.sql", name = "two_way", requires = ["inbox"]);
+    pgrx::extension_sql_file!(
+        "../sql/secrets.sql",
+        name = "secrets",
+        requires = ["two_way"]
+    );
     pgrx::extension_sql_file!("../sql/dumps.sql", name = "dumps", requires = ["secrets"]);
     pgrx::extension_sql_file!(
         "../sql/functions.sql",

@@ -71,6 +71,8 @@ mod protocol;
 mod provider;
 mod quote;
 mod receive;
+#[cfg_attr(not(feature = "extension"), allow(dead_code))]
+mod rules;
 mod writer;
 
 #[cfg(feature = "extension")]
@@ -89,6 +91,8 @@ mod error_class;
 mod extension;
 #[cfg(feature = "extension")]
 mod inbox;
+#[cfg(feature = "extension")]
+mod mapping;
 #[cfg(feature = "extension")]
 mod migrate;
 #[cfg(feature = "extension")]

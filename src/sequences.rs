@@ -16,7 +16,7 @@ use crate::pg::backend::spi::{self, Plan};
 use crate::pg::report;
 use crate::provider::Provider;
 use crate::provider::sequences::{Feeder, Position, all_sequences_query, feeders_query};
-use crate::relmap;
+use crate::{mapping, relmap};
 
 /// Returns how many moved. None ever moves backward. With `all`, those that fill no subscribed
 /// column are paired by name. Each of the provider's counts as `margin` steps further than it is.
@@ -25,7 +25,7 @@ pub fn sync(subscription: &Subscription, all: bool, margin: u64) -> Result<u64> 
     let tables = tables::load(subscription.id)?;
     let query = feeders_query(tables.iter().map(|table| table.local_oid));
     let local = by_table(catalog::as_owner(|| spi::query(&query, &[], Plan::Once))?);
-    let published = provider.published_tables(&subscription.publications)?;
+    let published = mapping::published_tables(subscription, &mut provider)?;
     let query = feeders_query(published.iter().map(|table| table.oid));
     let remote = by_table(provider.query(&query)?);
 
@@ -48,17 +48,10 @@ pub fn sync(subscription: &Subscription, all: bool, margin: u64) -> Result<u64> 
         else {
             continue;
         };
-        let map = relmap::map_published(subscription, table, published)?;
         for there in theirs {
-            let index = published
-                .columns
-                .iter()
-                .position(|c| c.name == there.column);
-            if let Some(position) = index.and_then(|index| map.position(index)) {
-                let column = map.local().columns()[position].name();
-                let feeders = ours.iter().filter(|here| here.column == column);
-                pairs.extend(feeders.map(|here| (here, there)));
-            }
+            let column = published.stored_as(&there.column);
+            let feeders = ours.iter().filter(|here| Some(&*here.column) == column);
+            pairs.extend(feeders.map(|here| (here, there)));
         }
     }
     let (mut all_here, mut all_there) = (Vec::<Feeder>::new(), Vec::<Feeder>::new());
@@ -69,7 +62,7 @@ pub fn sync(subscription: &Subscription, all: bool, margin: u64) -> Result<u64> 
     let by_name: FxHashMap<&str, &Feeder> = all_here.iter().map(|it| (&*it.name, it)).collect();
     let paired: FxHashSet<u32> = pairs.iter().map(|it| it.1.sequence).collect();
     for there in all_there.iter().filter(|it| !paired.contains(&it.sequence)) {
-        match by_name.get(&*there.name) {
+        match by_name.get(&*local_name(subscription, &there.name)?) {
             Some(here) => pairs.push((here, there)),
             None => {
                 let warning = failure!(
@@ -85,6 +78,13 @@ pub fn sync(subscription: &Subscription, all: bool, margin: u64) -> Result<u64> 
     // No rollback undoes `setval`, so all are checked before the first moves.
     let moves = plan(&mut provider, &pairs, margin)?;
     moves.values().map(|&(here, to)| advance(here, to)).sum()
+}
+
+/// Both names are SQL.
+fn local_name(subscription: &Subscription, name: &String) -> Result<String> {
+    let [schema, name]: [String; 2] = catalog::value("SELECT parse_ident($1)", &[name])?;
+    let schema = subscription.options.mapping.local_schema(&schema);
+    catalog::value("SELECT format('%I.%I', $1, $2)", &[&schema, &name])
 }
 
 fn by_table(feeders: Vec<Feeder>) -> FxHashMap<u32, Vec<Feeder>> {

@@ -13,6 +13,7 @@ static MAX_COPY_WORKERS: GucSetting<i32> = GucSetting::<i32>::new(2);
 static COPY_RANGE_SIZE: GucSetting<i32> = GucSetting::<i32>::new(1 << 20);
 static MAX_RETRY_INTERVAL: GucSetting<i32> = GucSetting::<i32>::new(10_000);
 static CONFLICT_RETENTION: GucSetting<i32> = GucSetting::<i32>::new(7 * 24 * 3600);
+static TOMBSTONE_RETENTION: GucSetting<i32> = GucSetting::<i32>::new(7 * 24 * 3600);
 static MAX_QUARANTINE_SIZE: GucSetting<i32> = GucSetting::<i32>::new(256 << 10);
 static BATCH_THRESHOLD: GucSetting<i32> = GucSetting::<i32>::new(16 << 10);
 static MAX_BATCH_WAL: GucSetting<i32> = GucSetting::<i32>::new(1 << 20);
@@ -76,6 +77,16 @@ pub fn define(preloading: bool) {
         Sighup,
         GucFlags::UNIT_S,
     );
+    let about = c"How long a two-way table remembers that a row was deleted.";
+    number(
+        c"inflow.tombstone_retention",
+        about,
+        &TOMBSTONE_RETENTION,
+        0,
+        i32::MAX,
+        Sighup,
+        GucFlags::UNIT_S,
+    );
     let about = c"The most that one subscription keeps in quarantine.";
     number(
         c"inflow.max_quarantine_size",
@@ -126,6 +137,10 @@ pub fn copy_range_bytes() -> u64 {
 
 pub fn conflict_retention() -> Duration {
     Duration::from_secs(CONFLICT_RETENTION.get() as u64)
+}
+
+pub fn tombstone_retention() -> Duration {
+    Duration::from_secs(TOMBSTONE_RETENTION.get() as u64)
 }
 
 pub fn max_quarantine_bytes() -> u64 {

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import TABLE, fails
+from support import TABLE, fails, needs
 
 pytestmark = pytest.mark.any_provider
 

@@ -1,6 +1,7 @@
 //! Reading a subscription's options, and checking them against both servers.
 
 use pgrx::PgLogLevel;
+use pgrx::pg_sys::Oid;
 
 use super::check_name;
 use crate::catalog::subscription::{
@@ -14,6 +15,7 @@ use crate::pg::backend::server;
 use crate::pg::{compat, report};
 use crate::provider::{Capability, Provider, ProviderStatus, STARTED_AT};
 use crate::quote;
+use crate::rules::{self, Rules};
 use crate::shmem::SharedState;
 use crate::worker::slot;
 
@@ -68,6 +70,38 @@ fn flag(call: &Call, name: &str, present: Option<bool>) -> Result<bool> {
     }
 }
 
+/// NULL keeps `present`, and `{}` is none.
+fn mapping(call: &Call, name: &str, present: Option<Rules>) -> Result<Rules> {
+    let Some(text) = call.get::<Option<String>>(name)? else {
+        return Ok(present.unwrap_or_default());
+    };
+    let json = serde_json::from_str::<serde_json::Value>(&text);
+    Rules::try_from(json.map_err(|error| {
+        rules::invalid("$", error, "The manual's page on mapping has an example.")
+    })?)
+}
+
+/// NULL keeps `present`, and `-` is none.
+fn handler(call: &Call, name: &str, present: Option<Option<String>>) -> Result<Option<String>> {
+    let function = match call.get::<Option<u32>>(name)? {
+        None => return Ok(present.flatten()),
+        Some(0) => return Ok(None),
+        Some(oid) => Oid::from(oid),
+    };
+    let sql = "SELECT format('%s.%I', pronamespace::regnamespace, proname) FROM pg_proc
+               WHERE oid = $1 AND oidvectortypes(proargtypes) = 'regclass, text, jsonb, jsonb' AND prorettype = 'jsonb'::regtype
+                   AND prokind = 'f' AND NOT proretset";
+    match catalog::first(sql, &[&function])? {
+        None => Err(failure!(
+            ERRCODE_INVALID_PARAMETER_VALUE,
+            "It must take (relation regclass, kind text, local_row jsonb, remote_row jsonb), and return jsonb.",
+            "function {} cannot be a conflict_handler",
+            catalog::value::<String>("SELECT $1::regprocedure::text", &[&function])?
+        )),
+        found => Ok(found),
+    }
+}
+
 pub fn read_options(call: &Call, present: Option<&Options>) -> Result<Options> {
     macro_rules! options {
         ($($name:ident: $read:ident),+) => {
@@ -88,7 +122,9 @@ pub fn read_options(call: &Call, present: Option<&Options>) -> Result<Options> {
         on_error: choice,
         follow_schema: flag,
         create_indexes: flag,
-        group_through: choices
+        group_through: choices,
+        mapping: mapping,
+        conflict_handler: handler
     ))
 }
 
@@ -161,7 +197,7 @@ pub fn check_here(subscription: &Subscription, problems: &mut Problems) -> Resul
         }
     };
     require(
-        options.on_conflict != OnConflict::NewestWins || server::tracks_commit_times(),
+        options.policies().all(|it| it != OnConflict::NewestWins) || server::tracks_commit_times(),
         "Set track_commit_timestamp = on here, and restart the server.",
         "on_conflict => 'newest_wins' needs track_commit_timestamp",
     );
@@ -176,6 +212,11 @@ pub fn check_here(subscription: &Subscription, problems: &mut Problems) -> Resul
                 && held::quarantined(subscription.id)?.is_empty()),
         "Use format => 'auto'.",
         "format => 'binary' cannot be used with a quarantine, whose changes must stay readable",
+    );
+    require(
+        options.format != Format::Binary || !options.mapping.has_expressions(),
+        "Use format => 'auto'.",
+        "format => 'binary' cannot be used with the expressions of a mapping",
     );
     let sql = "SELECT rolcanlogin AND has_database_privilege(oid, current_database(), 'CONNECT') FROM pg_roles WHERE oid = $1";
     require(

@@ -24,9 +24,8 @@ pub fn refresh(call: &mut Call) -> Result<Reply> {
         call.get("copy_data")?,
         &mut problems,
     )?;
-    problems
-        .into_result(&subscription.name)
-        .map(|()| Reply::Nothing)
+    problems.into_result(&subscription.name)?;
+    catalog::tombstones::keep_triggers().map(|()| Reply::Nothing)
 }
 
 pub(super) fn not_subscribed(subscription: &Subscription, relation: Oid) -> Result<Error> {
@@ -51,7 +50,7 @@ pub fn resync_table(call: &mut Call) -> Result<Reply> {
     };
     // The copy can wait for a provider that is away, and checks again for itself.
     let published = match subscription.connect(Purpose::Check) {
-        Ok(mut provider) => provider.published_tables(&subscription.publications)?,
+        Ok(mut provider) => crate::mapping::published_tables(&subscription, &mut provider)?,
         Err(_) => Vec::new(),
     };
     let remote = published

@@ -65,7 +65,7 @@ pub fn restart(call: &mut Call) -> Result<Reply> {
     errors::clear(after.id, STREAM)?;
     let fed_before = FedBefore::new(&known, &known);
     tables::delete_all(after.id)?;
-    let published = provider.picture(&after.publications)?.tables;
+    let published = crate::mapping::picture(&after, &mut provider)?.tables;
     keep_renamed_tables(&after, known, &published, copy_data, &mut problems)?;
     publication_sync::refresh(&after, &mut provider, copy_data, &mut problems)?;
     problems.into_result(&after.name)?;

@@ -99,6 +99,7 @@ fn of_format(subscription: &Subscription) -> Result<Option<String>> {
         Some(TextCause::Stored) => "the quarantine or a backlog holds changes".to_owned(),
         Some(TextCause::Unsendable) => "the provider could not send a value in binary".to_owned(),
         Some(TextCause::OldProvider) => "the provider is older than 14".to_owned(),
+        Some(TextCause::Mapping) => "the mapping has expressions".to_owned(),
         Some(TextCause::Table(table)) => {
             let name: String = catalog::value("SELECT $1::regclass::text", &[&table])?;
             format!("a column of {name} may read binary differently")

@@ -3,11 +3,13 @@
 use pgrx::PgLogLevel;
 
 use super::{check_name, checks, migration, owned, slots, to_change, transaction_end};
+use crate::catalog::migration::Migration;
 use crate::catalog::provider_record::{Addition, ProviderRecord};
 use crate::catalog::subscription::{Format, Purpose, SlotState, Subscription};
-use crate::catalog::{self, conflicts};
+use crate::catalog::{self, conflicts, tombstones};
 use crate::ddl::publication_sync::{self, Problems};
 use crate::error::{Result, failure};
+use crate::mapping;
 use crate::origin::ReplicationOrigin;
 use crate::pg::backend::connection::check_connection_string;
 use crate::pg::backend::function::{Call, Reply};
@@ -74,11 +76,22 @@ pub fn create(call: &mut Call) -> Result<Reply> {
         } else {
             checks::check_given_slot(&mut subscription, &mut provider, &mut problems)?;
         }
+        if !subscription.options.mapping.is_empty()
+            && provider
+                .require_publications(&subscription.publications)
+                .is_ok()
+        {
+            mapping::check(
+                &subscription.options.mapping,
+                &provider.picture(&subscription.publications)?,
+            )?;
+        }
         publication_sync::refresh(&subscription, &mut provider, copy_data, &mut problems)?;
         catalog::money::warn_of_decimals(&subscription, &mut provider)?;
     }
     problems.into_result(&subscription.name)?;
     subscription.save()?;
+    tombstones::keep_triggers()?;
     if !copy_data {
         conflicts::take_over_present_rows(subscription.id)?;
     }
@@ -143,7 +156,18 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
         |of: &Subscription| (of.options.streaming, of.options.format == Format::Binary);
     let is_old = ProviderRecord::load(after.id)?
         .is_some_and(|it| !Capability::Streaming.is_in(it.identity.major));
+    let remaps = after.options.mapping != before.options.mapping;
+    if remaps && Migration::load(after.id)?.is_some() {
+        let hint = "Use create_subscription for a copy that differs.";
+        return Err(failure!(
+            ERRCODE_FEATURE_NOT_SUPPORTED,
+            hint,
+            "migration \"{}\" cannot have a mapping",
+            after.name
+        ));
+    }
     let asks_provider = refreshes
+        || remaps
         || demands(&after) != demands(&before)
         || (is_old && needs_newer(&after) != needs_newer(&before));
     let mut provider = asks_provider
@@ -162,6 +186,10 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
                 "cannot turn two_phase off for subscription \"{}\"",
                 after.name
             ));
+        }
+        if remaps {
+            stopped(call)?;
+            crate::ddl::remap::run(&before, &after, provider, &mut problems)?;
         }
         if refreshes {
             let copy_data = call.get::<Option<bool>>("copy_data")?.unwrap_or(true);
@@ -185,6 +213,7 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
             crate::ddl::default_partition::require_none_waiting(&after)?;
         }
         after.save()?;
+        tombstones::keep_triggers()?;
         if after.options.create_indexes && !before.options.create_indexes {
             crate::ddl::owed::owe_all_indexes(&after)?;
         }

@@ -233,6 +233,15 @@ pub fn release(call: &mut Call) -> Result<Reply> {
             "Try again once it is current.",
         ));
     }
+    if !options.mapping.is_empty() || options.conflict_handler.is_some() {
+        let problem = "the built-in subscriber has no mapping and no conflict_handler";
+        return Err(cannot(
+            "release",
+            name,
+            problem,
+            "Turn that option off first.",
+        ));
+    }
     let mut with = format!(
         "connect = false, slot_name = {}, binary = {}, streaming = {}, synchronous_commit = {}",
         literal(&subscription.slot_name),

@@ -18,11 +18,12 @@ use super::table_batches::TableBatches;
 use super::user_code::UserCode;
 use super::writers::Writers;
 use super::{ApplyError, ApplyMode, Failure, Resolver, Scope, deferred, schema_doubt};
-use crate::catalog::subscription::{GroupThrough, OnConflict};
+use crate::catalog::subscription::GroupThrough;
 use crate::catalog::tables::Table;
 use crate::error::{Error, Result, failure};
 use crate::inbox::log as inbox;
 use crate::inbox::truncate::log_for_parents;
+use crate::mapping::messages;
 use crate::pg::backend::{process, server};
 use crate::pg::transaction;
 use crate::protocol::framing;
@@ -85,16 +86,21 @@ impl<'a> LocalXact<'a> {
     pub(super) fn new(
         config: &'a Config,
         relmap: &'a mut RelMap,
-        resolver: Resolver<'a>,
+        mut resolver: Resolver<'a>,
         mode: ApplyMode,
     ) -> Self {
-        let has_policy = config.options.on_conflict != OnConflict::Error;
+        let has_policy = config.options.has_policy();
+        // A handler may read any table, so nothing may wait when it is called.
+        let has_handler = config.options.conflict_handler.is_some();
+        let queues = settings::fast_paths()
+            && (mode == ApplyMode::Fast || (mode == ApplyMode::CheckConflicts && !has_handler));
+        resolver.set_hasty(queues);
         LocalXact {
             config,
             relmap,
             resolver,
             shortcuts: Shortcuts {
-                queues: mode != ApplyMode::RowByRow && settings::fast_paths(),
+                queues,
                 assumes_no_conflict: mode == ApplyMode::Fast || !has_policy,
                 has_no_policy: !has_policy,
                 ignores_authors: !server::tracks_commit_times(),
@@ -179,6 +185,9 @@ impl<'a> LocalXact<'a> {
     pub fn apply(&mut self, message: &[u8], change: Change) -> Result<(), ApplyError> {
         match change {
             Change::Relation(relation) => self.handle_relation(message, relation)?,
+            Change::Row(id, _) if framing::pending(message).is_some() => {
+                self.handle_pending(id, message)?
+            }
             Change::Row(id, change) => {
                 self.count_change(message);
                 (self.current, self.last_described) = (Some(id), None);
@@ -195,6 +204,31 @@ impl<'a> LocalXact<'a> {
             }
         }
         self.current = None;
+        Ok(())
+    }
+
+    /// Has the mapping compute a row's values, if anybody wants them.
+    fn handle_pending(&mut self, id: RelationId, message: &[u8]) -> Result<(), ApplyError> {
+        self.current = Some(id);
+        let finished = match self.dispose(id)? {
+            None | Some((_, Disposal::Ignore)) => None,
+            Some((table, Disposal::Backlog)) => messages::finish_for_later(message, table.local())?,
+            Some((table, Disposal::Apply)) => {
+                if messages::may_read(message, table.local())? {
+                    self.write_all_that_waits()?;
+                    self.current = Some(id);
+                }
+                messages::finish(message, table.local())?
+            }
+        };
+        self.count_change(message);
+        (self.current, self.last_described) = (Some(id), None);
+        if let Some(finished) = finished
+            && let Message::Change(Change::Row(_, change)) = Message::parse(&finished)?
+            && (self.open.contains_key(&id) || self.open_or_store(id, &finished)?)
+        {
+            self.write(id, change)?;
+        }
         Ok(())
     }
 
@@ -409,7 +443,17 @@ impl<'a> LocalXact<'a> {
             return Err(ApplyError::NeedsText { table });
         }
         let log_change = self.config.log_change;
-        let table = OpenTable::new(writer, entry.remote(), map, log_change, self.shortcuts)?;
+        let policy = self
+            .resolver
+            .policy_for(entry.table().expect("only a subscribed table is opened"));
+        let table = OpenTable::new(
+            writer,
+            entry.remote(),
+            map,
+            log_change,
+            self.shortcuts,
+            policy,
+        )?;
         self.open.insert(id, table);
         self.tables_locked += 1;
         Ok(())
@@ -486,6 +530,14 @@ impl<'a> LocalXact<'a> {
                 Some((_, Disposal::Ignore)) => is_partial = true,
                 None => {}
             }
+        }
+        if !self.config.options.mapping.source.is_empty() {
+            return due.iter().try_for_each(|(id, table)| {
+                self.current = Some(*id);
+                let mut writer = relmap::open_table(&self.config.options, table)?;
+                self.counts.deletes += relmap::delete_rows(&self.config.options, &mut writer)?;
+                Ok(writer.finish()?)
+            });
         }
         for (id, table) in &due {
             self.current = Some(*id);

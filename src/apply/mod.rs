@@ -8,25 +8,29 @@
 //! ```
 
 mod applier;
+mod authors;
 mod backlog;
 mod backlog_cursor;
 mod coalesce;
 mod conflict;
 mod deferred;
 mod error;
+mod handler;
 mod local_xact;
 mod open_table;
 mod policy;
 mod schema_doubt;
 mod table_batches;
+mod two_way;
 pub mod unique_order;
 mod user_code;
 pub mod write_set;
 mod writers;
 
 pub use applier::{Applier, ApplyMode, Scope};
+pub use authors::Authors;
 pub use backlog_cursor::BacklogCursor;
-pub use conflict::{Authors, Resolver};
+pub use conflict::Resolver;
 pub use error::{ApplyError, Failure};
 pub use local_xact::{Counts, LocalXact};
 pub use user_code::{TableCode, UserCode};

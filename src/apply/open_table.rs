@@ -6,6 +6,7 @@ use std::rc::Rc;
 use pgrx::pg_sys::Oid;
 
 use super::coalesce::UpdateCoalescer;
+use super::policy::Policy;
 use super::user_code::{TableCode, UserCode};
 use super::{ApplyError, Resolver};
 use crate::cell::Cell;
@@ -47,6 +48,7 @@ pub struct OpenTable {
     /// Some of its writes may be waiting.
     is_unflushed: bool,
     shortcuts: Shortcuts,
+    policy: Policy,
     coalescer: Option<UpdateCoalescer>,
     /// The change's new row, and its old key if it has one. Their memory serves row after row.
     row: ReplicatedRow,
@@ -60,8 +62,11 @@ impl OpenTable {
         remote: &Rc<RemoteRelation>,
         map: Rc<AttrMap>,
         log_change: Oid,
-        shortcuts: Shortcuts,
+        mut shortcuts: Shortcuts,
+        policy: Policy,
     ) -> Result<Self> {
+        // No index would tell that a row has been deleted here since.
+        shortcuts.assumes_no_conflict &= !policy.is_two_way;
         map.set_key_of(&mut writer)?;
         let code = code_of_changes(&writer, log_change, shortcuts);
         if shortcuts.queues && code.most() != UserCode::Any {
@@ -78,6 +83,7 @@ impl OpenTable {
             code,
             is_unflushed: false,
             shortcuts,
+            policy,
         };
         if table.can_coalesce() {
             let local = table.map.local();
@@ -141,6 +147,7 @@ impl OpenTable {
             .into());
         }
         if !self.shortcuts.assumes_no_conflict {
+            resolver.begin_change(self.policy, false);
             resolver.insert(&mut self.writer, &self.map, &self.row)?;
         } else if self.may_queue() {
             self.writer.queue_insert(&self.row)?;
@@ -181,17 +188,25 @@ impl OpenTable {
             return Ok(());
         }
         self.write_coalesced()?;
+        let is_whole = self.policy.is_two_way && self.complete_row();
+        let has_changed = |&at: &usize| {
+            ![Cell::Unsent, self.row.cells.get(at)].contains(&self.old_key.cells.get(at))
+        };
+        resolver.begin_change(
+            self.policy,
+            self.has_old_key && self.map.local().key().iter().any(has_changed),
+        );
         let key = if self.has_old_key {
             &self.old_key
         } else {
             &self.row
         };
         match self.writer.find(key)? {
-            Some(local) => resolver.update(&mut self.writer, &local, &self.row)?,
-            None if self.complete_row() => {
-                resolver.update_missing(&mut self.writer, &self.map, &self.row)?
+            Some(local) => resolver.update(&mut self.writer, &local, &self.row, is_whole)?,
+            None => {
+                let is_whole = self.complete_row();
+                resolver.update_missing(&mut self.writer, &self.map, &self.row, is_whole)?
             }
-            None => resolver.skip_update(&mut self.writer, &self.row)?,
         }
         Ok(())
     }
@@ -224,6 +239,7 @@ impl OpenTable {
             self.writer.delete_if(&self.old_key, is_ours)? == Outcome::Written
         };
         if !is_deleted {
+            resolver.begin_change(self.policy, false);
             resolver.delete(&mut self.writer, &self.old_key)?;
         }
         Ok(())

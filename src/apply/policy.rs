@@ -2,7 +2,8 @@
 
 use std::cmp::Ordering;
 
-use crate::catalog::subscription::OnConflict;
+use crate::catalog::subscription::{OnConflict, Subscription};
+use crate::catalog::tables::Table;
 use crate::protocol::Micros;
 
 /// Who wrote the local row.
@@ -19,9 +20,23 @@ pub struct Policy {
     pub on_conflict: OnConflict,
     /// Two servers that follow each other come to opposite values, so both keep the same row.
     pub provider_wins_ties: bool,
+    pub is_two_way: bool,
+    /// In a heal that has applied all changes up to its snapshot. A local write that is left has won.
+    pub spares_local_writes: bool,
 }
 
 impl Policy {
+    pub fn of(subscription: &Subscription, table: Option<&Table>) -> Self {
+        let options = &subscription.options;
+        let on_conflict = table.map_or(options.on_conflict, |it| options.policy_of(it));
+        Policy {
+            on_conflict,
+            provider_wins_ties: subscription.provider_wins_ties,
+            is_two_way: options.is_two_way(on_conflict),
+            spares_local_writes: false,
+        }
+    }
+
     /// `remote_time` is `None` for a copied row, which has no commit time.
     pub fn remote_wins(self, local: Author, remote_time: Option<Micros>) -> bool {
         match (self.on_conflict, local) {
@@ -29,6 +44,7 @@ impl Policy {
             (OnConflict::KeepLocal, _) => false,
             // The provider's changes come in its commit order, whatever its clock says.
             (OnConflict::NewestWins, Author::Provider) => true,
+            (OnConflict::NewestWins, Author::Other(_)) if self.spares_local_writes => false,
             (OnConflict::NewestWins, Author::Other(local_time)) => {
                 match remote_time.map_or(Ordering::Equal, |time| time.cmp(&local_time)) {
                     Ordering::Greater => true,
@@ -76,6 +92,8 @@ mod tests {
                 let policy = Policy {
                     on_conflict,
                     provider_wins_ties,
+                    is_two_way: false,
+                    spares_local_writes: false,
                 };
                 policy.remote_wins(local, remote_time)
             });

@@ -8,7 +8,6 @@ use std::rc::Rc;
 use super::ApplyError;
 use super::applier::Config;
 use super::backlog::Disposal;
-use crate::catalog::subscription::OnConflict;
 use crate::catalog::tables::{Table, TableState};
 use crate::error::{Result, failure};
 use crate::lsn::Lsn;
@@ -29,7 +28,7 @@ pub(super) fn at_relation(
     if let Some(table) = relmap.followed(id) {
         // A unique index that the provider has dropped would raise no error here. The policy would
         // take two of its rows for rivals.
-        let has_policy = config.options.on_conflict != OnConflict::Error;
+        let has_policy = config.options.has_policy();
         let is_in_doubt = has_policy && !is_known(table) && has_second_unique_index(table);
         let table = table.label();
         return is_in_doubt.then_some((id, ApplyError::UnknownSchema { table }));

@@ -16,6 +16,7 @@ pub struct Conflict<'a> {
     pub local_row: Option<String>,
     pub remote_row: String,
     pub source_lsn: Option<Lsn>,
+    pub may_diverge: bool,
 }
 
 pub fn record(subscription: i64, conflict: &Conflict) -> Result<()> {
@@ -26,13 +27,20 @@ pub fn record(subscription: i64, conflict: &Conflict) -> Result<()> {
         local_row,
         remote_row,
         source_lsn,
+        may_diverge,
     } = conflict;
     run(
-        "INSERT INTO inflow.conflict_log (subscription_id, relation, kind, resolution, local_row, remote_row, source_lsn)
-         VALUES ($1, $2, $3, $4, $5::jsonb, $6::jsonb, $7)",
-        &[&subscription, relation, kind, resolution, local_row, remote_row, source_lsn],
+        "INSERT INTO inflow.conflict_log (subscription_id, relation, kind, resolution, local_row, remote_row, source_lsn, may_diverge)
+         VALUES ($1, $2, $3, $4, $5::jsonb, $6::jsonb, $7, $8)",
+        &[&subscription, relation, kind, resolution, local_row, remote_row, source_lsn, may_diverge],
     )
     .map(drop)
+}
+
+/// For a table whose logged rows may hold values that are now to be masked.
+pub fn forget_rows(subscription: i64, table: Oid) -> Result<()> {
+    let sql = "UPDATE inflow.conflict_log SET (local_row, remote_row) = (NULL, NULL) WHERE subscription_id = $1 AND relation = $2";
+    run(sql, &[&subscription, &table]).map(drop)
 }
 
 /// Removes what is past its time, a bounded amount at once. Returns whether more may be left.

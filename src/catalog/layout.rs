@@ -3,8 +3,10 @@
 use serde::{Deserialize, Serialize};
 
 use crate::lsn::Lsn;
+use crate::provider::mapped::Binding;
 use crate::provider::publications::{PublishedColumn, PublishedTable};
 use crate::provider::shape::{Member, Shape};
+use crate::rules::Name;
 
 /// The provider's table as it was when we last compared, so that `follow_schema` can tell what has
 /// changed since. Version 0.1.0 stored only the first three fields.
@@ -33,6 +35,8 @@ pub struct KnownLayout {
     /// It was no longer published at this position, and is followed until the stream is there.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub left_at: Option<Lsn>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub binding: Option<Binding>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -76,8 +80,14 @@ impl KnownLayout {
             last_number: table.last_number,
             storage: table.storage.clone(),
             shape: Some(table.shape.clone()).filter(|shape| !shape.family.is_empty()),
+            binding: table.binding().cloned(),
             ..KnownLayout::default()
         }
+    }
+
+    /// The table whose rule in the mapping holds for it.
+    pub fn rule(&self) -> Option<&Name> {
+        self.binding.as_ref()?.rule.as_ref()
     }
 
     pub fn live_columns(&self) -> impl Iterator<Item = &KnownColumn> + Clone {
@@ -101,6 +111,7 @@ impl KnownLayout {
         self.has_columns_of(table)
             && (self.last_number, &self.storage) == (table.last_number, &table.storage)
             && self.shape.as_ref() == Some(&table.shape)
+            && self.binding.as_ref() == table.binding()
     }
 
     /// For `create_indexes`. `oid` is the provider's table.

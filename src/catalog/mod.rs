@@ -15,6 +15,7 @@ pub mod ranges;
 pub mod sealing;
 pub mod subscription;
 pub mod tables;
+pub mod tombstones;
 
 use pgrx::pg_sys::Oid;
 use serde::de::DeserializeOwned;

@@ -7,6 +7,7 @@ use pgrx::pg_sys::Oid;
 use serde::{Deserialize, Serialize};
 
 use super::provider_record::ProviderRecord;
+use super::tables::Table;
 use super::{first, query, run, to_json, value};
 use crate::error::{Result, failure};
 use crate::lsn::Lsn;
@@ -15,6 +16,8 @@ use crate::pg::backend::spi::{self, Plan};
 use crate::pg::backend::{log, server};
 use crate::pg::transaction;
 use crate::provider::{self, ConnectOptions, Provider};
+pub use crate::rules::OnConflict;
+use crate::rules::Rules;
 
 /// An enum that SQL knows by words.
 pub trait Choice: Copy + PartialEq + Serialize + 'static {
@@ -39,11 +42,19 @@ macro_rules! choices {
 }
 pub(super) use choices;
 
+impl Choice for OnConflict {
+    const ALL: &[Self] = &[
+        Self::Error,
+        Self::ApplyRemote,
+        Self::KeepLocal,
+        Self::NewestWins,
+    ];
+}
+
 choices! {
     Format { Auto, Text, Binary }
     OriginFilter { Any, None }
     SynchronousCommit { Off, Local, RemoteWrite, On, RemoteApply }
-    OnConflict { Error, ApplyRemote, KeepLocal, NewestWins }
     OnError { Retry, Disable, Quarantine }
     /// What could tell that source transactions are grouped, and is allowed to.
     GroupThrough { Triggers, CommitTimes }
@@ -79,6 +90,9 @@ pub struct Options {
     pub follow_schema: bool,
     pub create_indexes: bool,
     pub group_through: Vec<GroupThrough>,
+    pub mapping: Rules,
+    /// Its qualified name, as SQL.
+    pub conflict_handler: Option<String>,
 }
 
 /// As `create_subscription` has them.
@@ -99,11 +113,38 @@ impl Default for Options {
             follow_schema: false,
             create_indexes: false,
             group_through: Vec::new(),
+            mapping: Rules::default(),
+            conflict_handler: None,
         }
     }
 }
 
 impl Options {
+    /// The subscription's own, and those that its mapping gives to tables.
+    pub fn policies(&self) -> impl Iterator<Item = OnConflict> {
+        let of_tables = self.mapping.tables.values().filter_map(|it| it.on_conflict);
+        of_tables.chain([self.on_conflict])
+    }
+
+    pub fn policy_of(&self, table: &Table) -> OnConflict {
+        let rule = table
+            .remote_layout
+            .rule()
+            .and_then(|it| self.mapping.tables.get(it));
+        rule.and_then(|it| it.on_conflict)
+            .unwrap_or(self.on_conflict)
+    }
+
+    /// Whether a conflict may end in anything but an error.
+    pub fn has_policy(&self) -> bool {
+        self.conflict_handler.is_some() || self.policies().any(|it| it != OnConflict::Error)
+    }
+
+    /// Whether a table with this policy is one of two that follow each other.
+    pub fn is_two_way(&self, policy: OnConflict) -> bool {
+        policy == OnConflict::NewestWins && self.origin == OriginFilter::None
+    }
+
     #[inline]
     pub fn groups_through(&self, what: GroupThrough) -> bool {
         self.group_through.contains(&what)
@@ -304,7 +345,7 @@ impl Subscription {
         let sql = "
             SELECT other.name FROM inflow.subscription_config AS other
             JOIN inflow.subscription_table AS theirs ON theirs.subscription_id = other.id
-            WHERE other.id <> $1 AND other.on_conflict = 'newest_wins'
+            WHERE other.id <> $1 AND (other.on_conflict = 'newest_wins' OR other.mapping::text ~* 'newest_wins')
                 AND coalesce(pg_partition_root(relation), relation) IN (
                     SELECT coalesce(pg_partition_root(relation), relation)
                     FROM inflow.subscription_table WHERE subscription_id = $1)
@@ -317,7 +358,7 @@ impl Subscription {
         const COLUMNS: &str = "name, owner, connection, publications, enabled, slot_name, slot_state, skip_lsn, \
             disabled_at_lsn, provider_wins_ties, create_tables, format, streaming, two_phase, origin, failover, \
             run_as_owner, synchronous_commit, group_transactions, on_conflict, on_error, follow_schema, create_indexes, \
-            group_through";
+            group_through, mapping, conflict_handler";
         let row = format!(
             "SELECT {COLUMNS} FROM jsonb_populate_record(NULL::inflow.subscription_config,
                  $2::jsonb || jsonb_build_object('owner', $2::jsonb ->> 'owner_oid'))"
@@ -364,8 +405,8 @@ impl Subscription {
         run(
             "DELETE FROM inflow.subscription_config WHERE id = $1",
             &[&self.id],
-        )
-        .map(drop)
+        )?;
+        super::tombstones::keep_triggers()
     }
 }
 

@@ -21,22 +21,10 @@ pub(super) fn has_inbox(parent: Oid) -> Result<bool> {
     catalog::value(sql, &[&parent, &catalog::log_change()?])
 }
 
-fn as_writer_of<T>(
-    subscription: &Subscription,
-    table: Oid,
-    work: impl FnOnce() -> Result<T>,
-) -> Result<T> {
-    let owner: u32 = catalog::value(
-        "SELECT relowner::int8 FROM pg_class WHERE oid = $1",
-        &[&table],
-    )?;
-    let _role = run::as_writer(subscription, owner.into())?;
-    work()
-}
-
 pub(super) fn empty(subscription: &Subscription, table: Oid) -> Result<()> {
     let sql = format!("DELETE FROM {}", catalog::table_name(table)?);
-    as_writer_of(subscription, table, || run::statement(subscription, sql))
+    let _role = crate::relmap::as_writer_of(subscription, table)?;
+    run::statement(subscription, sql)
 }
 
 pub(super) struct Attachment<'a> {

@@ -3,13 +3,13 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
-use super::follow::{Round, owns_rows};
+use super::follow::{Round, owns_rows, removes_rows};
 use super::plan::ours::ColumnType;
 use super::plan::table::{Situation, TablePlan, plan};
 use super::types::Types;
 use super::{local, run};
 use crate::catalog::layout::KnownLayout;
-use crate::catalog::subscription::{OnConflict, Subscription};
+use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{Table, TableState};
 use crate::error::Result;
 use crate::pg::modify::find_by_name;
@@ -85,6 +85,7 @@ fn follow_family(
             .expect("it was chosen for that");
         let mut ours = local::table(table.local())?;
         ours.owns_rows = owns_rows(subscription, &table, Some(remote))?;
+        ours.owns_its_source = removes_rows(subscription, &table, Some(remote))?;
         owner.get_or_insert(ours.owner.into());
         let plan = plan(&Situation {
             old: &table.remote_layout,
@@ -107,7 +108,7 @@ fn follow_family(
         let before = table.remote_layout.shape.as_ref();
         let has_new_constraints = before.is_some_and(|it| !it.has_constraints_of(&remote.shape));
         // A policy would settle such a change with no error, and lose one of the two rows.
-        if subscription.options.on_conflict != OnConflict::Error
+        if subscription.options.has_policy()
             && before.is_some_and(|it| it.has_unique_index_remade_in(&remote.shape))
         {
             plan.heal
@@ -126,8 +127,8 @@ fn follow_family(
             plan.heal
                 .get_or_insert("its columns have changed".to_owned());
         }
-        if plan.has_renames && plan.heal.is_some() {
-            round.heal_for_others(&table)?;
+        if !plan.renames.is_empty() {
+            round.tell_others(&table, &plan.renames, plan.heal.is_some())?;
         }
         table.remote_layout = plan.layout;
         round.save(&table, plan.heal)?;

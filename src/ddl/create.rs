@@ -46,7 +46,10 @@ pub(super) fn place_of(table: Oid) -> Result<Place> {
 /// `None` unless it is partitioned by plain columns that are published, and would place rows here
 /// as it does there.
 fn partition_by(member: &Member, published: &PublishedTable) -> Option<String> {
-    let partitioning = member.partitioning.as_ref().filter(|it| !it.hashes_oids)?;
+    let partitioning = member
+        .partitioning
+        .as_ref()
+        .filter(|it| !it.places_rows_differently)?;
     let methods = [('h', "HASH"), ('l', "LIST"), ('r', "RANGE")];
     let (_, method) = methods.iter().find(|it| it.0 == partitioning.strategy)?;
     let key = &partitioning.key;

@@ -22,7 +22,7 @@ pub fn list(subscription: &Subscription) -> Result<Vec<Difference>> {
     let _exact = LocalSettings::exact_text();
     let mut provider = subscription.connect(Purpose::Check)?;
     provider.require_publications(&subscription.publications)?;
-    let picture = provider.picture(&subscription.publications)?;
+    let picture = crate::mapping::picture(subscription, &mut provider)?;
     let known = tables::load(subscription.id)?;
     let mut found = of_types(&picture, &known)?;
     let (pairs, left_over) = relmap::pair(known, &picture.tables)?;

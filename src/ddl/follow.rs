@@ -9,15 +9,18 @@ use pgrx::pg_sys::Oid;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{columns, names, parents, partitions, run, types};
+use crate::catalog::layout::KnownLayout;
 use crate::catalog::subscription::{Purpose, Subscription};
 use crate::catalog::tables::{self, Table};
 use crate::catalog::{self, former_tables};
 use crate::error::{Report, Result, failure};
 use crate::error_class::ErrorClass;
 use crate::lsn::Lsn;
+use crate::mapping;
 use crate::pg::backend::server;
 use crate::pg::transaction::transaction;
 use crate::provider::Provider;
+use crate::provider::mapped::Alias;
 use crate::provider::picture::{Formerly, Picture};
 use crate::provider::publications::PublishedTable;
 use crate::relmap::ExtraRows;
@@ -73,7 +76,7 @@ pub fn catch_up(subscription: &Subscription, applied: Lsn) -> Result<Look> {
             .collect(),
         partitions: partitions.map(|it| it.oid).collect(),
     };
-    let picture = provider.picture_with(&subscription.publications, &formerly)?;
+    let picture = mapping::picture_with(subscription, &mut provider, &formerly)?;
     let published: FxHashMap<_, _> = picture.tables.iter().map(|it| (it.oid, it)).collect();
     let is_unchanged = |table: &Table| {
         let layout = &table.remote_layout;
@@ -228,23 +231,35 @@ impl<'a> Round<'a> {
         }
     }
 
-    /// Where names have changed hands, the values that other subscriptions have put in a table are
-    /// under names that mean something else to their providers.
-    pub fn heal_for_others(&mut self, table: &Table) -> Result<()> {
+    /// Tells the table's other subscriptions that its columns have new names. One with a source goes on
+    /// under those, until its provider has them too. Where names have changed hands, the values of any
+    /// other are under names that mean something else to its provider.
+    pub fn tell_others(
+        &mut self,
+        table: &Table,
+        renames: &[(String, String)],
+        is_healed: bool,
+    ) -> Result<()> {
         let sql =
             "SELECT json_build_array(subscription_id, remote_oid) FROM inflow.subscription_table
                    WHERE relation = $1 AND subscription_id <> $2 FOR UPDATE";
         for (id, remote_oid) in catalog::query(sql, &[&table.local(), &self.subscription.id])? {
-            if let Some((other, theirs)) =
+            let Some((other, mut theirs)) =
                 Subscription::by_id(id)?.zip(tables::load_one(id, remote_oid)?)
-            {
+            else {
+                continue;
+            };
+            if other.options.follow_schema && !other.options.mapping.source.is_empty() {
+                add_aliases(&mut theirs.remote_layout, renames);
+                theirs.save_layout()?;
+            } else if is_healed {
                 start_heal(
                     &other,
                     &theirs,
                     "another subscription has renamed its columns",
                 )?;
-                self.disturbed.push(id);
             }
+            self.disturbed.push(id);
         }
         Ok(())
     }
@@ -255,8 +270,37 @@ impl<'a> Round<'a> {
     }
 }
 
-/// Whether the rule of ownership lets `follow_schema` remove the table's rows.
+fn add_aliases(layout: &mut KnownLayout, renames: &[(String, String)]) {
+    let aliases = &mut layout.binding.get_or_insert_default().aliases;
+    for column in layout.columns.iter_mut().filter(|it| !it.vanished) {
+        let Some((from, to)) = renames.iter().find(|it| it.0 == column.name) else {
+            continue;
+        };
+        let earlier = aliases
+            .extract_if(.., |it| it.number == column.number)
+            .next();
+        aliases.push(Alias {
+            number: column.number,
+            theirs: earlier.map_or(from.clone(), |it| it.theirs),
+            ours: to.clone(),
+        });
+        column
+            .former_names
+            .push(std::mem::replace(&mut column.name, to.clone()));
+    }
+}
+
+/// Whether the rule of ownership lets `follow_schema` remove all of the table's rows.
 pub fn owns_rows(
+    subscription: &Subscription,
+    table: &Table,
+    now: Option<&PublishedTable>,
+) -> Result<bool> {
+    Ok(subscription.options.mapping.source.is_empty() && removes_rows(subscription, table, now)?)
+}
+
+/// The same for those of its rows that have the subscription's source.
+pub fn removes_rows(
     subscription: &Subscription,
     table: &Table,
     now: Option<&PublishedTable>,

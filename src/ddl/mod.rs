@@ -9,6 +9,7 @@
 //! | `follow` | one look at the provider's catalog, and the order of the work |
 //! | `names`, `columns`, `parents`, `partitions`, `types` | the parts of that work |
 //! | `attachment`, `default_partition`, `own_rows` | what `partitions` needs to attach a table and lose no row |
+//! | `remap` | what a new mapping calls for |
 //! | `owed` | what has to wait for a table's rows |
 //! | `local`, `run` | reading our catalog, and running a plan |
 //! | `create`, `publication_sync`, `diff` | `create_tables`, a refresh, and `schema_diff` |
@@ -29,5 +30,6 @@ mod parents;
 mod partitions;
 mod plan;
 pub mod publication_sync;
+pub mod remap;
 mod run;
 mod types;

@@ -13,7 +13,8 @@ use crate::relmap;
 
 pub(super) fn has_rows(subscription: &Subscription, table: Oid) -> Result<bool> {
     let options = relmap::writer_options(&subscription.options);
-    dry_run(|| relmap::as_replica(subscription, || Ok(!options.open(table)?.is_empty()?)))
+    let has_none = || relmap::has_no_rows(&subscription.options, &mut options.open(table)?);
+    Ok(!dry_run(|| relmap::as_replica(subscription, has_none))?)
 }
 
 /// Whether the table or one of its partitions has rows, and either has never been followed or had

@@ -53,6 +53,24 @@ fn unattended<'a>(round: &Round<'a>) -> Result<Vec<(Vec<Table>, &'a PublishedTab
         let root = local::root(former.local())?.into();
         formers.entry(root).or_default().push(former);
     }
+    // One that is yet to get its last changes may be the only one that can tell of a rename.
+    for table in round
+        .tables
+        .iter()
+        .filter(|it| it.remote_layout.left_at.is_some())
+    {
+        let is_renamed = |remote: &PublishedTable| {
+            let names = names_now(round, table, remote).unwrap_or_default();
+            let mut columns = table.remote_layout.live_columns();
+            columns.any(|it| names.get(&it.number).is_some_and(|name| *name != it.name))
+        };
+        if round.picture.tables.iter().any(is_renamed) {
+            formers
+                .entry(local::root(table.local())?.into())
+                .or_default()
+                .push(table.clone());
+        }
+    }
     if formers.is_empty() {
         return Ok(Vec::new());
     }
@@ -121,11 +139,23 @@ fn note_brought_up(round: &Round, formers: &[Table], remote: &PublishedTable) ->
     for former in formers {
         if let Some(names) = names_now(round, former, remote) {
             let mut former = former.clone();
-            restate(&mut former.remote_layout, &names, remote);
             if let Some(shape) = &mut former.remote_layout.shape {
                 shape.root = shape.root.take().map(|_| root_columns(remote));
             }
-            former_tables::remember(round.subscription.id, &former)?;
+            if former.is_former() {
+                restate(&mut former.remote_layout, &names, remote);
+                former_tables::remember(round.subscription.id, &former)?;
+                continue;
+            }
+            // Its last changes have the columns that it had.
+            for column in &mut former.remote_layout.columns {
+                if let Some(name) = names.get(&column.number).filter(|it| **it != column.name) {
+                    column
+                        .former_names
+                        .push(std::mem::replace(&mut column.name, name.clone()));
+                }
+            }
+            former.save_layout()?;
         }
     }
     Ok(())

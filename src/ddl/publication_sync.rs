@@ -12,6 +12,7 @@ use crate::catalog::tables::{self, Table, TableState};
 use crate::catalog::{former_tables, held};
 use crate::error::{Error, Report, Result, failure};
 use crate::lsn::Lsn;
+use crate::mapping;
 use crate::pg::report;
 use crate::pg::transaction::subtransaction;
 use crate::pg::user::LocalSettings;
@@ -87,7 +88,7 @@ pub fn refresh(
     } else {
         TableState::Ready
     };
-    let picture = provider.picture(&subscription.publications)?;
+    let picture = mapping::picture(subscription, provider)?;
     let published = &picture.tables;
     let known = tables::load(subscription.id)?;
     let follows_schema = subscription.options.follow_schema;

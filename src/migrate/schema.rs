@@ -157,7 +157,10 @@ impl Mover<'_> {
             };
         }
         self.save_restored(&restored)?;
-        failures.retain(|it| !present.contains_key(&*it.0));
+        // What is new since the copy may need a change to its table, which comes with the cut-over.
+        let there = theirs.by_label();
+        let may_wait = |label: &str| scope == Scope::AfterRows && !there[label].is_late;
+        failures.retain(|it| !present.contains_key(&*it.0) && !may_wait(&it.0));
         let first = failures.into_iter().next().map(|it| it.1);
         Ok((ours, first))
     }

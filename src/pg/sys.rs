@@ -51,6 +51,19 @@ guarded! {
     pub fn IsLogicalWorker() -> bool;
     pub fn RelationGetPartitionQual(partition: Relation) -> *mut List;
     pub fn RegisterTimeout(id: c_int, handler: extern "C" fn()) -> c_int;
+    pub fn coerce_to_target_type(
+        state: *mut ParseState,
+        node: *mut Node,
+        from: Oid,
+        to: Oid,
+        typmod: i32,
+        context: CoercionContext::Type,
+        form: CoercionForm::Type,
+        location: c_int,
+    ) -> *mut Node;
+    pub fn deparse_expression(node: *mut Node, context: *mut List, prefixes: bool, implicit_casts: bool) -> *mut c_char;
+    pub fn raw_parser(source: *const c_char, mode: RawParseMode::Type) -> *mut List;
+    pub fn transformExpr(state: *mut ParseState, raw: *mut Node, kind: ParseExprKind::Type) -> *mut Node;
     pub fn datumCopy(value: Datum, by_value: bool, length: c_int) -> Datum;
     pub fn datum_image_eq(left: Datum, right: Datum, by_value: bool, length: c_int) -> bool;
     pub fn datum_image_hash(value: Datum, by_value: bool, length: c_int) -> u32;

@@ -37,3 +37,29 @@ pub fn without_index(message: &[u8]) -> (Option<u64>, &[u8]) {
         _ => (None, message),
     }
 }
+
+/// Nor has any this one. It stands before a row whose computed values are missing.
+pub const PENDING: u8 = b'?';
+
+/// The row itself is to follow. `plan` says how to compute its values from `original`.
+pub fn begin_pending(message: &mut Vec<u8>, plan: u32, original: &[u8]) {
+    message.push(PENDING);
+    message.extend(plan.to_be_bytes());
+    append(message, original);
+}
+
+/// The plan, the original and the row of a message that is pending.
+#[inline]
+pub fn pending(message: &[u8]) -> Option<(u32, &[u8], &[u8])> {
+    let mut reader = Reader(without_index(message).1.strip_prefix(&[PENDING])?);
+    Some((reader.u32().ok()?, reader.counted().ok()?, reader.0))
+}
+
+/// Without all that we put before it.
+#[inline]
+pub fn bare(message: &[u8]) -> &[u8] {
+    match message.first() {
+        Some(&(INDEXED | PENDING)) => pending(message).map_or(without_index(message).1, |it| it.2),
+        _ => message,
+    }
+}

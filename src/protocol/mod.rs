@@ -1,6 +1,7 @@
 //! The provider's wire formats, as plain Rust over borrowed bytes. Nothing here touches the server.
 
 pub mod copy;
+pub mod encode;
 pub mod frame;
 pub mod framing;
 pub mod pgoutput;

@@ -10,6 +10,9 @@ pub type Xid = u32;
 /// A table's OID on the provider.
 pub type RelationId = u32;
 
+/// In a restated description, the type of a column whose values we write ourselves, as text.
+pub(crate) const OWN_TEXT: u32 = 0;
+
 /// What a provider sends: a `Begin`, that transaction's changes and remarks, and a `Commit`.
 // The hidden ones come only to a stream that asks for prepared or unfinished transactions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -174,7 +177,7 @@ pub struct RelationIds<'a>(Reader<'a>);
 impl<'a> Message<'a> {
     #[doc(hidden)]
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Malformed> {
-        let reader = &mut Reader(super::framing::without_index(bytes).1);
+        let reader = &mut Reader(super::framing::bare(bytes));
         let message = match reader.u8()? {
             b'B' => {
                 let (lsn, time) = (reader.lsn()?, reader.i64()?);
@@ -263,7 +266,7 @@ pub fn ends_transaction_or_block(message: &[u8]) -> bool {
 pub fn unstream(bytes: &[u8], plain: &mut Vec<u8>) -> Result<Option<Xid>, Malformed> {
     let mut reader = Reader(bytes);
     let tag = reader.u8()?;
-    if !b"RIUDTYM".contains(&tag) {
+    if !b"RIUDTYM".contains(&tag) && tag != super::framing::PENDING {
         return Ok(None);
     }
     let subxid = reader.u32()?;
@@ -440,6 +443,10 @@ impl<'a> Tuple<'a> {
     /// How many cells it has.
     pub fn width(self) -> usize {
         self.count.into()
+    }
+
+    pub(crate) fn encoded(self) -> &'a [u8] {
+        self.cells.0
     }
 
     /// Its values.

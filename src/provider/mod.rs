@@ -8,6 +8,7 @@ pub mod batches;
 pub mod copy;
 pub mod definitions;
 pub mod identity;
+pub mod mapped;
 #[cfg(feature = "extension")]
 pub mod picture;
 pub mod publications;

@@ -242,7 +242,7 @@ impl Provider {
                  c.relfilenode::int8 AS file, c.reltoastrelid::int8 AS toast, {LINK} AS link,
                  (SELECT json_build_object(
                          'strategy', p.partstrat, 'key', {partition_key}, 'text', coalesce(pg_get_partkeydef(c.oid), ''),
-                         'hashes_oids', p.partstrat = 'h' AND EXISTS (
+                         'places_rows_differently', p.partstrat = 'h' AND EXISTS (
                              SELECT FROM unnest(p.partattrs::int2[], p.partclass::oid[]) AS k (number, opclass)
                              JOIN pg_attribute AS a ON (a.attrelid, a.attnum) = (c.oid, k.number)
                              JOIN pg_opclass AS oc ON oc.oid = k.opclass JOIN pg_type AS taken ON taken.oid = oc.opcintype

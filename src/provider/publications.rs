@@ -1,9 +1,11 @@
 //! The tables that publications hold.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
 use serde::Deserialize;
 
+use super::mapped::Mapped;
 use super::shape::Shape;
 use super::{Capability, Provider};
 use crate::error::{Result, failure};
@@ -39,6 +41,9 @@ pub struct PublishedTable {
     /// Empty unless the table is part of a picture.
     #[serde(skip)]
     pub shape: Shape,
+    /// If it has been restated in our terms.
+    #[serde(skip)]
+    pub mapped: Option<Rc<Mapped>>,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -68,7 +73,7 @@ impl PublishedTable {
         let filter = self.row_filter.as_deref().unwrap_or("true");
         format!(
             "{only}{} WHERE ({filter})",
-            quote::qualified(&self.schema, &self.name)
+            quote::qualified(&self.raw().schema, &self.raw().name)
         )
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
+use super::publications::PublishedColumn;
 use super::{Capability, Provider};
 use crate::error::Result;
 use crate::quote::{self, literal};
@@ -37,8 +38,6 @@ pub struct TextRow {
 }
 
 pub struct ComparedColumn {
-    /// As SQL.
-    pub name: String,
     /// An expression that has the same value on both sides if the column has.
     pub comparable: String,
     pub in_key: bool,
@@ -59,8 +58,8 @@ pub struct RowQueries {
 
 impl RowQueries {
     /// If no column is in the key, the whole row stands for it.
-    /// `major` is the provider's version.
-    pub fn new(columns: &[ComparedColumn], major: u32) -> Self {
+    /// A row's values are those of `read`, and `major` is the provider's version.
+    pub fn new(columns: &[ComparedColumn], read: &[PublishedColumn], major: u32) -> Self {
         let has_key = columns.iter().any(|column| column.in_key);
         let key_columns = columns.iter().filter(|column| column.in_key || !has_key);
         let key = quote::list(key_columns, |column| column.comparable.clone());
@@ -81,7 +80,7 @@ impl RowQueries {
         RowQueries {
             key_hash,
             row_hash,
-            values: quote::list(columns, |column| printed(&column.name)),
+            values: quote::list(read, |column| printed(&quote::identifier(&column.name))),
             key,
         }
     }

@@ -74,8 +74,8 @@ pub struct Partitioning {
     pub key: Vec<KeyColumn>,
     /// As `pg_get_partkeydef` has it. It is compared, and never run.
     pub text: String,
-    /// It hashes values that hold OIDs, such as an enum's, so each server places rows differently.
-    pub hashes_oids: bool,
+    /// It hashes values that hold OIDs, such as an enum's, or a mapping computes its key.
+    pub places_rows_differently: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

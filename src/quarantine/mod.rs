@@ -191,7 +191,7 @@ impl Quarantine {
         while !self.is_empty() {
             let contested = self.contested.filter(|(at, _)| *at == lsn);
             let mut latest = contested.and_then(|(_, it)| self.write_sets.latest_in(it.into()));
-            spool.read(|message, change| {
+            scan::read_finished(spool, relmap, lsn, |relmap, message, change| {
                 for set in self.scanner.scan(relmap, lsn, message, change)?.write_sets {
                     latest = latest.max(self.write_sets.latest_before(&set));
                 }
@@ -226,7 +226,7 @@ impl Quarantine {
         let mut summary = Summary::default();
         let mut bytes = BYTES_OF_AN_ENTRY + reason.message().map_or(0, str::len);
         let mut source_index = 0;
-        spool.read(|message, change| {
+        scan::read_finished(spool, relmap, source.lsn, |relmap, message, change| {
             source_index += u64::from(!matches!(change, Change::Relation(_)));
             let touched = self.scanner.scan(relmap, source.lsn, message, change)?;
             if touched.write_sets.is_empty() {

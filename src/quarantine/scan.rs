@@ -9,9 +9,11 @@ use super::keys;
 use crate::apply::write_set::{TableKeys, WriteSet, WriteSets};
 use crate::error::Result;
 use crate::lsn::Lsn;
+use crate::mapping::messages;
 use crate::pg::backend::server;
 use crate::pg::watch::Watch;
-use crate::protocol::pgoutput::{Change, RelationId};
+use crate::protocol::pgoutput::{Change, Message, RelationId};
+use crate::receive::Spool;
 use crate::relmap::{RelMap, RemoteRelation};
 
 /// A table's keys, which hold until either side changes it.
@@ -36,6 +38,25 @@ pub(super) fn family(relmap: &RelMap, table: Oid) -> Oid {
     let is_subscribed = |above: &Oid| relmap.tables().iter().any(|it| it.local() == *above);
     let mut ancestors = server::partition_ancestors(table).into_iter();
     ancestors.rfind(is_subscribed).unwrap_or(table)
+}
+
+/// Hands over each change with the values that the mapping computes, and with none that it masks.
+pub(super) fn read_finished(
+    spool: &Spool,
+    relmap: &mut RelMap,
+    lsn: Lsn,
+    mut each: impl FnMut(&mut RelMap, &[u8], Change) -> Result<()>,
+) -> Result<()> {
+    spool.read(|message, change| {
+        if let Change::Row(id, _) = change
+            && let Some(table) = relmap.entry(id, lsn)?.table()
+            && let Some(finished) = messages::finish(message, table.local())?
+            && let Message::Change(change) = Message::parse(&finished)?
+        {
+            return each(relmap, &finished, change);
+        }
+        each(relmap, message, change)
+    })
 }
 
 #[derive(Default)]

@@ -41,7 +41,7 @@ pub use {
     batches::Batches,
     feedback::Urgency,
     messages::timestamp,
-    receiver::{REPORT_INTERVAL, Receiver},
+    receiver::{Filter, REPORT_INTERVAL, Receiver},
     spool::Spool,
 };
 

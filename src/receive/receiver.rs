@@ -34,8 +34,17 @@ const EMPTY_READS: u32 = 4;
 /// would delay the next one.
 pub const REPORT_INTERVAL: Duration = Duration::from_millis(100);
 
+/// Restates each message as it arrives, or leaves it out.
+pub trait Filter {
+    fn pass<'a>(&'a mut self, message: &'a [u8]) -> Result<Option<&'a [u8]>>;
+
+    /// Takes in a change of the catalog. False if messages that have passed would now come out otherwise.
+    fn reload(&mut self) -> Result<bool>;
+}
+
 pub struct Receiver<S> {
     source: S,
+    pub filter: Option<Box<dyn Filter>>,
     buffer: ChangeBuffer,
     feedback: Feedback,
     pace: Pace,
@@ -59,6 +68,7 @@ impl<S: ChangeSource> Receiver<S> {
         let bulk = source.bulk_read_ahead();
         Receiver {
             source,
+            filter: None,
             buffer: ChangeBuffer::default(),
             feedback: Feedback::starting_at(start),
             pace: bulk.map_or_else(Pace::default, |_| Pace::for_bulk()),
@@ -165,7 +175,13 @@ impl<S: ChangeSource> Receiver<S> {
                         self.delay = sent_at.saturating_sub(xact.time);
                         self.late_transaction = (self.delay > BEHIND).then_some(xact.lsn);
                     }
-                    self.buffer.push(message);
+                    match &mut self.filter {
+                        None => self.buffer.push(message),
+                        Some(filter) => filter
+                            .pass(message)?
+                            .into_iter()
+                            .for_each(|it| self.buffer.push(it)),
+                    }
                 }
                 Some(Frame::Keepalive {
                     position,

@@ -6,6 +6,7 @@
 
 use crate::catalog::layout::{KnownColumn, KnownLayout};
 use crate::catalog::tables::Table;
+use crate::protocol::pgoutput::OWN_TEXT;
 use crate::provider::shape::Member;
 use crate::relmap::remote::RemoteRelation;
 
@@ -22,9 +23,12 @@ pub fn is_current(table: &Table, remote: &RemoteRelation) -> bool {
         }
     };
     (&table.remote_schema, &table.remote_name) == (&remote.schema, &remote.name)
-        && known
-            .map(|it| (&it.name, it.type_oid, it.typmod))
-            .eq(sent.clone().map(|it| (&it.name, it.type_oid, it.typmod)))
+        && known.clone().count() == sent.len()
+        && known.zip(sent.clone()).all(|(known, sent)| {
+            known.name == sent.name
+                && (sent.type_oid == OWN_TEXT
+                    || (known.type_oid, known.typmod) == (sent.type_oid, sent.typmod))
+        })
         && table
             .remote_layout
             .member(remote.id)

@@ -12,7 +12,7 @@ use crate::pg::backend::data_type;
 use crate::pg::compat;
 use crate::pg::modify::{Column, Descriptor};
 use crate::protocol::Malformed;
-use crate::protocol::pgoutput::Tuple;
+use crate::protocol::pgoutput::{OWN_TEXT, Tuple};
 use crate::provider::publications::PublishedTable;
 use crate::provider::types::{BinaryForm, RemoteTypes};
 use crate::quote;
@@ -39,7 +39,8 @@ fn binary_is_safe(remote_type: u32, local: &Column) -> bool {
     let local = local.base_type_oid();
     // Before 17, a newer provider's infinite interval would pass for a very long one.
     let is_safe_interval = local == pg_sys::INTERVALOID && compat::MAJOR >= 17;
-    remote_type == local.to_u32() && (SAME_IN_BINARY.contains(&local) || is_safe_interval)
+    remote_type == OWN_TEXT
+        || (remote_type == local.to_u32() && (SAME_IN_BINARY.contains(&local) || is_safe_interval))
 }
 
 /// The same, by what the provider has said of its types. Needs a transaction.

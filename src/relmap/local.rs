@@ -1,6 +1,7 @@
 //! Opening a subscribed table as the subscription's worker would, from any process.
 
 use pgrx::PgLogLevel;
+use pgrx::pg_sys::Oid;
 
 use super::AttrMap;
 use crate::catalog::layout::KnownLayout;
@@ -23,6 +24,15 @@ pub fn as_replica<T>(subscription: &Subscription, work: impl FnOnce() -> T) -> T
     settings.set(c"session_replication_role", c"replica");
     settings.set(c"search_path", c"pg_catalog, pg_temp");
     work()
+}
+
+/// Becomes the role that writes to a table, for a statement that may run the table's code.
+pub fn as_writer_of(subscription: &Subscription, table: Oid) -> Result<Option<Impersonation>> {
+    if subscription.options.run_as_owner {
+        return Ok(None);
+    }
+    let sql = "SELECT relowner::int8 FROM pg_class WHERE oid = $1";
+    Impersonation::table_owner(crate::catalog::value::<u32>(sql, &[&table])?.into())
 }
 
 pub fn writer_options(options: &Options) -> WriterOptions {
@@ -111,7 +121,9 @@ pub fn validate_table(
     let check = || {
         let mut writer = open_table(&subscription.options, &table)?;
         let map = AttrMap::for_published(remote, writer.descriptor())?;
-        Ok(state == TableState::Pending && !map.identifies_rows() && !writer.is_empty()?)
+        Ok(state == TableState::Pending
+            && !map.identifies_rows()
+            && !super::has_no_rows(&subscription.options, &mut writer)?)
     };
     // Rolling back lets go of the table's lock. Thousands of them would fill the server's lock
     // table.

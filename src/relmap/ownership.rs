@@ -19,6 +19,7 @@ pub enum ExtraRows {
 }
 
 /// The first other source of the table's rows, be it for a partition of it or a table above it.
+/// One with another `source` has rows of its own, which we never touch.
 const OTHER_FEEDER: &str = "
     WITH family (oid) AS (
         SELECT $2 UNION SELECT relid FROM pg_partition_tree($2)
@@ -26,7 +27,10 @@ const OTHER_FEEDER: &str = "
     )
     SELECT format('subscription \"%s\" also writes to it', s.name)
     FROM inflow.subscription_table AS t JOIN inflow.subscription_config AS s ON s.id = subscription_id
-    WHERE relation IN (TABLE family) AND t.id <> $1
+    WHERE relation IN (TABLE family) AND t.id <> $1 AND NOT EXISTS (
+        SELECT FROM inflow.subscription_table AS own JOIN inflow.subscription_config AS ours ON ours.id = own.subscription_id,
+            jsonb_each_text(ours.mapping -> 'source') AS source
+        WHERE own.id = $1 AND source.value <> s.mapping -> 'source' ->> source.key)
     UNION ALL
     SELECT format('the built-in subscription \"%s\" also writes to it', subname)
     FROM pg_subscription_rel JOIN pg_subscription AS s ON s.oid = srsubid
@@ -47,7 +51,7 @@ impl ExtraRows {
     pub fn unasked(options: &Options, table: &Table, publishes_deletes: bool) -> Result<Self> {
         let expects_local_writes = options.origin == OriginFilter::None
             || matches!(
-                options.on_conflict,
+                options.policy_of(table),
                 OnConflict::KeepLocal | OnConflict::NewestWins
             );
         let is_told_to_keep =
@@ -62,9 +66,14 @@ impl ExtraRows {
         Ok(ExtraRows::Keep(reason.to_owned()))
     }
 
+    /// Worded to follow "because".
+    pub fn other_feeder(table: &Table) -> Result<Option<String>> {
+        catalog::first(OTHER_FEEDER, &[&table.id, &table.local()])
+    }
+
     fn by_rule(table: &Table, publishes_deletes: bool) -> Result<Self> {
         let reason = if publishes_deletes {
-            catalog::first(OTHER_FEEDER, &[&table.id, &table.local()])?
+            Self::other_feeder(table)?
         } else {
             Some("its publications leave deletes out".to_owned())
         };

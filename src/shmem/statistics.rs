@@ -44,6 +44,8 @@ pub enum TextCause {
     Stored,
     Unsendable,
     OldProvider,
+    /// Expressions take their inputs as text.
+    Mapping,
     /// A column of this local table is not known to fit binary.
     Table(Oid),
 }
@@ -125,6 +127,7 @@ impl Statistics {
             2 => Some(TextCause::Stored),
             3 => Some(TextCause::Unsendable),
             4 => Some(TextCause::OldProvider),
+            5 => Some(TextCause::Mapping),
             table => Some(TextCause::Table(table.into())),
         }
     }
@@ -136,6 +139,7 @@ impl Statistics {
             Some(TextCause::Stored) => 2,
             Some(TextCause::Unsendable) => 3,
             Some(TextCause::OldProvider) => 4,
+            Some(TextCause::Mapping) => 5,
             Some(TextCause::Table(table)) => table.to_u32(),
         };
         self.text_cause.store(number, SeqCst);

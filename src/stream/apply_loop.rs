@@ -14,9 +14,10 @@ use super::spooled::Ending;
 use crate::apply::{Applier, ApplyError, ApplyMode, Counts, Failure, timestamp};
 use crate::catalog::errors::{self, ErrorReport, STREAM};
 use crate::catalog::subscription::{Format, OriginFilter, Subscription};
-use crate::catalog::tables;
+use crate::catalog::{tables, tombstones};
 use crate::error::{Error, Result};
 use crate::lsn::Lsn;
+use crate::mapping::messages::Translator;
 use crate::origin::OriginSession;
 use crate::pg::backend::{process, server};
 use crate::pg::transaction::transaction;
@@ -68,6 +69,8 @@ pub struct ApplyLoop<S> {
     pub(super) streamed: FxHashMap<Xid, Spool>,
     committed_at: Instant,
     started_at: Lsn,
+    /// Messages have arrived that the mapping would now restate otherwise.
+    is_mapping_stale: bool,
 }
 
 impl<S: ChangeSource> ApplyLoop<S> {
@@ -116,6 +119,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
             streamed: FxHashMap::default(),
             committed_at: Instant::now(),
             started_at: request.start,
+            is_mapping_stale: false,
             shared,
             session,
             retry,
@@ -126,6 +130,9 @@ impl<S: ChangeSource> ApplyLoop<S> {
             schema: SchemaWatch::default(),
             prefetcher: Prefetcher::default(),
         };
+        if let Some(translator) = Translator::new(subscription)? {
+            apply_loop.receiver.filter = Some(Box::new(translator));
+        }
         apply_loop.note_prepared()?;
         apply_loop.refresh_schema()?;
         Ok(apply_loop)
@@ -139,6 +146,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
     /// Deals with what comes next, up to the end of a local transaction.
     pub fn step(&mut self) -> Result<Step, Halt> {
         self.require_text_beside_quarantine()?;
+        self.require_present_mapping()?;
         if self.applier.relmap().lacks_description() && self.applied() > self.started_at {
             return Err(Halt::Reconnect("a table was not described"));
         }
@@ -209,7 +217,17 @@ impl<S: ChangeSource> ApplyLoop<S> {
             Recovery::Quarantine => {}
             Recovery::Stop => return Err(Halt::Failed(report)),
         }
+        self.require_present_mapping()?;
         Ok((recovery, report))
+    }
+
+    fn require_present_mapping(&self) -> Result<(), Halt> {
+        match self.is_mapping_stale {
+            true => Err(Halt::Reconnect(
+                "another rule of its mapping holds for a table",
+            )),
+            false => Ok(()),
+        }
     }
 
     pub fn source(&mut self) -> &mut S {
@@ -229,6 +247,13 @@ impl<S: ChangeSource> ApplyLoop<S> {
         let tables = transaction(|| tables::load(self.subscription.id))?;
         self.applier.set_tables(tables);
         self.note_owed_work();
+        if let Some(filter) = &mut self.receiver.filter {
+            self.is_mapping_stale |= !filter.reload()?;
+        }
+        let options = &self.subscription.options;
+        if options.policies().any(|it| options.is_two_way(it)) {
+            transaction(tombstones::keep_triggers)?;
+        }
         Ok(())
     }
 

@@ -38,7 +38,10 @@ impl FormatState {
         quarantine: &Quarantine,
     ) -> Result<Rc<RemoteTypes>, TextCause> {
         let two_phase = options.two_phase.then_some(TextCause::TwoPhase);
-        let lasting = self.lasting_cause.or(two_phase);
+        let lasting = self.lasting_cause.or(two_phase).or(options
+            .mapping
+            .has_expressions()
+            .then_some(TextCause::Mapping));
         let stores = self.stored_at.is_some() || !quarantine.is_empty();
         self.awaits_binary = stores && lasting.is_none();
         match lasting.or(stores.then_some(TextCause::Stored)) {

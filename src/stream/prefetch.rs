@@ -5,6 +5,7 @@
 
 use crate::apply::{ApplyError, LocalXact};
 use crate::pg::backend::process;
+use crate::protocol::framing;
 use crate::protocol::pgoutput::{Change, Message};
 
 /// The changes whose pages are announced together. Few disks take more requests at once.
@@ -38,6 +39,8 @@ pub(super) fn announce<'a>(
     let mut changes = Vec::with_capacity(WINDOW);
     for message in ahead {
         match Message::parse(message) {
+            // Its key may be yet to be computed.
+            _ if framing::pending(message).is_some() => {}
             Ok(Message::Change(Change::Row(id, change))) => changes.push((id, change)),
             Ok(Message::Begin(..) | Message::Commit(_) | Message::Remark(_)) => {}
             // After this, a table may have other columns.

@@ -9,7 +9,7 @@ use pgrx::PgSqlErrorCode::ERRCODE_UNIQUE_VIOLATION;
 
 use super::format::FormatState;
 use crate::apply::{ApplyError, ApplyMode};
-use crate::catalog::subscription::{OnConflict, OnError, Options};
+use crate::catalog::subscription::{OnError, Options};
 use crate::error_class::ErrorClass;
 use crate::lsn::Lsn;
 use crate::shmem::TextCause;
@@ -63,8 +63,7 @@ pub fn decide(error: &ApplyError, tries: Tries, options: &Options) -> Recovery {
         ApplyError::Refused(cause) | ApplyError::Other(cause) => cause.sqlstate(),
     };
     let class = error.class();
-    let policy_may_help =
-        sqlstate == ERRCODE_UNIQUE_VIOLATION && options.on_conflict != OnConflict::Error;
+    let policy_may_help = sqlstate == ERRCODE_UNIQUE_VIOLATION && options.has_policy();
     if class == Some(ErrorClass::Connection) {
         Recovery::Stop
     } else if policy_may_help && tries.mode == ApplyMode::Fast {
@@ -166,6 +165,7 @@ mod tests {
     use super::Recovery::*;
     use super::*;
     use crate::error::Report;
+    use crate::rules::OnConflict;
 
     fn options(changed: &str) -> Options {
         let mut options = Options {

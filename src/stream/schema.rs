@@ -203,7 +203,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
         };
         let subscription = &self.subscription;
         transaction(|| {
-            if !follow::owns_rows(subscription, &table, None)? {
+            if !follow::removes_rows(subscription, &table, None)? {
                 self.applier.overlook_lost_partitions(table.local());
             } else if let Some(table) = table.lock_if_unchanged(subscription.id)? {
                 follow::start_heal(subscription, &table, "a partition has come and gone")?;

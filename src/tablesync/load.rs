@@ -35,8 +35,9 @@ impl Load {
         writer: &mut RelationWriter,
         map: &AttrMap,
     ) -> Result<Self> {
-        let has_policy = options.on_conflict != OnConflict::Error;
-        if !(table.replace_rows || has_policy) || writer.is_empty()? {
+        let has_policy =
+            options.policy_of(table) != OnConflict::Error || options.conflict_handler.is_some();
+        if !(table.replace_rows || has_policy) || relmap::has_no_rows(options, writer)? {
             return Ok(Load::Insert);
         }
         if !table.replace_rows {

@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use crate::apply::Resolver;
 use crate::apply::unique_order::{Update, update_in_order};
 use crate::error::{Result, failure};
+use crate::pg::modify::Rows;
 use crate::pg::transaction;
 use crate::relmap::{self, AttrMap, ExtraRows};
 use crate::writer::{FoundRow, RelationWriter, ReplicatedRow};
@@ -116,6 +117,7 @@ impl<'a> Merge<'a> {
         }
         match &local {
             Some(local) => update(writer, resolver, self.is_heal, local, row)?,
+            None if self.is_heal && resolver.is_deleted_later(writer, "insert_deleted", row)? => {}
             None => writer.insert(row)?,
         }
         if self.own_xid.is_none()
@@ -143,13 +145,20 @@ impl<'a> Merge<'a> {
     }
 
     /// What is still in a copied row's way after this is a conflict, for `on_conflict` to decide.
-    pub(super) fn end(self, writer: &mut RelationWriter, resolver: &mut Resolver) -> Result<()> {
+    pub(super) fn end(
+        self,
+        writer: &mut RelationWriter,
+        resolver: &mut Resolver,
+        source: Option<&ReplicatedRow>,
+    ) -> Result<()> {
         if self.removes_extra {
-            writer.delete_untouched()?;
+            writer.delete_like(Rows::Untouched, source)?;
             // Finding these has locked them, so that spared them. One that has been updated since is
             // no longer found.
             for obstacle in self.obstacles.iter().filter(|row| !self.is_paired(row)) {
-                writer.delete_found(obstacle)?;
+                if source.map_or(Ok(true), |source| writer.is_unchanged_by(obstacle, source))? {
+                    writer.delete_found(obstacle)?;
+                }
             }
         }
         let may_lift = !deletes_cascade(writer);
@@ -157,7 +166,7 @@ impl<'a> Merge<'a> {
             update(writer, resolver, self.is_heal, old, new)
         };
         for Update { old, new } in update_in_order(writer, self.updates, may_lift, write)? {
-            resolver.update(writer, &old, &new)?;
+            resolver.update(writer, &old, &new, true)?;
         }
         let insert = |row| resolver.insert(writer, self.map, row);
         self.inserts.iter().try_for_each(insert)
@@ -172,7 +181,7 @@ fn update(
     row: &ReplicatedRow,
 ) -> Result<()> {
     if is_heal {
-        return resolver.update(writer, local, row);
+        return resolver.update(writer, local, row, true);
     }
     writer.update_found(local, row)?;
     Ok(())

@@ -18,13 +18,16 @@ use crate::apply::{Authors, Resolver, timestamp};
 use crate::catalog::subscription::{Format, Purpose, Subscription};
 use crate::catalog::tables::{Sighting, Table, TableState};
 use crate::catalog::{self, conflicts, errors, tables};
+use crate::cell::Cell;
 use crate::crash_point;
 use crate::error::{Error, Result, failure};
 use crate::error_class::ErrorClass;
 use crate::inbox::log as inbox;
 use crate::lsn::Lsn;
+use crate::mapping::{self, Projector};
 use crate::pg::backend::lock::Lock;
 use crate::pg::backend::server;
+use crate::pg::modify::Cells;
 use crate::pg::modify::find_by_name;
 use crate::pg::report;
 use crate::pg::transaction::{self, transaction};
@@ -76,7 +79,7 @@ impl<'a> TableSync<'a> {
             split_tables: Vec::new(),
         };
         let mut reader = sync.reader()?;
-        sync.published = reader.published_tables(&subscription.publications)?;
+        sync.published = mapping::published_tables(subscription, &mut reader)?;
         sync.release(reader)?;
         Ok(sync)
     }
@@ -181,7 +184,7 @@ impl<'a> TableSync<'a> {
 
     fn is_altered(&self, table: &Table) -> Result<bool> {
         let mut provider = self.subscription.connect(Purpose::Schema)?;
-        let picture = provider.picture(&self.subscription.publications)?;
+        let picture = mapping::picture(self.subscription, &mut provider)?;
         let remote = picture.tables.iter().find(|it| it.oid == table.remote_oid);
         Ok(remote.is_none_or(|remote| !table.remote_layout.is_picture_of(remote)))
     }
@@ -239,7 +242,7 @@ impl<'a> TableSync<'a> {
         let origin = subscription.home_origin()?;
         let mut authors = Authors::load(subscription, origin.id())?;
         conflicts::mark_transaction_as_own(subscription.id)?;
-        let write = || write(self, &mut Resolver::new(&mut authors));
+        let write = || write(self, &mut Resolver::for_copy(&mut authors, table));
         origin.attribute(Lsn::ZERO, timestamp(server::now())?, || {
             if table.is_heal {
                 write()
@@ -264,7 +267,7 @@ impl<'a> TableSync<'a> {
         let load = choose(&mut writer, &map)?;
         let (mut merge, mut confirmation) = (None, None);
         match &load {
-            Load::Replace => _ = writer.delete_all()?,
+            Load::Replace => _ = relmap::delete_rows(options, &mut writer)?,
             Load::Merge(extra) => {
                 merge = Some(Merge::begin(&mut writer, &map, extra, table.is_heal)?)
             }
@@ -274,14 +277,19 @@ impl<'a> TableSync<'a> {
             Load::Insert | Load::Resolve | Load::AddMissing => {}
         }
         // Only the server's own COPY fires statement triggers, as the built-in subscriber's does.
+        let projector = Projector::for_copy(options, remote, table.local())?;
         let by_server = load.only_inserts()
+            && projector.is_none()
             && !writer.traits().trigger_functions.is_empty()
             && !remote.columns.is_empty();
-        let binary = map.binary_is_safe() && !by_server && options.format != Format::Text;
+        let binary = map.binary_is_safe()
+            && !by_server
+            && options.format != Format::Text
+            && !projector.as_ref().is_some_and(Projector::has_expressions);
 
         let mut reader = self.reader()?;
-        let size = reader.lock_for_copy(remote)?;
-        reader.start_copy(remote, selection, binary)?;
+        let size = reader.lock_for_copy(remote.raw())?;
+        reader.start_copy(remote.raw(), selection, binary)?;
         let (sync_slot, mut rows_copied) = (self.sync_slot, 0);
         let mut next = |each: &mut dyn FnMut(&[u8]) -> Result<()>| {
             let has_more = reader.read_copy(&mut |message| {
@@ -315,20 +323,27 @@ impl<'a> TableSync<'a> {
                 }
                 _ => {}
             }
-            let parser = RowParser::new(binary, remote.columns.len());
+            let width = remote.raw().columns.len();
+            let parser = RowParser::new(binary, width);
             let row = writer.new_replicated_row();
-            read_rows(&map, parser, row, next, |row| {
-                match (&mut merge, &mut confirmation) {
+            read_rows(
+                &map,
+                projector.as_ref().map(|it| (it, width)),
+                parser,
+                row,
+                next,
+                |row| match (&mut merge, &mut confirmation) {
                     (Some(merge), _) => merge.write(&mut writer, row, resolver),
                     (_, Some(confirmation)) => confirmation.check(&mut writer, row),
                     _ if load == Load::Resolve => resolver.insert(&mut writer, &map, row),
                     _ if load == Load::AddMissing && writer.find(row)?.is_some() => Ok(()),
                     _ => writer.queue_insert(row),
-                }
-            })?
+                },
+            )?
         };
         if let Some(merge) = merge {
-            merge.end(&mut writer, resolver)?;
+            let source = relmap::source_of(options, &writer)?;
+            merge.end(&mut writer, resolver, source.as_ref())?;
         }
         crash_point::reached("before_index_build");
         writer.finish()?;
@@ -346,22 +361,36 @@ fn no_longer_wanted(table: &Table) -> Error {
     )
 }
 
-/// Hands each row that `next` brings to `write`, and returns how many there were.
+/// Hands each row that `next` brings to `write`, and returns how many there were. A projector comes
+/// with the number of the provider's columns.
 fn read_rows(
     map: &AttrMap,
+    projector: Option<(&Projector, usize)>,
     mut parser: RowParser,
     mut row: ReplicatedRow,
     mut next: impl FnMut(&mut dyn FnMut(&[u8]) -> Result<()>) -> Result<bool>,
     mut write: impl FnMut(&ReplicatedRow) -> Result<()>,
 ) -> Result<u64> {
     let mut rows = 0;
+    let mut theirs = Cells::new(projector.map_or(0, |it| it.1));
     let mut insert = |message: &[u8]| {
         row.clear();
-        let is_row = parser.parse(message, |index, cell| {
+        let set = |index, cell: Cell| {
             if let Some(position) = map.position(index) {
                 row.cells.set(position, cell);
             }
-        })?;
+        };
+        let is_row = match projector {
+            None => parser.parse(message, set)?,
+            Some((projector, width)) => {
+                theirs.clear();
+                let is_row = parser.parse(message, |index, cell| theirs.set(index, cell))?;
+                if is_row {
+                    projector.row(&Vec::from_iter((0..width).map(|at| theirs.get(at))), set)?;
+                }
+                is_row
+            }
+        };
         if !is_row {
             return Ok(());
         }
@@ -380,6 +409,15 @@ pub fn request_resync(
     remote: Option<&PublishedTable>,
     delete_extra: Option<bool>,
 ) -> Result<()> {
+    // A copy has no times, so only a heal can tell the provider's changes from later ones of ours.
+    let options = &subscription.options;
+    if options.is_two_way(options.policy_of(table))
+        && delete_extra != Some(true)
+        && table.state == TableState::Ready
+        && let Some(locked) = table.lock_if_unchanged(subscription.id)?
+    {
+        return locked.heal(subscription.id);
+    }
     if let Some(remote) = remote {
         let again = Table {
             replace_rows: true,

@@ -109,7 +109,7 @@ impl TableSync<'_> {
                 && ExtraRows::unasked(options, table, remote.publishes_deletes)?
                     == ExtraRows::Remove;
             if is_ours && !known.is_empty() {
-                self.as_copy(table, |_, _| writer.delete_all())?;
+                self.as_copy(table, |_, _| relmap::delete_rows(options, &mut writer))?;
             }
             let Some(extent) = extent.filter(|_| is_ours) else {
                 return Ok(0);
@@ -117,7 +117,7 @@ impl TableSync<'_> {
             let count = (extent.bytes / settings::copy_range_bytes()).min(MOST_RANGES);
             let pages = cut(&extent.pages, count);
             let is_split = pages.len() > 1
-                && writer.is_empty()?
+                && relmap::has_no_rows(options, &mut writer)?
                 && ranges::insert(table, &pages, &basis, self.snapshot.lsn)?;
             Ok(if is_split { pages.len() } else { 0 })
         })

@@ -44,6 +44,14 @@ impl TableSync<'_> {
             if !remote.publishes_all_changes {
                 return Err(cannot_resume(table, "not all its changes are published"));
             }
+            if remote
+                .raw()
+                .key
+                .iter()
+                .any(|it| remote.stored_as(it).is_none())
+            {
+                return Err(cannot_resume(table, "its key is computed"));
+            }
             heal::await_stream(self.subscription, position)?;
         }
         transaction(|| {
@@ -57,7 +65,10 @@ impl TableSync<'_> {
                 self.as_copy(table, |sync, resolver| {
                     sync.delete_changed(table, remote, since)?;
                     changed_keys(table, remote, since, |keys| {
-                        let literals = |key: &Key| key.iter().map(|it| literal(it)).collect();
+                        // The columns of a source come first, and are ours alone.
+                        let own = remote.key.len() - remote.raw().key.len();
+                        let literals =
+                            |key: &Key| key[own..].iter().map(|it| literal(it)).collect();
                         let keys = keys.iter().map(literals).collect();
                         let selection = Selection::Keys(keys, finished.clone());
                         let add = |_: &mut _, _: &AttrMap| Ok(Load::AddMissing);

@@ -8,6 +8,7 @@ use crate::error::Result;
 use crate::pg::backend::server;
 use crate::pg::modify::Column;
 use crate::provider::definitions::FIRST_USER_OID;
+use crate::provider::mapped::Origin;
 use crate::provider::publications::{PublishedColumn, PublishedTable};
 use crate::provider::rows::{ComparedColumn, RowQueries, printed};
 use crate::provider::{Capability, Provider};
@@ -43,16 +44,19 @@ pub(super) fn queries(
     let same_encoding = server::setting(c"server_encoding").as_deref() == Some(provider.encoding());
     let major = provider.identity().major;
     let key: Vec<usize> = map.key_positions().collect();
-    let whole_key_is_stored = key.len() == remote.key.len();
+    let raw = remote.raw();
+    let whole_key_is_stored =
+        key.len() == remote.key.len() && raw.key.iter().all(|it| remote.stored_as(it).is_some());
     let mut ours = Vec::new();
     let mut theirs = Vec::new();
-    for (index, column) in remote.columns.iter().enumerate() {
-        let Some(position) = map.position(index) else {
+    for index in 0..remote.columns.len() {
+        let (Some(position), Origin::Column(place)) = (map.position(index), remote.origin(index))
+        else {
             continue;
         };
+        let column = &raw.columns[place];
         let local = &map.local().columns()[position];
         let compared = |name: &str, comparable: String| ComparedColumn {
-            name: identifier(name),
             comparable: if is_hashed_as_it_is(local, column) {
                 identifier(name)
             } else if same_encoding {
@@ -70,7 +74,8 @@ pub(super) fn queries(
         ours.push(compared(local.name(), here));
         theirs.push(compared(&column.name, there));
     }
-    Ok([ours, theirs].map(|columns| RowQueries::new(&columns, major)))
+    Ok([(ours, remote), (theirs, raw)]
+        .map(|(compared, table)| RowQueries::new(&compared, &table.columns, major)))
 }
 
 /// An older provider prints floats with other digits, so a column that holds them is compared in

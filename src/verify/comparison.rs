@@ -11,8 +11,10 @@ use crate::catalog::tables::Table;
 use crate::error::{Result, failure};
 use crate::pg::report;
 use crate::provider::Provider;
+use crate::provider::mapped::Origin;
 use crate::provider::publications::PublishedTable;
 use crate::provider::rows::{Bucket, Group, RowQueries, TextRow};
+use crate::quote;
 use crate::relmap::{self, ExtraRows};
 
 /// The sums of this many buckets take under a megabyte, and fit the default `work_mem`.
@@ -86,6 +88,8 @@ pub(super) struct Comparison<'a> {
     table: &'a Table,
     remote: &'a PublishedTable,
     local: LocalTable,
+    /// SQL for whether a local row is the subscription's.
+    is_ours: String,
     here: RowQueries,
     there: RowQueries,
     /// How many rows the provider had at first.
@@ -105,10 +109,23 @@ impl<'a> Comparison<'a> {
         let map = relmap::map_published(verifier.subscription, table, remote)?;
         let [here, there] =
             columns::queries(remote, &map, &verifier.provider, &verifier.time_zone)?;
+        let columns = remote.columns.iter().enumerate();
+        let computed = columns.filter(|it| matches!(remote.origin(it.0), Origin::Computed(_)));
+        let computed = quote::list(computed, |it| format!("\"{}\"", it.1.name));
+        if !computed.is_empty() {
+            let notice = failure!(
+                ERRCODE_SUCCESSFUL_COMPLETION,
+                "inflow.resync_table computes them anew.",
+                "the computed columns of table \"{}\" are left out of the comparison: {computed}",
+                table.label()
+            );
+            report::ereport(PgLogLevel::NOTICE, notice);
+        }
         Ok(Comparison {
             table,
             remote,
             local: LocalTable::new(verifier.subscription, table.local())?,
+            is_ours: relmap::source_condition(&verifier.subscription.options),
             here,
             there,
             provider_rows: 0,
@@ -155,7 +172,9 @@ impl<'a> Comparison<'a> {
 
     /// The keys that differ, of those whose hash is among `wanted` under `mask`.
     fn look(&self, verifier: &mut Verifier, mask: i64, wanted: &[i64]) -> Result<Look> {
-        let here = self.local.query(|it| self.here.groups(it, mask, wanted))?;
+        let here = self
+            .local
+            .query(&self.is_ours, |it| self.here.groups(it, mask, wanted))?;
         let (table, timeout) = (self.remote.oid, verifier.timeout);
         if verifier.awaits_committers
             && let Some(pid) = verifier.provider.wait_for_committers(table, timeout)?
@@ -176,7 +195,9 @@ impl<'a> Comparison<'a> {
 
     pub(super) fn first_look(&mut self, verifier: &mut Verifier) -> Result<()> {
         let mask = BUCKETS - 1;
-        let here: Vec<Bucket> = self.local.query(|it| self.here.buckets(it, mask))?;
+        let here: Vec<Bucket> = self
+            .local
+            .query(&self.is_ours, |it| self.here.buckets(it, mask))?;
         let there: Vec<Bucket> = self.scan(verifier, |provider, source| {
             provider.query(&self.there.buckets(source, mask))
         })?;
@@ -223,7 +244,9 @@ impl<'a> Comparison<'a> {
         let before = std::mem::take(&mut self.confirmed);
         let keys: Vec<i64> = before.keys().copied().collect();
         let groups = |queries: &RowQueries, source: &str| queries.groups(source, WHOLE_HASH, &keys);
-        let here = self.local.query(|source| groups(&self.here, source))?;
+        let here = self
+            .local
+            .query(&self.is_ours, |source| groups(&self.here, source))?;
 
         // A change that we have applied since the last look shows in the local row, unless that
         // row is missing. Then it shows in the provider's, once it is visible, and until then as
@@ -250,7 +273,8 @@ impl<'a> Comparison<'a> {
     }
 
     pub(super) fn local_rows(&self, keys: &[i64]) -> Result<Vec<TextRow>> {
-        self.local.query(|source| self.here.rows(source, keys))
+        self.local
+            .query(&self.is_ours, |source| self.here.rows(source, keys))
     }
 
     /// Rows that could not be judged do not count as compared.

@@ -71,10 +71,11 @@ impl LocalTable {
     /// have to truncate or alter while we wait for it.
     pub(super) fn query<T: DeserializeOwned>(
         &self,
+        condition: &str,
         sql: impl FnOnce(&str) -> String,
     ) -> Result<Vec<T>> {
         transaction::dry_run(|| {
-            let sql = sql(&format!("{} WHERE true", self.lock("ACCESS SHARE")?));
+            let sql = sql(&format!("{} WHERE {condition}", self.lock("ACCESS SHARE")?));
             let _role = Impersonation::restricted(self.role);
             catalog::with_safe_names(|| spi::query(&sql, &[], Plan::Once))
         })

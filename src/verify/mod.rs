@@ -26,13 +26,14 @@ use pgrx::{PgLogLevel, PgSqlErrorCode};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{Table, TableState};
 use crate::error::{Error, Result, failure};
+use crate::mapping::{self, Projector};
 use crate::pg::backend::server;
 use crate::pg::report;
 use crate::pg::user::{EXACT_TEXT, LocalSettings};
 use crate::provider::Provider;
 use crate::provider::publications::PublishedTable;
 use crate::provider::rows::milliseconds;
-use crate::relmap::ExtraRows;
+use crate::relmap::{ExtraRows, as_replica};
 
 /// A guess: a row that has changed between each two of this many looks will go on changing.
 const ROUNDS: usize = 3;
@@ -106,8 +107,7 @@ impl<'a> Verifier<'a> {
 
     /// A newer provider locks the tables to list them.
     pub fn published_tables(&mut self) -> Result<Vec<PublishedTable>> {
-        let publications = &self.subscription.publications;
-        let tables = self.provider.published_tables(publications);
+        let tables = mapping::published_tables(self.subscription, &mut self.provider);
         tables.map_err(|error| as_timeout(error, "the published tables"))
     }
 
@@ -182,12 +182,23 @@ impl<'a> Verifier<'a> {
             require_unchanged(comparison.table(), comparison.remote(), &published)?;
         }
         let time_zone = CString::new(self.time_zone.as_str()).expect("text holds no zero byte");
-        for ((comparison, extra_rows), (keys, theirs)) in to_write.iter().zip(wanted) {
-            let plan = plan::Plan::new(comparison.local_rows(&keys)?, theirs);
+        for ((comparison, extra_rows), (keys, mut theirs)) in to_write.iter().zip(wanted) {
+            let ours = comparison.local_rows(&keys)?;
             let (table, remote) = (comparison.table(), comparison.remote());
             // Values, defaults and triggers must come out as they would in the worker.
             let settings = LocalSettings::begin();
             settings.set(c"TimeZone", &time_zone);
+            as_replica(self.subscription, || {
+                if let Some(projector) =
+                    Projector::for_copy(&self.subscription.options, remote, table.local())?
+                {
+                    for row in &mut theirs {
+                        row.values = projector.texts(&row.values)?;
+                    }
+                }
+                Ok::<_, Error>(())
+            })?;
+            let plan = plan::Plan::new(ours, theirs);
             repair::write(self.subscription, table, remote, plan, extra_rows)?;
         }
         Ok(())

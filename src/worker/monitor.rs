@@ -7,9 +7,9 @@ use pgrx::PgSqlErrorCode::ERRCODE_UNDEFINED_OBJECT;
 
 use super::apply::Stream;
 use super::publications;
-use crate::catalog::conflicts;
 use crate::catalog::provider_record::ProviderRecord;
 use crate::catalog::subscription::{Purpose, Subscription};
+use crate::catalog::{conflicts, tombstones};
 use crate::error::Result;
 use crate::lsn::Lsn;
 use crate::pg::backend::process;
@@ -120,7 +120,7 @@ impl ProviderMonitor {
             return Ok(());
         }
         self.probed_at = Instant::now();
-        while transaction(|| conflicts::prune(subscription.id))? {
+        while transaction(|| Ok(conflicts::prune(subscription.id)? | tombstones::prune()?))? {
             stream.keep_alive();
         }
         process::report_statistics(true);

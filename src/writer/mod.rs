@@ -360,13 +360,23 @@ impl RelationWriter {
     /// Deletes every row, and returns how many. Unlike a truncation, it lets readers go on seeing
     /// them until the commit.
     pub fn delete_all(&mut self) -> Result<u64> {
-        self.0.delete_rows(modify::Rows::All)
+        self.0.delete_rows(modify::Rows::All, None)
     }
 
-    /// Deletes the rows that this transaction has neither written nor found.
+    /// With `like`, it deletes only rows that have those values.
     #[cfg(feature = "extension")]
-    pub(crate) fn delete_untouched(&mut self) -> Result<u64> {
-        self.0.delete_rows(modify::Rows::Untouched)
+    pub(crate) fn delete_like(
+        &mut self,
+        which: modify::Rows,
+        like: Option<&ReplicatedRow>,
+    ) -> Result<u64> {
+        self.0
+            .delete_rows(which, like.map(|it| (&it.descriptor, &it.cells)))
+    }
+
+    #[cfg(feature = "extension")]
+    pub(crate) fn has_none_like(&mut self, like: Option<&ReplicatedRow>) -> Result<bool> {
+        self.0.is_empty(like.map(|it| (&it.descriptor, &it.cells)))
     }
 
     /// Whether updating `found` with `row` would leave every value as it is.
@@ -382,7 +392,7 @@ impl RelationWriter {
 
     /// Whether the table has no rows.
     pub fn is_empty(&mut self) -> Result<bool> {
-        self.0.is_empty()
+        self.0.is_empty(None)
     }
 
     /// The columns that are set in `row`, as the text of the object that `to_jsonb` would make of

@@ -62,7 +62,7 @@ impl<'a> ColumnPlanner<'a> {
             }
         }
         self.rename();
-        self.plan.has_renames = !self.renames.is_empty();
+        self.plan.renames.clone_from(&self.renames);
         for column in &added {
             self.add(column)?;
         }

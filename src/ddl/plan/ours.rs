@@ -20,6 +20,9 @@ pub struct LocalTable {
     /// The rule of ownership lets us remove its rows.
     #[serde(skip)]
     pub owns_rows: bool,
+    /// Or at least those with our source.
+    #[serde(skip)]
+    pub owns_its_source: bool,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -72,6 +75,10 @@ pub struct ColumnType {
 }
 
 impl LocalTable {
+    pub fn heal_removes_rows(&self) -> bool {
+        self.owns_rows || self.owns_its_source
+    }
+
     pub fn column(&self, name: &str) -> Option<&LocalColumn> {
         self.columns.iter().find(|column| column.name == name)
     }

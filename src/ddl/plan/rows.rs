@@ -27,7 +27,7 @@ pub(super) fn unsent_change(situation: &Situation) -> Option<String> {
         return Some("ALTER TABLE has rewritten it".to_owned());
     }
     if situation.has_new_file()
-        && situation.ours.owns_rows
+        && situation.ours.heal_removes_rows()
         && !Capability::Truncate.is_in(new.major)
     {
         return Some("it may have been truncated".to_owned());
@@ -53,7 +53,10 @@ pub(super) fn unsent_change(situation: &Situation) -> Option<String> {
             return Some(format!("partition \"{}\" was attached", now.name));
         }
         // A table's first file has the table's own number.
-        if before.is_none() && situation.ours.owns_rows && ![0, now.oid].contains(&now.file) {
+        if before.is_none()
+            && situation.ours.heal_removes_rows()
+            && ![0, now.oid].contains(&now.file)
+        {
             return Some(format!(
                 "partition \"{}\" may have been truncated",
                 now.name
@@ -61,7 +64,11 @@ pub(super) fn unsent_change(situation: &Situation) -> Option<String> {
         }
     }
     // A heal could do nothing about rows that have gone, unless it may remove them.
-    for before in old.below(oid).iter().filter(|_| situation.ours.owns_rows) {
+    for before in old
+        .below(oid)
+        .iter()
+        .filter(|_| situation.ours.heal_removes_rows())
+    {
         match new.member(before.oid) {
             None => return Some(format!("partition \"{}\" is gone", before.name)),
             // The provider sends no TRUNCATE of a single partition through the root.

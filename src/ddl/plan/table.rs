@@ -24,7 +24,8 @@ pub struct TablePlan {
     /// Why the stream cannot bring the rows up to date, worded to follow "because".
     pub heal: Option<String>,
     pub stop: Option<Stop>,
-    pub has_renames: bool,
+    /// Of local columns: from, and to.
+    pub renames: Vec<(String, String)>,
     /// The picture to store with the statements.
     pub layout: KnownLayout,
 }

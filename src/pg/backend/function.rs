@@ -242,7 +242,9 @@ unsafe fn to_value(datum: Datum, data_type: Oid) -> Value {
             pg_sys::BOOLOID => bool::from_datum(datum, false).into(),
             pg_sys::INT4OID => i32::from_datum(datum, false).into(),
             pg_sys::INT8OID | pg_sys::TIMESTAMPTZOID => i64::from_datum(datum, false).into(),
-            pg_sys::REGCLASSOID | pg_sys::REGROLEOID => (datum.value() as u32).into(),
+            pg_sys::REGCLASSOID | pg_sys::REGROLEOID | pg_sys::REGPROCOID => {
+                (datum.value() as u32).into()
+            }
             pg_sys::INTERVALOID => {
                 let pg_sys::Interval { time, day, month } = *datum.cast_mut_ptr();
                 let days = i64::from(month) * 30 + i64::from(day);

@@ -15,6 +15,8 @@ pub mod data_type;
 pub mod dependency;
 pub mod entry;
 #[cfg(feature = "extension")]
+pub mod expression;
+#[cfg(feature = "extension")]
 pub mod fatal;
 #[cfg(feature = "extension")]
 pub mod function;

@@ -28,6 +28,23 @@ pub struct Bound(Oid, Option<Datum>);
 #[derive(Clone, Copy)]
 pub struct Time(pub i64);
 
+/// Text in the database's encoding, or NULL.
+pub struct ServerText<'a>(pub Option<&'a [u8]>);
+
+impl Parameter for ServerText<'_> {
+    fn bind(&self) -> Result<Bound> {
+        if self.0.is_some_and(|bytes| !text::is_valid(bytes)) {
+            let hint = "Give both databases the same encoding.";
+            return Err(failure!(
+                ERRCODE_CHARACTER_NOT_IN_REPERTOIRE,
+                hint,
+                "a value is no valid text"
+            ));
+        }
+        Ok(Bound(pg_sys::TEXTOID, self.0.map(memory::varlena)))
+    }
+}
+
 macro_rules! parameters {
     ($($rust:ty, $oid:ident, |$value:ident| $datum:expr;)+) => {$(
         impl Parameter for $rust {

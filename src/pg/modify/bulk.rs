@@ -6,6 +6,7 @@ use std::ptr::{null, null_mut};
 
 use pgrx::pg_sys::{self, Oid, ScanDirection::ForwardScanDirection};
 
+use super::cells::Cells;
 use super::deferred_indexes;
 use super::entries::ALL;
 use super::executor::{self, ROOT, Step};
@@ -109,8 +110,10 @@ unsafe extern "C-unwind" fn read_copy_input(into: *mut c_void, least: c_int, mos
 }
 
 impl Step<'_> {
-    pub fn delete_rows(&mut self, which: Rows) -> Result<u64> {
+    pub fn delete_rows(&mut self, which: Rows, like: Option<&Cells>) -> Result<u64> {
         let this = self.executor();
+        // SAFETY: a `Step` proves that this level is current.
+        let pattern = unsafe { this.pattern(like) };
         let (mut deleted, direct) = (0, this.options.shortcuts);
         for &oid in &this.rel_info.clone().leaves {
             // SAFETY: a `Step` proves that this level is current. Each TID comes from a scan of the
@@ -124,7 +127,9 @@ impl Step<'_> {
                     each_row(&mut this.result_rels[index], |rel, tid| {
                         let present =
                             tuple_search::fetch(rel, tid, &raw mut pg_sys::SnapshotSelfData);
-                        let is_spared = present && which == Rows::Untouched && is_touched(rel);
+                        let is_spared = present
+                            && ((which == Rows::Untouched && is_touched(rel))
+                                || !memory::scratch(|| pattern.matches(rel)));
                         let gone = present && !is_spared && memory::scratch(|| rel.delete(direct));
                         rel.release_pins();
                         rel.reset_row_memory();
@@ -138,16 +143,22 @@ impl Step<'_> {
         Ok(deleted)
     }
 
-    pub fn is_empty(&mut self) -> Result<bool> {
+    pub fn is_empty(&mut self, like: Option<&Cells>) -> Result<bool> {
         let this = self.executor();
+        // SAFETY: a `Step` proves that this level is current.
+        let pattern = unsafe { this.pattern(like) };
         let mut empty = true;
         for &oid in &this.rel_info.clone().leaves {
             // SAFETY: a `Step` proves that this level is current.
             unsafe {
                 let index = this.result_rel_for(oid)?;
-                each_row(&mut this.result_rels[index], |_, _| {
-                    empty = false;
-                    false
+                each_row(&mut this.result_rels[index], |rel, tid| {
+                    let is_other = like.is_some()
+                        && tuple_search::fetch(rel, tid, &raw mut pg_sys::SnapshotSelfData)
+                        && !memory::scratch(|| pattern.matches(rel));
+                    rel.release_pins();
+                    empty &= is_other;
+                    empty
                 });
             }
         }
@@ -158,7 +169,7 @@ impl Step<'_> {
         if self.executor().defers_indexes() {
             return Ok(true);
         }
-        let (is_empty, this) = (self.is_empty()?, self.executor());
+        let (is_empty, this) = (self.is_empty(None)?, self.executor());
         // SAFETY: a `Step` proves that this level is current. A partitioned root holds no rows, and
         // must stay as the routing state knows it.
         unsafe {

@@ -321,14 +321,19 @@ impl Session {
         self.step(&[], &[descriptor], |step| Ok(step.json(cells)))
     }
 
-    pub fn delete_rows(&mut self, which: Rows) -> Result<u64> {
-        self.step(&[(ACL_DELETE, Columns::All)], &[], |step| {
-            step.delete_rows(which)
+    /// With `like`, only the rows that have those values count.
+    pub fn delete_rows(&mut self, which: Rows, like: Option<(&Descriptor, &Cells)>) -> Result<u64> {
+        let (descriptors, like) = (Vec::from_iter(like.map(|it| it.0)), like.map(|it| it.1));
+        self.step(&[(ACL_DELETE, Columns::All)], &descriptors, |step| {
+            step.delete_rows(which, like)
         })
     }
 
-    pub fn is_empty(&mut self) -> Result<bool> {
-        self.step(&[(ACL_SELECT, Columns::Any)], &[], |step| step.is_empty())
+    pub fn is_empty(&mut self, like: Option<(&Descriptor, &Cells)>) -> Result<bool> {
+        let (descriptors, like) = (Vec::from_iter(like.map(|it| it.0)), like.map(|it| it.1));
+        self.step(&[(ACL_SELECT, Columns::Any)], &descriptors, |step| {
+            step.is_empty(like)
+        })
     }
 
     pub fn defer_indexes(&mut self) -> Result<bool> {

@@ -1,40 +1,65 @@
-//! Telling whether an update would change anything.
+//! Telling whether a row has given values.
 
-use super::{Locator, Step};
+use pgrx::pg_sys;
+
+use super::{Executor, Locator, Step};
 use crate::error::Result;
 use crate::pg::modify::cells::Cells;
-use crate::pg::modify::result_rel::value_of;
+use crate::pg::modify::convert::Value;
+use crate::pg::modify::result_rel::{ResultRel, value_of};
 use crate::pg::modify::stored::StoredRow;
 use crate::pg::modify::tuple_search::by_value_bits;
 use crate::pg::{compat, sys};
 
+/// Values by their columns' positions. They last for the step.
+pub(in crate::pg::modify) struct Pattern(Vec<(usize, Value)>);
+
+impl Pattern {
+    /// Whether the found row has them. They are compared as they are stored, so `1.0` is not `1.00`.
+    pub unsafe fn matches(&self, rel: &ResultRel) -> bool {
+        // SAFETY: the caller has found a row, and both values of each pair are of their attribute's type.
+        self.0.iter().all(|&(position, value)| unsafe {
+            let number = rel.attributes[position];
+            pg_sys::slot_getallattrs(rel.found);
+            let attribute = compat::attribute((*rel.found).tts_tupleDescriptor, number);
+            let length = attribute.attlen;
+            match (value, value_of(rel.found, number)) {
+                (Some(new), Some(old)) if attribute.attbyval => {
+                    by_value_bits(new, length) == by_value_bits(old, length)
+                }
+                (Some(new), Some(old)) => sys::datum_image_eq(new, old, false, length.into()),
+                (new, old) => new.is_none() && old.is_none(),
+            }
+        })
+    }
+}
+
+impl Executor {
+    /// Of the values that are sent. With no cells, every row matches.
+    pub(in crate::pg::modify) unsafe fn pattern(&mut self, cells: Option<&Cells>) -> Pattern {
+        let Some(cells) = cells else {
+            return Pattern(Vec::new());
+        };
+        // SAFETY: the caller's level is current.
+        unsafe { self.convert_row(cells) };
+        let columns = self.rel_info.descriptor.columns().iter().enumerate();
+        let sent = columns.filter(|(at, column)| cells.is_sent(*at) && !column.generated);
+        Pattern(
+            sent.map(|(position, _)| (position, self.row[position]))
+                .collect(),
+        )
+    }
+}
+
 impl Step<'_> {
-    /// Values are compared as they are stored, so `1.0` is not `1.00`. False if the row is gone.
+    /// False if the row is gone.
     pub fn is_unchanged_by(&mut self, old: &StoredRow, cells: &Cells) -> Result<bool> {
         let this = self.executor();
-        // SAFETY: a `Step` proves that this level is current. `found` is read only after the row
-        // was fetched into it, and both values of each pair are of their attribute's type.
+        // SAFETY: a `Step` proves that this level is current, and the row is compared only once it is found.
         unsafe {
-            this.convert_row(cells);
-            let Some(index) = this.locate(Locator::Found(old), None)? else {
-                return Ok(false);
-            };
-            let rel = &this.result_rels[index];
-            pgrx::pg_sys::slot_getallattrs(rel.found);
-            let columns = this.rel_info.descriptor.columns().iter().enumerate();
-            let mut sent = columns.filter(|(at, column)| cells.is_sent(*at) && !column.generated);
-            Ok(sent.all(|(position, _)| {
-                let number = rel.attributes[position];
-                let attribute = compat::attribute((*rel.found).tts_tupleDescriptor, number);
-                let length = attribute.attlen;
-                match (this.row[position], value_of(rel.found, number)) {
-                    (Some(new), Some(old)) if attribute.attbyval => {
-                        by_value_bits(new, length) == by_value_bits(old, length)
-                    }
-                    (Some(new), Some(old)) => sys::datum_image_eq(new, old, false, length.into()),
-                    (new, old) => new.is_none() && old.is_none(),
-                }
-            }))
+            let pattern = this.pattern(Some(cells));
+            let found = this.locate(Locator::Found(old), None)?;
+            Ok(found.is_some_and(|index| pattern.matches(&this.result_rels[index])))
         }
     }
 }

@@ -1,0 +1,274 @@
+//! Changing a subscription's mapping. Its workers must be stopped.
+
+use std::collections::BTreeMap;
+
+use super::publication_sync::Problems;
+use super::{columns, create, local};
+use crate::catalog::subscription::Subscription;
+use crate::catalog::tables::{self, Table, TableState};
+use crate::catalog::{self, conflicts, former_tables, run_as_user};
+use crate::error::{Result, failure};
+use crate::mapping;
+use crate::pg::transaction::subtransaction;
+use crate::pg::user::LocalSettings;
+use crate::provider::Provider;
+use crate::provider::mapped::{Binding, Origin};
+use crate::provider::publications::PublishedTable;
+use crate::quote::{self, identifier, literal};
+use crate::relmap::{self, ExtraRows};
+use crate::rules::{Name, Rule, Rules};
+
+/// All that decides what a table's rows are here.
+fn effect(
+    rules: &Rules,
+    name: &Name,
+    binding: Option<&Binding>,
+) -> (Name, Rule, BTreeMap<String, String>) {
+    let rule = Rule {
+        path: String::new(),
+        into: None,
+        on_conflict: None,
+        ..rules.rule(binding.and_then(|it| it.rule.as_ref()))
+    };
+    (
+        rules.local_name(&name.0, &name.1),
+        rule,
+        rules.source.clone(),
+    )
+}
+
+fn name_there(table: &Table) -> Name {
+    let own = || (table.remote_schema.clone(), table.remote_name.clone());
+    table
+        .remote_layout
+        .binding
+        .as_ref()
+        .map_or_else(own, |it| it.table.clone())
+}
+
+/// Heals the tables whose rows are to be different, takes in those that are no longer excluded, and
+/// lets go of those that now are.
+pub fn run(
+    before: &Subscription,
+    after: &Subscription,
+    provider: &mut Provider,
+    problems: &mut Problems,
+) -> Result<()> {
+    let _exact = LocalSettings::exact_text();
+    let (old, new) = (&before.options.mapping, &after.options.mapping);
+    let mut known: BTreeMap<u32, Table> = tables::load(after.id)?
+        .into_iter()
+        .map(|it| (it.remote_oid, it))
+        .collect();
+    let raw = provider.picture(&after.publications)?;
+    mapping::check(new, &raw)?;
+    let published: Vec<u32> = raw.tables.iter().map(|it| it.oid).collect();
+    let picture = mapping::restate(after, raw)?;
+    former_tables::forget_all(after.id)?;
+    let mut affected = Vec::new();
+    for remote in &picture.tables {
+        let (raw, binding) = (remote.raw(), remote.binding());
+        let name = (raw.schema.clone(), raw.name.clone());
+        match known.remove(&remote.oid) {
+            Some(mut table)
+                if effect(
+                    old,
+                    &name_there(&table),
+                    table.remote_layout.binding.as_ref(),
+                ) == effect(new, &name_there(&table), binding) =>
+            {
+                table.remote_layout.binding = binding.cloned();
+                table.save_layout()?;
+            }
+            Some(table) => {
+                require_nothing_stored(before, &table, remote)?;
+                affected.push((remote, Some(table)));
+            }
+            None if raw
+                .shape
+                .family
+                .iter()
+                .any(|it| old.excludes(&it.schema, &it.name))
+                || old.excludes(&name.0, &name.1) =>
+            {
+                affected.push((remote, None))
+            }
+            None => {}
+        }
+    }
+    for excluded in known
+        .values()
+        .filter(|it| published.contains(&it.remote_oid))
+    {
+        excluded.delete(after.id)?;
+    }
+    let mut renewed = Vec::new();
+    for (remote, earlier) in affected {
+        let existing = local::find(&remote.schema, &remote.name)?;
+        let is_back = earlier.is_none() && existing.is_some();
+        let (outdated, earlier) = (
+            earlier.clone(),
+            earlier.filter(|it| Some(it.local()) == existing),
+        );
+        let renew = || {
+            let stale = earlier
+                .as_ref()
+                .map(|it| rename_columns(before, after, it, remote))
+                .transpose()?;
+            if after.options.create_tables || after.options.follow_schema {
+                create::table(&picture, remote)?;
+                columns::add_missing(after, &picture, remote)?;
+            }
+            let table = relmap::validate_table(after, remote, TableState::Pending)?;
+            if let Some((earlier, stale)) = earlier.as_ref().zip(stale) {
+                update_rows(before, after, earlier, remote, stale)?;
+            }
+            Ok(table)
+        };
+        let Some(mut table) = problems.check(subtransaction(renew)) else {
+            continue;
+        };
+        table.remote_layout.changed_at = provider.position_after_commits()?;
+        // Changes from before the heal may be what the old mapping has failed on.
+        table.replace_rows = earlier.is_some() || is_back;
+        if let Some(earlier) = earlier {
+            table.is_heal = earlier.is_heal || earlier.has_had_copy();
+            table.copied_at_lsn = earlier.copied_at_lsn;
+            table.remote_layout.has_own_rows = earlier.remote_layout.has_own_rows;
+            after.log(format_args!(
+                "will heal table \"{}\", because its mapping has changed",
+                table.label()
+            ));
+        }
+        outdated.map_or(Ok(()), |it| it.delete(after.id))?;
+        renewed.push(table);
+    }
+    // Two may have traded their local tables.
+    renewed.iter().try_for_each(|table| table.insert(after.id))
+}
+
+/// Stored changes are in the terms of the old mapping.
+fn require_nothing_stored(
+    before: &Subscription,
+    table: &Table,
+    remote: &PublishedTable,
+) -> Result<()> {
+    relmap::require_none_held(before, table)?;
+    let sql = "SELECT EXISTS (SELECT FROM inflow.held_transaction WHERE subscription_id = $1 AND prepared_xid IS NOT NULL)";
+    let keeps_rows =
+        ExtraRows::unasked(&before.options, table, remote.publishes_deletes)? != ExtraRows::Remove;
+    if (table.has_backlog() && keeps_rows) || catalog::value(sql, &[&before.id])? {
+        return Err(failure!(
+            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            "Try again once it is ready, or give those changes up with inflow.resync_table.",
+            "cannot change the mapping of table \"{}\" while changes wait for its copy or for their commit",
+            table.label()
+        ));
+    }
+    Ok(())
+}
+
+/// Returns the columns that are no longer filled, as SQL.
+fn rename_columns(
+    before: &Subscription,
+    after: &Subscription,
+    table: &Table,
+    remote: &PublishedTable,
+) -> Result<Vec<String>> {
+    let may_alter = after.options.create_tables || after.options.follow_schema;
+    let is_filled = |name: &String| remote.columns.iter().any(|it| it.name == *name);
+    let source = &before.options.mapping.source;
+    let mut stale = Vec::new();
+    for column in table
+        .remote_layout
+        .live_columns()
+        .filter(|it| !is_filled(&it.name) && !source.contains_key(&it.name))
+    {
+        let ours = local::table(table.local())?;
+        let Some(local) = ours.column(&column.name) else {
+            continue;
+        };
+        let successor = remote
+            .columns
+            .iter()
+            .find(|it| it.number == column.number && ours.column(&it.name).is_none());
+        let own = identifier(&column.name);
+        match successor.filter(|_| may_alter) {
+            Some(now) => {
+                _ = run_as_user(&format!(
+                    "ALTER TABLE {} RENAME {own} TO {}",
+                    local.table,
+                    identifier(&now.name)
+                ))?
+            }
+            None => {
+                if let Some(table) = local
+                    .not_null_in
+                    .as_ref()
+                    .filter(|_| may_alter && !local.has_default)
+                {
+                    run_as_user(&format!("ALTER TABLE {table} ALTER {own} DROP NOT NULL"))?;
+                }
+                stale.push(own);
+            }
+        }
+    }
+    Ok(stale)
+}
+
+/// Does what a heal could not: empties the `stale` columns, and gives our rows their new source.
+fn update_rows(
+    before: &Subscription,
+    after: &Subscription,
+    table: &Table,
+    remote: &PublishedTable,
+    stale: Vec<String>,
+) -> Result<()> {
+    let (name, source) = (
+        catalog::table_name(table.local())?,
+        &before.options.mapping.source,
+    );
+    let mut assignments = Vec::from_iter(stale.iter().map(|column| format!("{column} = DEFAULT")));
+    for (column, value) in after
+        .options
+        .mapping
+        .source
+        .iter()
+        .filter(|it| source.get(it.0) != Some(it.1))
+    {
+        assignments.push(format!("{} = {}", identifier(column), literal(value)));
+    }
+    if let Some(other) = ExtraRows::other_feeder(table)?.filter(|_| !assignments.is_empty()) {
+        return Err(failure!(
+            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            "Its rows cannot be told from this subscription's. Map this one into a new table.",
+            "cannot empty a column of table {name}, or give its rows a source, because {other}"
+        ));
+    }
+    let outputs = remote.mapped.iter().flat_map(|it| &it.outputs);
+    if !assignments.is_empty()
+        || outputs
+            .into_iter()
+            .any(|it| matches!(it.1, Origin::Computed(_)))
+    {
+        conflicts::forget_rows(after.id, table.local())?;
+    }
+    if assignments.is_empty() {
+        return Ok(());
+    }
+    conflicts::mark_transaction_as_own(after.id)?;
+    let only = if local::table(table.local())?.is_partitioned {
+        ""
+    } else {
+        "ONLY "
+    };
+    let (assignments, rows) = (
+        quote::list(assignments, |it| it),
+        relmap::source_condition(&before.options),
+    );
+    let sql = format!("UPDATE {only}{name} SET {assignments} WHERE {rows}");
+    relmap::as_replica(after, || {
+        let _role = relmap::as_writer_of(after, table.local())?;
+        run_as_user(&sql).map(drop)
+    })
+}
