@@ -24,6 +24,7 @@ CREATE FUNCTION inflow.create_subscription(
     follow_schema boolean DEFAULT false,
     create_indexes boolean DEFAULT false,
     group_through text[] DEFAULT '{}',
+    apply_workers integer DEFAULT 1,
     mapping jsonb DEFAULT NULL,
     conflict_handler regproc DEFAULT NULL
 )
@@ -53,6 +54,7 @@ CREATE FUNCTION inflow.alter_subscription(
     new_name text DEFAULT NULL,
     create_indexes boolean DEFAULT NULL,
     group_through text[] DEFAULT NULL,
+    apply_workers integer DEFAULT NULL,
     mapping jsonb DEFAULT NULL,
     conflict_handler regproc DEFAULT NULL
 )

@@ -120,7 +120,7 @@ COMMENT ON DOMAIN inflow.subscription_owner IS 'Internal: a role with "privilege
 ALTER TABLE inflow.subscription_config ALTER owner DROP NOT NULL, ALTER connection DROP NOT NULL,
     ADD owning_role inflow.subscription_owner, ADD sealed_connection text,
     ADD create_indexes boolean NOT NULL DEFAULT false, ADD group_through text[] NOT NULL DEFAULT '{}',
-    ADD mapping jsonb, ADD conflict_handler text;
+    ADD mapping jsonb, ADD conflict_handler text, ADD apply_workers integer NOT NULL DEFAULT 1;
 ALTER TABLE inflow.conflict_log ADD may_diverge boolean NOT NULL DEFAULT false;
 CREATE INDEX ON inflow.conflict_log (subscription_id) WHERE may_diverge;
 
@@ -609,7 +609,7 @@ SELECT s.id, s.name, s.owning_role::regrole AS owner, s.enabled AND o.roname IS 
     s.slot_name, s.create_tables, s.format, s.streaming, s.two_phase, s.origin, s.failover, s.run_as_owner,
     s.synchronous_commit, s.group_transactions, s.on_conflict, s.on_error, s.follow_schema,
     pg_catalog.pg_has_role(s.owning_role::oid, 'USAGE') AS is_own, s.create_indexes, s.group_through,
-    s.mapping, s.conflict_handler
+    s.mapping, s.conflict_handler, s.apply_workers
 FROM inflow.subscription_config AS s
 JOIN pg_catalog.pg_database AS d ON d.datname = pg_catalog.current_database()
 LEFT JOIN pg_catalog.pg_replication_origin AS o ON o.roname = pg_catalog.format('inflow_%s_%s', d.oid, s.id)
@@ -729,6 +729,7 @@ CREATE FUNCTION inflow.create_subscription(
     follow_schema boolean DEFAULT false,
     create_indexes boolean DEFAULT false,
     group_through text[] DEFAULT '{}',
+    apply_workers integer DEFAULT 1,
     mapping jsonb DEFAULT NULL,
     conflict_handler regproc DEFAULT NULL
 )
@@ -758,6 +759,7 @@ CREATE FUNCTION inflow.alter_subscription(
     new_name text DEFAULT NULL,
     create_indexes boolean DEFAULT NULL,
     group_through text[] DEFAULT NULL,
+    apply_workers integer DEFAULT NULL,
     mapping jsonb DEFAULT NULL,
     conflict_handler regproc DEFAULT NULL
 )
@@ -802,7 +804,8 @@ CREATE FUNCTION inflow.worker_status(
     OUT id bigint, OUT pid integer, OUT streaming boolean, OUT lacks_worker boolean, OUT received_lsn pg_lsn,
     OUT applied_lsn pg_lsn, OUT provider_lsn pg_lsn, OUT retained_bytes bigint, OUT lag interval,
     OUT transactions bigint, OUT inserts bigint, OUT updates bigint, OUT deletes bigint, OUT conflicts bigint,
-    OUT errors bigint, OUT groups bigint, OUT group_retries bigint, OUT batches bigint
+    OUT errors bigint, OUT groups bigint, OUT group_retries bigint, OUT batches bigint, OUT parallel_groups bigint,
+    OUT missing_workers integer
 ) RETURNS SETOF record LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_worker_status';
 COMMENT ON FUNCTION inflow.worker_status IS 'Internal: the workers'' counters. Read inflow.subscriptions.';
 
@@ -855,7 +858,8 @@ SELECT s.name, s.enabled,
     e.detail AS error_detail, e.hint AS error_hint,
     COALESCE(w.groups, 0) AS groups, COALESCE(w.group_retries, 0) AS group_retries,
     COALESCE(w.batches, 0) AS batches, s.create_indexes, s.group_through,
-    CASE WHEN s.is_own THEN s.mapping END AS mapping, s.conflict_handler
+    CASE WHEN s.is_own THEN s.mapping END AS mapping, s.conflict_handler, s.apply_workers,
+    COALESCE(w.parallel_groups, 0) AS parallel_groups
 FROM inflow.visible_subscription AS s
 LEFT JOIN inflow.worker_status() AS w ON w.id = s.id
 LEFT JOIN LATERAL (

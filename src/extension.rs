@@ -49,6 +49,7 @@ crate::worker_functions! {
     inflow_launcher_main => launcher::main;
     inflow_scout_main => scout::main;
     inflow_worker_main => worker::apply_main;
+    inflow_parallel_main => worker::parallel::main;
     inflow_copier_main => worker::tablesync_main;
 }
 

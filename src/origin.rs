@@ -249,11 +249,17 @@ impl ReplicationOrigin {
     /// Makes this the session's origin, until the result is dropped. It raises 55006 if another
     /// session holds it.
     pub fn setup_session(&self) -> Result<OriginSession> {
+        self.setup_session_beside(None)
+    }
+
+    /// With `holder`, the process that has the origin, both commit with it, and they must take turns.
+    /// This process can then never set up another.
+    pub(crate) fn setup_session_beside(&self, holder: Option<i32>) -> Result<OriginSession> {
         if transaction::is_active() {
             self.still_exists()?;
         }
         Ok(OriginSession {
-            serial: server::setup_session(self.id)?,
+            serial: server::setup_session(self.id, holder)?,
             origin: self.clone(),
             _on_this_thread: PhantomData,
         })

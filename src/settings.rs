@@ -7,6 +7,8 @@ use pgrx::{GucFlags, GucRegistry, GucSetting};
 
 /// The most workers that copy for one subscription, for which shared memory has room.
 pub const MOST_COPY_WORKERS: usize = 16;
+/// The same for those that apply.
+pub const MOST_APPLY_WORKERS: usize = 32;
 
 static MAX_SUBSCRIPTIONS: GucSetting<i32> = GucSetting::<i32>::new(64);
 static MAX_COPY_WORKERS: GucSetting<i32> = GucSetting::<i32>::new(2);

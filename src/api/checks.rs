@@ -16,6 +16,7 @@ use crate::pg::{compat, report};
 use crate::provider::{Capability, Provider, ProviderStatus, STARTED_AT};
 use crate::quote;
 use crate::rules::{self, Rules};
+use crate::settings::MOST_APPLY_WORKERS;
 use crate::shmem::SharedState;
 use crate::worker::slot;
 
@@ -102,6 +103,28 @@ fn handler(call: &Call, name: &str, present: Option<Option<String>>) -> Result<O
     }
 }
 
+fn workers(call: &Call, name: &str, present: Option<i32>) -> Result<i32> {
+    let count = match present {
+        Some(present) => call.get::<Option<i32>>(name)?.unwrap_or(present),
+        None => call.get(name)?,
+    };
+    if !(1..=MOST_APPLY_WORKERS as i32).contains(&count) {
+        return Err(failure!(
+            ERRCODE_INVALID_PARAMETER_VALUE,
+            format!("Pass a number from 1 to {MOST_APPLY_WORKERS}."),
+            "{count} is outside the valid range for {name}"
+        ));
+    }
+    if count > 1 && !compat::SHARES_ORIGINS {
+        return Err(failure!(
+            ERRCODE_FEATURE_NOT_SUPPORTED,
+            "Leave it at 1, or upgrade this server. The provider's version does not matter.",
+            "{name} above 1 needs a subscriber of PostgreSQL 16 or later"
+        ));
+    }
+    Ok(count)
+}
+
 pub fn read_options(call: &Call, present: Option<&Options>) -> Result<Options> {
     macro_rules! options {
         ($($name:ident: $read:ident),+) => {
@@ -123,6 +146,7 @@ pub fn read_options(call: &Call, present: Option<&Options>) -> Result<Options> {
         follow_schema: flag,
         create_indexes: flag,
         group_through: choices,
+        apply_workers: workers,
         mapping: mapping,
         conflict_handler: handler
     ))
@@ -242,7 +266,8 @@ pub fn check_capacity(enabled: bool, problems: &mut Problems) -> Result<()> {
     let waiting = SharedState::in_use().filter(|entry| entry.needs_worker());
     let sql = "SELECT count(*) FROM pg_stat_activity WHERE backend_type NOT IN (
                    'client backend', 'walsender', 'autovacuum launcher', 'autovacuum worker', 'archiver', 'background writer',
-                   'checkpointer', 'walwriter', 'walsummarizer', 'io worker', 'parallel worker', 'pg_inflow scout', 'pg_inflow copier')";
+                   'checkpointer', 'walwriter', 'walsummarizer', 'io worker', 'parallel worker', 'pg_inflow scout', 'pg_inflow copier',
+                   'pg_inflow parallel worker', 'pg_inflow probe')";
     if enabled
         && catalog::value::<u64>(sql, &[])? + waiting.count() as u64
             >= server::number_setting(c"max_worker_processes")

@@ -35,6 +35,7 @@ fn worker_row(entry: Shared) -> Row {
         statistics.lag().map(interval),
     ];
     row.extend(Counter::ALL.map(|counter| text(statistics.count(counter))));
+    row.push(text(statistics.missing_workers()));
     row
 }
 

@@ -98,6 +98,10 @@ impl Applier {
         self.config.binary_by_choice.is_some()
     }
 
+    pub fn binary_types(&self) -> Option<&Rc<RemoteTypes>> {
+        self.config.binary_by_choice.as_ref()
+    }
+
     pub fn set_schema_known_to(&mut self, lsn: Lsn) {
         self.config.schema_known_to = lsn;
     }
@@ -120,6 +124,10 @@ impl Applier {
 
     pub fn relmap(&self) -> &RelMap {
         &self.relmap
+    }
+
+    pub fn relmap_mut(&mut self) -> &mut RelMap {
+        &mut self.relmap
     }
 
     pub fn set_tables(&mut self, tables: Vec<Table>) {

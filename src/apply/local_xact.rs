@@ -17,7 +17,7 @@ use super::open_table::{OpenTable, Shortcuts};
 use super::table_batches::TableBatches;
 use super::user_code::UserCode;
 use super::writers::Writers;
-use super::{ApplyError, ApplyMode, Failure, Resolver, Scope, deferred, schema_doubt};
+use super::{ApplyError, ApplyMode, Counts, Failure, Resolver, Scope, deferred, schema_doubt};
 use crate::catalog::subscription::GroupThrough;
 use crate::catalog::tables::Table;
 use crate::error::{Error, Result, failure};
@@ -32,6 +32,7 @@ use crate::protocol::pgoutput::{
 };
 use crate::relmap::{self, RelMap};
 use crate::settings;
+use crate::shmem::RowCounts;
 use crate::writer::{RelationWriter, ReplicatedRow};
 
 /// Each open table takes some tens of kilobytes, and locks on its indexes. With this many open, the
@@ -41,16 +42,6 @@ const FEW_OPEN_TABLES: usize = 32;
 const MOST_OPEN_TABLES: usize = 512;
 /// A guess at the number of a table's indexes and partitions.
 const LOCKS_OF_AN_OPEN_TABLE: usize = 3;
-
-/// What a local transaction has applied.
-#[derive(Clone, Copy, Default)]
-pub struct Counts {
-    pub transactions: u64,
-    pub inserts: u64,
-    pub updates: u64,
-    pub deletes: u64,
-    pub conflicts: u64,
-}
 
 pub struct LocalXact<'a> {
     config: &'a Config,
@@ -80,6 +71,8 @@ pub struct LocalXact<'a> {
     warned_of: Option<RelationId>,
     /// How often a table was opened. Each stays locked until the transaction ends.
     tables_locked: usize,
+    /// Other processes are applying the transactions before or after these.
+    has_company: bool,
 }
 
 impl<'a> LocalXact<'a> {
@@ -121,7 +114,14 @@ impl<'a> LocalXact<'a> {
             has_truncated: false,
             warned_of: None,
             tables_locked: 0,
+            has_company: false,
         }
+    }
+
+    /// Says that other processes apply the neighbouring transactions meanwhile. This one then fails
+    /// rather than run the user's code or settle a conflict, whose outcome might depend on theirs.
+    pub fn note_company(&mut self) {
+        self.has_company = true;
     }
 
     /// The changes that follow are those of this source transaction.
@@ -272,15 +272,15 @@ impl<'a> LocalXact<'a> {
         }
         match change {
             RowChange::Insert { new } => {
-                self.counts.inserts += 1;
+                table.counts.inserts += 1;
                 table.handle_insert(new, &mut self.resolver)
             }
             RowChange::Update { old, new } => {
-                self.counts.updates += 1;
+                table.counts.updates += 1;
                 table.handle_update(old, new, &mut self.resolver)
             }
             RowChange::Delete { old } => {
-                self.counts.deletes += 1;
+                table.counts.deletes += 1;
                 table.handle_delete(old, &mut self.resolver)
             }
         }?;
@@ -306,6 +306,9 @@ impl<'a> LocalXact<'a> {
     /// The code could not alter or truncate a table that is open, and might swallow that error. So
     /// the others are closed.
     fn prepare_for_code(&mut self, id: RelationId) -> Result<(), ApplyError> {
+        if self.has_company {
+            return Err(ApplyError::ShortcutFailed("a table has gained code"));
+        }
         self.ran_code_in = Some(self.counts.transactions);
         self.write_all_that_waits()?;
         if self.open.len() > 1 {
@@ -491,7 +494,11 @@ impl<'a> LocalXact<'a> {
     }
 
     fn close(&mut self, id: RelationId) -> Result<(), ApplyError> {
-        self.open.remove(&id).map_or(Ok(()), OpenTable::close)
+        let Some(table) = self.open.remove(&id) else {
+            return Ok(());
+        };
+        self.counts.rows.push((table.oid().into(), table.counts));
+        table.close()
     }
 
     fn close_all(&mut self) -> Result<(), ApplyError> {
@@ -535,7 +542,11 @@ impl<'a> LocalXact<'a> {
             return due.iter().try_for_each(|(id, table)| {
                 self.current = Some(*id);
                 let mut writer = relmap::open_table(&self.config.options, table)?;
-                self.counts.deletes += relmap::delete_rows(&self.config.options, &mut writer)?;
+                let counts = RowCounts {
+                    deletes: relmap::delete_rows(&self.config.options, &mut writer)?,
+                    ..RowCounts::default()
+                };
+                self.counts.rows.push((table.local_oid, counts));
                 Ok(writer.finish()?)
             });
         }
@@ -630,10 +641,11 @@ impl<'a> LocalXact<'a> {
         if matches!(scope, Scope::Savepoint) && (self.ran_code_in.is_some() || self.has_truncated) {
             deferred::fire_deferred_triggers()?;
         }
-        Ok(Counts {
-            conflicts: self.resolver.conflicts(),
-            ..self.counts
-        })
+        self.counts.conflicts = self.resolver.conflicts();
+        if self.has_company && self.counts.conflicts > 0 {
+            return Err(ApplyError::ShortcutFailed("a change has met a conflict"));
+        }
+        Ok(std::mem::take(&mut self.counts))
     }
 
     /// Says where `error` struck. The transaction or savepoint must have rolled back.

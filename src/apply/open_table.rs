@@ -14,6 +14,7 @@ use crate::error::{Result, failure};
 use crate::pg::modify::{Authorship, Outcome, Pages};
 use crate::protocol::pgoutput::{RowChange, Tuple};
 use crate::relmap::{AttrMap, RemoteRelation};
+use crate::shmem::RowCounts;
 use crate::writer::{RelationWriter, ReplicatedRow};
 
 /// What a local transaction's mode, the subscription's policy and the settings allow.
@@ -54,6 +55,7 @@ pub struct OpenTable {
     row: ReplicatedRow,
     old_key: ReplicatedRow,
     has_old_key: bool,
+    pub counts: RowCounts,
 }
 
 impl OpenTable {
@@ -76,6 +78,7 @@ impl OpenTable {
             row: writer.new_replicated_row(),
             old_key: writer.new_replicated_row(),
             has_old_key: false,
+            counts: RowCounts::default(),
             remote: remote.clone(),
             coalescer: None,
             writer,
@@ -90,6 +93,10 @@ impl OpenTable {
             table.coalescer = Some(UpdateCoalescer::new(local.key(), local.columns().len()));
         }
         Ok(table)
+    }
+
+    pub fn oid(&self) -> Oid {
+        self.map.local().oid()
     }
 
     #[inline]

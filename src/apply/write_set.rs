@@ -46,6 +46,16 @@ impl TextForm {
             TextForm::Bytea => text.starts_with(br"\x").then_some(text),
         }
     }
+
+    /// A part of a value's binary form that is the same for all that are equal.
+    fn canonical_binary(self, bytes: &[u8]) -> Option<&[u8]> {
+        match self {
+            // The digits follow a header, which has the scale.
+            TextForm::Numeric => bytes.get(8..),
+            TextForm::BlankPadded => self.canonical(bytes),
+            TextForm::Unique | TextForm::TimestampTz | TextForm::Bytea => Some(bytes),
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -74,12 +84,21 @@ impl Key {
     }
 
     /// Adds the hash of `row`, whose unsent values may be in `old`. `None` if that cannot be done.
-    fn add_hash(&self, table: u32, row: &[Cell], old: &[Cell], into: &mut Vec<u64>) -> Option<()> {
-        let mut hasher = self.hasher(table);
+    fn add_hash(
+        &self,
+        of: &TableKeys,
+        row: &[Cell],
+        old: &[Cell],
+        into: &mut Vec<u64>,
+    ) -> Option<()> {
+        let mut hasher = self.hasher(of.table);
         for column in &self.columns {
             let text = match (row.get(column.index)?, old.get(column.index)?) {
                 (Cell::Text(text), _) | (Cell::Unsent, Cell::Text(text)) => {
                     Some(column.form.canonical(text)?)
+                }
+                (Cell::Binary(bytes), _) if of.takes_binary => {
+                    Some(column.form.canonical_binary(bytes)?)
                 }
                 (Cell::Null, _) if self.nulls_are_equal => None,
                 (Cell::Null, _) => return Some(()),
@@ -98,6 +117,7 @@ pub struct TableKeys {
     keys: Vec<Key>,
     /// Hashes can be compared only between equal sets of keys, which a change of schema ends.
     signature: u64,
+    takes_binary: bool,
 }
 
 impl TableKeys {
@@ -107,6 +127,15 @@ impl TableKeys {
             table,
             keys,
             signature: FxBuildHasher.hash_one(hashes),
+            takes_binary: false,
+        }
+    }
+
+    /// For comparing changes of one connection, which sends each column in one format throughout.
+    pub fn taking_binary(self) -> Self {
+        TableKeys {
+            takes_binary: true,
+            ..self
         }
     }
 
@@ -125,13 +154,14 @@ impl TableKeys {
         }
     }
 
-    fn hashes(&self, change: RowChange) -> Option<Vec<u64>> {
+    /// `None` if the change counts as touching the whole table.
+    pub fn hashes(&self, change: RowChange) -> Option<Vec<u64>> {
         let old: Vec<Cell> = change.key().cells().collect();
         let new: Option<Vec<Cell>> = change.outcome().map(|new| new.cells().collect());
         let mut hashes = Vec::new();
         for key in &self.keys {
             for row in [&old].into_iter().chain(&new) {
-                key.add_hash(self.table, row, &old, &mut hashes)?;
+                key.add_hash(self, row, &old, &mut hashes)?;
             }
         }
         Some(hashes)

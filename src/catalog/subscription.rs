@@ -90,6 +90,7 @@ pub struct Options {
     pub follow_schema: bool,
     pub create_indexes: bool,
     pub group_through: Vec<GroupThrough>,
+    pub apply_workers: i32,
     pub mapping: Rules,
     /// Its qualified name, as SQL.
     pub conflict_handler: Option<String>,
@@ -113,6 +114,7 @@ impl Default for Options {
             follow_schema: false,
             create_indexes: false,
             group_through: Vec::new(),
+            apply_workers: 1,
             mapping: Rules::default(),
             conflict_handler: None,
         }
@@ -358,7 +360,7 @@ impl Subscription {
         const COLUMNS: &str = "name, owner, connection, publications, enabled, slot_name, slot_state, skip_lsn, \
             disabled_at_lsn, provider_wins_ties, create_tables, format, streaming, two_phase, origin, failover, \
             run_as_owner, synchronous_commit, group_transactions, on_conflict, on_error, follow_schema, create_indexes, \
-            group_through, mapping, conflict_handler";
+            group_through, apply_workers, mapping, conflict_handler";
         let row = format!(
             "SELECT {COLUMNS} FROM jsonb_populate_record(NULL::inflow.subscription_config,
                  $2::jsonb || jsonb_build_object('owner', $2::jsonb ->> 'owner_oid'))"

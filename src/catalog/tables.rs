@@ -25,7 +25,7 @@ choices! {
 
 /// One attempt at following a table. Copying it again makes a new row with a new id, so that the
 /// work of an earlier copy can never be taken for this one's.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Table {
     pub id: i64,
     pub local_oid: u32,

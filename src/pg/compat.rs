@@ -327,9 +327,21 @@ pub fn can_set_role(member: Oid, role: Oid) -> bool {
     }
 }
 
-pub unsafe fn origin_session_setup(origin: RepOriginId) {
-    since!(16, { replorigin_session_setup(origin, 0) }, {
+/// Whether several processes can commit with one replication origin.
+pub const SHARES_ORIGINS: bool = MAJOR >= 16;
+
+/// `holder` is the process that has the origin already, or 0.
+pub unsafe fn origin_session_setup(origin: RepOriginId, holder: c_int) {
+    since!(16, { replorigin_session_setup(origin, holder) }, {
+        assert_eq!(holder, 0, "an origin cannot be shared before 16");
         replorigin_session_setup(origin)
+    })
+}
+
+pub unsafe fn send_to_queue(queue: *mut shm_mq_handle, message: &[u8]) -> shm_mq_result::Type {
+    let (length, data) = (message.len(), message.as_ptr().cast());
+    since!(15, { shm_mq_send(queue, length, data, false, true) }, {
+        shm_mq_send(queue, length, data, false)
     })
 }
 

@@ -54,6 +54,8 @@ struct Session {
     commit_only_from: Option<SubTransactionId>,
     /// The open transaction is prepared because its source was, so its position is the prepare's.
     mirrors_prepare: bool,
+    /// Another process holds the origin, and would lose it if we gave it up.
+    is_borrowed: bool,
 }
 
 thread_local! {
@@ -196,8 +198,8 @@ pub fn progress(origin: RepOriginId, flush: bool) -> Result<Lsn> {
     Ok(unsafe { pg_sys::replorigin_get_progress(origin, flush) }.into())
 }
 
-/// Returns the session's serial number.
-pub fn setup_session(origin: RepOriginId) -> Result<u64> {
+/// Returns the session's serial number. `holder` is a process that has the origin, and shares it.
+pub fn setup_session(origin: RepOriginId, holder: Option<c_int>) -> Result<u64> {
     require_capacity()?;
     if plain::RecoveryInProgress() {
         return Err(Error::ReadOnly {
@@ -220,7 +222,7 @@ pub fn setup_session(origin: RepOriginId) -> Result<u64> {
     events::listen(Listener::Origin, on_event);
     // SAFETY: origins have shared memory, and the exit hook is a static function.
     unsafe {
-        compat::origin_session_setup(origin);
+        compat::origin_session_setup(origin, holder.unwrap_or(0));
         pg_sys::replorigin_session_origin = origin;
         if SESSION.with_borrow(|session| session.serial == 0) {
             pg_sys::before_shmem_exit(Some(on_exit), Datum::null());
@@ -231,6 +233,7 @@ pub fn setup_session(origin: RepOriginId) -> Result<u64> {
         *session = Session {
             serial: session.serial + 1,
             origin,
+            is_borrowed: holder.is_some(),
             ..Session::default()
         };
         session.serial
@@ -329,16 +332,16 @@ fn reset_session(serial: u64) {
     if require_session(serial).is_ok() {
         disarm();
         replace_stamp(Stamp::default());
-        SESSION.with_borrow_mut(|session| {
-            *session = Session {
-                serial,
-                ..Session::default()
-            }
+        let ended = SESSION.replace(Session {
+            serial,
+            ..Session::default()
         });
         // SAFETY: the session holds the origin.
         unsafe {
             pg_sys::replorigin_session_origin = NO_ORIGIN;
-            pg_sys::replorigin_session_reset();
+            if !ended.is_borrowed {
+                pg_sys::replorigin_session_reset();
+            }
         }
     }
 }

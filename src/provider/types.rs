@@ -1,12 +1,12 @@
 //! What the binary form is of the provider's own types. The stream gives only their OIDs and names.
 
 use rustc_hash::FxHashMap;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::Provider;
 use crate::error::Result;
 
-#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum BinaryForm {
     /// The very bytes of its text, as for an enum or `citext`.
@@ -15,7 +15,7 @@ pub enum BinaryForm {
     Labels,
 }
 
-#[derive(PartialEq, Eq, Deserialize)]
+#[derive(PartialEq, Eq, Serialize, Deserialize)]
 struct RemoteType {
     oid: u32,
     /// For a domain, the type beneath it.
@@ -39,7 +39,7 @@ const TYPES: &str = "
     ) AS types WHERE base IS NOT NULL OR form IS NOT NULL";
 
 /// A type keeps its kind for as long as it exists, so this holds for earlier changes and later ones.
-#[derive(Default, PartialEq, Eq)]
+#[derive(Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RemoteTypes(FxHashMap<u32, RemoteType>);
 
 impl RemoteTypes {

@@ -7,7 +7,6 @@
 //! provider's order.
 
 mod describe;
-mod keys;
 mod replay;
 mod scan;
 
@@ -155,7 +154,9 @@ impl Quarantine {
             return None;
         }
         let contested = xact.contested_tables().to_vec();
-        let mut families = contested.iter().map(|&it| scan::family(xact.relmap(), it));
+        let mut families = contested
+            .iter()
+            .map(|&it| crate::apply::keys::family(xact.relmap(), it));
         families.find(|it| self.write_sets.latest_in(it.to_u32()).is_some())
     }
 

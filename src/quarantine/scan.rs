@@ -5,12 +5,11 @@ use std::rc::Rc;
 use pgrx::pg_sys::Oid;
 use rustc_hash::FxHashMap;
 
-use super::keys;
+use crate::apply::keys::{self, family};
 use crate::apply::write_set::{TableKeys, WriteSet, WriteSets};
 use crate::error::Result;
 use crate::lsn::Lsn;
 use crate::mapping::messages;
-use crate::pg::backend::server;
 use crate::pg::watch::Watch;
 use crate::protocol::pgoutput::{Change, Message, RelationId};
 use crate::receive::Spool;
@@ -30,14 +29,6 @@ pub(super) struct Touched {
     pub(super) relations: Vec<Rc<RemoteRelation>>,
     /// One for each subscribed table.
     pub(super) write_sets: Vec<WriteSet>,
-}
-
-/// The table that a change to `table` counts for. A partition's rows may be sent under its own name and
-/// later under its parent's, so it counts as the highest table above it that is subscribed too.
-pub(super) fn family(relmap: &RelMap, table: Oid) -> Oid {
-    let is_subscribed = |above: &Oid| relmap.tables().iter().any(|it| it.local() == *above);
-    let mut ancestors = server::partition_ancestors(table).into_iter();
-    ancestors.rfind(is_subscribed).unwrap_or(table)
 }
 
 /// Hands over each change with the values that the mapping computes, and with none that it masks.

@@ -60,6 +60,17 @@ impl ChangeBuffer {
         framing::messages(&self.bytes[self.cursor..]).map_while(Result::ok)
     }
 
+    /// What has arrived whole and is yet to be read, framed.
+    pub fn whole(&self) -> &[u8] {
+        &self.bytes[self.cursor..self.whole_end.max(self.cursor)]
+    }
+
+    /// Passes over the first `bytes` of that.
+    pub fn skip(&mut self, bytes: usize) {
+        assert!(bytes <= self.whole().len());
+        self.cursor += bytes;
+    }
+
     /// Moves to the next message. False if there is none.
     #[inline]
     pub fn advance(&mut self) -> bool {

@@ -166,17 +166,40 @@ impl RelMap {
                 None => self.family_of(id),
                 Some(_) => Vec::new(),
             };
-            let entry = RelMapEntry {
-                table,
-                relatives,
-                remote,
-                attr_map: None,
-                follows_schema: self.follows_schema,
-                was_plain: false,
-            };
-            self.entries.insert(id, entry);
+            self.add_entry(remote, table, relatives);
         }
         Ok(self.entries.get_mut(&id).expect("it was just added"))
+    }
+
+    fn add_entry(
+        &mut self,
+        remote: Rc<RemoteRelation>,
+        table: Option<Rc<Table>>,
+        relatives: Vec<Rc<Table>>,
+    ) {
+        let entry = RelMapEntry {
+            table,
+            relatives,
+            remote,
+            attr_map: None,
+            follows_schema: self.follows_schema,
+            was_plain: false,
+        };
+        self.entries.insert(entry.remote.id, entry);
+    }
+
+    /// The entry of a relation that has had a change since it was described.
+    pub fn known_entry(&self, id: RelationId) -> Option<&RelMapEntry> {
+        self.entries.get(&id)
+    }
+
+    /// Takes over a pairing that another process has made. Call this between local transactions.
+    pub fn adopt(&mut self, message: &[u8], relation: Relation, table: Table) -> Result<()> {
+        self.define(message, relation);
+        self.commit();
+        let remote = self.relations.get(relation.id)?.clone();
+        self.add_entry(remote, Some(Rc::new(table)), Vec::new());
+        Ok(())
     }
 
     /// With `follow_schema`, the subscribed tables that share rows with a relation.

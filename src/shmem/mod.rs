@@ -6,6 +6,7 @@ mod launcher;
 mod pid_slot;
 mod statistics;
 mod sync_slot;
+mod table_counts;
 
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
@@ -15,13 +16,14 @@ pub use launcher::LauncherState;
 use pgrx::pg_sys::Oid;
 pub use statistics::{Counter, Statistics, TextCause};
 pub use sync_slot::{SyncProgress, SyncSlot};
+pub use table_counts::{RowCounts, TableCounter, TableCounts};
 
 use self::pid_slot::PidSlot;
 use crate::error::{Error, Result, failure};
 use crate::pg::backend::process::{self, Pid};
 use crate::pg::backend::server;
 use crate::pg::backend::shared_memory::{Segment, SharedMemory};
-use crate::settings::{self, MOST_COPY_WORKERS};
+use crate::settings::{self, MOST_APPLY_WORKERS, MOST_COPY_WORKERS};
 
 static MEMORY: SharedMemory<LauncherState, SharedState> = SharedMemory::new(c"pg_inflow");
 
@@ -88,6 +90,8 @@ pub struct SharedState {
     tickets_served: AtomicU64,
     statistics: Statistics,
     sync_slots: [SyncSlot; MOST_COPY_WORKERS],
+    parallel_workers: [PidSlot; MOST_APPLY_WORKERS - 1],
+    table_counts: TableCounts,
 }
 
 impl SharedState {
@@ -154,6 +158,10 @@ impl SharedState {
 
     pub fn statistics(&self) -> &Statistics {
         &self.statistics
+    }
+
+    pub fn table_counts(&self) -> &TableCounts {
+        &self.table_counts
     }
 
     #[inline]
@@ -253,6 +261,7 @@ impl SharedState {
         if claimed {
             process::at_exit(|| {
                 self.statistics.set_streaming(false);
+                self.statistics.set_missing_workers(0);
                 self.worker.release();
                 wake_launcher();
             });
@@ -260,10 +269,26 @@ impl SharedState {
         claimed
     }
 
-    /// Of the apply worker and the tablesync workers.
+    /// Makes this process one of its parallel apply workers until it exits. False if it has all that it can.
+    pub fn become_parallel_worker(&'static self) -> bool {
+        let Some(slot) = self.parallel_workers.iter().find(|slot| slot.claim()) else {
+            return false;
+        };
+        process::at_exit(|| {
+            slot.release();
+            self.worker.wake();
+        });
+        true
+    }
+
+    pub fn parallel_pids(&self) -> impl Iterator<Item = Pid> {
+        self.parallel_workers.iter().filter_map(PidSlot::pid)
+    }
+
+    /// Of all its processes.
     pub fn pids(&self) -> impl Iterator<Item = Pid> {
         let syncing = self.sync_slots.iter().filter_map(SyncSlot::pid);
-        syncing.chain(self.worker.pid())
+        syncing.chain(self.parallel_pids()).chain(self.worker.pid())
     }
 
     /// The slots of the processes that are copying tables.

@@ -18,11 +18,12 @@ pub enum Counter {
     Groups,
     GroupRetries,
     Batches,
+    ParallelGroups,
 }
 
 impl Counter {
     /// In the order of the columns of `inflow.worker_status`.
-    pub const ALL: [Counter; 9] = [
+    pub const ALL: [Counter; 10] = [
         Counter::Transactions,
         Counter::Inserts,
         Counter::Updates,
@@ -32,6 +33,7 @@ impl Counter {
         Counter::Groups,
         Counter::GroupRetries,
         Counter::Batches,
+        Counter::ParallelGroups,
     ];
 }
 
@@ -91,6 +93,8 @@ pub struct Statistics {
     behind_since: AtomicI64,
     /// A table's OID, or a number too small to be one.
     text_cause: AtomicU32,
+    /// How many of its parallel apply workers could not be had.
+    missing_workers: AtomicU32,
     counters: [AtomicU64; Counter::ALL.len()],
 }
 
@@ -99,6 +103,10 @@ impl Statistics {
         self.forget_positions();
         self.set_streaming(false);
         self.set_text_cause(None);
+        self.reset_counts();
+    }
+
+    pub fn reset_counts(&self) {
         for counter in &self.counters {
             counter.store(0, SeqCst);
         }
@@ -118,6 +126,14 @@ impl Statistics {
 
     pub fn set_streaming(&self, streaming: bool) {
         self.streaming.store(streaming, SeqCst);
+    }
+
+    pub fn missing_workers(&self) -> u32 {
+        self.missing_workers.load(SeqCst)
+    }
+
+    pub fn set_missing_workers(&self, count: u32) {
+        self.missing_workers.store(count, SeqCst);
     }
 
     pub fn text_cause(&self) -> Option<TextCause> {

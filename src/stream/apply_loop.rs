@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::group::Grouping;
 use super::lock_waits::LockWaits;
+use super::parallel::Parallel;
 use super::prefetch::Prefetcher;
 use super::recovery::{Recovery, RetryState, Tries, decide};
 use super::schema::SchemaWatch;
@@ -27,7 +28,7 @@ use crate::provider::slot::StreamRequest;
 use crate::quarantine::Quarantine;
 use crate::receive::{ChangeSource, REPORT_INTERVAL, Receiver, Spool, Urgency};
 use crate::relmap::SubscribedTables;
-use crate::shmem::{Counter, Shared};
+use crate::shmem::{Counter, Shared, TableCounter};
 use crate::{crash_point, settings};
 
 pub(super) const OUT_OF_PLACE: Malformed = Malformed::Invalid("a message is out of place");
@@ -52,6 +53,14 @@ pub enum Step {
     Idle,
 }
 
+/// Makes the position that follows a source transaction commit with the open local one.
+pub(super) fn stamp(session: &OriginSession, end: End) -> Result<()> {
+    // A transaction that was prepared before `two_phase` was on is sent late, with its commit,
+    // and must not move the origin back.
+    let position = end.next.max(session.committed()?);
+    session.set_transaction_origin(position, timestamp(end.source.time)?)
+}
+
 /// Its fields are shared only with the other files of this folder, which hold its handlers.
 pub struct ApplyLoop<S> {
     pub(super) subscription: Subscription,
@@ -65,6 +74,8 @@ pub struct ApplyLoop<S> {
     pub(super) lock_waits: LockWaits,
     pub(super) schema: SchemaWatch,
     pub(super) prefetcher: Prefetcher,
+    pub(super) parallel: Option<Parallel>,
+    table_counter: Option<TableCounter>,
     /// Large transactions that are still open on the provider.
     pub(super) streamed: FxHashMap<Xid, Spool>,
     committed_at: Instant,
@@ -129,6 +140,8 @@ impl<S: ChangeSource> ApplyLoop<S> {
             lock_waits: LockWaits::default(),
             schema: SchemaWatch::default(),
             prefetcher: Prefetcher::default(),
+            parallel: None,
+            table_counter: None,
         };
         if let Some(translator) = Translator::new(subscription)? {
             apply_loop.receiver.filter = Some(Box::new(translator));
@@ -152,6 +165,9 @@ impl<S: ChangeSource> ApplyLoop<S> {
         }
         if settings::fast_paths() {
             self.receiver.gather()?;
+        }
+        if self.try_round()? {
+            return Ok(Step::Worked);
         }
         if !self.receiver.advance()? {
             self.return_to_binary()?;
@@ -247,6 +263,13 @@ impl<S: ChangeSource> ApplyLoop<S> {
         let tables = transaction(|| tables::load(self.subscription.id))?;
         self.applier.set_tables(tables);
         self.note_owed_work();
+        self.note_tables_for_workers();
+        self.table_counter = None;
+        let tables = self.applier.tables().iter().map(|it| it.local_oid);
+        self.table_counter = self
+            .shared
+            .table_counts()
+            .open(self.subscription.id, tables);
         if let Some(filter) = &mut self.receiver.filter {
             self.is_mapping_stale |= !filter.reload()?;
         }
@@ -269,27 +292,32 @@ impl<S: ChangeSource> ApplyLoop<S> {
         statistics.note_pending(source.lsn, source.time);
     }
 
-    /// Makes the position that follows a source transaction commit with the open local one.
-    pub(super) fn stamp(session: &OriginSession, end: End) -> Result<()> {
-        // A transaction that was prepared before `two_phase` was on is sent late, with its commit,
-        // and must not move the origin back.
-        let position = end.next.max(session.committed()?);
-        session.set_transaction_origin(position, timestamp(end.source.time)?)
+    pub(super) fn after_commit(&mut self, position: Lsn, counts: Counts) -> Result<()> {
+        self.after_commit_at(position, server::last_commit(), &counts)
     }
 
-    pub(super) fn after_commit(&mut self, position: Lsn, counts: Counts) -> Result<()> {
+    /// `local_end` is where the commit ends in our WAL.
+    pub(super) fn after_commit_at(
+        &mut self,
+        position: Lsn,
+        local_end: Lsn,
+        counts: &Counts,
+    ) -> Result<()> {
         crash_point::reached("after_commit");
         let statistics = self.shared.statistics();
         statistics.add(Counter::Transactions, counts.transactions);
-        statistics.add(Counter::Inserts, counts.inserts);
-        statistics.add(Counter::Updates, counts.updates);
-        statistics.add(Counter::Deletes, counts.deletes);
+        for &(table, rows) in &counts.rows {
+            statistics.add(Counter::Inserts, rows.inserts);
+            statistics.add(Counter::Updates, rows.updates);
+            statistics.add(Counter::Deletes, rows.deletes);
+            self.table_counter.iter().for_each(|it| it.add(table, rows));
+        }
         statistics.add(Counter::Conflicts, counts.conflicts);
         if counts.conflicts > 0 {
             self.retry.note_conflict();
         }
         let feedback = self.receiver.feedback();
-        feedback.committed(position, server::last_commit());
+        feedback.committed(position, local_end);
         self.committed_at = Instant::now();
         self.show_progress()?;
         process::report_statistics(false);
@@ -340,7 +368,8 @@ impl<S: ChangeSource> ApplyLoop<S> {
         }
         if is_urgent {
             if self.receiver.feedback().awaits_flush() {
-                server::flush_last_commit();
+                // Reading it flushes the commit that holds it, whichever process made that.
+                self.session.progress();
             }
             self.receiver.report();
         }

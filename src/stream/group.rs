@@ -10,7 +10,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::apply_loop::{ApplyLoop, Halt, OUT_OF_PLACE};
+use super::apply_loop::{ApplyLoop, Halt, OUT_OF_PLACE, stamp};
+use super::parallel::Parallel;
 use super::prefetch::{self, Prefetcher};
 use super::recovery::{Recovery, RetryState};
 use crate::apply::{ApplyError, LocalXact, Scope, timestamp};
@@ -66,7 +67,7 @@ impl Grouping {
     /// Needs a transaction. A commit carries one time, so a group gives its earlier source
     /// transactions a later one. Our own policy never asks for the time of a row that we wrote, but
     /// another subscription's would.
-    fn is_allowed(&mut self, subscription: &Subscription) -> Result<bool> {
+    pub(super) fn is_allowed(&mut self, subscription: &Subscription) -> Result<bool> {
         let options = &subscription.options;
         if !options.group_transactions || !settings::fast_paths() {
             return Ok(false);
@@ -110,6 +111,8 @@ impl<S: ChangeSource> ApplyLoop<S> {
         let generation = self.shared.generation();
         let mode = self.retry.mode(first.lsn);
         let began = Instant::now();
+        let pause = self.parallel.as_ref().and_then(Parallel::pause_left);
+        let most_bytes = pause.map_or(GROUP_BYTES, |left| left.min(GROUP_BYTES));
 
         let outcome = self.applier.run(Scope::Transaction, mode, |xact| {
             let mut source = first;
@@ -134,7 +137,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
                 let has_room = may_group
                     && !xact.must_commit()
                     && xact.locks() < self.grouping.most_locks
-                    && bytes.is_some_and(|bytes| bytes < GROUP_BYTES)
+                    && bytes.is_some_and(|bytes| bytes < most_bytes)
                     && self.shared.generation() == generation
                     && began.elapsed() < GROUP_TIME;
                 if has_room
@@ -151,7 +154,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
                 }
                 xact.flush(|| self.receiver.read_if_due())?;
                 require_no_contest(&self.quarantine, xact)?;
-                Self::stamp(&self.session, end)?;
+                stamp(&self.session, end)?;
                 return Ok(Some(end));
             }
         });
@@ -162,6 +165,14 @@ impl<S: ChangeSource> ApplyLoop<S> {
                 return self.spool_and_apply(first);
             }
             Ok((Some(end), counts)) => {
+                if let Some(parallel) = &mut self.parallel {
+                    parallel.note_serial(
+                        self.receiver
+                            .buffer()
+                            .bytes_since_mark()
+                            .unwrap_or(usize::MAX),
+                    );
+                }
                 self.receiver.buffer().clear_mark();
                 self.shared.statistics().add(Counter::Groups, 1);
                 return Ok(self.after_commit(end.next, counts)?);

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `apply_loop` | each message that begins something, and what follows a commit |
 //! | `group` | ordinary transactions, applied as they arrive and committed together |
+//! | `parallel` | ordinary transactions that share nothing, applied by several processes |
 //! | `spooled` | those that must be seen whole first: streamed, skipped, suspected or held |
 //! | `two_phase` | prepared transactions |
 //! | `hand_over` | a copied table's backlog |
@@ -15,6 +16,7 @@ mod format;
 mod group;
 mod hand_over;
 mod lock_waits;
+mod parallel;
 mod prefetch;
 mod recovery;
 mod schema;
@@ -22,4 +24,5 @@ mod spooled;
 mod two_phase;
 
 pub use apply_loop::{ApplyLoop, Halt, Step};
+pub use parallel::{await_departure, serve};
 pub use recovery::RetryState;

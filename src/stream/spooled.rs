@@ -3,7 +3,7 @@
 
 use pgrx::PgLogLevel;
 
-use super::apply_loop::{ApplyLoop, Halt, OUT_OF_PLACE};
+use super::apply_loop::{ApplyLoop, Halt, OUT_OF_PLACE, stamp};
 use super::recovery::Recovery;
 use crate::apply::{ApplyError, ApplyMode, LocalXact, Scope, timestamp};
 use crate::catalog::errors::ErrorReport;
@@ -136,7 +136,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
                         .apply_or_hold(xact, spool, source, keep_alive)?;
                 }
                 ending.before_commit()?;
-                Self::stamp(&self.session, end)?;
+                stamp(&self.session, end)?;
                 Ok((blocker, xact.relmap().new_pairings()))
             });
             let failure = match outcome {
@@ -211,7 +211,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
                 self.quarantine
                     .hold(xact.relmap(), spool, end.source, reason)?;
                 ending.before_commit()?;
-                Ok(Self::stamp(&self.session, end)?)
+                Ok(stamp(&self.session, end)?)
             });
         let ((), counts) = outcome.map_err(|failure| Halt::Failed(failure.into_report()))?;
         Ok(self.after_commit(end.next, counts)?)

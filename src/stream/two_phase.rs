@@ -9,7 +9,7 @@ use std::rc::Rc;
 
 use pgrx::PgLogLevel;
 
-use super::apply_loop::{ApplyLoop, Halt};
+use super::apply_loop::{ApplyLoop, Halt, stamp};
 use super::spooled::{Ending, pass_over};
 use crate::apply::{Applier, ApplyMode, Counts, Scope, timestamp};
 use crate::catalog::held::{self, Reason};
@@ -109,7 +109,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
                     "prepared transaction \"{gid}\" was finished by hand"
                 );
                 report::ereport(PgLogLevel::WARNING, warning);
-                transaction(|| Self::stamp(&self.session, end))?;
+                transaction(|| stamp(&self.session, end))?;
             }
         }
         Ok(self.after_commit(end.next, Counts::default())?)
@@ -126,9 +126,9 @@ impl<S: ChangeSource> ApplyLoop<S> {
             }
             Some(Prepared::Stored(id)) => transaction(|| {
                 held::delete(id)?;
-                Self::stamp(&self.session, end)
+                stamp(&self.session, end)
             })?,
-            None => transaction(|| Self::stamp(&self.session, end))?,
+            None => transaction(|| stamp(&self.session, end))?,
         }
         self.after_commit(end.next, Counts::default())
     }

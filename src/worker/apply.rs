@@ -12,7 +12,9 @@ use super::monitor::ProviderMonitor;
 use super::owner::OwnerWatch;
 use super::scheduler::SyncScheduler;
 use super::source::{Batching, Source};
-use super::{Assignment, enter, long_patience, publications, report_error, slot, tablesync};
+use super::{
+    Assignment, enter, long_patience, parallel, publications, report_error, slot, tablesync,
+};
 use crate::catalog::errors::{self, ErrorReport, STREAM};
 use crate::catalog::provider_record::{Addition, ProviderRecord};
 use crate::catalog::subscription::{Format, Purpose, SlotState, Subscription};
@@ -32,7 +34,7 @@ use crate::provider::{Capability, Provider, Refusal, usual_patience};
 use crate::receive::{Batches, CAUGHT_UP, ChangeStream, REPORT_INTERVAL, Urgency};
 use crate::settings;
 use crate::shmem::{Counter, Shared, TextCause};
-use crate::stream::{ApplyLoop, Halt, RetryState, Step};
+use crate::stream::{ApplyLoop, Halt, RetryState, Step, await_departure};
 
 const WAITING: &CStr = c"waiting for changes";
 
@@ -112,6 +114,7 @@ struct Terms {
 impl ApplyWorker {
     fn run(&mut self) -> Result<Exit, Box<ErrorReport>> {
         let id = self.subscription.id;
+        await_departure(self.shared);
         let Some(origin) = transaction(|| self.subscription.origin())? else {
             return Ok(Exit::NothingToDo);
         };
@@ -153,6 +156,7 @@ impl ApplyWorker {
             });
             let position = stream.applied();
             retry = stream.stop();
+            await_departure(self.shared);
             let reason = match outcome {
                 Ok(()) => return Ok(Exit::SettingsChanged),
                 Err(Halt::Reconnect(reason)) => reason,
@@ -300,6 +304,7 @@ impl ApplyWorker {
             Ok(Source::Stream(Box::new(stream)))
         };
         let mut stream = ApplyLoop::start(&subscription, shared, session, retry, open)?;
+        stream.allow_workers(Box::new(move |channel| parallel::start(shared, channel)));
         let terms = Terms {
             record,
             chose_binary: is_binary && subscription.options.format == Format::Auto,

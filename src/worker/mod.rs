@@ -1,11 +1,12 @@
 //! The background processes: one launcher for the server, and for each subscription an apply worker
-//! and its tablesync workers.
+//! with its parallel apply workers and its tablesync workers.
 
 mod apply;
 pub mod launcher;
 pub mod lineage;
 mod monitor;
 mod owner;
+pub mod parallel;
 mod publications;
 mod scheduler;
 pub mod scout;
@@ -23,6 +24,7 @@ use crate::catalog::errors::{self, ErrorReport};
 use crate::catalog::subscription::{Choice, OnError, Subscription, Summary};
 use crate::error::{Error, Report, Result};
 use crate::error_class::ErrorClass;
+use crate::pg::backend::dsm::Handle;
 use crate::pg::backend::fatal;
 use crate::pg::backend::lock::Lock;
 use crate::pg::backend::log;
@@ -47,6 +49,9 @@ struct Assignment {
     snapshot: Option<Snapshot>,
     #[serde(rename = "l")]
     leads: bool,
+    /// For a parallel apply worker.
+    #[serde(rename = "c", default, skip_serializing_if = "Option::is_none")]
+    channel: Option<Handle>,
 }
 
 impl Assignment {
@@ -56,6 +61,7 @@ impl Assignment {
             subscription: shared.id(),
             snapshot: None,
             leads: false,
+            channel: None,
         }
     }
 

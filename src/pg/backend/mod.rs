@@ -13,6 +13,8 @@ pub mod copy_out;
 pub mod data_type;
 #[cfg(feature = "extension")]
 pub mod dependency;
+#[cfg(feature = "extension")]
+pub mod dsm;
 pub mod entry;
 #[cfg(feature = "extension")]
 pub mod expression;

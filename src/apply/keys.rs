@@ -6,7 +6,8 @@ use serde::Deserialize;
 use crate::apply::write_set::{Key, KeyColumn, TableKeys, TextForm};
 use crate::catalog;
 use crate::error::Result;
-use crate::relmap::{RelMapEntry, RemoteColumn};
+use crate::pg::backend::server;
+use crate::relmap::{RelMap, RelMapEntry, RemoteColumn};
 
 #[derive(Deserialize)]
 struct LocalColumn {
@@ -79,8 +80,16 @@ fn text_form(column: &LocalColumn, remote: &RemoteColumn) -> Option<TextForm> {
     }
 }
 
+/// The table that a change to `table` counts for. A partition's rows may be sent under its own name and
+/// later under its parent's, so it counts as the highest table above it that is subscribed too.
+pub fn family(relmap: &RelMap, table: Oid) -> Oid {
+    let is_subscribed = |above: &Oid| relmap.tables().iter().any(|it| it.local() == *above);
+    let mut ancestors = server::partition_ancestors(table).into_iter();
+    ancestors.rfind(is_subscribed).unwrap_or(table)
+}
+
 /// `family` is the table that `table` counts as.
-pub(super) fn read(table: Oid, family: Oid, entry: &RelMapEntry) -> Result<TableKeys> {
+pub fn read(table: Oid, family: Oid, entry: &RelMapEntry) -> Result<TableKeys> {
     let columns: Vec<LocalColumn> = catalog::query(COLUMNS, &[&table])?;
     let indexes: Vec<LocalIndex> = catalog::query(INDEXES, &[&table])?;
     let names = entry.local_names();
