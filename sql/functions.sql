@@ -325,6 +325,7 @@ COMMENT ON FUNCTION inflow.origin_transaction_setup IS
     'Sets the source''s position and time for this session''s commits.';
 
 REVOKE ALL ON ALL FUNCTIONS IN SCHEMA inflow FROM PUBLIC;
--- These change nothing. All but origin_find are for the views, pg_dump and the triggers.
+-- These change nothing. All but origin_find and health are for the views, pg_dump and the triggers.
 GRANT EXECUTE ON FUNCTION inflow.worker_status, inflow.copy_status, inflow.inbox_status, inflow.origin_find,
-    inflow.worker_failure, inflow.dumped_rows, inflow.unseal, inflow.is_built_in_worker, inflow.slow_because TO PUBLIC;
+    inflow.worker_failure, inflow.dumped_rows, inflow.unseal, inflow.is_built_in_worker, inflow.slow_because,
+    inflow.table_counts, inflow.probe_findings, inflow.health TO PUBLIC;

@@ -619,6 +619,7 @@ COMMENT ON VIEW inflow.visible_subscription IS 'Internal: the subscriptions that
 -- A function cannot gain arguments or columns in place. So the old one moves aside, and is dropped at the end, when its
 -- successor has its grants and no view of ours needs it.
 ALTER FUNCTION inflow.worker_status RENAME TO worker_status_0_1_0;
+ALTER FUNCTION inflow.copy_status RENAME TO copy_status_0_1_0;
 ALTER FUNCTION inflow.restart_subscription RENAME TO restart_subscription_0_1_0;
 ALTER FUNCTION inflow.resync_table RENAME TO resync_table_0_1_0;
 ALTER FUNCTION inflow.verify RENAME TO verify_0_1_0;
@@ -805,7 +806,8 @@ CREATE FUNCTION inflow.worker_status(
     OUT applied_lsn pg_lsn, OUT provider_lsn pg_lsn, OUT retained_bytes bigint, OUT lag interval,
     OUT transactions bigint, OUT inserts bigint, OUT updates bigint, OUT deletes bigint, OUT conflicts bigint,
     OUT errors bigint, OUT groups bigint, OUT group_retries bigint, OUT batches bigint, OUT parallel_groups bigint,
-    OUT missing_workers integer
+    OUT missing_workers integer, OUT asked_at bigint, OUT wal_status text, OUT safe_wal_size bigint,
+    OUT closing_rate bigint, OUT pids integer[]
 ) RETURNS SETOF record LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_worker_status';
 COMMENT ON FUNCTION inflow.worker_status IS 'Internal: the workers'' counters. Read inflow.subscriptions.';
 
@@ -815,23 +817,51 @@ COMMENT ON FUNCTION inflow.slow_because IS 'Internal: what keeps a fast path off
 REVOKE ALL ON FUNCTION inflow.slow_because FROM PUBLIC;
 GRANT EXECUTE ON FUNCTION inflow.slow_because TO PUBLIC;
 
+CREATE FUNCTION inflow.copy_status(
+    OUT table_id bigint, OUT rows_copied bigint, OUT rows_expected bigint, OUT rows_per_second bigint,
+    OUT is_indexing boolean
+) RETURNS SETOF record LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_copy_status';
+COMMENT ON FUNCTION inflow.copy_status IS 'Internal: the copies under way. Read inflow.tables.';
+
+CREATE FUNCTION inflow.table_counts(OUT id bigint, OUT relation oid, OUT inserts bigint, OUT updates bigint, OUT deletes bigint)
+RETURNS SETOF record LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_table_counts';
+COMMENT ON FUNCTION inflow.table_counts IS 'Internal: the rows written to each table. Read inflow.tables.';
+
 CREATE OR REPLACE VIEW inflow.tables AS
 SELECT s.name AS subscription, t.relation,
     CASE t.state WHEN 'copied' THEN 'copying' ELSE t.state END AS state,
     CASE t.state WHEN 'copying' THEN COALESCE(c.rows_copied, 0) ELSE t.rows_copied END AS rows_copied,
     CASE
-        WHEN t.state IN ('copied', 'ready') THEN 100
+        WHEN t.state IN ('copied', 'ready') OR c.is_indexing THEN 100
         ELSE LEAST(99, COALESCE(100 * c.rows_copied / NULLIF(c.rows_expected, 0), 0))
     END::integer AS percent_copied,
-    e.message AS error_message, inflow.slow_because(s.id, t.relation) AS slow_because
+    e.message AS error_message, inflow.slow_because(s.id, t.relation) AS slow_because,
+    pg_catalog.format(
+        '%I.%I', COALESCE(t.remote_layout #>> '{binding,table,0}', t.remote_schema),
+        COALESCE(t.remote_layout #>> '{binding,table,1}', t.remote_name)
+    ) AS source_table,
+    CASE
+        WHEN t.state = 'ready' THEN 'streaming'
+        WHEN t.state = 'copied' THEN 'catching_up'
+        WHEN c.is_indexing THEN 'indexing'
+        WHEN NOT c.is_indexing THEN 'copying'
+        ELSE 'waiting'
+    END AS phase,
+    CASE WHEN t.state = 'copying' AND NOT c.is_indexing AND c.rows_copied < c.rows_expected
+        THEN (c.rows_expected - c.rows_copied) / NULLIF(c.rows_per_second, 0) * interval '1 second'
+    END AS eta,
+    COALESCE(n.inserts, 0) AS inserts, COALESCE(n.updates, 0) AS updates, COALESCE(n.deletes, 0) AS deletes
 FROM inflow.visible_subscription AS s
 JOIN inflow.subscription_table AS t ON t.subscription_id = s.id
+LEFT JOIN inflow.table_counts() AS n ON (n.id, n.relation) = (s.id, t.relation)
 LEFT JOIN (
-    SELECT table_id, pg_catalog.sum(rows_copied)::bigint AS rows_copied, pg_catalog.max(rows_expected) AS rows_expected
-    FROM (SELECT * FROM inflow.copy_status() UNION ALL SELECT table_id, rows, NULL FROM inflow.copy_range) AS parts
+    SELECT table_id, pg_catalog.sum(rows_copied)::bigint AS rows_copied, pg_catalog.max(rows_expected) AS rows_expected,
+        pg_catalog.sum(rows_per_second)::bigint AS rows_per_second, pg_catalog.bool_and(is_indexing) AS is_indexing
+    FROM (SELECT * FROM inflow.copy_status() UNION ALL SELECT table_id, rows, NULL, NULL, NULL FROM inflow.copy_range) AS parts
     GROUP BY table_id
 ) AS c ON c.table_id = t.id
 LEFT JOIN inflow.subscription_error AS e ON (e.subscription_id, e.table_id) = (s.id, t.id);
+COMMENT ON VIEW inflow.tables IS 'Each subscribed table, and how far its copy has come.';
 
 CREATE OR REPLACE VIEW inflow.subscriptions AS
 SELECT s.name, s.enabled,
@@ -839,17 +869,14 @@ SELECT s.name, s.enabled,
         WHEN NOT s.enabled THEN 'disabled'
         WHEN e.message IS NOT NULL THEN 'retrying'
         WHEN w.pid IS NULL THEN 'starting'
-        WHEN EXISTS (SELECT FROM inflow.subscription_table WHERE subscription_id = s.id AND state <> 'ready')
-            THEN 'copying'
+        WHEN p.is_copying THEN 'copying'
         WHEN w.streaming THEN 'streaming'
         ELSE 'starting'
     END AS state,
     w.pid, s.owner, s.publications, s.slot_name, s.origin_name,
     s.create_tables, s.format, s.streaming, s.two_phase, s.origin, s.failover, s.run_as_owner, s.synchronous_commit,
     s.group_transactions, s.on_conflict, s.on_error, s.follow_schema,
-    w.received_lsn, w.applied_lsn,
-    CASE WHEN w.provider_lsn IS NOT NULL THEN GREATEST(w.provider_lsn, w.received_lsn, w.applied_lsn) - w.applied_lsn
-    END::bigint AS lag_bytes,
+    w.received_lsn, w.applied_lsn, p.lag_bytes,
     w.lag, w.retained_bytes AS slot_retained_bytes, h.quarantined, h.quarantined_bytes,
     COALESCE(w.transactions, 0) AS transactions, COALESCE(w.inserts, 0) AS inserts, COALESCE(w.updates, 0) AS updates,
     COALESCE(w.deletes, 0) AS deletes, COALESCE(w.conflicts, 0) AS conflicts, COALESCE(w.errors, 0) AS errors,
@@ -859,9 +886,25 @@ SELECT s.name, s.enabled,
     COALESCE(w.groups, 0) AS groups, COALESCE(w.group_retries, 0) AS group_retries,
     COALESCE(w.batches, 0) AS batches, s.create_indexes, s.group_through,
     CASE WHEN s.is_own THEN s.mapping END AS mapping, s.conflict_handler, s.apply_workers,
-    COALESCE(w.parallel_groups, 0) AS parallel_groups
+    COALESCE(w.parallel_groups, 0) AS parallel_groups,
+    timestamptz '2000-01-01 00:00+00' + w.asked_at * interval '1 microsecond' AS last_contact_at,
+    w.wal_status, w.safe_wal_size,
+    ARRAY(
+        SELECT DISTINCT blocker FROM pg_catalog.unnest(w.pids) AS own, pg_catalog.unnest(pg_catalog.pg_blocking_pids(own)) AS blocker
+        WHERE blocker <> ALL (w.pids) ORDER BY blocker
+    ) AS blocked_by,
+    CASE
+        WHEN p.is_copying OR w.pid IS NULL OR e.message IS NOT NULL THEN NULL
+        WHEN w.lag = '0' THEN w.lag
+        ELSE p.lag_bytes / w.closing_rate * interval '1 second'
+    END AS eta
 FROM inflow.visible_subscription AS s
 LEFT JOIN inflow.worker_status() AS w ON w.id = s.id
+CROSS JOIN LATERAL (
+    SELECT EXISTS (SELECT FROM inflow.subscription_table WHERE subscription_id = s.id AND state <> 'ready') AS is_copying,
+        CASE WHEN w.provider_lsn IS NOT NULL THEN GREATEST(w.provider_lsn, w.received_lsn, w.applied_lsn) - w.applied_lsn
+        END::bigint AS lag_bytes
+) AS p
 LEFT JOIN LATERAL (
     -- What keeps the worker from running comes first, then the stream's error, the schema's, and a copy's.
     SELECT CASE table_id WHEN 0 THEN 1 WHEN -1 THEN 2 ELSE 3 END AS rank, sqlstate, message, hint, occurred_at, detail, relation, row_key,
@@ -947,6 +990,125 @@ RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_finish_migration';
 COMMENT ON FUNCTION inflow.finish_migration IS 'Removes the slots, publications and subscriptions of a migration.';
 
 REVOKE ALL ON FUNCTION inflow.preflight, inflow.migrate, inflow.cut_over, inflow.cut_back, inflow.finish_migration FROM PUBLIC;
+
+CREATE FUNCTION inflow.probe_findings(id bigint, OUT kind text, OUT problem text)
+RETURNS SETOF record LANGUAGE c ROWS 2 AS 'MODULE_PATHNAME', 'inflow_probe_findings';
+COMMENT ON FUNCTION inflow.probe_findings IS 'Internal: what the last probe found wrong. Call inflow.health.';
+
+CREATE VIEW inflow.subscription_finding AS
+SELECT s.name, f.kind, f.problem
+FROM inflow.visible_subscription AS s
+LEFT JOIN inflow.worker_status() AS w ON w.id = s.id
+CROSS JOIN LATERAL (
+    SELECT kind, problem FROM inflow.probe_findings(s.id)
+    UNION ALL
+    SELECT 'few_workers', pg_catalog.format('it runs with %s of its %s apply workers', s.apply_workers - w.missing_workers, s.apply_workers)
+    WHERE w.missing_workers > 0
+    UNION ALL
+    SELECT 'blocked', pg_catalog.format('it has waited for a lock since %s', pg_catalog.date_trunc('second', pg_catalog.min(waitstart)))
+    FROM pg_catalog.pg_locks WHERE pid = ANY (w.pids)
+    HAVING pg_catalog.min(waitstart) < pg_catalog.clock_timestamp() - pg_catalog.current_setting('deadlock_timeout')::interval
+) AS f;
+COMMENT ON VIEW inflow.subscription_finding IS 'Internal: the problems that no other view shows. Call inflow.health.';
+GRANT SELECT ON inflow.subscription_finding TO PUBLIC;
+
+CREATE FUNCTION inflow.health(
+    max_lag interval DEFAULT '5 minutes',
+    max_retained_bytes bigint DEFAULT 10737418240,
+    max_event_age interval DEFAULT '1 hour',
+    OUT severity text, OUT object text, OUT problem text, OUT fix text, OUT kind text
+) RETURNS SETOF record LANGUAGE sql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
+    WITH s AS MATERIALIZED (
+        SELECT *, quote_literal(name) AS quoted,
+            CASE WHEN NOT enabled THEN format('SELECT inflow.enable_subscription(%L);', name) END AS enabling
+        FROM inflow.subscriptions
+    ), i AS MATERIALIZED (
+        TABLE inflow.inboxes
+    )
+    SELECT 'error', name,
+        concat(error_message, ', in table ' || error_table, ', at key ' || error_key),
+        concat_ws(' ', error_hint, CASE
+            WHEN error_hint ~ 'inflow\.' THEN NULL
+            WHEN error_sqlstate = '23505' AND on_conflict = 'error' THEN format(
+                'Remove the local row, or let the provider''s win: SELECT inflow.alter_subscription(%s, on_conflict => ''apply_remote'');', quoted)
+            WHEN error_sqlstate ~ '^(22|23|P0)' AND error_lsn IS NOT NULL THEN format(
+                'Mend the cause, or set such transactions aside: SELECT inflow.alter_subscription(%s, on_error => ''quarantine'');', quoted)
+            WHEN enabled THEN 'It goes on by itself once the cause is gone. inflow.subscriptions has the details.'
+        END, enabling), 'failing'
+    FROM s WHERE error_message IS NOT NULL
+    UNION ALL
+    SELECT 'error', name, format('the copy of table %s fails: %s', t.relation, t.error_message),
+        'It is tried again by itself once the cause is gone. inflow.tables shows how far it has come.', 'failing'
+    FROM s JOIN inflow.tables AS t ON t.subscription = s.name WHERE t.error_message <> s.error_message
+    UNION ALL
+    SELECT 'warning', name, 'it is disabled, and its slot holds WAL on the provider',
+        format('%s or, if it is not needed: SELECT inflow.drop_subscription(%s);', enabling, quoted), 'disabled'
+    FROM s WHERE NOT enabled AND error_message IS NULL
+        AND name NOT IN (SELECT name FROM inflow.migrations WHERE phase IN ('cut_over', 'cut_back'))
+    UNION ALL
+    SELECT 'error', name, format('its slot "%s" on the provider is %s', slot_name, wal_status),
+        format('SELECT inflow.restart_subscription(%s);', quoted), 'slot_lost'
+    FROM s WHERE wal_status IN ('lost', 'missing')
+        AND name NOT IN (SELECT name FROM inflow.migrations WHERE phase IN ('cut_over', 'cut_back'))
+    UNION ALL
+    SELECT 'error', name,
+        format('its slot holds %s of WAL, and the provider gives it up after %s more',
+            pg_size_pretty(slot_retained_bytes), pg_size_pretty(greatest(safe_wal_size, 0))),
+        concat_ws(' ', 'Raise max_slot_wal_keep_size on the provider until inflow.subscriptions shows it current.', enabling),
+        'slot_near_limit'
+    FROM s WHERE wal_status = 'unreserved' OR safe_wal_size < slot_retained_bytes / 3
+    UNION ALL
+    SELECT 'warning', name, format('its slot holds %s of WAL on the provider', pg_size_pretty(slot_retained_bytes)),
+        format('Get it going, and end the provider''s long transactions. To free the disk at once: SELECT inflow.drop_subscription(%s);', quoted),
+        'slot_holds_wal'
+    FROM s WHERE slot_retained_bytes > max_retained_bytes
+    UNION ALL
+    SELECT 'warning', name, format('it is %s behind', date_trunc('second', lag)),
+        'See blocked_by and eta in inflow.subscriptions, and slow_because in inflow.tables.', 'behind'
+    FROM s WHERE enabled AND lag > max_lag AND state <> 'copying'
+    UNION ALL
+    SELECT 'error', name, format('transactions are set aside in quarantine: %s', quarantined),
+        format('Mend what inflow.quarantine shows, and then: SELECT inflow.replay_quarantined(%s);', quoted), 'quarantined'
+    FROM s WHERE quarantined > 0
+    UNION ALL
+    SELECT 'warning', name, f.problem, CASE f.kind
+            WHEN 'no_contact' THEN format(
+                'Its lag and its slot are unknown until the provider answers. If that has moved: SELECT inflow.alter_subscription(%s, connection => ...);', quoted)
+            WHEN 'unsubscribed' THEN format('Create them here, unless create_tables is on, and then: SELECT inflow.refresh_subscription(%s);', quoted)
+            WHEN 'few_workers' THEN format(
+                'Raise max_worker_processes and restart the server, or: SELECT inflow.alter_subscription(%s, apply_workers => 1);', quoted)
+            ELSE format('End the sessions that blocked_by in inflow.subscriptions names: %s. A 0 is a prepared transaction.', blocked_by)
+        END, f.kind
+    FROM s JOIN inflow.subscription_finding AS f USING (name)
+    UNION ALL
+    SELECT 'warning', subscription, format('conflicts in table %s may have left the two servers different: %s', relation, count(*)),
+        format('Compare with SELECT * FROM inflow.verify(%L, %L); and once they are equal: SELECT inflow.reset_counts(%1$L);', subscription, relation),
+        'may_diverge'
+    FROM inflow.conflicts WHERE may_diverge GROUP BY subscription, relation
+    UNION ALL
+    SELECT 'warning', name, CASE WHEN m.error_message IS NULL THEN 'the migration is over, but for its way back and what it made' ELSE m.error_message END,
+        CASE WHEN m.error_message IS NULL THEN format('When you will not go back: SELECT inflow.finish_migration(%s);', quoted)
+            ELSE format('SELECT * FROM inflow.%s(%s);', CASE phase WHEN 'cut_over' THEN 'cut_back' ELSE 'cut_over' END, quoted)
+        END, 'migration'
+    FROM s JOIN inflow.migrations AS m USING (name)
+    WHERE s.error_message IS NULL AND (m.error_message IS NOT NULL OR phase IN ('cut_over', 'cut_back'))
+    UNION ALL
+    SELECT 'error', inbox::text, format('events have used up their attempts: %s', dead),
+        format('See last_error in inflow.dead_events, and then: SELECT inflow.requeue_dead_events(inbox => %L);', inbox), 'dead_events'
+    FROM i WHERE dead > 0
+    UNION ALL
+    SELECT 'warning', inbox::text, format('its oldest event has waited for %s', date_trunc('second', oldest_age)),
+        format('Start a worker that calls inflow.claim_events(inbox => %L).', inbox), 'old_events'
+    FROM i WHERE oldest_age > max_event_age
+    ORDER BY 1, 2, 5, 3
+$$;
+COMMENT ON FUNCTION inflow.health IS 'One row for each present problem of a subscription, a migration or an inbox, with its fix.';
+
+CREATE FUNCTION inflow.reset_counts(name text)
+RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_reset_counts';
+COMMENT ON FUNCTION inflow.reset_counts IS 'Sets the counts of a subscription and of its tables to zero.';
+REVOKE ALL ON FUNCTION inflow.table_counts, inflow.probe_findings, inflow.health, inflow.reset_counts FROM PUBLIC;
+GRANT EXECUTE ON FUNCTION inflow.table_counts, inflow.probe_findings, inflow.health TO PUBLIC;
 
 ALTER FUNCTION inflow.sync_sequences RENAME TO sync_sequences_0_1_0;
 CREATE FUNCTION inflow.sync_sequences(name text, all_sequences boolean DEFAULT false, margin bigint DEFAULT 0)

@@ -207,7 +207,8 @@ CREATE FUNCTION inflow.worker_status(
     OUT applied_lsn pg_lsn, OUT provider_lsn pg_lsn, OUT retained_bytes bigint, OUT lag interval,
     OUT transactions bigint, OUT inserts bigint, OUT updates bigint, OUT deletes bigint, OUT conflicts bigint,
     OUT errors bigint, OUT groups bigint, OUT group_retries bigint, OUT batches bigint, OUT parallel_groups bigint,
-    OUT missing_workers integer
+    OUT missing_workers integer, OUT asked_at bigint, OUT wal_status text, OUT safe_wal_size bigint,
+    OUT closing_rate bigint, OUT pids integer[]
 ) RETURNS SETOF record LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_worker_status';
 COMMENT ON FUNCTION inflow.worker_status IS 'Internal: the workers'' counters. Read inflow.subscriptions.';
 
@@ -216,9 +217,15 @@ CREATE FUNCTION inflow.worker_failure(
 ) RETURNS SETOF record LANGUAGE c ROWS 1 AS 'MODULE_PATHNAME', 'inflow_worker_failure';
 COMMENT ON FUNCTION inflow.worker_failure IS 'Internal: what keeps a worker from running. Read inflow.subscriptions.';
 
-CREATE FUNCTION inflow.copy_status(OUT table_id bigint, OUT rows_copied bigint, OUT rows_expected bigint)
-RETURNS SETOF record LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_copy_status';
+CREATE FUNCTION inflow.copy_status(
+    OUT table_id bigint, OUT rows_copied bigint, OUT rows_expected bigint, OUT rows_per_second bigint,
+    OUT is_indexing boolean
+) RETURNS SETOF record LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_copy_status';
 COMMENT ON FUNCTION inflow.copy_status IS 'Internal: the copies under way. Read inflow.tables.';
+
+CREATE FUNCTION inflow.table_counts(OUT id bigint, OUT relation oid, OUT inserts bigint, OUT updates bigint, OUT deletes bigint)
+RETURNS SETOF record LANGUAGE c AS 'MODULE_PATHNAME', 'inflow_table_counts';
+COMMENT ON FUNCTION inflow.table_counts IS 'Internal: the rows written to each table. Read inflow.tables.';
 
 CREATE FUNCTION inflow.slow_because(id bigint, relation regclass)
 RETURNS text LANGUAGE c STABLE AS 'MODULE_PATHNAME', 'inflow_slow_because';
@@ -244,17 +251,14 @@ SELECT s.name, s.enabled,
         WHEN NOT s.enabled THEN 'disabled'
         WHEN e.message IS NOT NULL THEN 'retrying'
         WHEN w.pid IS NULL THEN 'starting'
-        WHEN EXISTS (SELECT FROM inflow.subscription_table WHERE subscription_id = s.id AND state <> 'ready')
-            THEN 'copying'
+        WHEN p.is_copying THEN 'copying'
         WHEN w.streaming THEN 'streaming'
         ELSE 'starting'
     END AS state,
     w.pid, s.owner, s.publications, s.slot_name, s.origin_name,
     s.create_tables, s.format, s.streaming, s.two_phase, s.origin, s.failover, s.run_as_owner, s.synchronous_commit,
     s.group_transactions, s.on_conflict, s.on_error, s.follow_schema,
-    w.received_lsn, w.applied_lsn,
-    CASE WHEN w.provider_lsn IS NOT NULL THEN GREATEST(w.provider_lsn, w.received_lsn, w.applied_lsn) - w.applied_lsn
-    END::bigint AS lag_bytes,
+    w.received_lsn, w.applied_lsn, p.lag_bytes,
     w.lag, w.retained_bytes AS slot_retained_bytes, h.quarantined, h.quarantined_bytes,
     COALESCE(w.transactions, 0) AS transactions, COALESCE(w.inserts, 0) AS inserts, COALESCE(w.updates, 0) AS updates,
     COALESCE(w.deletes, 0) AS deletes, COALESCE(w.conflicts, 0) AS conflicts, COALESCE(w.errors, 0) AS errors,
@@ -264,9 +268,25 @@ SELECT s.name, s.enabled,
     COALESCE(w.groups, 0) AS groups, COALESCE(w.group_retries, 0) AS group_retries,
     COALESCE(w.batches, 0) AS batches, s.create_indexes, s.group_through,
     CASE WHEN s.is_own THEN s.mapping END AS mapping, s.conflict_handler, s.apply_workers,
-    COALESCE(w.parallel_groups, 0) AS parallel_groups
+    COALESCE(w.parallel_groups, 0) AS parallel_groups,
+    timestamptz '2000-01-01 00:00+00' + w.asked_at * interval '1 microsecond' AS last_contact_at,
+    w.wal_status, w.safe_wal_size,
+    ARRAY(
+        SELECT DISTINCT blocker FROM pg_catalog.unnest(w.pids) AS own, pg_catalog.unnest(pg_catalog.pg_blocking_pids(own)) AS blocker
+        WHERE blocker <> ALL (w.pids) ORDER BY blocker
+    ) AS blocked_by,
+    CASE
+        WHEN p.is_copying OR w.pid IS NULL OR e.message IS NOT NULL THEN NULL
+        WHEN w.lag = '0' THEN w.lag
+        ELSE p.lag_bytes / w.closing_rate * interval '1 second'
+    END AS eta
 FROM inflow.visible_subscription AS s
 LEFT JOIN inflow.worker_status() AS w ON w.id = s.id
+CROSS JOIN LATERAL (
+    SELECT EXISTS (SELECT FROM inflow.subscription_table WHERE subscription_id = s.id AND state <> 'ready') AS is_copying,
+        CASE WHEN w.provider_lsn IS NOT NULL THEN GREATEST(w.provider_lsn, w.received_lsn, w.applied_lsn) - w.applied_lsn
+        END::bigint AS lag_bytes
+) AS p
 LEFT JOIN LATERAL (
     -- What keeps the worker from running comes first, then the stream's error, the schema's, and a copy's.
     SELECT CASE table_id WHEN 0 THEN 1 WHEN -1 THEN 2 ELSE 3 END AS rank, sqlstate, message, hint, occurred_at, detail, relation, row_key,
@@ -294,15 +314,32 @@ SELECT s.name AS subscription, t.relation,
     CASE t.state WHEN 'copied' THEN 'copying' ELSE t.state END AS state,
     CASE t.state WHEN 'copying' THEN COALESCE(c.rows_copied, 0) ELSE t.rows_copied END AS rows_copied,
     CASE
-        WHEN t.state IN ('copied', 'ready') THEN 100
+        WHEN t.state IN ('copied', 'ready') OR c.is_indexing THEN 100
         ELSE LEAST(99, COALESCE(100 * c.rows_copied / NULLIF(c.rows_expected, 0), 0))
     END::integer AS percent_copied,
-    e.message AS error_message, inflow.slow_because(s.id, t.relation) AS slow_because
+    e.message AS error_message, inflow.slow_because(s.id, t.relation) AS slow_because,
+    pg_catalog.format(
+        '%I.%I', COALESCE(t.remote_layout #>> '{binding,table,0}', t.remote_schema),
+        COALESCE(t.remote_layout #>> '{binding,table,1}', t.remote_name)
+    ) AS source_table,
+    CASE
+        WHEN t.state = 'ready' THEN 'streaming'
+        WHEN t.state = 'copied' THEN 'catching_up'
+        WHEN c.is_indexing THEN 'indexing'
+        WHEN NOT c.is_indexing THEN 'copying'
+        ELSE 'waiting'
+    END AS phase,
+    CASE WHEN t.state = 'copying' AND NOT c.is_indexing AND c.rows_copied < c.rows_expected
+        THEN (c.rows_expected - c.rows_copied) / NULLIF(c.rows_per_second, 0) * interval '1 second'
+    END AS eta,
+    COALESCE(n.inserts, 0) AS inserts, COALESCE(n.updates, 0) AS updates, COALESCE(n.deletes, 0) AS deletes
 FROM inflow.visible_subscription AS s
 JOIN inflow.subscription_table AS t ON t.subscription_id = s.id
+LEFT JOIN inflow.table_counts() AS n ON (n.id, n.relation) = (s.id, t.relation)
 LEFT JOIN (
-    SELECT table_id, pg_catalog.sum(rows_copied)::bigint AS rows_copied, pg_catalog.max(rows_expected) AS rows_expected
-    FROM (SELECT * FROM inflow.copy_status() UNION ALL SELECT table_id, rows, NULL FROM inflow.copy_range) AS parts
+    SELECT table_id, pg_catalog.sum(rows_copied)::bigint AS rows_copied, pg_catalog.max(rows_expected) AS rows_expected,
+        pg_catalog.sum(rows_per_second)::bigint AS rows_per_second, pg_catalog.bool_and(is_indexing) AS is_indexing
+    FROM (SELECT * FROM inflow.copy_status() UNION ALL SELECT table_id, rows, NULL, NULL, NULL FROM inflow.copy_range) AS parts
     GROUP BY table_id
 ) AS c ON c.table_id = t.id
 LEFT JOIN inflow.subscription_error AS e ON (e.subscription_id, e.table_id) = (s.id, t.id);

@@ -33,10 +33,11 @@ mod module {
         requires = ["two_way"]
     );
     pgrx::extension_sql_file!("../sql/dumps.sql", name = "dumps", requires = ["secrets"]);
+    pgrx::extension_sql_file!("../sql/health.sql", name = "health", requires = ["dumps"]);
     pgrx::extension_sql_file!(
         "../sql/functions.sql",
         name = "functions",
-        requires = ["dumps"]
+        requires = ["health"]
     );
 
     #[pgrx::pg_guard]
@@ -50,6 +51,7 @@ crate::worker_functions! {
     inflow_scout_main => scout::main;
     inflow_worker_main => worker::apply_main;
     inflow_parallel_main => worker::parallel::main;
+    inflow_probe_main => worker::probe::main;
     inflow_copier_main => worker::tablesync_main;
 }
 

@@ -19,6 +19,7 @@ static TOMBSTONE_RETENTION: GucSetting<i32> = GucSetting::<i32>::new(7 * 24 * 36
 static MAX_QUARANTINE_SIZE: GucSetting<i32> = GucSetting::<i32>::new(256 << 10);
 static BATCH_THRESHOLD: GucSetting<i32> = GucSetting::<i32>::new(16 << 10);
 static MAX_BATCH_WAL: GucSetting<i32> = GucSetting::<i32>::new(1 << 20);
+static PROBE_INTERVAL: GucSetting<i32> = GucSetting::<i32>::new(10_000);
 static FAST_PATHS: GucSetting<bool> = GucSetting::<bool>::new(true);
 
 /// A setting that needs a restart can be defined only while the library is preloaded.
@@ -120,6 +121,16 @@ pub fn define(preloading: bool) {
         Sighup,
         GucFlags::UNIT_KB,
     );
+    let about = c"How often each subscription's provider is asked for its position. Zero leaves that to the apply worker.";
+    number(
+        c"inflow.probe_interval",
+        about,
+        &PROBE_INTERVAL,
+        0,
+        3_600_000,
+        Sighup,
+        GucFlags::UNIT_MS,
+    );
     let about =
         c"Groups transactions, batches rows and takes other shortcuts. Turn it off for diagnosis.";
     GucRegistry::define_bool_guc(c"inflow.fast_paths", about, c"", &FAST_PATHS, Sighup, plain);
@@ -155,6 +166,10 @@ pub fn batch_threshold_bytes() -> u64 {
 
 pub fn max_batch_wal_bytes() -> u64 {
     (MAX_BATCH_WAL.get() as u64) << 10
+}
+
+pub fn probe_interval() -> Option<Duration> {
+    Some(Duration::from_millis(PROBE_INTERVAL.get() as u64)).filter(|it| !it.is_zero())
 }
 
 pub fn fast_paths() -> bool {

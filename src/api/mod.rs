@@ -58,6 +58,9 @@ sql_functions! {
     inflow_record_owner => secrets::record_owner;
     inflow_is_built_in_worker => secrets::is_built_in_worker;
     inflow_copy_status => status::copies;
+    inflow_table_counts => status::table_counts;
+    inflow_probe_findings => status::probe_findings;
+    inflow_reset_counts => status::reset_counts;
     inflow_slow_because => slow::because;
     inflow_inbox_status => inbox::status;
     inflow_log_change => inbox::log_change;

@@ -85,3 +85,9 @@ pub fn took_over_at(subscription: i64) -> Result<Option<i64>> {
     let sql = "SELECT took_over_at FROM inflow.subscription_config WHERE id = $1";
     Ok(first(sql, &[&subscription])?.flatten())
 }
+
+/// Takes the user's word that the conflicts which may have diverged have been seen to.
+pub fn acknowledge(subscription: i64) -> Result<()> {
+    let sql = "UPDATE inflow.conflict_log SET may_diverge = false WHERE subscription_id = $1 AND may_diverge";
+    run(sql, &[&subscription]).map(drop)
+}

@@ -108,6 +108,14 @@ impl Provider {
         ))
     }
 
+    /// A number that changes when a table joins or leaves the publications.
+    pub fn published_fingerprint(&mut self, publications: &[String]) -> Result<i64> {
+        self.value(&format!(
+            "SELECT coalesce(sum(hashtext(schemaname || '.' || tablename)), 0) FROM pg_publication_tables WHERE pubname IN ({})",
+            quote::list(publications, |name| literal(name))
+        ))
+    }
+
     /// A provider that runs pg_inflow too has its own tables in `FOR ALL TABLES`. Those are left
     /// out.
     pub fn published_tables(&mut self, publications: &[String]) -> Result<Vec<PublishedTable>> {

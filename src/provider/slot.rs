@@ -21,6 +21,9 @@ pub struct Slot {
     pub restart: Option<Lsn>,
     pub two_phase: bool,
     pub failover: bool,
+    /// As in `pg_replication_slots`, which has these from 13.
+    pub wal_status: Option<String>,
+    pub safe_wal_size: Option<i64>,
 }
 
 /// A view of the provider that holds exactly the transactions that committed before `lsn`. Other
@@ -87,6 +90,7 @@ impl Provider {
                  coalesce(to_jsonb(s) ->> 'wal_status' = 'lost' OR to_jsonb(s) ->> 'invalidation_reason' IS NOT NULL
                      OR to_jsonb(s) ->> 'conflicting' = 'true', false) AS invalidated,
                  confirmed_flush_lsn AS confirmed, restart_lsn AS restart,
+                 to_jsonb(s) -> 'wal_status' AS wal_status, to_jsonb(s) -> 'safe_wal_size' AS safe_wal_size,
                  coalesce((to_jsonb(s) ->> 'two_phase')::bool, false) AS two_phase,
                  coalesce((to_jsonb(s) ->> 'failover')::bool, false) AS failover
              FROM pg_replication_slots AS s WHERE slot_name = {}",

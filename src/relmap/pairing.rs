@@ -70,7 +70,7 @@ impl SubscribedTables {
         Self::new(self.iter().map(pick).collect())
     }
 
-    pub(super) fn with_name(&self, schema: &str, name: &str) -> Option<&Rc<Table>> {
+    pub fn with_name(&self, schema: &str, name: &str) -> Option<&Rc<Table>> {
         self.by_name.get(&(schema.to_owned(), name.to_owned()))
     }
 

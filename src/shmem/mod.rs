@@ -4,6 +4,7 @@
 mod failure;
 mod launcher;
 mod pid_slot;
+mod provider_view;
 mod statistics;
 mod sync_slot;
 mod table_counts;

@@ -4,8 +4,11 @@ use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64, Ordering::S
 
 use pgrx::pg_sys::Oid;
 
+use super::provider_view::ProviderView;
 use crate::lsn::Lsn;
 use crate::pg::backend::server;
+use crate::provider::slot::Slot;
+use crate::settings;
 
 #[derive(Clone, Copy)]
 pub enum Counter {
@@ -53,23 +56,24 @@ pub enum TextCause {
 }
 
 /// A figure that is older than this, in microseconds, is shown as unknown. It is as often as
-/// monitoring systems commonly scrape.
+/// monitoring systems commonly scrape. A longer `inflow.probe_interval` stretches it.
 const FRESH_FOR: i64 = 15_000_000;
 
-fn is_fresh(noted_at: &AtomicI64) -> bool {
-    server::now().saturating_sub(noted_at.load(SeqCst)) <= FRESH_FOR
+pub(super) fn is_fresh(noted_at: &AtomicI64) -> bool {
+    let interval = settings::probe_interval().unwrap_or_default().as_micros() as i64;
+    server::now().saturating_sub(noted_at.load(SeqCst)) <= FRESH_FOR.max(interval + interval / 2)
 }
 
 /// A position that may be unknown. No record of a WAL is at 0, so that stands for it.
 #[derive(Default)]
-struct AtomicLsn(AtomicU64);
+pub(super) struct AtomicLsn(AtomicU64);
 
 impl AtomicLsn {
-    fn get(&self) -> Option<Lsn> {
+    pub(super) fn get(&self) -> Option<Lsn> {
         Some(self.0.load(SeqCst).into()).filter(|&lsn| lsn != Lsn::ZERO)
     }
 
-    fn set(&self, lsn: Option<Lsn>) {
+    pub(super) fn set(&self, lsn: Option<Lsn>) {
         self.0.store(lsn.unwrap_or_default().into(), SeqCst);
     }
 
@@ -83,11 +87,8 @@ pub struct Statistics {
     streaming: AtomicBool,
     received: AtomicLsn,
     applied: AtomicLsn,
-    /// Where the provider's WAL ended when we last asked, and where our slot began to hold it.
-    provider_end: AtomicLsn,
-    slot_restart: AtomicLsn,
-    asked_at: AtomicI64,
-    /// When the worker last found nothing to apply.
+    provider: ProviderView,
+    /// When nothing was last found to wait, or 0 for never.
     idle_at: AtomicI64,
     /// The commit time of the oldest transaction that is known and not applied, or 0 for none.
     behind_since: AtomicI64,
@@ -116,8 +117,9 @@ impl Statistics {
     pub fn forget_positions(&self) {
         self.received.set(None);
         self.applied.set(None);
-        self.provider_end.set(None);
-        self.note_idle();
+        self.provider.forget();
+        self.idle_at.store(0, SeqCst);
+        self.behind_since.store(0, SeqCst);
     }
 
     pub fn is_streaming(&self) -> bool {
@@ -169,21 +171,21 @@ impl Statistics {
         self.applied.get()
     }
 
-    pub fn provider_end(&self) -> Option<Lsn> {
-        self.provider_end.get().filter(|_| is_fresh(&self.asked_at))
+    pub fn provider(&self) -> &ProviderView {
+        &self.provider
     }
 
-    /// How much WAL the slot holds on the provider.
-    pub fn retained_bytes(&self) -> Option<u64> {
-        let end = u64::from(self.provider_end()?);
-        Some(end.saturating_sub(self.slot_restart.get()?.into()))
-    }
-
-    /// In microseconds. It is unknown while nothing streams and nothing is known to wait.
+    /// In microseconds. While no transaction is known to wait and nothing streams, it is the time
+    /// since we were last current, as long as the provider answers.
     pub fn lag(&self) -> Option<i64> {
+        let age = |since: i64| server::now().saturating_sub(since).max(0);
         match self.behind_since.load(SeqCst) {
-            0 => (self.is_streaming() && is_fresh(&self.idle_at)).then_some(0),
-            since => Some(server::now().saturating_sub(since).max(0)),
+            0 if self.is_streaming() && is_fresh(&self.idle_at) => Some(0),
+            0 if Some(self.provider.end()?) <= self.applied() => Some(0),
+            0 => Some(self.idle_at.load(SeqCst))
+                .filter(|&time| time != 0)
+                .map(age),
+            since => Some(age(since)),
         }
     }
 
@@ -214,9 +216,10 @@ impl Statistics {
         self.applied.advance(lsn);
     }
 
-    pub fn note_provider(&self, end: Lsn, slot_restart: Option<Lsn>) {
-        self.slot_restart.set(slot_restart);
-        self.provider_end.set(Some(end));
-        self.asked_at.store(server::now(), SeqCst);
+    pub fn note_provider(&self, end: Lsn, slot: Option<&Slot>) {
+        self.provider.note(end, slot, self.applied());
+        if Some(end) <= self.applied() {
+            self.note_idle();
+        }
     }
 }

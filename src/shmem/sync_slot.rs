@@ -1,6 +1,6 @@
 //! Where a process shows how far the copy of a table has come.
 
-use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::SeqCst};
 
 use super::pid_slot::PidSlot;
 use crate::pg::backend::process::{self, Pid};
@@ -9,8 +9,11 @@ use crate::pg::backend::process::{self, Pid};
 pub struct SyncProgress {
     pub table_id: i64,
     pub rows_copied: u64,
-    /// By the provider's statistics.
+    /// An estimate, for the whole table.
     pub rows_expected: u64,
+    pub rows_per_second: u64,
+    /// All its rows have come.
+    pub is_indexing: bool,
 }
 
 #[derive(Default)]
@@ -20,6 +23,8 @@ pub struct SyncSlot {
     table_id: AtomicI64,
     rows_copied: AtomicU64,
     rows_expected: AtomicU64,
+    rows_per_second: AtomicU64,
+    is_indexing: AtomicBool,
 }
 
 impl SyncSlot {
@@ -42,6 +47,8 @@ impl SyncSlot {
     pub fn show(&self, progress: SyncProgress) {
         self.rows_copied.store(progress.rows_copied, SeqCst);
         self.rows_expected.store(progress.rows_expected, SeqCst);
+        self.rows_per_second.store(progress.rows_per_second, SeqCst);
+        self.is_indexing.store(progress.is_indexing, SeqCst);
         self.table_id.store(progress.table_id, SeqCst);
     }
 
@@ -54,6 +61,8 @@ impl SyncSlot {
             table_id: Some(self.table_id.load(SeqCst)).filter(|&id| id != 0)?,
             rows_copied: self.rows_copied.load(SeqCst),
             rows_expected: self.rows_expected.load(SeqCst),
+            rows_per_second: self.rows_per_second.load(SeqCst),
+            is_indexing: self.is_indexing.load(SeqCst),
         })
     }
 }

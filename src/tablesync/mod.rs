@@ -4,6 +4,7 @@
 mod heal;
 mod load;
 mod merge;
+mod progress;
 mod ranges;
 mod resume;
 
@@ -14,6 +15,7 @@ use rustc_hash::FxHashMap;
 
 use self::load::{Confirmation, Load};
 use self::merge::Merge;
+use self::progress::Progress;
 use crate::apply::{Authors, Resolver, timestamp};
 use crate::catalog::subscription::{Format, Purpose, Subscription};
 use crate::catalog::tables::{Sighting, Table, TableState};
@@ -37,7 +39,7 @@ use crate::provider::copy::Selection;
 use crate::provider::publications::PublishedTable;
 use crate::provider::slot::Snapshot;
 use crate::relmap::{self, AttrMap, ExtraRows, Pairing, SubscribedTables};
-use crate::shmem::{SyncProgress, SyncSlot};
+use crate::shmem::SyncSlot;
 use crate::writer::{RelationWriter, ReplicatedRow};
 
 /// From this size, an empty table's indexes are built after its rows are in. It is a guess at where
@@ -290,17 +292,13 @@ impl<'a> TableSync<'a> {
         let mut reader = self.reader()?;
         let size = reader.lock_for_copy(remote.raw())?;
         reader.start_copy(remote.raw(), selection, binary)?;
-        let (sync_slot, mut rows_copied) = (self.sync_slot, 0);
+        let mut progress = Progress::begin(self.sync_slot, table.id, remote, size);
         let mut next = |each: &mut dyn FnMut(&[u8]) -> Result<()>| {
             let has_more = reader.read_copy(&mut |message| {
-                rows_copied += 1;
+                progress.note_row(message.len());
                 each(message)
             })?;
-            sync_slot.show(SyncProgress {
-                table_id: table.id,
-                rows_copied,
-                rows_expected: remote.estimated_rows,
-            });
+            progress.show(!has_more && !matches!(selection, Selection::Pages(_)));
             crash_point::reached("in_copy");
             Ok(has_more)
         };

@@ -233,6 +233,8 @@ impl ApplyWorker {
         provider.set_patience(long_patience(self.shared));
         let snapshot = slot::create(&mut self.subscription, origin, &mut provider)?;
         provider.set_patience(usual_patience());
+        self.shared.statistics().note_applied(snapshot.lsn);
+        self.shared.statistics().note_idle();
         let id = self.subscription.id;
         let has_work = self.subscription.enabled && !transaction(|| tables::all_ready(id))?;
         let start = || tablesync::start_leader(self.shared, Some(&snapshot));

@@ -6,6 +6,7 @@ use pgrx::pg_sys::Oid;
 use rustc_hash::FxHashMap;
 
 use super::Assignment;
+use super::probe::Probing;
 use super::scout::Scouting;
 use crate::error::{Result, failure};
 use crate::pg::backend::process::{self, Child, Launch};
@@ -31,6 +32,7 @@ pub fn main(_argument: &str) -> Result<()> {
     launcher.claim();
     let mut scouting = Scouting::of_all_databases(launcher)?;
     let mut children: FxHashMap<(Oid, i64), Child> = FxHashMap::default();
+    let mut probing = Probing::default();
     loop {
         process::reload_settings();
         let mut sleep = scouting.advance()?.unwrap_or(LONGEST_SLEEP);
@@ -52,7 +54,10 @@ pub fn main(_argument: &str) -> Result<()> {
                 sleep = sleep.min(NO_WORKER_RETRY);
             }
         }
-        process::wait(sleep, None);
+        process::wait(
+            probing.advance().map_or(sleep, |next| next.min(sleep)),
+            None,
+        );
     }
 }
 

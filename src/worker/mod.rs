@@ -7,6 +7,7 @@ pub mod lineage;
 mod monitor;
 mod owner;
 pub mod parallel;
+pub mod probe;
 mod publications;
 mod scheduler;
 pub mod scout;

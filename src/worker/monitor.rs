@@ -58,10 +58,9 @@ impl ProviderMonitor {
     }
 
     pub(super) fn note(&mut self, status: &ProviderStatus, slot: Option<&Slot>) {
-        let restart = slot.and_then(|slot| slot.restart);
         self.shared
             .statistics()
-            .note_provider(status.position, restart);
+            .note_provider(status.position, slot);
         self.is_awaited = status.has_synchronous_standbys;
         self.probed_at = Instant::now();
     }
