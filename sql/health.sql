@@ -35,9 +35,9 @@ CREATE FUNCTION inflow.health(
         TABLE inflow.inboxes
     )
     SELECT 'error', name,
-        concat(error_message, ', in table ' || error_table, ', at key ' || error_key),
+        concat(error_message, ', in table ' || error_table, ', at key ' || error_key::text),
         concat_ws(' ', error_hint, CASE
-            WHEN error_hint ~ 'inflow\.' THEN NULL
+            WHEN error_hint ~ 'inflow[.]' THEN NULL
             WHEN error_sqlstate = '23505' AND on_conflict = 'error' THEN format(
                 'Remove the local row, or let the provider''s win: SELECT inflow.alter_subscription(%s, on_conflict => ''apply_remote'');', quoted)
             WHEN error_sqlstate ~ '^(22|23|P0)' AND error_lsn IS NOT NULL THEN format(

@@ -5,25 +5,36 @@ import re
 import subprocess
 import sys
 
-import yaml
+import pytest
 
-from support import MEMBERS, ROOT, TABLE, fails, new_role
+from manual import follow
+from support import MEMBERS, ROOT, TABLE, fails, needs
 
 REFERENCE = (ROOT / "docs/reference.md").read_text()
+GUIDES = ["replica", "fan-in", "masking", "two-way", "inbox"]
+STORIES = ["README.md", "docs/tutorial.md", *(f"docs/guides/{name}.md" for name in GUIDES)]
 
 
 def sql_blocks(page):
     return re.findall(r"```sql\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def test_the_readmes_sql_runs(new_server):
-    source, target = new_server().new_database(), new_server().new_database()
-    publish, subscribe, consume = sql_blocks("README.md")
-    source.run("CREATE TABLE users (id int PRIMARY KEY)", "INSERT INTO users VALUES (1)", publish)
-    target.run(*subscribe.replace("host=db1 dbname=shop user=replicator", source.conninfo).split(";"))
-    source.run("INSERT INTO users VALUES (2)")
-    target.until("SELECT count(*) = 2 FROM users")
-    assert target.column(consume) == [{"id": 2}]
+@pytest.mark.parametrize("page", STORIES)
+def test_a_page_runs_and_prints_what_it_shows(new_server, page):
+    if "two-way" in page:
+        needs(16, new_server().database("postgres"))
+    follow(page, lambda: new_server(track_commit_timestamp="on" if "two-way" in page else "off"))
+
+
+def test_every_link_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+    for page in (ROOT / "README.md", *(ROOT / "docs").rglob("*.md")):
+        for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (page, path, anchor)
 
 
 def test_the_inbox_recipe_runs(new_server):
@@ -38,21 +49,15 @@ def test_the_inbox_recipe_runs(new_server):
     assert db.rows("SELECT id, attempts FROM inflow.event_inbox") == [(2, 1)]
 
 
-def test_the_runbooks_queries_and_the_exporters_run(link):
+def test_the_runbooks_statements_run(own_link):
+    link = own_link()
+    link.name = "shop"
     link.both(TABLE)
     link.start()
-    monitor = link.target.as_user(new_role(link.target, "LOGIN IN ROLE pg_monitor"))
-    assert len(monitor.rows(sql_blocks("docs/operations.md")[0])) == 1
-    monitor.run(*re.findall(r"\| `((?:SELECT|SHOW) .*?)` \|", (ROOT / "docs/operations.md").read_text()))
-    metrics = set()
-    for prefix, entry in yaml.safe_load((ROOT / "examples/monitoring/queries.yaml").read_text()).items():
-        with monitor.connect() as session:
-            cursor = session.execute(entry["query"])
-            names = [name for metric in entry["metrics"] for name in metric]
-            assert [column.name for column in cursor.description] == names and None not in cursor.fetchone()
-        metrics |= {f"{prefix}_{name}" for name in names}
-    rules = yaml.safe_load((ROOT / "examples/monitoring/alerts.yaml").read_text())["groups"][0]["rules"]
-    assert {rule["expr"].split()[0] for rule in rules} <= metrics
+    for block in sql_blocks("docs/runbook.md"):
+        link.wait()
+        link.target.run(*block.split(";\n"))
+    assert link.target.rows("TABLE inflow.subscriptions") == []
 
 
 def test_every_object_has_a_comment(db):
@@ -64,17 +69,22 @@ def test_every_object_has_a_comment(db):
 
 def test_the_reference_agrees_with_the_catalog(db):
     functions = db.column(
-        """SELECT format('%s(%s)', proname, array_to_string(proargnames[:pronargs], ', ')) FROM pg_proc
-           WHERE pronamespace = 'inflow'::regnamespace AND obj_description(oid, 'pg_proc') !~ '^Internal'"""
+        """SELECT format('%s(%s) RETURNS %s', proname, pg_get_function_arguments(oid), pg_get_function_result(oid))
+           FROM pg_proc WHERE pronamespace = 'inflow'::regnamespace AND obj_description(oid, 'pg_proc') !~ '^Internal'"""
     )
-    assert sorted(re.findall(r"^\| `(\w+\(.*?\))` \|", REFERENCE, re.MULTILINE)) == sorted(functions)
+    documented = re.findall(r"```text\ninflow\.(.*?)```", REFERENCE, re.DOTALL)
+    without_casts = [re.sub(r"::\w+(\[\])?", "", signature) for signature in functions]
+    assert sorted("".join(it.split()) for it in documented) == sorted("".join(it.split()) for it in without_casts)
 
     relations = db.rows(
-        """SELECT relname, ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = oid AND attnum > 0 ORDER BY attnum)
+        """SELECT relname, ARRAY(SELECT attname || ' ' || format_type(atttypid, NULL) FROM pg_attribute
+               WHERE attrelid = oid AND attnum > 0 AND attname !~ '_hash$|^hold$' ORDER BY attname)
            FROM pg_class WHERE relnamespace = 'inflow'::regnamespace AND obj_description(oid, 'pg_class') !~ '^Internal'"""
     )
-    rows = re.findall(r"^\| `.*", REFERENCE.split("## Views and tables")[1].split("\n## ")[0], re.MULTILINE)
-    assert {names[0]: names[1:] for names in (re.findall(r"`(\w+)`", row) for row in rows)} == dict(relations)
+    sections = REFERENCE.split("## Views and tables")[1].split("\n## ")[0].split("\n### ")[1:]
+    columns = {it.split()[0]: re.findall(r"^\| `(\w+)` \| (.*?) \|", it, re.MULTILINE) for it in sections}
+    columns["dead_events"] += columns["event_inbox"]
+    assert {name: list(map(" ".join, sorted(rows))) for name, rows in columns.items()} == dict(relations)
 
     settings = db.rows("SELECT name, boot_val FROM pg_settings WHERE name ~ '^inflow'")
     documented = dict(re.findall(r"^\| `(inflow\.\w+)` \| `(.*?)`", REFERENCE, re.MULTILINE))

@@ -9,7 +9,7 @@ from harness.server import SYSTEM_USER
 from support import TABLE, fails, new_role
 
 STORED = """SELECT oid::regclass::text FROM pg_class WHERE relnamespace = 'inflow'::regnamespace AND relkind = 'r'
-    AND relname NOT IN ('dump', 'held_key', 'subscription_error', 'own_transaction')"""
+    AND relname NOT IN ('dump', 'held_key', 'subscription_error', 'own_transaction', 'tombstone')"""
 
 
 def run(database, program, *arguments):
@@ -55,6 +55,7 @@ def busy(link):
     link.target.run(
         "SELECT inflow.fail_event(id, 'no', inbox => 'inflow.other') FROM inflow.claim_events(1, inbox => 'inflow.other')",
         r"INSERT INTO inflow.table_backlog SELECT id, 0, '\x00ff5c' FROM inflow.subscription_table",
+        "INSERT INTO inflow.migration VALUES (1, false); INSERT INTO inflow.copy_range VALUES (1, 1, 0, 9, '', '0/1')",
         """INSERT INTO inflow.former_table
            SELECT subscription_id, relation, 1, 'public', 'gone', remote_layout FROM inflow.subscription_table""",
     )

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from generator import FEATURES, MIGRATION_FEATURES, MOVE_FEATURES, Lab, draw, parse, play, render, shrink
+from generator import FEATURES, MIGRATION_FEATURES, MOVE_FEATURES, SUITES, Lab, draw, parse, play, render, shrink
 from generator.world import ACTIONS
 from support import ROOT
 
@@ -45,6 +45,22 @@ def test_a_move_ends_with_the_same_rows_and_the_same_dump(lab, seed):
     assert outcome.failure is None, f"{outcome.detail}\n{render(script)}"
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_mapped_providers_end_with_the_rows_of_the_same_mapping_in_plain_sql(lab, seed):
+    script = draw(seed, SUITES["mappings"])
+    outcome = play(lab, script)
+    assert outcome.failure is None, f"{outcome.detail}\n{render(script)}"
+
+
+@pytest.mark.parametrize(
+    "statement, failure",
+    [("UPDATE orders SET name = 'x'", "wrong rows"), ("DO $$ BEGIN RAISE LOG 'SECRET'; END $$", "unmasked")],
+)
+def test_the_oracle_of_mappings_notices(lab, meddling, statement, failure):
+    script = f"choose_mapping(computed={{'name': 'upper(name)'}}) \n add_shard('main') \n wait() \n here({statement!r})"
+    assert play(lab, parse(script)).failure in (failure, "wrong verify")
+
+
 @pytest.mark.parametrize(
     "steps, failure",
     [
@@ -64,7 +80,7 @@ def test_the_manuals_script_runs(lab):
 
 
 def test_scripts_read_back_as_they_were_drawn_and_use_every_action():
-    seeds = [(seed, features) for seed in range(100) for features in (FEATURES, MIGRATION_FEATURES, MOVE_FEATURES)]
+    seeds = [(seed, features) for seed in range(300) for features in SUITES.values()]
     scripts = [draw(*seed) for seed in seeds]
     assert [parse(render(draw(*seed))) for seed in seeds] == scripts
     assert {step.action for script in scripts for step in script} == set(ACTIONS)

@@ -1,5 +1,6 @@
 """What we ship works with no checkout at hand."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -8,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from harness import Link, Server
-from support import ROOT, TABLE
+from harness import Server
+from manual import follow
+from support import ROOT
 
 REAL = os.environ.get("INFLOW_REAL_PG_CONFIG", "")
 
@@ -20,7 +22,7 @@ def run(*command, **more):
     ).stdout
 
 
-def test_the_package_installs_and_replicates_with_no_checkout_and_no_rust(monkeypatch):
+def test_the_package_installs_and_runs_the_tutorial_with_no_checkout_and_no_rust(monkeypatch):
     if not REAL.startswith("/usr/lib/postgresql"):
         pytest.skip("the .deb is for Debian's servers")
     # Optimizing takes longer than all else here, and changes nothing that a package holds.
@@ -36,13 +38,12 @@ def test_the_package_installs_and_replicates_with_no_checkout_and_no_rust(monkey
     run("dpkg-deb", "-x", deb, stage)
     monkeypatch.setenv("PATH", "/usr/bin:/bin")
     try:
-        with Server(pg_config, shared_preload_libraries="pg_inflow") as server:
-            link = Link(server.new_database(), server.new_database())
-            link.source.run(TABLE, "INSERT INTO t VALUES (1)")
-            link.start(create_tables=True)
-            link.source.run("INSERT INTO t VALUES (2)")
-            link.assert_same("t")
-            assert b"crash_at_" not in next(Path(stage).rglob("pg_inflow.so")).read_bytes()
+        with contextlib.ExitStack() as servers:
+            follow(
+                "docs/tutorial.md",
+                lambda: servers.enter_context(Server(pg_config, shared_preload_libraries="pg_inflow")),
+            )
+        assert b"crash_at_" not in next(Path(stage).rglob("pg_inflow.so")).read_bytes()
     finally:
         shutil.rmtree(stage)
 

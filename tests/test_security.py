@@ -87,6 +87,9 @@ ODD = {
     "pg_lsn": ["0/0"],
     "timestamp with time zone": ["infinity"],
     "boolean": [],
+    "oid": [0],
+    "jsonb": ["[]", '{"tables": {"t": {"set": {"v": "1; SELECT"}}}}', '{"source": 1}'],
+    "regproc": ["now", "4000000000"],
 }
 USUAL = {
     "regclass": "t",
@@ -148,10 +151,13 @@ def test_a_caller_with_no_rights_can_change_nothing(db):
     assert sorted(name for name, _, public in functions if public) == [
         "copy_status",
         "dumped_rows",
+        "health",
         "inbox_status",
         "is_built_in_worker",
         "origin_find",
+        "probe_findings",
         "slow_because",
+        "table_counts",
         "unseal",
         "worker_failure",
         "worker_status",

@@ -12,15 +12,17 @@ from support import repeatedly
 
 FAULTS = int(os.environ.get("INFLOW_FAULTS", "24"))
 SEED = int(os.environ.get("INFLOW_SEED", "1"))
-ACCOUNTS, TOTAL = 100, 100_000
+ACCOUNTS, TOTAL = 5000, 100_000
 TRANSFERS = """
     DO $$ DECLARE a int; b int; BEGIN FOR i IN 1..{count} LOOP
-        a := floor(random() * 100) + 1; b := floor(random() * 100) + 1;
+        a := floor(random() ^ 2 * 5000) + 1; b := floor(random() ^ 2 * 5000) + 1;
         UPDATE accounts SET balance = balance - i WHERE id = a;
         INSERT INTO transfers VALUES (a, b, i);
         UPDATE accounts SET balance = balance + i WHERE id = b;
         IF i < {commits} THEN COMMIT; END IF;
     END LOOP; END $$"""
+TERMINATE_ONE = """SELECT pg_terminate_backend(pid)
+    FROM (SELECT pid FROM pg_stat_activity WHERE backend_type = 'pg_inflow parallel worker' LIMIT 1) AS one"""
 FAR_BEHIND = "SELECT pg_current_wal_lsn() - confirmed_flush_lsn > 2e6 FROM pg_replication_slots"
 
 
@@ -35,6 +37,7 @@ def test_a_reader_always_sees_the_right_total(own_link):
     source.run(f"INSERT INTO accounts SELECT i, {TOTAL // ACCOUNTS} FROM generate_series(1, {ACCOUNTS}) i")
     target.run("SELECT inflow.enable_inbox('transfers')")
     done = collections.Counter()
+    workers = [1, 2, 3, 4] if target.server.major >= 16 else [1]
 
     def transfer():
         # Unchecked, the writer leaves the subscriber ever further behind, and no fault finds it current.
@@ -58,6 +61,9 @@ def test_a_reader_always_sees_the_right_total(own_link):
 
     def alter():
         choices = {"streaming": [True, False], "group_transactions": [True, False], "format": ["auto", "text"]}
+        choices |= {"on_conflict": ["error", "apply_remote"], "on_error": ["retry", "quarantine"]}
+        choices |= {"follow_schema": [True, False], "run_as_owner": [True, False], "synchronous_commit": ["on", "off"]}
+        choices |= {"group_through": ["{}", "{triggers}"], "apply_workers": workers}
         link.call("alter_subscription", **{option: rng.choice(values) for option, values in choices.items()})
 
     def switch_batches():
@@ -77,12 +83,13 @@ def test_a_reader_always_sees_the_right_total(own_link):
         target.until(f"SELECT pid <> {pid} FROM inflow.subscriptions")
 
     with Proxy(source) as proxy:
-        link.start(connection=proxy.conninfo)
+        link.start(connection=proxy.conninfo, apply_workers=workers[-1])
         faults = {
             "subscriber crashes": target.server.crash,
             "provider crashes": source.server.crash,
             "worker is killed": kill_the_worker_outright,
             "worker is terminated": lambda: target.run("SELECT pg_terminate_backend(pid) FROM inflow.subscriptions"),
+            "a parallel worker is terminated": lambda: target.run(TERMINATE_ONE),
             "connection is cut": proxy.cut,
             "connection goes silent": proxy.silence,
             "lock is held": hold_a_lock,

@@ -1,8 +1,19 @@
 # For postgres_exporter's --extend.query-path. Connect to each database that has pg_inflow, as a member of pg_monitor.
 # A figure that is not known is NaN, since a zero would look healthy.
+pg_inflow_health:
+  query: |
+    SELECT current_database() AS datname, object, kind, severity, count(*) AS problems
+    FROM inflow.health(max_lag => '5 minutes', max_event_age => '1 hour') GROUP BY object, kind, severity
+  metrics:
+    - datname: {usage: LABEL, description: The database}
+    - object: {usage: LABEL, description: The subscription or the inbox}
+    - kind: {usage: LABEL, description: The kind of problem}
+    - severity: {usage: LABEL, description: error or warning}
+    - problems: {usage: GAUGE, description: The rows of inflow.health}
+
 pg_inflow_subscription:
   query: |
-    SELECT current_database() AS datname, name, enabled::int, (state = 'retrying')::int AS failing,
+    SELECT current_database() AS datname, name, enabled::int, (error_message IS NOT NULL)::int AS failing,
         coalesce(extract(epoch FROM lag)::float8, 'NaN') AS lag_seconds, coalesce(lag_bytes::float8, 'NaN') AS lag_bytes,
         coalesce(slot_retained_bytes::float8, 'NaN') AS slot_retained_bytes, quarantined,
         transactions AS transactions_total, conflicts AS conflicts_total, errors AS errors_total

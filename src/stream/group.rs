@@ -111,8 +111,8 @@ impl<S: ChangeSource> ApplyLoop<S> {
         let generation = self.shared.generation();
         let mode = self.retry.mode(first.lsn);
         let began = Instant::now();
-        let pause = self.parallel.as_ref().and_then(Parallel::pause_left);
-        let most_bytes = pause.map_or(GROUP_BYTES, |left| left.min(GROUP_BYTES));
+        let limit = self.parallel.as_ref().and_then(Parallel::serial_limit);
+        let most_bytes = limit.map_or(GROUP_BYTES, |limit| limit.min(GROUP_BYTES));
 
         let outcome = self.applier.run(Scope::Transaction, mode, |xact| {
             let mut source = first;

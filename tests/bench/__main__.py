@@ -87,11 +87,21 @@ def scale(provider: Server, subscriber: Server, parts: list[str], rounds: int) -
             row(workload.name, f"{catch_up.ours_for_each(provider, subscriber, [workload], 1)[0].megabytes:.0f} MB")
 
 
+def options(provider: Server, subscriber: Server, parts: list[str], rounds: int) -> None:
+    for workload in workloads.OPTIONS:
+        if "options" in parts or workload.name in parts:
+            plain, other = catch_up.run(provider, subscriber, workload, [OURS, OURS_WITH_OPTION], rounds).values()
+            row(
+                workload.name,
+                f"{shown(other)}; without the option {shown(plain)}; {other.wall / plain.wall:.2f}× the time",
+            )
+
+
 def main() -> None:
-    parts = [workload.name for workload in workloads.MAIN] + ["scale", *OTHERS]
+    parts = [workload.name for workload in workloads.MAIN] + ["scale", "options", *OTHERS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", default=parts, help=f"by default all of: {', '.join(parts)}; or one row of scale"
+        "parts", nargs="*", default=parts, help=f"by default all of: {', '.join(parts)}; or one row of scale or options"
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="where to draw the ratios, as SVG")
@@ -119,6 +129,7 @@ def main() -> None:
             arguments.chart.write_text(chart.draw({name: gain(costs) for name, costs in results.items()}))
         table("Measure", "Result")
         scale(provider, subscriber, arguments.parts, min(arguments.rounds, 3))
+        options(provider, subscriber, arguments.parts, arguments.rounds)
         for name in filter(arguments.parts.__contains__, OTHERS):
             for label, result in OTHERS[name](provider, subscriber):
                 row(label, result)

@@ -56,6 +56,7 @@ class Backlog:
         if not workload.copies:
             self.source.run(COPY_SLOT)
         cost, events = self.with_ours(target, engine) if engine.startswith(OURS) else self.with_built_in(target, engine)
+        target.run(workload.undo or "SELECT")
         assert [target.digest(table) for table in workload.tables] == self.digests, f"{engine} has other rows"
         assert not workload.logged or target.value(f"SELECT count(*) FROM {events}") == workload.changes
         target.run("SELECT inflow.drop_subscription('run')" if engine.startswith(OURS) else "DROP SUBSCRIPTION run")
@@ -82,6 +83,8 @@ class Backlog:
         options = [] if workload.copies else ["create_slot => false", "copy_data => false", "enabled => false"]
         options += ["synchronous_commit => 'on'"] * workload.durable + [workload.also_with] * (engine != OURS)
         options += filter(None, [workload.options])
+        if engine != OURS and workload.local_with:
+            target.run(workload.local_with)
         if workload.refusing:
             target.run(f"ALTER TABLE t ADD CONSTRAINT refusing CHECK ({workload.refusing})")
         arguments = ", ".join([f"'run', '{conninfo(self.source)}', '{{pub}}'", *options])

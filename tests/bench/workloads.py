@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 COLUMNS = "id bigint NOT NULL, account int, quantity int, amount numeric(12, 2), note text, at timestamptz"
@@ -50,6 +50,10 @@ class Workload:
     # An option of ours with which this workload is run a second time, and the goal for that.
     also_with: str = ""
     goal_with: float | None = None
+    # Run on the subscriber before that second run.
+    local_with: str = ""
+    # Run on the subscriber after any run, to make its tables comparable again.
+    undo: str = ""
 
 
 def fixed(statement: str) -> str:
@@ -184,6 +188,39 @@ MAIN = [
     ),
     small(30_000, "durable", goal=5, durable=True),
     Workload("copy", ordinary(), rows(1_500_000), 1_500_000, 1.5, copies=True),
+]  # fmt: skip
+
+TEXT_SEARCH = """
+    ALTER TABLE t ADD words tsvector GENERATED ALWAYS AS (to_tsvector('english', body)) STORED;
+    CREATE INDEX ON t USING gist (words)"""
+PROSE = "(SELECT string_agg('word' || (i * j * 7919::int8) % 5003 || ' running', ' ') FROM generate_series(1, 30) AS j)"
+FOR_EACH_SHOP_TABLE = """DO $$ DECLARE t text; BEGIN FOREACH t IN ARRAY '{{customers,orders,items}}'::text[] LOOP
+    EXECUTE format($f$ {} $f$, t, t || '_pkey'); END LOOP; END $$"""
+BY_NAME = {workload.name: workload for workload in MAIN}
+
+# Each is run for pg_inflow alone, without its option and with it.
+OPTIONS = [
+    Workload(
+        "heavy", "CREATE TABLE t (id int PRIMARY KEY, body text);",
+        transactions(60_000, f"INSERT INTO t VALUES (i, {PROSE})"), 60_000,
+        local=TEXT_SEARCH, undo="ALTER TABLE t DROP words", also_with="apply_workers => 2",
+    ),
+    replace(BY_NAME["tpcb"], name="tpcb_in_parallel", also_with="apply_workers => 2"),
+    replace(BY_NAME["bulk_update"], name="bulk_update_in_parallel", also_with="apply_workers => 2"),
+    replace(SMALL, name="small_in_parallel", also_with="apply_workers => 2"),
+    replace(
+        BY_NAME["shop"], name="shop_mapped",
+        also_with="""mapping => '{"schemas": {"public": "eu"}, "source": {"region": "eu"}}'""",
+        local_with="CREATE SCHEMA eu; ALTER TABLE finished ADD region text, DROP CONSTRAINT finished_pkey, "
+        "ADD PRIMARY KEY (region, id); ALTER TABLE finished SET SCHEMA eu; "
+        "CREATE VIEW finished AS TABLE eu.finished; " + FOR_EACH_SHOP_TABLE.format(
+            "ALTER TABLE %1$I ADD region text DEFAULT 'eu', DROP CONSTRAINT %2$I, ADD PRIMARY KEY (region, id); "
+            "ALTER TABLE %1$I SET SCHEMA eu"
+        ),
+        undo=FOR_EACH_SHOP_TABLE.format(
+            "ALTER TABLE IF EXISTS eu.%1$I DROP region; ALTER TABLE IF EXISTS eu.%1$I SET SCHEMA public"
+        ),
+    ),
 ]  # fmt: skip
 
 MANY = [f"t{n}" for n in range(2000)]

@@ -5,7 +5,7 @@ share (`lab`). The `oracle` judges the end, and `shrink` cuts a failing script d
 own steps, and its part of the drawing.
 """
 
-from .features import FEATURES, MIGRATION_FEATURES, MOVE_FEATURES
+from .features import FEATURES, MIGRATION_FEATURES, MOVE_FEATURES, SUITES
 from .lab import Lab
 from .oracle import Outcome, play
 from .plan import draw
@@ -16,6 +16,7 @@ __all__ = [
     "FEATURES",
     "MIGRATION_FEATURES",
     "MOVE_FEATURES",
+    "SUITES",
     "Lab",
     "Outcome",
     "Script",

@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from . import FEATURES, MIGRATION_FEATURES, MOVE_FEATURES, Lab, Outcome, Script, draw, parse, play, render, shrink
+from . import SUITES, Lab, Outcome, Script, draw, parse, play, render, shrink
 from .lab import PATIENCE
 from .plan import Feature
 
@@ -86,14 +86,13 @@ def main() -> int:
     )
     what.add_argument("--show", type=int, metavar="SEED", help="print a seed's script")
     what.add_argument("--replay", type=Path, metavar="FILE", help="run a script, and print the servers' logs")
-    parser.add_argument("--migrations", action="store_true", help="draw changes of the schema for follow_schema")
-    parser.add_argument("--moves", action="store_true", help="draw moves of a whole database")
+    parser.add_argument("--suite", choices=SUITES, default="general", help="the kind of situations to draw")
     parser.add_argument("--jobs", type=int, default=1, help="processes, each with servers of its own")
     parser.add_argument("--shrink-for", type=float, default=120, metavar="SECONDS", help="the limit for each failure")
     parser.add_argument("--no-shrink", dest="shrink_for", action="store_const", const=0)
     parser.add_argument("--verbose", action="store_true", help="print how each seed ends")
     arguments = parser.parse_args()
-    features = MIGRATION_FEATURES if arguments.migrations else MOVE_FEATURES if arguments.moves else FEATURES
+    features = SUITES[arguments.suite]
 
     if arguments.show is not None:
         print(render(draw(arguments.show, features)), end="")

@@ -99,6 +99,8 @@ class World:
         self.subscriber_settings: dict[str, str] = {}
         self.pairs: dict[str, Pair] = {}
         self.subscriptions: dict[str, Subscription] = {}
+        # What the subscriptions of a mapped seed are given.
+        self.mapping: object = None
         # Each local trigger's relation and events, and the table that it reads.
         self.triggers: list[tuple[str, str, str]] = []
         # Why an error may stand, by the reason that the summary gives.

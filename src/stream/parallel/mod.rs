@@ -79,8 +79,12 @@ impl Parallel {
     }
 
     /// How many bytes the serial path may take before a round is tried again, if that is limited.
-    pub(super) fn pause_left(&self) -> Option<usize> {
-        Some(self.pause_left).filter(|&left| left > 0)
+    pub(super) fn serial_limit(&self) -> Option<usize> {
+        match self.pause_left {
+            _ if self.crew.ready() == 0 => None,
+            0 => Some(self.share_bytes),
+            left => Some(left),
+        }
     }
 
     pub(super) fn note_serial(&mut self, bytes: usize) {
@@ -129,11 +133,11 @@ impl<S: ChangeSource> ApplyLoop<S> {
     fn plan_round(&mut self, parallel: &mut Parallel) -> Result<Vec<Share>> {
         let waiting = self.receiver.buffer().whole().len();
         let processes = (parallel.crew.ready() + 1).min(waiting / LEAST_SHARE);
-        if processes < 2
-            || parallel.pause_left > 0
-            || !self.quarantine.is_empty()
-            || !settings::fast_paths()
-        {
+        if processes < 2 || parallel.pause_left > 0 {
+            return Ok(Vec::new());
+        }
+        if !self.quarantine.is_empty() || !settings::fast_paths() {
+            parallel.back_off(0);
             return Ok(Vec::new());
         }
         let (skip_lsn, retry) = (self.subscription.skip_lsn, &self.retry);

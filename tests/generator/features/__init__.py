@@ -5,10 +5,12 @@ from .batches import Batches
 from .built_in import BuiltIn
 from .faults import Crashes, Terminations
 from .inboxes import Inboxes
+from .mapped import Mapped
 from .migrating import Lagging, Migrating, SubscriberCrashes
 from .moving import Moving
 from .neighbours import FurtherDown, SecondSubscription
 from .operator import Pauses, Recopies, Refreshes, Verifications
+from .parallel import SeveralWorkers
 from .ranges import LargeTables
 from .refusals import Collisions, Constraints
 from .renames import Renames, Rotations, Swaps
@@ -36,6 +38,7 @@ FEATURES: list[type[Feature]] = [
     Writes,
     Backlogs,
     PendingWrites,
+    SeveralWorkers,
     Alterations,
     Pauses,
     Refreshes,
@@ -50,3 +53,8 @@ MIGRATION_FEATURES: list[type[Feature]] = [Migrating, Lagging, Terminations, Cra
 
 # And these, in which a whole database is moved.
 MOVE_FEATURES: list[type[Feature]] = [Moving, Terminations, Crashes]
+
+# And these, in which several providers are mapped into one table.
+MAPPING_FEATURES: list[type[Feature]] = [Mapped, Terminations, Crashes]
+
+SUITES = {"general": FEATURES, "migrations": MIGRATION_FEATURES, "moves": MOVE_FEATURES, "mappings": MAPPING_FEATURES}

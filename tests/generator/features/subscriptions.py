@@ -18,11 +18,12 @@ OPTIONS: dict[str, list[Any]] = {
     "synchronous_commit": ["on", "local", "off"],
     "group_transactions": [True, False],
     "group_through": ["{triggers,commit_times}", "{triggers,commit_times}", "{triggers}", "{}"],
+    "apply_workers": [1, 2, 3, 4],
     "on_conflict": ["error", "apply_remote", "apply_remote", "keep_local", "newest_wins"],
     "on_error": ["retry", "disable", "quarantine"],
     "follow_schema": [True, False],
 }
-FIRST_VERSION = {"two_phase": 15, "origin": 16, "failover": 17}
+FIRST_VERSION = {"two_phase": 15, "origin": 16, "apply_workers": 16, "failover": 17}
 SETTINGS = {"inflow.fast_paths": "off", "inflow.max_copy_workers": "1", "inflow.copy_range_size": "8kB"}
 
 

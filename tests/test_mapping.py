@@ -1,0 +1,134 @@
+"""Other names, several providers in one table, masked values, and the conflict handler."""
+
+import json
+
+import pytest
+
+from harness import Link
+from support import TABLE, fails
+
+PEOPLE = """CREATE TABLE people (id int PRIMARY KEY, email text, card text, bio text);
+    ALTER TABLE people ALTER bio SET STORAGE EXTERNAL"""
+
+
+def rule(table="people", **keys):
+    return json.dumps({"tables": {f"public.{table}": keys}})
+
+
+@pytest.fixture
+def shards(new_link):
+    east, other = new_link(), new_link()
+    west = Link(other.source, east.target, other.name)
+    for link, region in ((east, "east"), (west, "west")):
+        link.source.run(TABLE, f"INSERT INTO t VALUES (1, '{region}'), (2, '{region}')")
+        link.start(create_tables=True, follow_schema=True, mapping=json.dumps({"source": {"region": region}}))
+    return east, west
+
+
+@pytest.mark.parametrize(
+    "mapping, path",
+    [
+        ('{"table": {}}', "table"),
+        (rule(omit=["nothing"]), "omit"),
+        (rule(omit=["id"]), "omit"),
+        (rule(rename={"email": "card"}), "card"),
+        (rule(set={"email": "1; DROP TABLE people"}), "set.*email"),
+        (rule(set={"email": "(SELECT 1)"}), "set.*email"),
+        (rule(set={"id": "id + random()::int"}), "set.*id"),
+        (rule("nobody", omit=["x"]), "nobody"),
+    ],
+)
+def test_a_rule_that_cannot_work_is_refused_with_its_path(link, mapping, path):
+    link.both(PEOPLE)
+    link.start()
+    with pytest.raises(Exception, match=path):
+        link.call("alter_subscription", mapping=mapping)
+    assert link.status("mapping") is None
+
+
+def test_a_masked_value_is_in_no_conflict_quarantine_event_or_log(link):
+    link.both(PEOPLE)
+    link.target.run("ALTER TABLE people ADD CHECK (id <> 3); INSERT INTO people VALUES (2)")
+    link.target.run("SELECT inflow.enable_inbox('people', initial_copy => true)")
+    link.source.run("INSERT INTO people VALUES (1, 'sesame', 'sesame')")
+    link.start(
+        mapping=rule(omit=["card"], set={"email": "md5(email)"}), on_conflict="apply_remote", on_error="quarantine"
+    )
+    link.source.run(*(f"INSERT INTO people VALUES ({id}, 'sesame', 'sesame')" for id in (2, 3)))
+    link.wait(allow_quarantined=True)
+    assert link.status("(conflicts, quarantined)::text") == "(1,1)"
+    stored = ["people", "inflow.conflicts", "inflow.quarantine", "inflow.event_inbox"]
+    text = str([link.target.column(f"SELECT t::text FROM {table} AS t") for table in stored])
+    text += str([bytes(it) for it in link.target.column("SELECT messages FROM inflow.held_messages")])
+    assert "sesame" not in text + link.target.server.log_text()[-20000:]
+    link.target.run("ALTER TABLE people DROP CONSTRAINT people_id_check")
+    link.call("replay_quarantined")
+    assert link.target.value("SELECT count(*) FROM people WHERE email = md5('sesame') AND card IS NULL") == 3
+    assert link.target.rows(link.statement("verify"))[0][1:] == (3, 0, 0, 0)
+
+
+def test_an_expression_over_a_large_value_that_was_not_sent_is_right_or_stops(link):
+    link.both(PEOPLE)
+    link.source.run("INSERT INTO people VALUES (1, 'a', 'b', repeat('x', 9000))")
+    link.start(mapping=rule(set={"bio": "md5(bio)"}))
+    link.source.run("UPDATE people SET email = 'c'")
+    link.wait()
+    assert link.target.value("SELECT bio = md5(repeat('x', 9000)) FROM people")
+    link.call("alter_subscription", mapping=rule(set={"bio": "md5(bio || email)"}))
+    link.wait()
+    link.source.run("UPDATE people SET email = 'd'")
+    assert "FULL" in link.until("error_hint")
+
+
+def test_a_new_mapping_heals_the_tables_that_it_affects_and_no_others(link):
+    link.both(PEOPLE, TABLE)
+    link.source.run("INSERT INTO people VALUES (1, 'a'); INSERT INTO t VALUES (1, 'a')")
+    link.start()
+    link.target.run("UPDATE t SET v = 'local'")
+    link.call("alter_subscription", mapping=rule(set={"email": "upper(email)"}))
+    link.wait()
+    assert link.target.rows("SELECT email, v FROM people, t") == [("A", "local")]
+    link.call("alter_subscription", mapping="{}")
+    link.assert_same("people")
+
+
+def test_a_shard_touches_only_its_own_rows(shards):
+    east, west = shards
+    own = "SELECT id, v FROM t WHERE region = 'west' ORDER BY id"
+    east.source.run("TRUNCATE t", "INSERT INTO t VALUES (2, 'again')")
+    east.wait()
+    east.call("resync_table", "t", delete_extra=True)
+    east.wait()
+    east.target.run("INSERT INTO t (region, id) VALUES ('east', 9)")
+    assert east.target.rows(east.statement("verify", repair=True))[0][2:] == (0, 1, 0)
+    assert east.target.rows(own) == west.source.rows("TABLE t")
+    assert east.target.rows(own.replace("west", "east")) == [(2, "again")]
+
+
+@pytest.mark.parametrize("migration", ["ADD w int NOT NULL DEFAULT 7", "RENAME v TO w", "ALTER id TYPE bigint"])
+def test_shards_that_run_one_migration_at_different_times_do_not_disturb_each_other(shards, migration):
+    for first, second in (shards, reversed(shards)):
+        first.source.run(f"ALTER TABLE t {migration}", "UPDATE t SET id = id + 10")
+        first.wait()
+        second.source.run("UPDATE t SET id = id + 100")
+        second.wait()
+    ours = "SELECT to_jsonb(t) - 'region' FROM t WHERE region = %s ORDER BY id"
+    for link, region in zip(shards, ("east", "west"), strict=True):
+        assert link.target.column(ours, [region]) == link.source.column("SELECT to_jsonb(t) FROM t ORDER BY id")
+
+
+def test_a_handler_merges_rows_or_leaves_them_to_the_policy(link):
+    link.both(TABLE)
+    link.target.run(
+        """CREATE FUNCTION merge(relation regclass, kind text, local_row jsonb, remote_row jsonb) RETURNS jsonb LANGUAGE sql
+           AS $$ SELECT remote_row || jsonb_build_object('v', (local_row ->> 'v') || (remote_row ->> 'v'))
+                 WHERE local_row ->> 'id' = '1' $$""",
+        "INSERT INTO t VALUES (1, 'ours'), (2, 'ours')",
+    )
+    link.start(conflict_handler="merge", on_conflict="keep_local")
+    link.source.run("INSERT INTO t VALUES (1, '+theirs'), (2, '+theirs')")
+    link.wait()
+    assert link.target.column("SELECT v FROM t ORDER BY id") == ["ours+theirs", "ours"]
+    assert link.target.column("SELECT resolution FROM inflow.conflicts ORDER BY id") == ["handler", "keep_local"]
+    with fails("22023", "now.*conflict_handler"):
+        link.call("alter_subscription", conflict_handler="now")
