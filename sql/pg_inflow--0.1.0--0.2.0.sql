@@ -3,6 +3,27 @@
 -- Users may have granted our functions, and built views over our views. So no view is dropped here, and a function
 -- that must be made anew gets the grants that it had.
 
+-- The update would wait for ever for such a transaction, since no worker can end it until the update is done.
+DO $$
+DECLARE
+    names CONSTANT text := (
+        SELECT pg_catalog.string_agg(DISTINCT pg_catalog.quote_literal(p.gid), ', ')
+        FROM pg_catalog.pg_prepared_xacts AS p
+        JOIN pg_catalog.pg_locks AS own ON own.transactionid = p.transaction AND own.pid IS NULL
+        JOIN pg_catalog.pg_locks AS held ON held.virtualtransaction = own.virtualtransaction AND held.pid IS NULL
+        JOIN pg_catalog.pg_class AS c ON c.oid = held.relation AND c.relnamespace = 'inflow'::regnamespace
+        WHERE p.database = pg_catalog.current_database()
+    );
+BEGIN
+    IF names IS NOT NULL THEN
+        RAISE object_in_use USING
+            MESSAGE = 'prepared transactions hold locks on tables of pg_inflow: ' || names,
+            HINT = 'End each with COMMIT PREPARED or ROLLBACK PREPARED once its source has, and in the same way. '
+                'The name of one that a subscription has prepared ends in the provider''s transaction ID.';
+    END IF;
+END
+$$;
+
 \echo Use "ALTER EXTENSION pg_inflow UPDATE" to load this file. \quit
 
 ALTER TABLE inflow.subscription_config ADD provider_identity jsonb, ADD took_over_at bigint;

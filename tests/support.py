@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import re
 import threading
+import uuid
 from pathlib import Path
 
 import psycopg
@@ -86,3 +87,17 @@ def crash_points(folder):
     texts = [file.read_text() for file in (ROOT / folder).rglob("*.rs")]
     steps = {f"switch_{name}" for text in texts for name in re.findall(r'diary\.note\(\s*"(\w+)"', text)}
     return steps | {name for text in texts for name in re.findall(r'reached\("(\w+)"\)', text)}
+
+
+def install_release(database, version, library="MODULE_PATHNAME"):
+    """Creates the extension from the script that a release shipped."""
+    scripts = Path(database.value("SELECT setting FROM pg_config WHERE name = 'SHAREDIR'")) / "extension"
+    # Tests that run at once share this directory.
+    name = f"saved_{uuid.uuid4().hex}"
+    saved = scripts / f"pg_inflow--{name}.sql"
+    saved.write_text((ROOT / f"tests/releases/{version}.sql").read_text().replace("MODULE_PATHNAME", library))
+    try:
+        database.run("DROP EXTENSION IF EXISTS pg_inflow", f"CREATE EXTENSION pg_inflow VERSION '{name}'")
+    finally:
+        saved.unlink()
+    database.run(f"UPDATE pg_extension SET extversion = '{version}' WHERE extname = 'pg_inflow'")

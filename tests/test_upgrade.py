@@ -2,31 +2,20 @@
 
 import difflib
 import re
-import uuid
-from pathlib import Path
 
 import pytest
 
-from support import MEMBERS, ROOT, TABLE, fails, new_role
+from support import MEMBERS, ROOT, TABLE, fails, install_release, new_role
 
 UPDATE = "ALTER EXTENSION pg_inflow UPDATE"
 FUNCTIONS = "FROM pg_proc WHERE pronamespace = 'inflow'::regnamespace"
 
 
-@pytest.fixture(params=sorted((ROOT / "tests/releases").glob("*.sql")), ids=lambda file: file.stem)
-def released(request, new_link):
-    """A link whose subscriber has the objects and the version of a release."""
-    release, link = request.param, new_link()
-    scripts = Path(link.target.value("SELECT setting FROM pg_config WHERE name = 'SHAREDIR'")) / "extension"
-    # Tests that run at once share this directory.
-    version = f"saved_{uuid.uuid4().hex}"
-    saved = scripts / f"pg_inflow--{version}.sql"
-    saved.write_text(release.read_text())
-    try:
-        link.target.run("DROP EXTENSION pg_inflow", f"CREATE EXTENSION pg_inflow VERSION '{version}'")
-    finally:
-        saved.unlink()
-    link.target.run(f"UPDATE pg_extension SET extversion = '{release.stem}' WHERE extname = 'pg_inflow'")
+@pytest.fixture
+def released(new_link):
+    """A link whose subscriber has the objects and the version of the first release."""
+    link = new_link()
+    install_release(link.target, "0.1.0")
     return link
 
 
@@ -48,9 +37,12 @@ def catalog(database):
     )
 
 
-def test_an_upgraded_catalog_equals_a_fresh_one(db, released):
-    released.target.run(UPDATE)
-    fresh, upgraded = catalog(db), catalog(released.target)
+@pytest.mark.parametrize("version", sorted(file.stem for file in (ROOT / "tests/releases").glob("*.sql")))
+def test_an_upgraded_catalog_equals_a_fresh_one(db, new_link, version):
+    old = new_link().target
+    install_release(old, version)
+    old.run(UPDATE)
+    fresh, upgraded = catalog(db), catalog(old)
     differences = "\n".join(difflib.unified_diff(fresh, upgraded, "fresh", "upgraded", lineterm=""))
     assert not differences, differences
     assert len(fresh) > 500
@@ -224,3 +216,12 @@ def test_stored_events_keep_their_order_through_the_update_and_through_a_dump(re
     subscriber.program("psql", "-v", "ON_ERROR_STOP=1", "-f", dump, restored.conninfo)
     assert_events_keep_their_order(restored)
     restored.drop()
+
+
+def test_the_update_names_a_prepared_transaction_that_it_would_wait_for(released):
+    old = released.target
+    store_events(old)
+    old.run(f"BEGIN; UPDATE t SET n = 0; PREPARE TRANSACTION '{old.name}'")
+    with fails("55006", f"'{old.name}'.*COMMIT PREPARED"):
+        old.run(UPDATE)
+    old.run(f"COMMIT PREPARED '{old.name}'", UPDATE)

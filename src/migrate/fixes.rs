@@ -39,7 +39,7 @@ fn table_parts(side: &mut Side, table: u32) -> Result<Vec<Part>> {
              UNION ALL
              SELECT '4 ' || conname, format('ADD CONSTRAINT %I %s', conname, pg_get_constraintdef(oid)),
                  format('DROP CONSTRAINT %I', conname), false
-             FROM pg_constraint WHERE conrelid = {table} AND contype = 'c' AND conislocal
+             FROM pg_constraint WHERE conrelid = {table} AND contype = 'c' AND conislocal AND convalidated
              UNION ALL
              SELECT '5 ' || relowner::regrole, 'OWNER TO ' || relowner::regrole, NULL, false FROM pg_class WHERE oid = {table}
              UNION ALL

@@ -165,8 +165,8 @@ impl Mover<'_> {
         Ok((ours, first))
     }
 
-    /// The stream alters only the tables that it follows. An unlogged one that has changed, or one that
-    /// another has replaced, is restored anew with all that depends on it. Returns whether there were any.
+    /// The stream alters only the tables that it follows. Any other that has changed, been renamed or
+    /// been replaced is restored anew with all that depends on it. Returns whether there were any.
     fn drop_outdated_tables(&mut self, theirs: &Dump, ours: &Dump) -> Result<bool> {
         let (mut restored, there) = (self.restored()?, theirs.by_label());
         let mut has_dropped = false;
@@ -174,17 +174,28 @@ impl Mover<'_> {
             let (entry, Some(record)) = (there.get(&*own.label), restored.get(&own.label)) else {
                 continue;
             };
-            let is_outdated =
-                entry.is_none_or(|it| judge(it, Some(own), Some(record)) == Verdict::Outdated);
-            let is_replaced = entry.is_some_and(|it| record.is_replaced_by(it));
-            if !(is_replaced || (is_outdated && own.sql.starts_with("CREATE UNLOGGED "))) {
+            let is_renamed = || {
+                theirs
+                    .entries
+                    .iter()
+                    .any(|it| it.kind == "TABLE" && !record.is_replaced_by(it))
+            };
+            let is_outdated = match entry {
+                Some(it) => {
+                    record.is_replaced_by(it)
+                        || judge(it, Some(own), Some(record)) == Verdict::Outdated
+                }
+                None => own.sql.starts_with("CREATE UNLOGGED ") || is_renamed(),
+            };
+            if !is_outdated {
                 continue;
             }
             let name: Vec<String> = self.here.session.query(&format!(
                 "WITH RECURSIVE tree (oid) AS (
                      SELECT {0}::oid UNION SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = tree.oid)
                  SELECT oid::regclass::text FROM pg_class WHERE oid = {0}
-                     AND NOT EXISTS (SELECT FROM inflow.subscription_table WHERE relation IN (TABLE tree))",
+                     AND NOT EXISTS (SELECT FROM inflow.subscription_table
+                         WHERE relation IN (TABLE tree UNION SELECT relid FROM pg_partition_ancestors({0})))",
                 own.address.1
             ))?;
             for name in name {

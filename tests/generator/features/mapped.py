@@ -130,7 +130,11 @@ def remap(world: World, expression: str) -> None:
     rules = rules_of(world)
     world.mapping = rules = replace(rules, computed=rules.computed | {"name": expression})
     for name, shard in world.subscriptions.items():
-        world.call(shard, "alter_subscription", mapping=rules.mapping(name))
+        # It is refused while changes wait for the table's copy.
+        if not world.request(shard, "alter_subscription", mapping=rules.mapping(name)):
+            world.call(shard, "enable_subscription")
+            world.settle(shard)
+            world.call(shard, "alter_subscription", mapping=rules.mapping(name))
 
 
 class Mapped(Feature):
