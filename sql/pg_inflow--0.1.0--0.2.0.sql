@@ -3,6 +3,8 @@
 -- Users may have granted our functions, and built views over our views. So no view is dropped here, and a function
 -- that must be made anew gets the grants that it had.
 
+\echo Use "ALTER EXTENSION pg_inflow UPDATE" to load this file. \quit
+
 -- The update would wait for ever for such a transaction, since no worker can end it until the update is done.
 DO $$
 DECLARE
@@ -23,8 +25,6 @@ BEGIN
     END IF;
 END
 $$;
-
-\echo Use "ALTER EXTENSION pg_inflow UPDATE" to load this file. \quit
 
 ALTER TABLE inflow.subscription_config ADD provider_identity jsonb, ADD took_over_at bigint;
 ALTER TABLE inflow.subscription_table
@@ -114,7 +114,30 @@ BEGIN
 END
 $$;
 COMMENT ON FUNCTION inflow.note_writes IS 'Internal: leaves a tombstone for each row that a local session writes.';
-REVOKE ALL ON FUNCTION inflow.tombstone_key, inflow.note_writes FROM PUBLIC;
+CREATE FUNCTION inflow.note_writes_of_partitions() RETURNS event_trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    statement text;
+BEGIN
+    FOR statement IN
+        SELECT DISTINCT format('CREATE TRIGGER %I AFTER %s ON %s REFERENCING %s TABLE AS written EXECUTE FUNCTION inflow.note_writes()',
+            tgname, substring(tgname FROM '[a-z]+$'), below.relid, CASE WHEN tgoldtable IS NULL THEN 'NEW' ELSE 'OLD' END)
+        FROM pg_event_trigger_ddl_commands(), pg_partition_ancestors(CASE object_type WHEN 'table' THEN objid END) AS above
+        JOIN pg_trigger ON tgrelid = above.relid AND tgfoid = 'inflow.note_writes'::regproc,
+        pg_partition_tree(CASE WHEN tgrelid IS NOT NULL THEN objid END) AS below JOIN pg_class AS c ON c.oid = below.relid
+        WHERE relkind <> 'f'
+            AND NOT EXISTS (SELECT FROM pg_trigger AS own WHERE (own.tgrelid, own.tgname) = (below.relid, pg_trigger.tgname))
+    LOOP
+        EXECUTE statement;
+    END LOOP;
+END
+$$;
+COMMENT ON FUNCTION inflow.note_writes_of_partitions IS 'Internal: gives a new partition of a two-way table its triggers.';
+
+CREATE EVENT TRIGGER inflow_note_writes_of_partitions ON ddl_command_end WHEN TAG IN ('CREATE TABLE', 'ALTER TABLE')
+EXECUTE FUNCTION inflow.note_writes_of_partitions();
+COMMENT ON EVENT TRIGGER inflow_note_writes_of_partitions IS 'Gives a new partition of a two-way table its triggers.';
+REVOKE ALL ON FUNCTION inflow.tombstone_key, inflow.note_writes, inflow.note_writes_of_partitions FROM PUBLIC;
 
 -- A rewrite gives every row the id of the transaction that alters the table, so all would pass for local writes.
 CREATE FUNCTION inflow.note_rewrite() RETURNS event_trigger

@@ -287,6 +287,27 @@ impl Rule {
     pub fn masks(&self) -> bool {
         !self.omit.is_empty() || !self.set.is_empty()
     }
+
+    pub fn changes_columns(&self) -> bool {
+        self.masks() || !self.rename.is_empty()
+    }
+
+    /// Whether it keeps this column of the provider's from being stored as it is.
+    pub fn hides(&self, column: &str) -> bool {
+        let local = self.rename.get(column).map_or(column, |it| it);
+        self.omit.iter().any(|it| it == column) || self.set.contains_key(local)
+    }
+
+    /// Whether it has something to say of each column that `other` has.
+    pub fn covers(&self, other: &Rule) -> bool {
+        let renames_alike = |(theirs, ours)| self.rename.get(theirs) == Some(ours);
+        other.rename.iter().all(renames_alike)
+            && other.omit.iter().all(|it| self.hides(it))
+            && other
+                .set
+                .keys()
+                .all(|it| self.set.contains_key(it) || self.hides(it))
+    }
 }
 
 #[cfg(test)]

@@ -22,7 +22,7 @@ def build_library(server, work):
     subprocess.run(["tar", "-x"], input=archive, cwd=work, check=True)
     command = ["cargo", "pgrx", "package", "--debug", "--pg-config", server.pg_config, "--out-dir", work / "built"]
     features = ["--no-default-features", "--features", f"extension pg{server.major}"]
-    environment = os.environ | {"CARGO_TARGET_DIR": os.environ["DEPENDENTS_TARGET_DIR"]}
+    environment = os.environ | {"CARGO_TARGET_DIR": f"{os.environ['CARGO_TARGET_DIR']}/old-release"}
     subprocess.run([*command, *features], cwd=work, env=environment, check=True)
     shutil.copy(next((work / "built").rglob("pg_inflow.so")), server.home)
 

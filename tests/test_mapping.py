@@ -132,3 +132,90 @@ def test_a_handler_merges_rows_or_leaves_them_to_the_policy(link):
     assert link.target.column("SELECT resolution FROM inflow.conflicts ORDER BY id") == ["handler", "keep_local"]
     with fails("22023", "now.*conflict_handler"):
         link.call("alter_subscription", conflict_handler="now")
+
+
+def test_a_handler_that_returns_the_remote_row_stores_it_exactly(link):
+    link.both(
+        "CREATE TABLE t (id int PRIMARY KEY, b jsonb, j json, a int[], f float8, big text); ALTER TABLE t ALTER big SET STORAGE EXTERNAL"
+    )
+    link.target.run(
+        "CREATE FUNCTION theirs(regclass, text, jsonb, jsonb) RETURNS jsonb LANGUAGE sql AS 'SELECT $4'",
+        "INSERT INTO t VALUES (1)",
+    )
+    link.start(conflict_handler="theirs")
+    link.source.run("""INSERT INTO t VALUES (1, 'null', '{"b":1, "a":2}', '[0:1]={1,2}', '-0', repeat('x', 9000))""")
+    link.assert_same("t")
+    link.target.run("DELETE FROM t")
+    link.source.run("UPDATE t SET a = '{3}'")
+    link.assert_same("t")
+
+
+@pytest.mark.parametrize(
+    "keys, migration",
+    [
+        ({"set": {"email": "'user' || id"}}, "ALTER TABLE people RENAME email TO mail"),
+        ({"omit": ["email"]}, "ALTER TABLE people RENAME email TO mail; ALTER TABLE people ADD email text"),
+        ({"rename": {"email": "e"}, "set": {"e": "'x'"}}, "ALTER TABLE people RENAME email TO mail"),
+        (
+            {"into": "folk", "omit": ["email"]},
+            "ALTER TABLE people RENAME TO persons; CREATE VIEW people AS TABLE persons",
+        ),
+    ],
+)
+def test_a_rename_on_the_provider_stops_the_stream_before_it_gets_around_a_rule(link, keys, migration):
+    link.source.run(PEOPLE, "INSERT INTO people VALUES (1, 'sesame')")
+    link.start(create_tables=True, follow_schema=True, mapping=rule(**keys))
+    link.source.run(migration, "INSERT INTO people VALUES (2, 'sesame')")
+    link.until("error_message ~ 'invalid mapping'")
+    assert "sesame" not in str(link.target.rows(f"TABLE {keys.get('into', 'people')}"))
+
+
+def test_a_mask_stays_with_a_renamed_table_and_a_restart_asks_for_its_name(link):
+    link.source.run(PEOPLE, "INSERT INTO people VALUES (1, 'sesame')")
+    link.start(create_tables=True, follow_schema=True, mapping=rule(set={"email": "md5(email)"}))
+    link.source.run("ALTER TABLE people RENAME TO folk", "INSERT INTO folk VALUES (2, 'sesame')")
+    link.wait()
+    with fails("22023", "renamed the table.*folk"):
+        link.call("restart_subscription")
+    link.call("alter_subscription", mapping=rule("folk", set={"email": "md5(email)"}))
+    link.call("restart_subscription")
+    link.wait()
+    assert link.target.value("SELECT count(*) FROM folk WHERE email = md5('sesame')") == 2
+
+
+@pytest.mark.parametrize("by_root", [False, True])
+def test_a_rule_reaches_partitions_and_children_and_no_second_one_displaces_it(link, by_root):
+    link.source.run(
+        """CREATE TABLE p (id int, a text, b text) PARTITION BY LIST (id); CREATE TABLE p1 PARTITION OF p DEFAULT;
+           CREATE TABLE u (a text, id int); CREATE TABLE kid () INHERITS (u)""",
+        "INSERT INTO p VALUES (1, 'sesame'); INSERT INTO kid VALUES ('sesame', 1)",
+    )
+    tables = {"p": {"omit": ["a"]}, "u": {"omit": ["a"]}}
+    link.start(
+        f"FOR ALL TABLES WITH (publish_via_partition_root = {by_root})",
+        create_tables=True,
+        mapping=json.dumps({"tables": tables}),
+    )
+    link.source.run("INSERT INTO p VALUES (2, 'sesame'); INSERT INTO kid VALUES ('sesame', 2)")
+    link.wait()
+    assert link.target.rows("SELECT * FROM p, kid WHERE p.id = kid.id") == [(1, None, 1), (2, None, 2)]
+    with fails("22023", "holds for table"):
+        link.call("alter_subscription", mapping=json.dumps({"tables": tables | {"p1": {"omit": ["b"]}}}))
+    if by_root:
+        with fails("22023", "exclude.*published as those of"):
+            link.call("alter_subscription", mapping=json.dumps({"tables": tables, "exclude": ["p1"]}))
+
+
+def test_one_shards_mapping_cannot_take_or_break_anothers_rows(shards):
+    east, west = shards
+    east.source.run("TRUNCATE t", "INSERT INTO t VALUES (9, 'east')")
+    east.wait()
+    with fails("22023", "source.*has that source"):
+        east.call("alter_subscription", mapping='{"source": {"region": "west"}}')
+    with fails("22023", "source.region.*primary key"):
+        east.call("alter_subscription", mapping="{}")
+    east.call("alter_subscription", mapping='{"source": {"region": "east"}, "tables": {"t": {"rename": {"v": "w"}}}}')
+    west.source.run("INSERT INTO t VALUES (3, 'west')")
+    east.wait()
+    west.wait()
+    assert east.target.rows("SELECT id, v, w FROM t WHERE id > 2 ORDER BY id") == [(3, "west", None), (9, None, "east")]

@@ -73,6 +73,10 @@ def test_a_conflict_is_settled_and_a_bad_row_is_set_aside_once(pair):
 @pytest.mark.parametrize(
     "local, in_order",
     [
+        (
+            "ALTER TABLE t ADD at timestamptz DEFAULT clock_timestamp()",
+            "SELECT array_agg(id ORDER BY at, id) = array_agg(id ORDER BY id) FROM t",
+        ),
         ("ALTER TABLE t ADD n serial", "SELECT bool_and(n = id) FROM t"),
         (
             "SELECT inflow.enable_inbox('t', order_by => '{v}')",
@@ -115,11 +119,12 @@ def test_a_local_session_that_crosses_the_workers_is_no_victim(pair):
     assert pair.status("errors") == 0
 
 
-def test_workers_that_end_lose_and_repeat_nothing(pair):
+@pytest.mark.parametrize("signal", ["terminate", "cancel"])
+def test_workers_that_are_stopped_lose_and_repeat_nothing(pair, signal):
     pair.both("CREATE TABLE keyless (n int)")
     pair.start(apply_workers=4)
     with repeatedly(
-        lambda: pair.target.run(f"SELECT pg_terminate_backend(pid) FROM (SELECT pid {WORKERS} LIMIT 1) AS one")
+        lambda: pair.target.run(f"SELECT pg_{signal}_backend(pid) FROM (SELECT pid {WORKERS} LIMIT 1) AS one")
     ):
         for _ in range(4):
             pair.backlog(one_by_one(3000, "INSERT INTO keyless VALUES (i)"))
@@ -138,3 +143,17 @@ def test_with_too_few_background_workers_it_runs_says_so_and_makes_room(own_link
     link.call("resync_table", "t")
     link.assert_same("t")
     assert link.status("parallel_groups > 0 AND errors = 0")
+
+
+def test_an_order_that_a_partition_gains_later_is_kept(pair):
+    pair.both("CREATE TABLE p (id int PRIMARY KEY, v int) PARTITION BY HASH (id)")
+    pair.both("CREATE TABLE p1 PARTITION OF p FOR VALUES WITH (MODULUS 1, REMAINDER 0)")
+    pair.start("FOR TABLE p WITH (publish_via_partition_root)", apply_workers=3)
+    for first, then in ((0, "SELECT inflow.enable_inbox('p1', order_by => '{v}')"), (3000, "SELECT")):
+        with pair.target.connect() as blocker:
+            blocker.execute("BEGIN; LOCK p IN SHARE MODE")
+            pair.source.run(one_by_one(3000, f"INSERT INTO p VALUES ({first} + i, 1)"))
+        pair.wait()
+        pair.target.run(then)
+    assert pair.status("parallel_groups") > 0
+    assert pair.target.value("SELECT bool_and(id + 3000 = (new_data ->> 'id')::int) FROM inflow.event_inbox")

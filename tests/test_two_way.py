@@ -5,7 +5,7 @@ import random
 import pytest
 
 from harness import Link
-from support import needs
+from support import fails, needs
 
 TABLE = "CREATE TABLE t (id int PRIMARY KEY, v text, big text); ALTER TABLE t ALTER big SET STORAGE EXTERNAL"
 WRITES = [
@@ -22,7 +22,7 @@ def links(new_server):
     one, other = (new_server(track_commit_timestamp="on").new_database() for _ in range(2))
     needs(16, one)
     both = Link(one, other), Link(other, one)
-    both[0].both(TABLE, "ALTER TABLE t REPLICA IDENTITY FULL")
+    both[0].both(TABLE)
     for link in both:
         link.start("FOR TABLE t", origin="none", on_conflict="newest_wins", copy_data=False)
     return both
@@ -81,3 +81,27 @@ def test_what_the_last_writer_cannot_settle_is_shown_until_it_is_seen_to(links):
     link.target.until("SELECT fix ~ 'verify' FROM inflow.health() WHERE kind = 'may_diverge'")
     link.call("reset_counts")
     assert link.target.rows("SELECT kind FROM inflow.health()") == []
+
+
+def test_a_repair_does_not_undo_writes_that_are_on_their_way_and_two_phase_is_refused(links):
+    links[1].call("disable_subscription")
+    links[0].target.run("INSERT INTO t VALUES (1)")
+    with fails("57014", "own writes"):
+        links[0].call("verify", repair=True, timeout="2 s")
+    with fails("55000", "two_phase.*newest_wins"):
+        links[0].call("alter_subscription", two_phase=True)
+    links[1].call("enable_subscription")
+    assert_equal(links)
+    assert links[0].target.value("SELECT count(*) FROM t") == 1
+
+
+def test_a_new_partition_leaves_tombstones(links):
+    link = links[0]
+    link.both("CREATE TABLE p (id int PRIMARY KEY) PARTITION BY LIST (id)")
+    link.source.run("CREATE PUBLICATION parted FOR TABLE p WITH (publish_via_partition_root)")
+    link.call("alter_subscription", publications="{pub,parted}")
+    link.target.run(
+        "CREATE TABLE p1 PARTITION OF p FOR VALUES IN (1); CREATE TABLE p2 (LIKE p); ALTER TABLE p ATTACH PARTITION p2 DEFAULT",
+        "INSERT INTO p VALUES (1), (2); DELETE FROM p1; DELETE FROM p2",
+    )
+    assert link.target.value("SELECT count(*) FROM inflow.tombstone WHERE is_delete") == 2

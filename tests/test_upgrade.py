@@ -98,9 +98,10 @@ def test_views_over_our_views_outlive_the_update(released):
     released.assert_same("t")
     released.call("disable_subscription")
     for view in views:
-        # One statement reads both, so that they show the same moment.
+        # One statement reads both, so that they show the same moment, but for the lag, which goes by the clock.
         mine, ours = old.as_user(reader).rows(
-            f"SELECT ARRAY(SELECT v::text FROM my_{view} AS v), ARRAY(SELECT ROW({columns[view]})::text FROM inflow.{view})"
+            f"""SELECT ARRAY(SELECT to_jsonb(v) - 'lag' FROM my_{view} AS v),
+                ARRAY(SELECT to_jsonb(v) - 'lag' FROM (SELECT {columns[view]} FROM inflow.{view}) AS v)"""
         )[0]
         assert mine == ours
     assert old.as_user(reader).rows("SELECT name, state FROM my_subscriptions") == [(released.name, "disabled")]

@@ -226,6 +226,11 @@ pub fn check_here(subscription: &Subscription, problems: &mut Problems) -> Resul
         "on_conflict => 'newest_wins' needs track_commit_timestamp",
     );
     require(
+        !options.two_phase || !options.policies().any(|it| options.is_two_way(it)),
+        "Turn two_phase off. The two servers would give a prepared transaction different times.",
+        "two_phase cannot be used with origin => 'none' and on_conflict => 'newest_wins'",
+    );
+    require(
         !options.two_phase || server::number_setting(c"max_prepared_transactions") > 0,
         "Raise max_prepared_transactions here, and restart the server.",
         "two_phase needs max_prepared_transactions above 0",
@@ -248,6 +253,29 @@ pub fn check_here(subscription: &Subscription, problems: &mut Problems) -> Resul
         "Its worker connects as that role, which needs LOGIN and CONNECT.",
         "the subscription's owner cannot connect to this database",
     );
+    Ok(())
+}
+
+/// Two subscriptions with one `source` would take each other's rows for their own. Call this once it is saved.
+pub fn require_own_source(subscription: &Subscription) -> Result<()> {
+    let sql = "SELECT subscription_id FROM inflow.subscription_table WHERE subscription_id <> $1
+                   AND relation IN (SELECT relation FROM inflow.subscription_table WHERE subscription_id = $1) GROUP BY 1";
+    let source = &subscription.options.mapping.source;
+    for id in catalog::query::<i64>(sql, &[&subscription.id])? {
+        if let Some(other) = Subscription::by_id(id)?
+            .filter(|it| !source.is_empty() && it.options.mapping.source == *source)
+        {
+            let problem = format!(
+                "subscription \"{}\" has that source, and one of the same tables",
+                other.name
+            );
+            return Err(rules::invalid(
+                "$.source",
+                problem,
+                "Give each subscription a value of its own.",
+            ));
+        }
+    }
     Ok(())
 }
 

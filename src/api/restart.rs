@@ -14,6 +14,7 @@ use crate::catalog::{conflicts, held};
 use crate::ddl::publication_sync::{self, Problems};
 use crate::error::Result;
 use crate::lsn::Lsn;
+use crate::mapping;
 use crate::origin::ReplicationOrigin;
 use crate::pg::backend::function::{Call, Reply};
 use crate::pg::backend::server;
@@ -65,7 +66,8 @@ pub fn restart(call: &mut Call) -> Result<Reply> {
     errors::clear(after.id, STREAM)?;
     let fed_before = FedBefore::new(&known, &known);
     tables::delete_all(after.id)?;
-    let published = crate::mapping::picture(&after, &mut provider)?.tables;
+    let published = mapping::picture(&after, &mut provider)?.tables;
+    require_same_rules(&after, &known, &published)?;
     keep_renamed_tables(&after, known, &published, copy_data, &mut problems)?;
     publication_sync::refresh(&after, &mut provider, copy_data, &mut problems)?;
     problems.into_result(&after.name)?;
@@ -92,6 +94,31 @@ pub fn restart(call: &mut Call) -> Result<Reply> {
         format!("starts over, with a new slot \"{}\"", after.slot_name),
     );
     Ok(Reply::Nothing)
+}
+
+/// A rule stays with a table that the provider renames, but a restart goes by the present names.
+fn require_same_rules(
+    subscription: &Subscription,
+    known: &[Table],
+    published: &[PublishedTable],
+) -> Result<()> {
+    let rules = &subscription.options.mapping;
+    for before in known
+        .iter()
+        .filter_map(|it| it.remote_layout.binding.as_ref())
+    {
+        let rule = rules.rule(before.rule.as_ref());
+        let mut present = published.iter().filter_map(PublishedTable::binding);
+        if present
+            .any(|now| now.table == before.table && !rules.rule(now.rule.as_ref()).covers(&rule))
+        {
+            return Err(mapping::renamed_table(
+                &rule,
+                &format!("{}.{}", before.table.0, before.table.1),
+            ));
+        }
+    }
+    Ok(())
 }
 
 /// Subscribes again the tables that were renamed on one side only, which a refresh could not find

@@ -91,6 +91,7 @@ pub fn create(call: &mut Call) -> Result<Reply> {
     }
     problems.into_result(&subscription.name)?;
     subscription.save()?;
+    checks::require_own_source(&subscription)?;
     tombstones::keep_triggers()?;
     if !copy_data {
         conflicts::take_over_present_rows(subscription.id)?;
@@ -213,6 +214,7 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
             crate::ddl::default_partition::require_none_waiting(&after)?;
         }
         after.save()?;
+        checks::require_own_source(&after)?;
         tombstones::keep_triggers()?;
         if after.options.create_indexes && !before.options.create_indexes {
             crate::ddl::owed::owe_all_indexes(&after)?;

@@ -256,7 +256,16 @@ impl<'a> Resolver<'a> {
         is_whole: bool,
     ) -> Result<()> {
         const KIND: &str = "update_missing";
-        if let Answer::Write(chosen) = self.ask_handler(writer, KIND, None, Some(row))? {
+        let subscription = &self.authors.subscription;
+        // A handler that inserts the row must be shown its large values too.
+        let completed = match subscription.options.conflict_handler {
+            Some(_) if !is_whole => self.two_way.complete(subscription, writer, row)?,
+            _ => None,
+        };
+        let shown = completed.as_ref().or(is_whole.then_some(row));
+        if shown.is_some()
+            && let Answer::Write(chosen) = self.ask_handler(writer, KIND, None, shown)?
+        {
             self.record(writer, KIND, "handler", None, row)?;
             return writer.insert(&chosen);
         }
@@ -342,10 +351,8 @@ impl<'a> Resolver<'a> {
                 "a conflict needs the handler"
             ));
         }
-        let local = local.map(|it| writer.to_json(&it.to_row())).transpose()?;
-        let remote = remote.map(|it| writer.to_json(it)).transpose()?;
-        writer.flush()?;
-        handler::ask(subscription, name, writer, kind, [&local, &remote])
+        let local = local.map(FoundRow::to_row);
+        handler::ask(subscription, name, writer, kind, [local.as_ref(), remote])
     }
 
     /// Logs a conflict with each of `locals`. The remote row must beat them all.

@@ -17,30 +17,36 @@ pub(super) enum Answer {
     Write(ReplicatedRow),
 }
 
-/// `handler` is its name as SQL, and the rows are JSON.
+/// `handler` is its name as SQL.
 pub(super) fn ask(
     subscription: &Subscription,
     handler: &str,
-    writer: &RelationWriter,
+    writer: &mut RelationWriter,
     kind: &str,
-    [local, remote]: [&Option<String>; 2],
+    rows: [Option<&ReplicatedRow>; 2],
 ) -> Result<Answer> {
+    let [local, remote] = rows.map(|row| row.map(|it| writer.to_json(it)).transpose());
+    let (local, remote) = (local?, remote?);
+    writer.flush()?;
     let (table, columns) = (writer.descriptor().oid(), writer.descriptor().columns());
     let _owner = relmap::as_writer_of(subscription, table)?;
+    // With each key comes the place in `rows` of one that has the same value there.
     let sql = format!(
-        "SELECT json_build_array(kept::text, kept = $3::jsonb, CASE jsonb_typeof(kept) WHEN 'object' THEN ARRAY(SELECT jsonb_object_keys(kept)) END)
+        "SELECT json_build_array(kept::text, kept = $3::jsonb, CASE jsonb_typeof(kept) WHEN 'object' THEN ARRAY(
+             SELECT json_build_array(key, CASE value WHEN $4::jsonb -> key THEN 1 WHEN $3::jsonb -> key THEN 0 END) FROM jsonb_each(kept)) END)
          FROM {handler}($1::regclass, $2, $3::jsonb, $4::jsonb) AS kept WHERE kept <> 'null'"
     );
-    let answer: Option<(String, Option<bool>, Option<Vec<String>>)> =
-        spi::query(&sql, &[&table, &kind, local, remote], Plan::Keep)?.pop();
-    let (json, names) = match answer {
+    type Keys = Vec<(String, Option<usize>)>;
+    let answer: Option<(String, Option<bool>, Option<Keys>)> =
+        spi::query(&sql, &[&table, &kind, &local, &remote], Plan::Keep)?.pop();
+    let (json, keys) = match answer {
         None => return Ok(Answer::None),
         Some((_, Some(true), _)) => return Ok(Answer::KeepLocal),
-        Some((json, _, names)) => (json, names),
+        Some((json, _, keys)) => (json, keys),
     };
-    let position = |name: &String| writer.descriptor().position(name);
-    let Some(mut positions) =
-        names.and_then(|names| names.iter().map(position).collect::<Option<Vec<usize>>>())
+    let place = |(name, from): (String, _)| Some((writer.descriptor().position(&name)?, from));
+    let Some(places) =
+        keys.and_then(|keys| keys.into_iter().map(place).collect::<Option<Vec<_>>>())
     else {
         return Err(failure!(
             ERRCODE_DATATYPE_MISMATCH,
@@ -49,8 +55,17 @@ pub(super) fn ask(
             writer.descriptor().name()
         ));
     };
-    positions.retain(|&it| !columns[it].is_generated());
-    let mut row = writer.new_replicated_row();
+    let (mut row, mut positions) = (writer.new_replicated_row(), Vec::new());
+    for (position, from) in places
+        .into_iter()
+        .filter(|it| !columns[it.0].is_generated())
+    {
+        // JSON does not hold every value exactly, so one that the handler has left alone is taken as it came.
+        match from.and_then(|from| rows[from]) {
+            Some(original) => row.cells.set(position, original.cells.get(position)),
+            None => positions.push(position),
+        }
+    }
     if positions.is_empty() {
         return Ok(Answer::Write(row));
     }

@@ -16,7 +16,7 @@ use crate::provider::mapped::{Binding, Origin};
 use crate::provider::publications::PublishedTable;
 use crate::quote::{self, identifier, literal};
 use crate::relmap::{self, ExtraRows};
-use crate::rules::{Name, Rule, Rules};
+use crate::rules::{Name, Rule, Rules, invalid};
 
 /// All that decides what a table's rows are here.
 fn effect(
@@ -111,9 +111,12 @@ pub fn run(
             earlier.filter(|it| Some(it.local()) == existing),
         );
         let renew = || {
+            if let Some(earlier) = &earlier {
+                require_fitting_key(old, new, earlier)?;
+            }
             let stale = earlier
                 .as_ref()
-                .map(|it| rename_columns(before, after, it, remote))
+                .map(|it| rename_columns(after, it, remote))
                 .transpose()?;
             if after.options.create_tables || after.options.follow_schema {
                 create::table(&picture, remote)?;
@@ -168,21 +171,49 @@ fn require_nothing_stored(
     Ok(())
 }
 
+/// The columns of `source` are part of the primary key, which is not ours to change.
+fn require_fitting_key(old: &Rules, new: &Rules, table: &Table) -> Result<()> {
+    let sql = "SELECT attname FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY (indkey)
+               WHERE indrelid = $1 AND indisprimary";
+    let key: Vec<String> = catalog::query(sql, &[&table.local()])?;
+    let is_misplaced = |name: &&String| {
+        let is_wanted = new.source.contains_key(*name);
+        is_wanted != old.source.contains_key(*name) && is_wanted != key.contains(name)
+    };
+    match old
+        .source
+        .keys()
+        .chain(new.source.keys())
+        .find(is_misplaced)
+    {
+        Some(name) if !key.is_empty() => Err(invalid(
+            &format!("$.source.{name}"),
+            format!(
+                "the primary key of table {} does not fit",
+                catalog::table_name(table.local())?
+            ),
+            "In one transaction, disable the subscription, make the key hold the new columns of source and not the old, \
+             change the mapping, and enable it.",
+        )),
+        _ => Ok(()),
+    }
+}
+
 /// Returns the columns that are no longer filled, as SQL.
 fn rename_columns(
-    before: &Subscription,
     after: &Subscription,
     table: &Table,
     remote: &PublishedTable,
 ) -> Result<Vec<String>> {
     let may_alter = after.options.create_tables || after.options.follow_schema;
     let is_filled = |name: &String| remote.columns.iter().any(|it| it.name == *name);
-    let source = &before.options.mapping.source;
+    let sql = "SELECT count(*) > 1 FROM inflow.subscription_table WHERE relation = $1";
+    let is_shared: bool = catalog::value(sql, &[&table.local()])?;
     let mut stale = Vec::new();
     for column in table
         .remote_layout
         .live_columns()
-        .filter(|it| !is_filled(&it.name) && !source.contains_key(&it.name))
+        .filter(|it| !is_filled(&it.name))
     {
         let ours = local::table(table.local())?;
         let Some(local) = ours.column(&column.name) else {
@@ -193,7 +224,7 @@ fn rename_columns(
             .iter()
             .find(|it| it.number == column.number && ours.column(&it.name).is_none());
         let own = identifier(&column.name);
-        match successor.filter(|_| may_alter) {
+        match successor.filter(|_| may_alter && !is_shared) {
             Some(now) => {
                 _ = run_as_user(&format!(
                     "ALTER TABLE {} RENAME {own} TO {}",

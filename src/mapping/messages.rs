@@ -99,13 +99,17 @@ impl Translator {
         let binding = self.binding(id, name);
         let earlier = self.plans.get(&id).and_then(|it| it.basis.0.as_ref());
         let bound = binding.map_or(earlier, |it| it.rule.as_ref());
-        let masks = |name: &&Name| self.rules.tables.get(*name).is_some_and(Rule::masks);
         let own = Some(name).filter(|it| self.rules.tables.contains_key(*it));
-        let rule = own
-            .filter(masks)
-            .or(bound.filter(masks))
+        let is = |quality: fn(&Rule) -> bool| {
+            move |name: &&Name| self.rules.tables.get(*name).is_some_and(quality)
+        };
+        // The binding has weighed the table's own rule against its relatives'.
+        let rule = bound
+            .filter(|_| binding.is_some_and(|it| it.table == *name))
+            .or(own.filter(is(Rule::masks)))
+            .or(bound.filter(is(Rule::masks)))
             .or(own)
-            .or(bound.filter(|_| binding.is_some()));
+            .or(bound.filter(|it| binding.is_some() || is(Rule::changes_columns)(it)));
         (
             rule.cloned(),
             binding
@@ -137,10 +141,12 @@ impl Translator {
                 .iter()
                 .zip(&columns)
                 .any(|(it, (name, _))| it.in_key && rule.omit.contains(name));
-        let is_in_doubt = rule
-            .omit
-            .iter()
-            .any(|name| columns.iter().all(|it| it.0 != *name));
+        let hidden = self
+            .binding(relation.id, &name)
+            .into_iter()
+            .flat_map(|it| &it.hidden);
+        let mut expected = rule.omit.iter().chain(hidden.map(|it| &it.0));
+        let is_in_doubt = expected.any(|name| columns.iter().all(|it| it.0 != *name));
         let is_pending = is_in_doubt || !rule.set.is_empty();
         let in_key = outputs.iter().map(|it| in_key(it) && !lacks_key).collect();
         Ok(Plan {
@@ -325,7 +331,7 @@ impl Plan {
                 return Err(failure!(
                     ERRCODE_UNDEFINED_COLUMN,
                     "If it was renamed, put its present name in the mapping. Then call inflow.resync_table.",
-                    "a change of table \"{}\" lacks a column that the mapping omits, which may be \"{stranger}\"",
+                    "a change of table \"{}\" lacks a column that the mapping masks, which may be \"{stranger}\"",
                     self.label
                 ));
             }

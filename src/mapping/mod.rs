@@ -4,6 +4,7 @@
 //! stream (`messages`) and its copied rows (`projection`). Every later layer then deals with a provider
 //! that has our names and our columns, and none of them can store a value that is masked.
 
+mod binding;
 mod expressions;
 pub mod messages;
 mod projection;
@@ -17,6 +18,7 @@ use crate::catalog;
 use crate::error::Result;
 use crate::pg::transaction;
 use crate::provider::mapped::Binding;
+pub use binding::renamed_table;
 
 /// By the provider's OID.
 type Bindings = FxHashMap<u32, Binding>;

@@ -6,6 +6,7 @@ use pgrx::PgLogLevel;
 use pgrx::pg_sys::{Oid, TEXTOID};
 use rustc_hash::FxHashMap;
 
+use super::binding::{bind, has_column, no_column, renamed_table};
 use super::projection::project;
 use super::{Bindings, bindings, expressions};
 use crate::catalog;
@@ -14,11 +15,11 @@ use crate::error::{Result, failure};
 use crate::pg::{report, transaction};
 use crate::provider::Provider;
 use crate::provider::definitions::{FIRST_USER_OID, TypeDefinition};
-use crate::provider::mapped::{Binding, Mapped, Origin};
+use crate::provider::mapped::{Mapped, Origin};
 use crate::provider::picture::{ColumnNames, Formerly, Picture};
 use crate::provider::publications::{PublishedColumn, PublishedTable};
 use crate::provider::shape::{Index, KeyColumn, Member};
-use crate::rules::{Name, Rule, Rules, invalid};
+use crate::rules::{Name, Rules, invalid};
 
 /// Our own columns are numbered from here, which is past the most that a table can have.
 const FIRST_OWN_NUMBER: i16 = 2000;
@@ -83,19 +84,6 @@ pub fn check(rules: &Rules, raw: &Picture) -> Result<()> {
     Ok(())
 }
 
-fn has_column(table: &PublishedTable, name: &str) -> bool {
-    table.columns.iter().any(|it| it.name == name)
-}
-
-fn no_column(rule: &Rule, key: &str, column: &str) -> crate::Error {
-    let hint = "Give the name as the provider has it now, in its letter case and with no quotes.";
-    invalid(
-        &format!("{}.{key}", rule.path),
-        format!("the provider publishes no column \"{column}\""),
-        hint,
-    )
-}
-
 pub fn restate(subscription: &Subscription, mut picture: Picture) -> Result<Picture> {
     let rules = &subscription.options.mapping;
     if rules.is_empty() {
@@ -103,6 +91,7 @@ pub fn restate(subscription: &Subscription, mut picture: Picture) -> Result<Pict
     }
     transaction::ensure(|| {
         let known = bindings(subscription.id)?;
+        require_named_targets(rules, &known, &picture)?;
         let mut relatives = std::mem::take(&mut picture.columns_of_relatives);
         let mut row_types = FxHashMap::default();
         let mut taken = FxHashMap::<Name, String>::default();
@@ -152,32 +141,24 @@ pub fn restate(subscription: &Subscription, mut picture: Picture) -> Result<Pict
     Ok(picture)
 }
 
-/// A rule holds for all of its table's partition tree, and one that masks stays with a table that is
-/// renamed.
-fn bind(rules: &Rules, known: Option<&Binding>, raw: &PublishedTable) -> Binding {
-    let own = (raw.schema.clone(), raw.name.clone());
-    let above = raw.shape.family.len() - raw.shape.below(raw.oid).len();
-    let relatives = raw.shape.family[..above]
-        .iter()
-        .rev()
-        .chain(raw.shape.below(raw.oid));
-    let candidates: Vec<Name> = relatives
-        .map(|it| (it.schema.clone(), it.name.clone()))
-        .collect();
-    let masks = |name: &&Name| rules.tables.get(*name).is_some_and(Rule::masks);
-    let masking = candidates
-        .iter()
-        .chain(known.and_then(|it| it.rule.as_ref()))
-        .find(masks);
-    let any = candidates[..above]
-        .iter()
-        .find(|it| rules.tables.contains_key(*it));
-    Binding {
-        table: own,
-        rule: masking.or(any).cloned(),
-        unrepeatable: Vec::new(),
-        aliases: Vec::new(),
+/// A table that has lost its `into` by being renamed would take the local table along to its new name.
+fn require_named_targets(rules: &Rules, known: &Bindings, picture: &Picture) -> Result<()> {
+    let is_published = |name: &Name| {
+        picture
+            .tables
+            .iter()
+            .any(|it| (&it.schema, &it.name) == (&name.0, &name.1))
+    };
+    for raw in &picture.tables {
+        let before = known.get(&raw.oid).map(|it| &it.table);
+        if let Some((name, rule)) = before.and_then(|it| rules.tables.get_key_value(it))
+            && rule.into.is_some()
+            && !is_published(name)
+        {
+            return Err(renamed_table(rule, &raw.label()));
+        }
     }
+    Ok(())
 }
 
 fn restate_table(
@@ -187,12 +168,8 @@ fn restate_table(
     picture: &mut Picture,
     relatives: &mut FxHashMap<u32, ColumnNames>,
 ) -> Result<PublishedTable> {
-    let mut binding = bind(rules, known.get(&raw.oid), &raw);
+    let mut binding = bind(rules, known.get(&raw.oid), &raw)?;
     let rule = rules.rule(binding.rule.as_ref());
-    // It may have been renamed, and would then be stored under its new name.
-    if let Some(column) = rule.omit.iter().find(|it| !has_column(&raw, it)) {
-        return Err(no_column(&rule, "omit", column));
-    }
     if let Some(column) = rule.omit.iter().find(|it| raw.key.contains(it)) {
         let problem = format!("column \"{column}\" is part of the key");
         return Err(invalid(

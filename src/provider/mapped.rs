@@ -32,6 +32,9 @@ pub struct Binding {
     /// The computed columns that cannot help to find a row, since they are not immutable.
     pub unrepeatable: Vec<String>,
     pub aliases: Vec<Alias>,
+    /// The names and numbers of the provider's columns that the rule hides.
+    #[serde(default)]
+    pub hidden: Vec<(String, i16)>,
 }
 
 /// A column that another source of our table has renamed, and this one has yet to.

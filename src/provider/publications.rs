@@ -18,6 +18,8 @@ pub struct PublishedTable {
     pub schema: String,
     pub name: String,
     pub partitioned: bool,
+    /// The schemas and names of the tables that it `INHERITS` from, at any depth.
+    pub inherits: Vec<(String, String)>,
     /// By number.
     pub columns: Vec<PublishedColumn>,
     /// The publications name different columns, which the provider refuses to stream.
@@ -159,6 +161,12 @@ impl Provider {
                      ELSE pg_current_wal_insert_lsn() END) AS seen_at,
                  coalesce(leaves.storage, '') AS storage, coalesce(leaves.pages, 0) AS pages,
                  coalesce(leaves.estimated_rows, 0) AS estimated_rows,
+                 ARRAY(WITH RECURSIVE above (oid) AS (
+                         SELECT inhparent FROM pg_inherits WHERE inhrelid = c.oid AND NOT c.relispartition
+                         UNION SELECT inhparent FROM above JOIN pg_inherits ON inhrelid = above.oid
+                     ) SELECT (SELECT json_build_array(nspname, relname)
+                         FROM pg_class AS a JOIN pg_namespace AS s ON s.oid = relnamespace WHERE a.oid = above.oid)
+                     FROM above) AS inherits,
                  ARRAY(SELECT attnum FROM pg_attribute WHERE attrelid = c.oid AND attisdropped) AS dropped_numbers,
                  ARRAY(SELECT a.attname FROM (
                          SELECT indkey, {key_width} AS width FROM pg_index AS i WHERE indrelid = c.oid AND (indisreplident OR indisprimary)

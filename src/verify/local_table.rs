@@ -14,8 +14,8 @@ use super::limit_setting;
 use crate::catalog;
 use crate::catalog::subscription::Subscription;
 use crate::error::{Result, failure};
-use crate::pg::backend::process;
 use crate::pg::backend::spi::{self, Plan};
+use crate::pg::backend::{process, server};
 use crate::pg::transaction;
 use crate::pg::user::{Impersonation, LocalSettings};
 
@@ -116,4 +116,23 @@ pub(super) fn lock_against_writes(tables: &[LocalTable], timeout: Duration) -> R
         process::wait(patience.min(left()), None);
         patience = LONGEST_TRY.min(patience * 2);
     }
+}
+
+/// Waits until those who follow this database have all that it has committed. A local write that the
+/// other server has yet to get would look like a difference, and be undone here.
+pub(super) fn await_subscribers(timeout: Duration) -> Result<()> {
+    let (began, position) = (Instant::now(), server::flushed_wal());
+    let sql = "SELECT slot_name FROM pg_replication_slots
+               WHERE database = current_database() AND plugin = 'pgoutput' AND confirmed_flush_lsn < $1::pg_lsn";
+    while let Some(slot) = catalog::first::<String>(sql, &[&position.to_string()])? {
+        if began.elapsed() > timeout {
+            return Err(failure!(
+                ERRCODE_QUERY_CANCELED,
+                "Nothing has been repaired. Get the other server's subscription going first.",
+                "timed out waiting for the subscriber on slot \"{slot}\" to get this server's own writes"
+            ));
+        }
+        process::wait(Duration::from_millis(50), None);
+    }
+    Ok(())
 }

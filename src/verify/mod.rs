@@ -167,6 +167,13 @@ impl<'a> Verifier<'a> {
         }
         let local: Vec<_> = to_write.iter().map(|(it, _)| it.local()).collect();
         local_table::lock_against_writes(&local, self.timeout)?;
+        let options = &self.subscription.options;
+        if to_write
+            .iter()
+            .any(|(it, _)| options.is_two_way(options.policy_of(it.table())))
+        {
+            local_table::await_subscribers(self.timeout)?;
+        }
 
         // A write may cascade to another table, so all are judged before the first is written.
         let mut wanted = Vec::new();

@@ -17,7 +17,7 @@ use crate::protocol::pgoutput::RelationId;
 use crate::provider::types::RemoteTypes;
 use crate::receive::{ChangeSource, Receiver};
 use crate::relmap::RemoteRelation;
-use crate::shmem::{Shared, SharedState};
+use crate::shmem::{self, LauncherState, Shared, SharedState};
 
 /// How often those that are missing are asked for again.
 const MUSTER_INTERVAL: Duration = Duration::from_secs(2);
@@ -124,8 +124,11 @@ impl Crew {
             return;
         }
         let began = *self.mustered_at.insert(Instant::now());
-        // A subscription that has no worker at all needs one more than we do.
-        if SharedState::in_use().any(|other| other.lacks_worker() && other.needs_worker()) {
+        // A subscription that has no worker at all, or is yet to be found, needs one more than we do.
+        let is_starved = |other: Shared| other.lacks_worker() && other.needs_worker();
+        if SharedState::in_use().any(is_starved)
+            || shmem::launcher().is_ok_and(LauncherState::lacks_worker)
+        {
             self.members.pop();
         } else if self.members.len() < self.wanted {
             let hired: Vec<Member> = (self.members.len()..self.wanted)

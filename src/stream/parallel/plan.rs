@@ -42,22 +42,25 @@ pub(super) struct Terms<'a> {
 #[derive(Deserialize)]
 struct Facts {
     has_key: bool,
-    /// The order of writes to different rows would show: in the numbers of a local sequence, or in
-    /// an inbox's `order_by`.
+    /// The order of writes to different rows would show: in a local column that a sequence or a clock
+    /// fills, or in an inbox's `order_by`.
     shows_order: bool,
 }
 
+const FAMILY: &str = "SELECT $1::int8 UNION SELECT relid::oid::int8 FROM pg_partition_tree($1)
+    UNION SELECT relid::oid::int8 FROM pg_partition_ancestors($1)";
+
+/// `$2` are the columns that the provider fills, and `$3` is the table's family.
 const FACTS: &str = "
-    WITH family AS (
-        SELECT $1 AS oid UNION SELECT relid FROM pg_partition_tree($1) UNION SELECT relid FROM pg_partition_ancestors($1)
-    )
     SELECT EXISTS (SELECT FROM pg_index WHERE indrelid = $1 AND (indisprimary OR indisreplident) AND indimmediate) AS has_key,
-        EXISTS (SELECT FROM inflow.inbox_source WHERE relation IN (TABLE family) AND order_by IS NOT NULL)
+        EXISTS (SELECT FROM inflow.inbox_source WHERE relation::oid::int8 = ANY ($3) AND order_by IS NOT NULL)
         OR EXISTS (
             SELECT FROM pg_attribute LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
-            JOIN pg_type AS t ON t.oid = atttypid
+            JOIN pg_type AS t ON t.oid = atttypid, CAST(coalesce(adbin, typdefaultbin) AS text) AS tree
             WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped AND attname <> ALL ($2)
-                AND (attidentity <> '' OR strpos(coalesce(adbin, typdefaultbin)::text, ':funcid ' || 'nextval'::regproc::oid || ' ') > 0)
+                AND (attidentity <> '' OR tree ~ 'SQLVALUEFUNCTION' OR EXISTS (
+                    SELECT FROM regexp_matches(tree, ':funcid ([0-9]+)', 'g') AS called JOIN pg_proc AS f ON f.oid = called[1]::oid
+                    WHERE provolatile <> 'i' AND proname NOT IN ('random', 'gen_random_uuid', 'uuidv4')))
         ) AS shows_order";
 
 /// What we know of one relation's table, until either side changes it.
@@ -78,6 +81,10 @@ impl Known {
     ) -> Result<Self> {
         let (local, watch) = (table.local(), Watch::new());
         watch.add(local);
+        let family: Vec<i64> = catalog::query(FAMILY, &[&local])?;
+        family
+            .iter()
+            .for_each(|&member| watch.add((member as u32).into()));
         let is_plain = table.state_for_stream() == TableState::Ready
             && !options.is_two_way(options.policy_of(table));
         let mut rules = None;
@@ -88,7 +95,7 @@ impl Known {
                 .flatten()
                 .map(str::to_owned)
                 .collect();
-            let facts = catalog::first::<Facts>(FACTS, &[&local, &sent])?;
+            let facts = catalog::first::<Facts>(FACTS, &[&local, &sent, &family])?;
             if let Some(facts) = facts.filter(|it| !it.shows_order) {
                 let code = TableCode::of(&traits, catalog::log_change()?);
                 let keys = keys::read(local, keys::family(relmap, local), entry)?;

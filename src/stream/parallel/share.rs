@@ -49,16 +49,14 @@ pub(super) fn apply(
         for message in framing::messages(messages) {
             let message = message?;
             process::check_interrupts();
+            meanwhile();
             match Message::parse(message)? {
                 Message::Begin(_, source) => {
                     xact.begin(source);
                     session.set_for_later(source.lsn, timestamp(source.time)?)?;
                 }
                 Message::Change(change) => xact.apply(message, change)?,
-                Message::Commit(end) => {
-                    last = Some(end);
-                    meanwhile();
-                }
+                Message::Commit(end) => last = Some(end),
                 Message::Remark(_) => {}
                 _ => return Err(OUT_OF_PLACE.into()),
             }

@@ -71,13 +71,13 @@ pub fn serve(
             &mut applier,
             serde_json::from_slice(&briefing).expect("the leader wrote it"),
         )?;
-        let mut has_asked = false;
+        let mut word = None;
         let may_commit = || {
-            has_asked = true;
-            receive(&mut channel).is_some_and(|word| word == COMMIT)
+            word = receive(&mut channel);
+            word.as_deref() == Some(COMMIT)
         };
         let outcome = share::apply(&mut applier, session, &messages, || {}, may_commit);
-        if !has_asked {
+        if word.is_none() {
             receive(&mut channel);
         }
         reply = catalog::to_json(&outcome);

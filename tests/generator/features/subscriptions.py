@@ -33,6 +33,8 @@ def usable(world: World, options: dict[str, Any]) -> dict[str, Any]:
     options = {name: value for name, value in options.items() if major >= FIRST_VERSION.get(name, 0)}
     if options.get("on_conflict") == "newest_wins" and not world.subscriber_settings:
         del options["on_conflict"]
+    if (options.get("on_conflict"), options.get("origin")) == ("newest_wins", "none"):
+        options.pop("two_phase", None)
     if options.get("on_error") == "quarantine" and options.get("format") == "binary":
         del options["format"]
     return options

@@ -1,0 +1,132 @@
+//! Which rule holds for one of the provider's tables. Rules go by names, which the provider may change,
+//! and a rule that quietly stopped holding would let masked values in.
+
+use crate::error::{Error, Result};
+use crate::provider::mapped::Binding;
+use crate::provider::publications::PublishedTable;
+use crate::rules::{Name, Rule, Rules, invalid};
+
+pub(super) fn has_column(table: &PublishedTable, name: &str) -> bool {
+    table.columns.iter().any(|it| it.name == name)
+}
+
+pub(super) fn no_column(rule: &Rule, key: &str, column: &str) -> Error {
+    let hint = "Give the name as the provider has it now, in its letter case and with no quotes.";
+    let problem = format!("the provider publishes no column \"{column}\"");
+    invalid(&format!("{}.{key}", rule.path), problem, hint)
+}
+
+/// The error for a rule whose table now has the name `label`.
+pub fn renamed_table(rule: &Rule, label: &str) -> Error {
+    let hint = "Put the new name in the mapping, with inflow.alter_subscription.";
+    invalid(
+        &rule.path,
+        format!("the provider has renamed the table to \"{label}\""),
+        hint,
+    )
+}
+
+/// A rule for columns holds for its table's partition tree and for the tables that inherit from it, and
+/// stays with a table that is renamed.
+fn choose(rules: &Rules, known: Option<&Binding>, raw: &PublishedTable) -> Result<Option<Name>> {
+    let below = raw.shape.below(raw.oid);
+    let above = &raw.shape.family[..raw.shape.family.len() - below.len()];
+    let family = above.iter().rev().chain(below);
+    let names: Vec<Name> = family
+        .map(|it| (it.schema.clone(), it.name.clone()))
+        .collect();
+    let for_columns = |name| {
+        rules
+            .tables
+            .get_key_value(name)
+            .filter(|it| it.1.changes_columns())
+    };
+    let rivals: Vec<(&Name, &Rule)> = names
+        .iter()
+        .chain(&raw.inherits)
+        .filter_map(for_columns)
+        .collect();
+    let widest = rivals.iter().copied().find(|it| {
+        rivals
+            .iter()
+            .all(|other| it.0 == other.0 || it.1.covers(other.1))
+    });
+    if let (None, [one, other, ..]) = (widest, &rivals[..]) {
+        let problem = format!("{} holds for table \"{}\" too", other.1.path, raw.label());
+        return Err(invalid(
+            &one.1.path,
+            problem,
+            "Name in one of the two rules each column that the other names.",
+        ));
+    }
+    let earlier = known.and_then(|it| for_columns(it.rule.as_ref()?));
+    let masks = |it: &(&Name, &Rule)| it.1.masks();
+    let chosen = widest
+        .filter(masks)
+        .or(earlier.filter(masks))
+        .or(widest)
+        .or(earlier);
+    let nearest = || {
+        names[..above.len()]
+            .iter()
+            .find(|it| rules.tables.contains_key(*it))
+    };
+    Ok(chosen.map(|it| it.0).or_else(nearest).cloned())
+}
+
+/// `known` is the table's binding as of our last look.
+pub(super) fn bind(
+    rules: &Rules,
+    known: Option<&Binding>,
+    raw: &PublishedTable,
+) -> Result<Binding> {
+    let name = choose(rules, known, raw)?;
+    let rule = rules.rule(name.as_ref());
+    for (key, columns) in [
+        ("omit", rule.omit.clone()),
+        ("rename", rule.rename.keys().cloned().collect()),
+    ] {
+        if let Some(column) = columns.iter().find(|it| !has_column(raw, it)) {
+            return Err(no_column(&rule, key, column));
+        }
+    }
+    for (before, number) in known.iter().flat_map(|it| &it.hidden) {
+        let now = raw.columns.iter().find(|it| it.number == *number);
+        if let Some(now) = now.filter(|now| rule.hides(before) && !rule.hides(&now.name)) {
+            let problem = format!(
+                "the provider has renamed column \"{before}\" to \"{}\", which is not masked",
+                now.name
+            );
+            return Err(invalid(
+                &rule.path,
+                problem,
+                "Put the new name in the mapping, with inflow.alter_subscription.",
+            ));
+        }
+    }
+    if let Some(partition) = raw
+        .shape
+        .below(raw.oid)
+        .iter()
+        .find(|it| rules.excludes(&it.schema, &it.name))
+    {
+        let problem = format!(
+            "the rows of \"{}.{}\" are published as those of \"{}\"",
+            partition.schema,
+            partition.name,
+            raw.label()
+        );
+        return Err(invalid(
+            "$.exclude",
+            problem,
+            "Give the publication a row filter, or turn publish_via_partition_root off.",
+        ));
+    }
+    let hidden = raw.columns.iter().filter(|it| rule.hides(&it.name));
+    Ok(Binding {
+        table: (raw.schema.clone(), raw.name.clone()),
+        rule: name,
+        hidden: hidden.map(|it| (it.name.clone(), it.number)).collect(),
+        ..Binding::default()
+    })
+}
