@@ -141,6 +141,14 @@ def test_a_difference_is_refused_by_name_until_its_fix_is_run(old_link, side, st
     assert_same_schema(link)
 
 
+def test_primary_keys_get_the_names_that_they_have_there(old_link):
+    link = old_link()
+    migrate(link, "CREATE TABLE a (id int PRIMARY KEY); CREATE TABLE b (id int PRIMARY KEY)")
+    link.source.run('ALTER INDEX b_pkey RENAME TO "Odd one"; ALTER INDEX a_pkey RENAME TO b_pkey')
+    link.call("cut_over")
+    assert_same_schema(link)
+
+
 def test_a_difference_can_be_accepted_and_held_changes_cannot(old_link):
     link = old_link()
     migrate(link, TABLE)

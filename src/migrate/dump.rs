@@ -40,8 +40,14 @@ const LATE: [&str; 12] = [
 impl Entry {
     /// Whether changes find their rows by it, so that it must come before them.
     pub fn is_key(&self) -> bool {
-        (self.kind == "CONSTRAINT" && self.sql.contains(" PRIMARY KEY ("))
-            || self.sql.contains(" REPLICA IDENTITY USING INDEX ")
+        self.primary_key().is_some() || self.sql.contains(" REPLICA IDENTITY USING INDEX ")
+    }
+
+    /// For a primary key: the statement up to its table's name, its own name, and its definition.
+    pub fn primary_key(&self) -> Option<[&str; 3]> {
+        let (table, rest) = self.sql.split_once("\n    ADD CONSTRAINT ")?;
+        let (name, definition) = rest.split_once(" PRIMARY KEY (")?;
+        (self.kind == "CONSTRAINT").then_some([table, name, definition.lines().next()?])
     }
 
     /// Whether it reads a whole table.

@@ -98,6 +98,9 @@ impl Mover<'_> {
         if self.drop_outdated_tables(theirs, &ours)? {
             ours = self.dump(&self.here)?;
         }
+        while self.rename_keys(theirs, &ours)? {
+            ours = self.dump(&self.here)?;
+        }
         let before = self.restored()?;
         let (present, mut restored) = (ours.by_label(), before.clone());
         let (mut new, mut renewals) = (Vec::new(), Vec::new());
@@ -218,6 +221,23 @@ impl Mover<'_> {
             }
         }
         Ok(has_dropped)
+    }
+
+    /// A table has room for one primary key. Ours has another name if the provider's was renamed, or
+    /// if `follow_schema` has made it. Returns whether any got its name, which may free one for another.
+    fn rename_keys(&mut self, theirs: &Dump, ours: &Dump) -> Result<bool> {
+        let keys = ours.entries.iter().filter_map(Entry::primary_key);
+        let names = FxHashMap::from_iter(keys.map(|[table, name, key]| ((table, key), name)));
+        let mut has_renamed = false;
+        for entry in &theirs.entries {
+            if let Some([table, name, key]) = entry.primary_key()
+                && let Some(own) = names.get(&(table, key)).filter(|own| **own != name)
+            {
+                let sql = format!("{table} RENAME CONSTRAINT {own} TO {name}");
+                has_renamed |= self.run_entry(entry, &sql)?.is_none();
+            }
+        }
+        Ok(has_renamed)
     }
 
     /// The addresses of a table and of all that a `DROP … CASCADE` takes along.

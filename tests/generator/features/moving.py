@@ -37,6 +37,7 @@ DEFINITIONS = [
     "ALTER TABLE {t} ALTER v DROP DEFAULT",
     "ALTER TABLE {t} ADD CHECK (id > -{n})",
     "ALTER TABLE {t} ADD FOREIGN KEY ({c}) REFERENCES {u} NOT VALID",
+    "ALTER INDEX a_pkey RENAME TO k{n}",
     "ALTER TABLE {t} SET (fillfactor = 7{n})",
     "CREATE INDEX i{n} ON {t} (lower(v))",
     "CREATE UNIQUE INDEX i{n} ON {t} (id, v)",
