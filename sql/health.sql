@@ -97,7 +97,7 @@ CREATE FUNCTION inflow.health(
     UNION ALL
     SELECT 'warning', name, CASE WHEN m.error_message IS NULL THEN 'the migration is over, but for its way back and what it made' ELSE m.error_message END,
         CASE WHEN m.error_message IS NULL THEN format('When you will not go back: SELECT inflow.finish_migration(%s);', quoted)
-            ELSE format('SELECT * FROM inflow.%s(%s);', CASE phase WHEN 'cut_over' THEN 'cut_back' ELSE 'cut_over' END, quoted)
+            ELSE format('SELECT * FROM inflow.%s(%s);', CASE phase WHEN 'cut_back' THEN phase ELSE 'cut_over' END, quoted)
         END, 'migration'
     FROM s JOIN inflow.migrations AS m USING (name)
     WHERE s.error_message IS NULL AND (m.error_message IS NOT NULL OR phase IN ('cut_over', 'cut_back'))

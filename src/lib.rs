@@ -96,6 +96,8 @@ mod mapping;
 #[cfg(feature = "extension")]
 mod migrate;
 #[cfg(feature = "extension")]
+mod problems;
+#[cfg(feature = "extension")]
 mod quarantine;
 #[cfg(feature = "extension")]
 mod relmap;

@@ -34,3 +34,6 @@ mod tests {
         assert_eq!(replication_literal(r"it's \"), r"'it''s \'");
     }
 }
+
+/// In bytes. The server cuts a longer identifier short.
+pub const LONGEST_NAME: usize = 63;

@@ -6,12 +6,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::error::{Error, Result, failure};
+use crate::quote::LONGEST_NAME;
 
 /// A schema, and a name in it.
 pub type Name = (String, String);
-
-/// PostgreSQL cuts a longer name.
-const LONGEST_NAME: usize = 63;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

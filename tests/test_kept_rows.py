@@ -84,6 +84,20 @@ def test_a_split_waits_for_the_held_changes_of_the_default(link):
     assert ids(link.target) == [1, 6]
 
 
+def test_own_rows_outlast_a_refresh_without_follow_schema(link):
+    link.start(**FOLLOW)
+    link.target.run("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (102)")
+    link.source.run("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)")
+    link.wait()
+    link.call("alter_subscription", follow_schema=False)
+    link.source.run("CREATE PUBLICATION other FOR TABLE t")
+    link.call("alter_subscription", publications="{other}")
+    link.call("alter_subscription", follow_schema=True)
+    link.source.run("ALTER TABLE t ADD r float8 DEFAULT random()", "INSERT INTO t VALUES (2)")
+    link.wait()
+    assert ids(link.target) == [1, 2, 102]
+
+
 def test_own_rows_outlast_a_switch_to_the_root(link):
     schema = [LIST, *(f"CREATE TABLE p{n} PARTITION OF t FOR VALUES IN ({n}, {100 + n})" for n in (1, 2))]
     link.start(**FOLLOW)

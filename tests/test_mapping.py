@@ -134,6 +134,26 @@ def test_a_handler_merges_rows_or_leaves_them_to_the_policy(link):
         link.call("alter_subscription", conflict_handler="now")
 
 
+def test_a_handler_s_partial_answer_for_a_missing_row_gets_the_provider_s_other_values(link):
+    link.both(TABLE)
+    link.target.run(
+        "CREATE FUNCTION only_id(regclass, text, jsonb, jsonb) RETURNS jsonb LANGUAGE sql AS $$ SELECT $4 - 'v' $$"
+    )
+    link.source.run("INSERT INTO t VALUES (1, 'old')")
+    link.start(conflict_handler="only_id", copy_data=False)
+    link.source.run("UPDATE t SET v = 'new'")
+    link.assert_same("t")
+
+
+def test_a_new_partition_is_attached_though_its_key_s_columns_swap_their_names(link):
+    part = "CREATE TABLE t{0} PARTITION OF t FOR VALUES FROM ({0}, 0) TO ({0}, 9); INSERT INTO t VALUES ({0}, 5)"
+    link.source.run("CREATE TABLE t (a int, b int, PRIMARY KEY (a, b)) PARTITION BY RANGE (a, b)", part.format(1))
+    link.start(create_tables=True, follow_schema=True, mapping=rule("t", rename={"a": "b", "b": "a"}))
+    link.source.run(part.format(2))
+    link.wait()
+    assert link.target.rows("SELECT b, a FROM t ORDER BY b") == [(1, 5), (2, 5)]
+
+
 def test_a_handler_that_returns_the_remote_row_stores_it_exactly(link):
     link.both(
         "CREATE TABLE t (id int PRIMARY KEY, b jsonb, j json, a int[], f float8, big text); ALTER TABLE t ALTER big SET STORAGE EXTERNAL"

@@ -149,6 +149,17 @@ def test_primary_keys_get_the_names_that_they_have_there(old_link):
     assert_same_schema(link)
 
 
+def test_a_migration_keeps_following_all_and_has_one_role_that_writes(old_link):
+    link = old_link()
+    migrate(link, TABLE, "CREATE PUBLICATION other")
+    for option in ({"follow_schema": False}, {"create_tables": False}, {"publications": "{other}"}):
+        with fails("0A000", next(iter(option))):
+            link.call("alter_subscription", **option)
+    link.target.run("CREATE ROLE heir LOGIN SUPERUSER")
+    link.call("alter_subscription", owner="heir")
+    assert is_writable(link.target.as_user("heir")) and not is_writable(link.target)
+
+
 def test_a_difference_can_be_accepted_and_held_changes_cannot(old_link):
     link = old_link()
     migrate(link, TABLE)

@@ -255,3 +255,19 @@ def test_the_index_build_after_a_copy_gives_way_to_a_transaction_that_uses_the_t
     assert link.status("errors") == 0
     with fails("23505"):
         link.target.run("INSERT INTO t VALUES (12000)")
+
+
+def test_a_partition_s_own_key_does_not_pass_another_partition_s_row_for_ours(link):
+    link.source.run("CREATE TABLE t (id int, v text); ALTER TABLE t REPLICA IDENTITY FULL")
+    link.target.run(
+        "CREATE SEQUENCE turns; CREATE TABLE t (id int, v text, turn int DEFAULT nextval('turns')) PARTITION BY LIST (turn)",
+        *(f"CREATE TABLE t{n} PARTITION OF t (PRIMARY KEY (id)) FOR VALUES IN ({n})" for n in (1, 2, 3)),
+    )
+    link.start()
+    link.source.run(
+        "INSERT INTO t VALUES (1, 'a'), (1, 'b'), (1, 'c')",
+        "DELETE FROM t WHERE v = 'b'",
+        "UPDATE t SET v = 'd' WHERE v = 'c'",
+    )
+    link.wait()
+    assert link.target.rows("SELECT turn, v FROM t ORDER BY 1") == [(1, "a"), (3, "d")]

@@ -6,11 +6,12 @@ use super::{owned, to_change, transaction_end};
 use crate::catalog::subscription::{Purpose, Subscription};
 use crate::catalog::tables;
 use crate::catalog::{self, held};
-use crate::ddl::publication_sync::{self, Problems};
+use crate::ddl::publication_sync;
 use crate::error::{Error, Result, failure};
 use crate::lsn::Lsn;
 use crate::pg::backend::function::{Call, Reply};
 use crate::pg::backend::lock::Lock;
+use crate::problems::Problems;
 use crate::quarantine;
 use crate::tablesync;
 

@@ -10,17 +10,17 @@ use crate::catalog::migration::{Migration, Phase};
 use crate::catalog::provider_record::ProviderRecord;
 use crate::catalog::subscription::{Options, Purpose, SlotState, Subscription};
 use crate::catalog::{self, run_as_user};
-use crate::ddl::publication_sync::Problems;
 use crate::error::{Result, failure};
 use crate::migrate::preflight::{self, Finding};
 use crate::migrate::switch::{self, Request, StepTaken};
 use crate::migrate::{self, freeze, publication};
 use crate::origin::ReplicationOrigin;
-use crate::pg::backend::connection::check_connection_string;
+use crate::pg::backend::conninfo::check_connection_string;
 use crate::pg::backend::function::{Call, Reply};
 use crate::pg::backend::server;
 use crate::pg::backend::spi::{self, Plan};
 use crate::pg::{report, transaction, user};
+use crate::problems::Problems;
 use crate::provider::{ConnectOptions, Provider, usual_patience};
 use crate::{quote, shmem};
 
@@ -221,6 +221,41 @@ pub(super) fn before_removal(subscription: &Subscription, is_provider_gone: bool
         for sql in freeze::open_up(&this_database()?, &switch::operator(subscription)?) {
             run_as_user(&sql)?;
         }
+    }
+    Ok(())
+}
+
+/// A cut-over would pass with tables that no longer follow, or with two roles that may write here.
+pub(super) fn check_alteration(before: &Subscription, after: &Subscription) -> Result<()> {
+    let Some(migration) = Migration::load(after.id)? else {
+        return Ok(());
+    };
+    let fixed = [
+        ("mapping", after.options.mapping != before.options.mapping),
+        ("publications", after.publications != before.publications),
+        (
+            "follow_schema",
+            after.options.follow_schema != before.options.follow_schema,
+        ),
+        (
+            "create_tables",
+            after.options.create_tables != before.options.create_tables,
+        ),
+    ];
+    if let Some((option, _)) = fixed.iter().find(|it| it.1) {
+        return Err(failure!(
+            ERRCODE_FEATURE_NOT_SUPPORTED,
+            "Use create_subscription for a copy that differs.",
+            "cannot change {option} of migration \"{}\"",
+            after.name
+        ));
+    }
+    if after.owner_oid != before.owner_oid && !migration.phase.is_after_cut_over() {
+        let database = this_database()?;
+        let [_, end_exemption] = freeze::open_up(&database, &switch::operator(before)?);
+        let [_, exempt] = freeze::reserve(&database, &switch::operator(after)?);
+        run_as_user(&end_exemption)?;
+        run_as_user(&exempt)?;
     }
     Ok(())
 }

@@ -1,11 +1,12 @@
 //! The SQL functions. They read arguments, check rights, and call the layers below.
-//! `sql/functions.sql` declares them.
+//! The files in `sql/` declare them.
 
 mod checks;
 mod failure;
 mod inbox;
 mod maintenance;
 mod migration;
+mod options;
 mod origins;
 mod restart;
 mod schema;
@@ -24,6 +25,7 @@ use crate::error::{Result, failure};
 use crate::pg::backend::entry::sql_functions;
 use crate::pg::backend::function::Call;
 use crate::pg::backend::server;
+use crate::quote::LONGEST_NAME;
 use crate::{catalog, shmem};
 
 sql_functions! {
@@ -89,9 +91,6 @@ sql_functions! {
     inflow_origin_session_progress => origins::session_progress;
     inflow_origin_transaction_setup => origins::transaction_setup;
 }
-
-/// As for any object of the server.
-const LONGEST_NAME: usize = 63;
 
 fn check_name(what: &str, name: &str) -> Result<()> {
     let hint = format!("A name has 1 to {LONGEST_NAME} bytes.");

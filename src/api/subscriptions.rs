@@ -3,18 +3,18 @@
 use pgrx::PgLogLevel;
 
 use super::{check_name, checks, migration, owned, slots, to_change, transaction_end};
-use crate::catalog::migration::Migration;
 use crate::catalog::provider_record::{Addition, ProviderRecord};
 use crate::catalog::subscription::{Format, Purpose, SlotState, Subscription};
 use crate::catalog::{self, conflicts, tombstones};
-use crate::ddl::publication_sync::{self, Problems};
+use crate::ddl::publication_sync;
 use crate::error::{Result, failure};
 use crate::mapping;
 use crate::origin::ReplicationOrigin;
-use crate::pg::backend::connection::check_connection_string;
+use crate::pg::backend::conninfo::check_connection_string;
 use crate::pg::backend::function::{Call, Reply};
 use crate::pg::backend::server;
 use crate::pg::{report, user};
+use crate::problems::Problems;
 use crate::provider::{Capability, Provider};
 use crate::shmem;
 
@@ -53,7 +53,7 @@ pub fn create(call: &mut Call) -> Result<Reply> {
         skip_lsn: None,
         disabled_at_lsn: None,
         provider_wins_ties: false,
-        options: checks::read_options(call, None)?,
+        options: super::options::read_options(call, None)?,
         name,
     };
     checks::check_publications(&subscription.publications)?;
@@ -114,7 +114,7 @@ pub fn stopped(call: &Call) -> Result<Subscription> {
 pub fn alter(call: &mut Call) -> Result<Reply> {
     let before = to_change(call)?;
     let mut after = before.clone();
-    after.options = checks::read_options(call, Some(&before.options))?;
+    after.options = super::options::read_options(call, Some(&before.options))?;
     after.connection = call
         .get::<Option<String>>("connection")?
         .or(after.connection);
@@ -158,15 +158,7 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
     let is_old = ProviderRecord::load(after.id)?
         .is_some_and(|it| !Capability::Streaming.is_in(it.identity.major));
     let remaps = after.options.mapping != before.options.mapping;
-    if remaps && Migration::load(after.id)?.is_some() {
-        let hint = "Use create_subscription for a copy that differs.";
-        return Err(failure!(
-            ERRCODE_FEATURE_NOT_SUPPORTED,
-            hint,
-            "migration \"{}\" cannot have a mapping",
-            after.name
-        ));
-    }
+    super::migration::check_alteration(&before, &after)?;
     let asks_provider = refreshes
         || remaps
         || demands(&after) != demands(&before)

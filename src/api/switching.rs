@@ -16,12 +16,12 @@ use crate::catalog::subscription::{
 };
 use crate::catalog::tables::{self, TableState};
 use crate::catalog::{self, held, run_as_user};
-use crate::ddl::publication_sync::Problems;
 use crate::error::{Error, Result, failure};
 use crate::origin::ReplicationOrigin;
 use crate::pg::backend::function::{Call, Reply};
 use crate::pg::user::{self, LocalSettings};
 use crate::pg::{compat, modify};
+use crate::problems::Problems;
 use crate::provider::Capability;
 use crate::quote::{self, identifier, literal};
 use crate::relmap;
@@ -45,7 +45,7 @@ struct BuiltIn {
     subskiplsn: Option<crate::Lsn>,
     subtwophasestate: Option<char>,
     subdisableonerr: Option<bool>,
-    suborigin: Option<OriginFilter>,
+    suborigin: Option<String>,
     subfailover: Option<bool>,
     subrunasowner: Option<bool>,
 }
@@ -78,10 +78,14 @@ impl BuiltIn {
             },
             streaming: self.substream != false && self.substream != "f",
             two_phase: self.subtwophasestate.is_some_and(|state| state != 'd'),
-            origin: self.suborigin.unwrap_or(OriginFilter::Any),
+            origin: self
+                .suborigin
+                .as_deref()
+                .and_then(super::options::spelled)
+                .unwrap_or(OriginFilter::Any),
             failover: self.subfailover == Some(true),
             run_as_owner: self.subrunasowner == Some(true),
-            synchronous_commit: checks::spelled(&self.subsynccommit)
+            synchronous_commit: super::options::spelled(&self.subsynccommit)
                 .expect("the server has checked it"),
             on_error: if self.subdisableonerr == Some(true) {
                 OnError::Disable

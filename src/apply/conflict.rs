@@ -223,8 +223,21 @@ impl<'a> Resolver<'a> {
                 Verdict::Write(Cow::Owned(chosen)) => Some(chosen),
                 // The other server has refused our write, and so has its own large values.
                 _ if self.policy.is_two_way && !is_whole => {
-                    self.two_way
-                        .complete(&self.authors.subscription, writer, &row)?
+                    let whole = self
+                        .two_way
+                        .complete(&self.authors.subscription, writer, &row)?;
+                    // The row may live on there under another key, with a value that we cannot get.
+                    if whole.is_none() {
+                        self.may_diverge = true;
+                        self.record(
+                            writer,
+                            "update_origin_differs",
+                            "apply_remote",
+                            Some(local),
+                            &row,
+                        )?;
+                    }
+                    whole
                 }
                 _ => None,
             };
@@ -352,7 +365,16 @@ impl<'a> Resolver<'a> {
             ));
         }
         let local = local.map(FoundRow::to_row);
-        handler::ask(subscription, name, writer, kind, [local.as_ref(), remote])
+        let mut answer = handler::ask(subscription, name, writer, kind, [local.as_ref(), remote])?;
+        // It may have returned only the columns that it has an opinion on.
+        if let (Answer::Write(chosen), Some(remote)) = (&mut answer, remote) {
+            for position in 0..remote.descriptor().columns().len() {
+                if chosen.cells.get(position) == Cell::Unsent {
+                    chosen.cells.set(position, remote.cells.get(position));
+                }
+            }
+        }
+        Ok(answer)
     }
 
     /// Logs a conflict with each of `locals`. The remote row must beat them all.
@@ -374,15 +396,7 @@ impl<'a> Resolver<'a> {
         };
         let (resolution, verdict) = match answer {
             Answer::KeepLocal => ("handler", Verdict::KeepLocal),
-            Answer::Write(mut chosen) => {
-                // It may have returned only the columns that it has an opinion on.
-                for position in 0..remote.descriptor().columns().len() {
-                    if chosen.cells.get(position) == Cell::Unsent && !kind.starts_with("delete") {
-                        chosen.cells.set(position, remote.cells.get(position));
-                    }
-                }
-                ("handler", Verdict::Write(Cow::Owned(chosen)))
-            }
+            Answer::Write(chosen) => ("handler", Verdict::Write(Cow::Owned(chosen))),
             Answer::None
                 if self.policy.on_conflict == OnConflict::Error && kind.ends_with("exists") =>
             {

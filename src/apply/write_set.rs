@@ -1,7 +1,7 @@
 //! What a change touches, to tell whether a later one may overtake it.
 //!
 //! Two changes must keep their order if they share a row, or a value of a local unique index. Both
-//! are known by hashes of the provider's text, and a collision only makes a change wait needlessly.
+//! are known by hashes of the provider's values, and a collision only makes a change wait needlessly.
 //! So a column whose equal values may be written in several ways is left out of its hash, and a
 //! change that cannot be hashed counts as touching its whole table.
 
@@ -19,7 +19,7 @@ pub enum TextForm {
     Unique,
     Numeric,
     BlankPadded,
-    /// There is one in each time zone. We ask for UTC, but earlier versions stored any.
+    /// There is one in each time zone. We ask for UTC, but what 0.1.0 has stored may be in any.
     TimestampTz,
     /// The same goes for `bytea_output`.
     Bytea,

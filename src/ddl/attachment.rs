@@ -40,15 +40,13 @@ impl Attachment<'_> {
     /// With `may_empty`, a heal follows that brings the table's rows back.
     pub fn run(&self, may_empty: bool) -> Result<()> {
         // Its rows join the parent, and only an insert tells the inbox so.
-        let mut outcome = Ok(());
         if !(may_empty && has_inbox(self.parent.oid)?) {
-            outcome = subtransaction(|| self.attach());
+            let outcome = subtransaction(|| self.attach());
             let is_for_rows = |it: &Error| ErrorClass::of(it.sqlstate()) == ErrorClass::Data;
             if !(may_empty && outcome.as_ref().is_err_and(is_for_rows)) {
                 return outcome.map_err(|error| self.explain(error));
             }
         }
-        drop(outcome);
         empty(self.subscription, self.table)?;
         subtransaction(|| self.attach()).map_err(|error| self.explain(error))
     }

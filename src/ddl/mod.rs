@@ -11,7 +11,8 @@
 //! | `attachment`, `default_partition`, `own_rows` | what `partitions` needs to attach a table and lose no row |
 //! | `remap` | what a new mapping calls for |
 //! | `owed` | what has to wait for a table's rows |
-//! | `local`, `run` | reading our catalog, and running a plan |
+//! | `local`, `run`, `dependents` | reading our catalog, running a plan, and the views in its way |
+//! | `bound` | reading a partition's bound |
 //! | `create`, `publication_sync`, `diff` | `create_tables`, a refresh, and `schema_diff` |
 
 mod attachment;

@@ -1,7 +1,6 @@
 //! Which tables a subscription follows.
 
 use pgrx::PgLogLevel;
-use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::own_rows::has_rows;
@@ -10,69 +9,18 @@ use crate::catalog::layout::KnownLayout;
 use crate::catalog::subscription::{SlotState, Subscription};
 use crate::catalog::tables::{self, Table, TableState};
 use crate::catalog::{former_tables, held};
-use crate::error::{Error, Report, Result, failure};
+use crate::error::{Result, failure};
 use crate::lsn::Lsn;
 use crate::mapping;
 use crate::pg::report;
 use crate::pg::transaction::subtransaction;
 use crate::pg::user::LocalSettings;
+use crate::problems::Problems;
 use crate::provider::Provider;
 use crate::provider::publications::PublishedTable;
 use crate::relmap::{
     ExtraRows, FedBefore, Kin, pair_by_local_name, require_none_held, validate_table,
 };
-
-/// Gathers what is wrong, to report all of it in one error.
-#[derive(Default)]
-pub struct Problems(Vec<Report>);
-
-impl Problems {
-    pub fn add(&mut self, error: Error) {
-        self.0.push(error.into_report());
-    }
-
-    pub fn check<T>(&mut self, outcome: Result<T>) -> Option<T> {
-        outcome.map_err(|error| self.add(error)).ok()
-    }
-
-    pub fn into_result(mut self, subscription: &str) -> Result<()> {
-        const LISTED: usize = 50;
-        if self.0.len() <= 1 {
-            return self.0.pop().map_or(Ok(()), |report| Err(report.into()));
-        }
-        let mut lines: Vec<String> = self
-            .0
-            .iter()
-            .take(LISTED)
-            .map(|report| report.message.clone())
-            .collect();
-        lines.extend(
-            (self.0.len() > LISTED).then(|| format!("... and {} more", self.0.len() - LISTED)),
-        );
-        let mut hints: Vec<&str> = Vec::new();
-        for hint in self.0.iter().filter_map(|report| report.hint.as_deref()) {
-            hints.extend((!hints.contains(&hint)).then_some(hint));
-        }
-        let same = self
-            .0
-            .iter()
-            .all(|report| report.sqlstate == self.0[0].sqlstate);
-        let sqlstate = if same {
-            self.0[0].sqlstate
-        } else {
-            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE.into()
-        };
-        let message = format!(
-            "subscription \"{subscription}\" has {} problems, the first of which is: {}",
-            self.0.len(),
-            lines[0]
-        );
-        Err(Report::new(sqlstate, message)
-            .detail(lines.join("\n"))
-            .hint(hints.join("\n"))
-            .into())
-    }
-}
 
 /// Makes the subscription's tables those that the publications hold now.
 pub fn refresh(
@@ -214,7 +162,10 @@ fn follow_successor(
     copy_data: bool,
 ) -> Result<()> {
     let table = Table {
-        remote_layout: KnownLayout::first_sight(remote),
+        remote_layout: KnownLayout {
+            has_own_rows: table.remote_layout.has_own_rows,
+            ..KnownLayout::first_sight(remote)
+        },
         ..table.paired_with(remote.into())
     };
     table.save_remote()?;
@@ -260,6 +211,14 @@ fn is_left_to_worker(
     known: &[Table],
     published: &[PublishedTable],
 ) -> Result<bool> {
+    // Only a refresh makes up for a table that was dropped here.
+    let mut present = Vec::new();
+    for table in known {
+        match super::local::name(table.local())? {
+            Some(_) => present.push(table),
+            None => table.delete(subscription.id)?,
+        }
+    }
     let by_oid: FxHashMap<u32, &PublishedTable> = published.iter().map(|it| (it.oid, it)).collect();
     let names: FxHashSet<_> = published.iter().map(|it| (&it.schema, &it.name)).collect();
     let is_name_published = |it: &Table| names.contains(&(&it.remote_schema, &it.remote_name));
@@ -272,8 +231,8 @@ fn is_left_to_worker(
         Some(remote) => !table.has_name_of(remote) || !table.remote_layout.has_columns_of(remote),
         None => is_name_published(table) || is_partition(table),
     };
-    let subscribed: FxHashSet<u32> = known.iter().map(|it| it.remote_oid).collect();
-    let roots: FxHashSet<u32> = known
+    let subscribed: FxHashSet<u32> = present.iter().map(|it| it.remote_oid).collect();
+    let roots: FxHashSet<u32> = present
         .iter()
         .filter_map(|it| Some(it.remote_layout.shape.as_ref()?.family.first()?.oid))
         .collect();
@@ -290,14 +249,7 @@ fn is_left_to_worker(
         is_name_published(it)
             || (by_oid.contains_key(&it.remote_oid) && !subscribed.contains(&it.remote_oid))
     };
-    // Only a refresh makes up for a table that was dropped here.
-    for table in known {
-        if super::local::name(table.local())?.is_none() {
-            table.delete(subscription.id)?;
-            return is_left_to_worker(subscription, &tables::load(subscription.id)?, published);
-        }
-    }
-    Ok(known.iter().any(has_work)
+    Ok(present.into_iter().any(has_work)
         || published.iter().any(is_new_partition)
         || former_tables::load(subscription.id)?.iter().any(is_back))
 }
@@ -362,6 +314,7 @@ fn fill_gap(
     }
     table.remote_layout = KnownLayout {
         owed: table.remote_layout.owed.take(),
+        has_own_rows: table.remote_layout.has_own_rows,
         ..KnownLayout::first_sight(remote)
     };
     table.save_layout()?;

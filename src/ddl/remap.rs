@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use super::publication_sync::Problems;
 use super::{columns, create, local};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Table, TableState};
@@ -11,6 +10,7 @@ use crate::error::{Result, failure};
 use crate::mapping;
 use crate::pg::transaction::subtransaction;
 use crate::pg::user::LocalSettings;
+use crate::problems::Problems;
 use crate::provider::Provider;
 use crate::provider::mapped::{Binding, Origin};
 use crate::provider::publications::PublishedTable;
@@ -68,7 +68,6 @@ pub fn run(
     let mut affected = Vec::new();
     for remote in &picture.tables {
         let (raw, binding) = (remote.raw(), remote.binding());
-        let name = (raw.schema.clone(), raw.name.clone());
         match known.remove(&remote.oid) {
             Some(mut table)
                 if effect(
@@ -88,8 +87,7 @@ pub fn run(
                 .shape
                 .family
                 .iter()
-                .any(|it| old.excludes(&it.schema, &it.name))
-                || old.excludes(&name.0, &name.1) =>
+                .any(|it| old.excludes(&it.schema, &it.name)) =>
             {
                 affected.push((remote, None))
             }

@@ -143,7 +143,7 @@ fn forget_dropped() -> Result<()> {
 
 /// Runs the consumer's own statements. A queue's statistics are always stale, so the planner is not
 /// left to choose.
-pub fn as_consumer<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+fn as_consumer<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     let settings = user::LocalSettings::begin();
     for method in [c"enable_seqscan", c"enable_bitmapscan", c"jit"] {
         settings.set(method, c"off");

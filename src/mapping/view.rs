@@ -360,6 +360,8 @@ impl Fates {
         let Some(partitioning) = &mut member.partitioning else {
             return;
         };
+        // A new name may be another column's old one, so each is first replaced by a mark that no text holds.
+        let mut renamed = Vec::new();
         for column in &mut partitioning.key {
             let Some((ours, _)) = self.kept.get(&column.name) else {
                 continue;
@@ -372,15 +374,19 @@ impl Fates {
                 let quoted = |name: &String| {
                     catalog::value::<String>("SELECT quote_ident($1)", &[name]).unwrap_or_default()
                 };
+                let (theirs, mark) = (quoted(&column.name), format!("\0{}\0", renamed.len()));
                 for before in ["(", ", "] {
                     for after in [")", ",", " "] {
-                        let [from, to] =
-                            [&column.name, ours].map(|it| format!("{before}{}{after}", quoted(it)));
+                        let [from, to] = [&theirs, &mark].map(|it| format!("{before}{it}{after}"));
                         partitioning.text = partitioning.text.replace(&from, &to);
                     }
                 }
+                renamed.push((mark, quoted(ours)));
                 column.name.clone_from(ours);
             }
+        }
+        for (mark, ours) in renamed {
+            partitioning.text = partitioning.text.replace(&mark, &ours);
         }
     }
 

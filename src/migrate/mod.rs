@@ -5,13 +5,14 @@
 //! | `preflight` | what would break, stay behind or differ |
 //! | `steps` | the phases up to `streaming`, which the apply worker runs |
 //! | `globals`, `publication` | roles and the database's settings; which tables are streamed |
-//! | `programs`, `dump`, `plan`, `schema`, `fixes` | the schema, by way of `pg_dump` |
+//! | `programs`, `dump`, `plan`, `schema`, `diff`, `fixes` | the schema, by way of `pg_dump` |
 //! | `switch` | the cut-over, the cut-back and the end |
 //! | `freeze`, `leftovers`, `way_back` | their parts |
 //!
 //! Both databases are reached over a connection. So a step commits by itself even inside a SQL
 //! function, and the same code serves either direction.
 
+mod diff;
 mod dump;
 mod fixes;
 pub mod freeze;
@@ -28,10 +29,10 @@ pub mod way_back;
 
 use std::time::Instant;
 
+pub use self::diff::differences;
 use crate::catalog;
-use crate::catalog::migration::{Migration, Phase};
+use crate::catalog::migration::Migration;
 use crate::catalog::subscription::{Purpose, Subscription};
-use crate::ddl::diff::{self, Difference};
 use crate::error::{Report, Result, failure};
 use crate::pg::backend::server;
 use crate::pg::transaction;
@@ -40,7 +41,7 @@ use crate::provider::{ConnectOptions, Provider, usual_patience};
 /// SQL for the application's relations: no system's, no extension's, and none that is temporary.
 const OWN_RELATIONS: &str = "(
     SELECT c.oid, c.oid::regclass::text AS name, relkind, relpersistence, relreplident, relowner, reltablespace,
-        relnamespace, relrowsecurity, relforcerowsecurity, relhassubclass
+        relnamespace, relhassubclass
     FROM pg_class AS c JOIN pg_namespace AS n ON n.oid = relnamespace
     WHERE c.oid >= 16384 AND relpersistence <> 't' AND nspname !~ '^(pg_|inflow$|information_schema$)'
         AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = (c.tableoid, c.oid, 'e')))";
@@ -150,26 +151,4 @@ pub fn require(subscription: &Subscription) -> Result<Migration> {
             subscription.name
         )
     })
-}
-
-/// How the two schemas differ as a whole. It changes nothing.
-pub fn differences(subscription: &Subscription) -> Result<Vec<Difference>> {
-    let mut mover = Mover::connect(subscription)?;
-    let mut found = mover.differences()?;
-    if mover.state()?.phase == Phase::Streaming {
-        found = with_those_of_tables(subscription, found)?;
-    }
-    Ok(found)
-}
-
-/// The subscription's own comparison has more to say of columns and keys, so it comes first. What it
-/// would drop or add a second time is left out.
-fn with_those_of_tables(
-    subscription: &Subscription,
-    whole: Vec<Difference>,
-) -> Result<Vec<Difference>> {
-    let mut found = diff::list(subscription)?;
-    found.retain(|it| it.object.starts_with("column ") || it.difference.starts_with("can refuse"));
-    found.extend(whole);
-    Ok(found)
 }

@@ -101,7 +101,9 @@ impl Record {
 pub(super) fn judge(theirs: &Entry, ours: Option<&Entry>, record: Option<&Record>) -> Verdict {
     let deviation = deviation(theirs, ours);
     let dialect = record.and_then(|it| it.dialect.as_ref());
-    if deviation.is_empty() || dialect.is_some_and(|it| deviation.is_subset(it)) {
+    // An entry that is gone here has only the provider's half of its dialect.
+    let is_dialect = |it| deviation.is_subset(it) && (ours.is_some() || deviation == *it);
+    if deviation.is_empty() || dialect.is_some_and(is_dialect) {
         return Verdict::Agrees;
     }
     let is_as_restored = record.is_some_and(|it| it.source == source(theirs));
@@ -142,6 +144,7 @@ mod tests {
     #[test]
     fn only_what_goes_beyond_the_dialect_is_a_difference() {
         let agreed = Record::of_agreement(&table("a,\nold"), Some(&table("a,\nnew")));
+        let reworded = Record::of_agreement(&table("old"), Some(&table("new")));
         let intent = Record::of_intent(&table("a,\nold"));
         for (theirs, ours, record, expected) in [
             ("a,\nold", Some("a,\nnew"), Some(&agreed), Agrees),
@@ -149,6 +152,7 @@ mod tests {
             ("a,\nold,\nb", Some("a,\nnew"), Some(&agreed), Outdated),
             ("a,\nold", Some("new"), Some(&agreed), ChangedHere),
             ("a,\nold", None, Some(&agreed), DroppedHere),
+            ("old", None, Some(&reworded), DroppedHere),
             ("b", None, Some(&agreed), New),
             ("a,\nold", Some("a,\nnew"), Some(&intent), Agrees),
             ("a,\nold", None, Some(&intent), New),

@@ -8,11 +8,11 @@ use super::publication::{HAS_GENERATED_IDENTITY, HAS_IDENTITY};
 use super::{Mover, OWN_RELATIONS, Side, programs};
 use crate::catalog;
 use crate::catalog::migration::Migration;
-use crate::ddl::publication_sync::Problems;
 use crate::error::{Result, failure};
 use crate::pg::backend::server;
 use crate::pg::backend::spi::{self, Plan};
 use crate::pg::{compat, report, user};
+use crate::problems::Problems;
 use crate::provider::{Capability, Provider};
 use crate::quote::{self, literal};
 

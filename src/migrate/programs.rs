@@ -12,7 +12,7 @@ use tempfile::TempDir;
 
 use super::Side;
 use crate::error::{Error, Result, failure};
-use crate::pg::backend::connection::parse_connection_string;
+use crate::pg::backend::conninfo::parse_connection_string;
 use crate::pg::backend::{program, server};
 use crate::pg::text;
 
@@ -142,6 +142,25 @@ fn connect(command: &mut Command, side: &Side, settings: &str) -> Result<()> {
             .any(|it| keyword.ends_with(it))
     };
     options.retain(|it| !is_secret(&it.0) && it.0 != "replication" && it.0 != "client_encoding");
+    // The server reads these files from its data directory, and the program runs in another.
+    for (keyword, path) in &mut options {
+        if [
+            "passfile",
+            "sslcert",
+            "sslkey",
+            "sslrootcert",
+            "sslcrl",
+            "sslcrldir",
+        ]
+        .contains(&&**keyword)
+            && !["", "system"].contains(&&**path)
+        {
+            *path = std::path::absolute(&path)
+                .map_err(file_error)?
+                .display()
+                .to_string();
+        }
+    }
     let conninfo = format!("--dbname={}", connection_string(&options));
     command
         .arg(in_server_encoding(&conninfo))

@@ -1,4 +1,4 @@
-//! Bringing the provider's schema here, and telling how the two differ.
+//! Bringing the provider's schema here.
 //!
 //! Both databases are dumped, and what we lack is restored. So the work can be broken off at any
 //! point, and can be repeated for what the provider has made since.
@@ -10,7 +10,6 @@ use super::plan::{Record, Restored, Verdict, judge, replacement};
 use super::programs::{Access, Programs};
 use super::{Mover, Side};
 use crate::catalog::to_json;
-use crate::ddl::diff::Difference;
 use crate::error::{Error, Report, Result};
 use crate::error_class::ErrorClass;
 use crate::pg::backend::server;
@@ -32,7 +31,7 @@ pub(super) struct Dump {
 }
 
 impl Dump {
-    fn by_label(&self) -> FxHashMap<&str, &Entry> {
+    pub fn by_label(&self) -> FxHashMap<&str, &Entry> {
         self.entries.iter().map(|it| (&*it.label, it)).collect()
     }
 }
@@ -77,7 +76,7 @@ impl Mover<'_> {
         Ok(Dump { programs, entries })
     }
 
-    fn restored(&mut self) -> Result<Restored> {
+    pub(super) fn restored(&mut self) -> Result<Restored> {
         let id = self.subscription.id;
         // A bare map would be taken for the row itself.
         let sql =
@@ -340,44 +339,5 @@ impl Mover<'_> {
         );
         let hint = "Change or drop it on the provider, or create it here by hand. It is tried again by itself.";
         Ok(Some(Report { message, ..cause }.hint(hint).into()))
-    }
-
-    pub(super) fn differences(&mut self) -> Result<Vec<Difference>> {
-        let (theirs, ours) = (self.dump(&self.there)?, self.dump(&self.here)?);
-        self.differences_between(&theirs, &ours)
-    }
-
-    /// What only we have is none, unless it came from the provider.
-    pub(super) fn differences_between(
-        &mut self,
-        theirs: &Dump,
-        ours: &Dump,
-    ) -> Result<Vec<Difference>> {
-        let (restored, here, there) = (self.restored()?, ours.by_label(), theirs.by_label());
-        let mut found = Vec::new();
-        let mut note = |entry: &Entry, difference: &str, fix| {
-            found.push(Difference {
-                object: entry.label.clone(),
-                difference: difference.to_owned(),
-                fix,
-            });
-        };
-        for own in ours.entries.iter().rev() {
-            if restored.contains_key(&own.label) && !there.contains_key(&*own.label) {
-                note(own, "no longer exists there", self.fix(None, Some(own))?);
-            }
-        }
-        for entry in &theirs.entries {
-            let own = here.get(&*entry.label).copied();
-            let difference = match judge(entry, own, restored.get(&entry.label)) {
-                Verdict::Agrees => continue,
-                Verdict::New if entry.is_last && !restored.contains_key(&entry.label) => continue,
-                Verdict::New | Verdict::DroppedHere => "is missing here",
-                Verdict::Outdated => "was changed there",
-                Verdict::ChangedHere => "was changed here",
-            };
-            note(entry, difference, self.fix(Some(entry), own)?);
-        }
-        Ok(found)
     }
 }

@@ -9,9 +9,10 @@ use crate::catalog::errors::{self, MIGRATION};
 use crate::catalog::migration::{Migration, Phase};
 use crate::catalog::subscription::{Purpose, Subscription};
 use crate::crash_point;
-use crate::ddl::publication_sync::{self, Problems};
+use crate::ddl::publication_sync;
 use crate::error::{Error, Result};
 use crate::pg::transaction::transaction;
+use crate::problems::Problems;
 
 /// How often the provider is asked for new tables.
 const LOOK_INTERVAL: Duration = Duration::from_secs(10);

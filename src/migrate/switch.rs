@@ -388,7 +388,7 @@ impl<'a> Mover<'a> {
         self.await_stream(Instant::now() + request.timeout)?;
         let (ours, failure) = self.restore(&theirs, Scope::Current)?;
         let found = self.differences_between(&theirs, &ours)?;
-        let found = super::with_those_of_tables(self.subscription, found)?;
+        let found = super::diff::with_those_of_tables(self.subscription, found)?;
         self.require_no_difference("cut over", found, request)
             .map_err(|error| failure.unwrap_or(error))?;
         Ok((version, theirs))

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::{Mover, programs, publication};
 use crate::error::{Report, Result, failure};
 use crate::lsn::Lsn;
-use crate::pg::backend::connection::parse_connection_string;
+use crate::pg::backend::conninfo::parse_connection_string;
 use crate::pg::backend::process;
 use crate::provider::{Capability, Provider};
 use crate::quote::{self, identifier, literal};

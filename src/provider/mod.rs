@@ -161,7 +161,6 @@ impl Provider {
         self.patience = patience;
     }
 
-    /// For reading the rows of a `COPY` that was started with `run`.
     pub fn connection(&mut self) -> &mut Connection {
         &mut self.connection
     }

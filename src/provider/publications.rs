@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use serde::Deserialize;
 
+use super::definitions::collation_name;
 use super::mapped::Mapped;
 use super::shape::Shape;
 use super::{Capability, Provider};
@@ -137,6 +138,10 @@ impl Provider {
               WHERE m.attrelid = ANY (leaves.oids) AND m.attname = a.attname AND m.atthasmissing LIMIT 1)",
             "NULL",
         );
+        let collation = collation_name(
+            "a.attcollation",
+            "(SELECT typcollation FROM pg_type WHERE oid = a.atttypid)",
+        );
         let (key_width, tree) = (self.key_width(), self.partition_tree("c.oid"));
         // `pg_partition_ancestors` would not keep to the snapshot, and could list a partition beside
         // its parent while it is being detached.
@@ -180,10 +185,7 @@ impl Provider {
                              SELECT FROM pg_constraint
                              WHERE conrelid = c.oid AND contype = 'n' AND conkey[1] = a.attnum AND NOT convalidated),
                          'value_in_older_rows', {value_in_older_rows},
-                         'collation', (
-                             SELECT json_build_array(cn.nspname, co.collname)
-                             FROM pg_collation AS co JOIN pg_namespace AS cn ON cn.oid = co.collnamespace
-                             WHERE co.oid = a.attcollation AND co.oid <> (SELECT typcollation FROM pg_type WHERE oid = a.atttypid)))
+                         'collation', {collation})
                      FROM pg_attribute AS a
                      WHERE a.attrelid = c.oid AND a.attnum > 0 AND NOT a.attisdropped AND {sent}
                          AND coalesce(a.attname = ANY (p.attnames), true)

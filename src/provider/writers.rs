@@ -12,7 +12,7 @@ use super::Provider;
 use crate::error::Result;
 use crate::pg::backend::process;
 
-/// Reading `pg_locks` briefly stops the provider's lock manager, so the pause grows to the second.
+/// Reading `pg_locks` briefly stops the provider's lock manager, so the pause doubles.
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 

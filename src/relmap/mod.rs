@@ -1,7 +1,7 @@
 //! Pairing the provider's tables and columns with ours, as PostgreSQL's `logical/relation.c` does
 //! for the built-in subscriber.
 
-pub mod align;
+mod align;
 mod attr_map;
 mod held;
 mod kin;

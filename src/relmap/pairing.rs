@@ -1,5 +1,5 @@
 //! The rule of identity: which subscribed table a relation of the stream is. Tables are paired one
-//! to one, and only here and in `published.rs`.
+//! to one, and only here, in `published.rs` and in `ddl/plan/pairing.rs`.
 //!
 //! The provider's OID follows a table that is renamed there, and its name one that is made again.
 //! The hazard is a rotation or a swap, where the two point at different tables, and rows of one

@@ -1,4 +1,4 @@
-//! The error of a process that could not write it to the catalog.
+//! An error or a finding of a process that cannot write it to the catalog.
 
 use std::sync::atomic::{AtomicI32, AtomicI64, AtomicU8, Ordering::SeqCst};
 

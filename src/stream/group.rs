@@ -18,6 +18,7 @@ use crate::apply::{ApplyError, LocalXact, Scope, timestamp};
 use crate::catalog::errors::ErrorReport;
 use crate::catalog::subscription::{GroupThrough, Subscription};
 use crate::error::Result;
+use crate::error_class::ErrorClass;
 use crate::lsn::Lsn;
 use crate::pg::backend::server;
 use crate::protocol::pgoutput::{End, Message, SourceXact};
@@ -188,8 +189,10 @@ impl<S: ChangeSource> ApplyLoop<S> {
                 ));
             }
             Ok(_) => {}
-            // Only a lost connection stops a group, and no transaction is to blame for that.
-            Err(Halt::Failed(cause)) => {
+            // No transaction is to blame for a lost connection.
+            Err(Halt::Failed(cause))
+                if ErrorClass::of(cause.report.sqlstate) == ErrorClass::Connection =>
+            {
                 return Err(Halt::Failed(Box::new(ErrorReport {
                     relation: None,
                     lsn: None,

@@ -9,6 +9,7 @@
 //! | `two_phase` | prepared transactions |
 //! | `hand_over` | a copied table's backlog |
 //! | `schema` | looks at the provider's catalog, and changes that no longer fit |
+//! | `format`, `lock_waits`, `prefetch` | the choice of text or binary, waits for locks, and reading ahead |
 //! | `recovery` | the decision after an error |
 
 mod apply_loop;

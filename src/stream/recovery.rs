@@ -144,7 +144,7 @@ impl RetryState {
         self.schema_known_to
     }
 
-    pub fn note_schema_known_to(&mut self, lsn: Lsn) {
+    pub(super) fn note_schema_known_to(&mut self, lsn: Lsn) {
         self.schema_known_to = self.schema_known_to.max(lsn);
     }
 

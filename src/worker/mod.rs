@@ -1,5 +1,5 @@
 //! The background processes: one launcher for the server, and for each subscription an apply worker
-//! with its parallel apply workers and its tablesync workers.
+//! with its parallel apply workers and its tablesync workers. Scouts and probes are short visits.
 
 mod apply;
 pub mod launcher;
@@ -179,10 +179,7 @@ fn enter(shared: Shared, id: i64) -> Result<Option<Subscription>> {
     process::connect(Some(shared.database()), Some(shared.owner()));
     pin_settings()?;
     let is_installed = transaction(|| {
-        process::pin_setting(
-            c"client_encoding",
-            &server::setting(c"server_encoding").unwrap_or_default(),
-        )?;
+        pin_encoding()?;
         Lock::Run(id).share_for_session();
         Ok(catalog::owner().is_some())
     })?;
@@ -253,4 +250,12 @@ fn report_error(
         shared.announce_change();
     }
     Ok(())
+}
+
+/// Needs a transaction.
+fn pin_encoding() -> Result<()> {
+    process::pin_setting(
+        c"client_encoding",
+        &server::setting(c"server_encoding").unwrap_or_default(),
+    )
 }

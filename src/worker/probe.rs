@@ -6,12 +6,11 @@ use std::time::{Duration, Instant};
 use pgrx::pg_sys::Oid;
 use rustc_hash::FxHashMap;
 
-use super::{Assignment, monitor, pin_settings};
+use super::{Assignment, monitor, pin_encoding, pin_settings};
 use crate::catalog::subscription::{SlotState, Subscription};
 use crate::catalog::{self, tables};
 use crate::error::{Result, failure};
 use crate::pg::backend::process::{self, Child};
-use crate::pg::backend::server;
 use crate::pg::transaction::transaction;
 use crate::provider::Provider;
 use crate::relmap::SubscribedTables;
@@ -75,7 +74,18 @@ pub fn main(argument: &str) -> Result<()> {
     process::connect(Some(shared.database()), Some(shared.owner()));
     pin_settings()?;
     process::pin_setting(c"lock_timeout", LOCK_TIMEOUT)?;
-    if let Err(error) = probe(shared, assignment.subscription) {
+    // What fails before the provider is asked says nothing about the provider.
+    let generation = shared.generation();
+    let found = transaction(|| {
+        pin_encoding()?;
+        catalog::require_matching_version()?;
+        Subscription::by_id(assignment.subscription)
+    });
+    if let Ok(Some(subscription)) = found
+        && matches!(subscription.slot_state, SlotState::Ready | SlotState::Given)
+        && let Err(error) = probe(shared, subscription, generation)
+        && shared.id() == assignment.subscription
+    {
         shared
             .statistics()
             .provider()
@@ -85,21 +95,8 @@ pub fn main(argument: &str) -> Result<()> {
     Ok(())
 }
 
-fn probe(shared: Shared, id: i64) -> Result<()> {
-    let (generation, statistics) = (shared.generation(), shared.statistics());
-    let found = transaction(|| {
-        process::pin_setting(
-            c"client_encoding",
-            &server::setting(c"server_encoding").unwrap_or_default(),
-        )?;
-        catalog::require_matching_version()?;
-        Subscription::by_id(id)
-    })?;
-    let Some(subscription) =
-        found.filter(|it| matches!(it.slot_state, SlotState::Ready | SlotState::Given))
-    else {
-        return Ok(());
-    };
+fn probe(shared: Shared, subscription: Subscription, generation: u64) -> Result<()> {
+    let (id, statistics) = (subscription.id, shared.statistics());
     let mut provider = monitor::connect(&subscription)?;
     let (status, slot) = (provider.status()?, provider.slot(&subscription.slot_name)?);
     // A restart may have given the subscription another slot meanwhile.

@@ -2,6 +2,18 @@
 
 use pgrx::pg_sys::{self, Oid};
 
+/// The types whose modifier is one length or precision. Any other's may mean anything.
+const LIMITED: [Oid; 8] = [
+    pg_sys::VARCHAROID,
+    pg_sys::VARCHARARRAYOID,
+    pg_sys::BPCHAROID,
+    pg_sys::VARBITOID,
+    pg_sys::TIMEOID,
+    pg_sys::TIMETZOID,
+    pg_sys::TIMESTAMPOID,
+    pg_sys::TIMESTAMPTZOID,
+];
+
 /// Whether every value of the first type is also one of the second. Each is a type and its
 /// modifier.
 pub fn fits_in((from, from_mod): (Oid, i32), (to, to_mod): (Oid, i32)) -> bool {
@@ -20,13 +32,13 @@ pub fn fits_in((from, from_mod): (Oid, i32), (to, to_mod): (Oid, i32)) -> bool {
             .map(|pair| pair.1)
     };
     match (from, to) {
-        (NUMERICOID, NUMERICOID) if from_mod >= 0 && to_mod >= 0 => {
+        (NUMERICOID | pg_sys::NUMERICARRAYOID, _) if from == to && from_mod >= 0 && to_mod >= 0 => {
             digits(to_mod).0 >= digits(from_mod).0 && digits(to_mod).1 >= digits(from_mod).1
         }
-        (pg_sys::INTERVALOID | pg_sys::BITOID, _) if from == to => to_mod < 0 || to_mod == from_mod,
-        _ if from == to || (from, to) == (BPCHAROID, VARCHAROID) => {
+        _ if (from == to && LIMITED.contains(&from)) || (from, to) == (BPCHAROID, VARCHAROID) => {
             to_mod < 0 || (0..=to_mod).contains(&from_mod)
         }
+        _ if from == to => to_mod < 0 || to_mod == from_mod,
         (VARCHAROID | BPCHAROID | TEXTOID, TEXTOID | VARCHAROID) => to_mod < 0,
         (FLOAT4OID, FLOAT8OID) => true,
         (_, NUMERICOID) => integer_digits(from).is_some_and(|needed| {
@@ -60,6 +72,9 @@ mod tests {
                 "{narrow:?} {wide:?}"
             );
         }
+        let array = |precision, scale| (pg_sys::NUMERICARRAYOID, numeric(precision, scale).1);
+        assert!(!fits_in(array(10, 4), array(12, 2)) && fits_in(array(10, 2), array(12, 4)));
+        assert!(!fits_in((Oid::from(20_000), 3), (Oid::from(20_000), 4)));
         assert!(!fits_in(numeric(10, 2), numeric(10, 4)) && !fits_in((INT4OID, -1), (TEXTOID, -1)));
     }
 }

@@ -194,7 +194,7 @@ pub fn key_column(column: &KeyColumn) -> String {
 }
 
 /// Whether `ours` has an index that does the work of this one.
-pub(super) fn is_present(ours: &LocalTable, index: &Index) -> bool {
+fn is_present(ours: &LocalTable, index: &Index) -> bool {
     ours.indexes.iter().any(|local| {
         if index.is_primary {
             local.is_primary

@@ -21,6 +21,7 @@ use std::hash::{Hash, Hasher};
 
 use rustc_hash::FxHasher;
 
+use crate::quote::LONGEST_NAME;
 use crate::quote::identifier;
 
 /// Statements run in this order, also where they come from the plans of several partitions.
@@ -79,9 +80,6 @@ impl Step {
         }
     }
 }
-
-/// PostgreSQL cuts a longer name.
-const LONGEST_NAME: usize = 63;
 
 /// A name for something that must give up `name`.
 pub fn name_aside(name: &str, is_taken: impl Fn(&str) -> bool) -> String {

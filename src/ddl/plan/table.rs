@@ -14,7 +14,7 @@ pub struct Situation<'a> {
     pub new: &'a PublishedTable,
     pub ours: &'a LocalTable,
     pub create_indexes: bool,
-    /// It is asked only about columns that are new or have a new type.
+    /// A plan asks it only about columns that are new or have a new type.
     pub type_of: &'a dyn Fn(&PublishedColumn) -> Result<ColumnType>,
 }
 

@@ -7,6 +7,7 @@ mod cancel;
 #[cfg(feature = "extension")]
 pub mod change_encoder;
 pub mod connection;
+pub mod conninfo;
 #[cfg(feature = "extension")]
 pub mod copy_out;
 #[cfg(feature = "extension")]

@@ -237,8 +237,7 @@ pub fn first_column(sql: &str, parameters: &[&dyn Parameter], plan: Plan) -> Res
     })
 }
 
-/// Makes a query, or a statement with RETURNING, give each row as one JSON value: a lone column as
-/// itself, and several as an object, which is what [`decode`] reads.
+/// Makes a query, or a statement with RETURNING, give each row as one JSON object, which [`decode`] reads.
 pub fn as_json(sql: &str) -> String {
     format!("WITH result AS ({sql}) SELECT pg_catalog.to_json(result)::pg_catalog.text FROM result")
 }

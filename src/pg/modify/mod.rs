@@ -29,9 +29,10 @@ mod row_locks;
 mod session;
 mod stored;
 mod tid_cache;
+mod truncate;
 mod tuple_search;
 
-pub use bulk::{Rows, truncate};
+pub use bulk::Rows;
 pub use cells::Cells;
 pub use descriptor::{Column, Descriptor};
 #[cfg(feature = "extension")]
@@ -45,4 +46,5 @@ pub use session::Session;
 pub(super) use session::{close_dropped_writers, has_waiting_rows};
 pub(super) use stored::text_form;
 pub use stored::{Authorship, StoredRow};
+pub use truncate::truncate;
 pub use tuple_search::KeyKind;

@@ -82,7 +82,22 @@ pub struct TupleSearch {
 }
 
 impl TupleSearch {
-    pub unsafe fn plan(rel: &ResultRel, key: &[usize], kind: KeyKind) -> TupleSearch {
+    /// Takes the table's search out of `rel`, and plans one if it has none. `key_routes` says that no
+    /// other partition can hold the row.
+    #[inline]
+    pub unsafe fn take(
+        rel: &mut ResultRel,
+        key: &[usize],
+        kind: KeyKind,
+        key_routes: bool,
+    ) -> TupleSearch {
+        // SAFETY: needs only that `rel` is live.
+        rel.search
+            .take()
+            .unwrap_or_else(|| unsafe { TupleSearch::plan(rel, key, kind, key_routes) })
+    }
+
+    unsafe fn plan(rel: &ResultRel, key: &[usize], kind: KeyKind, key_routes: bool) -> TupleSearch {
         let column = |&position: &usize| KeyColumn {
             position,
             attribute: rel.attributes[position],
@@ -96,9 +111,10 @@ impl TupleSearch {
             (dirty, IndexScan::best_for(rel, &columns, dirty))
         };
         // Where the source's key is wider than ours, a row that differs in the rest is another row.
+        // So it is where a partition's own key says nothing about the other partitions.
         let is_unchecked = |column: &KeyColumn| match &index {
             Some(index) if index.covers(column) => !index.is_exact(),
-            _ => kind == KeyKind::Unique,
+            _ => kind == KeyKind::Unique || !key_routes,
         };
         TupleSearch {
             unchecked: columns.iter().copied().filter(is_unchecked).collect(),

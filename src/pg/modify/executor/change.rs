@@ -91,9 +91,12 @@ impl Executor {
                 None => {
                     rel.insert();
                     if cached {
-                        let search = rel.search.take().unwrap_or_else(|| {
-                            TupleSearch::plan(rel, &self.key_columns, self.key_kind)
-                        });
+                        let search = TupleSearch::take(
+                            rel,
+                            &self.key_columns,
+                            self.key_kind,
+                            self.key_routes,
+                        );
                         search.note_written(rel, &self.rel_info);
                         rel.search = Some(search);
                     }
@@ -125,9 +128,8 @@ impl Executor {
                 let is_hot = self.options.shortcuts && rel.found_is_own();
                 let written = rel.update(self.options.shortcuts, index != ROOT);
                 if written && is_hot {
-                    let search = rel.search.take().unwrap_or_else(|| {
-                        TupleSearch::plan(rel, &self.key_columns, self.key_kind)
-                    });
+                    let search =
+                        TupleSearch::take(rel, &self.key_columns, self.key_kind, self.key_routes);
                     search.note_own_version(rel);
                     rel.search = Some(search);
                 }

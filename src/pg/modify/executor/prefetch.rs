@@ -53,10 +53,8 @@ impl Executor {
         let rel = &mut self.result_rels[index];
         // SAFETY: this level is current, so its result relations are live.
         unsafe {
-            let mut search = rel
-                .search
-                .take()
-                .unwrap_or_else(|| TupleSearch::plan(rel, &self.key_columns, self.key_kind));
+            let mut search =
+                TupleSearch::take(rel, &self.key_columns, self.key_kind, self.key_routes);
             if let Some(block) = search.block_of(rel, &self.key).filter(|_| rel.is_heap) {
                 pg_sys::PrefetchBuffer(rel.table, MAIN_FORKNUM, block);
             }

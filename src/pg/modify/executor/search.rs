@@ -249,10 +249,8 @@ impl Executor {
             self.read_from.push(index);
             let rel = &mut self.result_rels[index];
             check_searchable(rel.table)?;
-            let mut search = rel
-                .search
-                .take()
-                .unwrap_or_else(|| TupleSearch::plan(rel, &self.key_columns, self.key_kind));
+            let mut search =
+                TupleSearch::take(rel, &self.key_columns, self.key_kind, self.key_routes);
             if search.reads_other_index() {
                 rel.flush(ALL);
             } else {
