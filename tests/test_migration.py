@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 
-from harness import eventually, schema_dump
+from harness import Link, eventually, schema_dump
 from support import ROOT, TABLE, crash_points, fails, needs, repeatedly, slots
 
 pytestmark = pytest.mark.any_provider
@@ -152,12 +152,56 @@ def test_primary_keys_get_the_names_that_they_have_there(old_link):
 def test_a_migration_keeps_following_all_and_has_one_role_that_writes(old_link):
     link = old_link()
     migrate(link, TABLE, "CREATE PUBLICATION other")
-    for option in ({"follow_schema": False}, {"create_tables": False}, {"publications": "{other}"}):
+    for option in (
+        {"follow_schema": False},
+        {"create_tables": False},
+        {"publications": "{other}"},
+        {"on_conflict": "keep_local"},
+    ):
         with fails("0A000", next(iter(option))):
             link.call("alter_subscription", **option)
     link.target.run("CREATE ROLE heir LOGIN SUPERUSER")
     link.call("alter_subscription", owner="heir")
     assert is_writable(link.target.as_user("heir")) and not is_writable(link.target)
+
+
+def test_only_one_migration_takes_a_database_over(old_link):
+    link = old_link()
+    migrate(link, TABLE)
+    rehearsal = Link(link.source, link.target.server.new_database())
+    migrate(rehearsal, "SELECT")
+    link.call("cut_over")
+    with fails("55000", "read-only already"):
+        rehearsal.call("cut_over")
+    assert not is_writable(link.source)
+
+
+def test_a_table_is_not_restored_anew_at_the_cost_of_another_s_column(old_link):
+    link = old_link()
+    migrate(
+        link,
+        "CREATE UNLOGGED TABLE u (a int); CREATE TABLE t (id int PRIMARY KEY, r u); INSERT INTO t VALUES (1, '(5)')",
+    )
+    link.source.run("ALTER TABLE u ADD b int")
+    with fails("55000", "table public.u"):
+        link.call("cut_over")
+    link.target.run("ALTER TABLE u ADD b int")
+    link.call("cut_over")
+    assert_equal(link, "t")
+
+
+def test_a_cut_back_refuses_what_was_made_only_here_since_the_cut_over(old_link):
+    link = old_link()
+    migrate(link, TABLE, "CREATE MATERIALIZED VIEW m AS SELECT 1")
+    link.target.run("CREATE INDEX ours ON t (v)")
+    link.call("cut_over", fall_back=link.target.conninfo)
+    link.target.run("ALTER TABLE t ENABLE ROW LEVEL SECURITY; REFRESH MATERIALIZED VIEW m WITH NO DATA")
+    with fails("55000", "row security public.t is missing there"):
+        link.call("cut_back")
+    ((_, _, fix),) = link.target.rows(link.statement("schema_diff"))
+    link.source.run("SET default_transaction_read_only = off", fix)
+    link.call("cut_back")
+    assert not link.source.value("SELECT ispopulated FROM pg_matviews")
 
 
 def test_a_difference_can_be_accepted_and_held_changes_cannot(old_link):

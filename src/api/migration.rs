@@ -8,6 +8,7 @@ use super::subscriptions::require_free_name;
 use super::{checks, duration, named, transaction_end};
 use crate::catalog::migration::{Migration, Phase};
 use crate::catalog::provider_record::ProviderRecord;
+use crate::catalog::subscription::OnConflict;
 use crate::catalog::subscription::{Options, Purpose, SlotState, Subscription};
 use crate::catalog::{self, run_as_user};
 use crate::error::{Result, failure};
@@ -230,7 +231,15 @@ pub(super) fn check_alteration(before: &Subscription, after: &Subscription) -> R
     let Some(migration) = Migration::load(after.id)? else {
         return Ok(());
     };
+    // With these, a heal spares the rows that the provider no longer has.
+    let keeps_rows = matches!(
+        after.options.on_conflict,
+        OnConflict::KeepLocal | OnConflict::NewestWins
+    );
     let fixed = [
+        ("on_conflict", keeps_rows),
+        ("origin", after.options.origin != before.options.origin),
+        ("conflict_handler", after.options.conflict_handler.is_some()),
         ("mapping", after.options.mapping != before.options.mapping),
         ("publications", after.publications != before.publications),
         (

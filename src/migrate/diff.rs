@@ -2,7 +2,7 @@
 
 use super::Mover;
 use super::dump::Entry;
-use super::plan::{Verdict, judge};
+use super::plan::{Record, Verdict, judge};
 use super::schema::Dump;
 use crate::catalog::migration::Phase;
 use crate::catalog::subscription::Subscription;
@@ -10,13 +10,30 @@ use crate::ddl::diff;
 use crate::ddl::diff::Difference;
 use crate::error::Result;
 
+/// Where `Restored` notes an object that only we had at the cut-over.
+fn as_own(entry: &Entry) -> String {
+    format!("own {}", entry.label)
+}
+
 impl Mover<'_> {
+    /// What the application makes here afterwards can then be told from what was ours before.
+    pub(super) fn note_own_objects(&mut self, theirs: &Dump, ours: &Dump) -> Result<()> {
+        let (mut restored, there) = (self.restored()?, theirs.by_label());
+        let own = ours
+            .entries
+            .iter()
+            .filter(|it| !there.contains_key(&*it.label));
+        restored.extend(own.map(|it| (as_own(it), Record::of_intent(it))));
+        self.save_restored(&restored)
+    }
+
     pub(super) fn differences(&mut self) -> Result<Vec<Difference>> {
         let (theirs, ours) = (self.dump(&self.there)?, self.dump(&self.here)?);
         self.differences_between(&theirs, &ours)
     }
 
-    /// An object that only we have is no difference, unless it came from the provider.
+    /// An object that only we have is no difference, unless it came from the provider or
+    /// was made after the cut-over.
     pub(super) fn differences_between(
         &mut self,
         theirs: &Dump,
@@ -31,6 +48,17 @@ impl Mover<'_> {
                 fix,
             });
         };
+        if self.state()?.phase == Phase::CutOver {
+            let is_known = |it: &Entry| {
+                there.contains_key(&*it.label)
+                    || restored.contains_key(&it.label)
+                    || restored.contains_key(&as_own(it))
+            };
+            for own in ours.entries.iter().filter(|it| !is_known(it)) {
+                let fix = format!("-- In the old database:\n{}", self.fix(Some(own), None)?);
+                note(own, "is missing there", fix);
+            }
+        }
         for own in ours.entries.iter().rev() {
             if restored.contains_key(&own.label) && !there.contains_key(&*own.label) {
                 note(own, "no longer exists there", self.fix(None, Some(own))?);

@@ -2,12 +2,15 @@
 
 use rustc_hash::FxHashMap;
 
+/// A catalog and an OID in it.
+pub(super) type Address = (u32, u32);
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Entry {
     /// Its number in the archive.
     pub id: u32,
-    /// The catalog and OID of its object, or else of the first that it depends on.
-    pub address: (u32, u32),
+    /// Of its object, or else of the first that it depends on.
+    pub address: Address,
     /// As `pg_restore --list` shows it, such as `FK CONSTRAINT`.
     pub kind: String,
     /// It is the same in both databases, and is what users are shown.

@@ -49,13 +49,45 @@ impl Side {
         }
     }
 
+    fn is_frozen(&mut self) -> Result<bool> {
+        self.session.value(&format!(
+            "SELECT EXISTS (SELECT FROM pg_db_role_setting JOIN pg_database AS d ON d.oid = setdatabase,
+                     unnest(setconfig) AS setting
+                 WHERE datname = current_database() AND setrole = 0
+                     AND CASE split_part(setting, '=', 1) WHEN '{SETTING}' THEN split_part(setting, '=', 2)::bool END)"
+        ))
+    }
+
+    /// Makes sure, for as long as this session lasts, that no other migration has frozen the database
+    /// or is about to. Otherwise two successors would take writes, or our undoing would thaw its work.
+    pub(super) fn claim(&mut self) -> Result<()> {
+        let database = self.database()?;
+        if !self
+            .session
+            .value::<bool>("SELECT pg_try_advisory_lock(hashtext('inflow.cut_over'), 0)")?
+        {
+            return Err(failure!(
+                ERRCODE_OBJECT_IN_USE,
+                "Wait for that call to end.",
+                "another migration is cutting over from database {database}"
+            ));
+        }
+        if self.is_frozen()? {
+            return Err(failure!(
+                ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+                format!(
+                    "Another migration may have taken it over. If none has, run this there: \
+                     SET {SETTING} = off; ALTER DATABASE {database} RESET {SETTING}"
+                ),
+                "cannot cut over from database {database}, which is read-only already"
+            ));
+        }
+        Ok(())
+    }
+
     /// Does nothing to a database that is writable.
     pub(super) fn thaw(&mut self, spared: &str, deadline: Instant) -> Result<()> {
-        let is_frozen = format!(
-            "SELECT EXISTS (SELECT FROM pg_db_role_setting JOIN pg_database AS d ON d.oid = setdatabase
-                 WHERE datname = current_database() AND setrole = 0 AND '{SETTING}=on' = ANY (setconfig))"
-        );
-        if self.session.value(&is_frozen)? {
+        if self.is_frozen()? {
             let database = self.database()?;
             self.session
                 .run(&format!("ALTER DATABASE {database} RESET {SETTING}"))?;

@@ -126,6 +126,19 @@ pub(super) fn materialized_views(from: &mut Side, to: &mut Side) -> Result<usize
         to.session.run("COMMIT")?;
         to.session.run(&format!("ANALYZE {view}"))?;
     }
+    let empty = format!(
+        "SELECT name FROM {OWN_RELATIONS} AS c JOIN pg_class USING (oid) WHERE NOT relispopulated"
+    );
+    for view in from.session.query::<String>(&empty)? {
+        let is_filled = format!(
+            "SELECT EXISTS (SELECT FROM pg_class WHERE oid = to_regclass({}) AND relispopulated)",
+            literal(&view)
+        );
+        if to.session.value(&is_filled)? {
+            to.session
+                .run(&format!("REFRESH MATERIALIZED VIEW {view} WITH NO DATA"))?;
+        }
+    }
     Ok(views.len())
 }
 

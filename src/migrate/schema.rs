@@ -5,7 +5,7 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::dump::{self, Entry};
+use super::dump::{self, Address, Entry};
 use super::plan::{Record, Restored, Verdict, judge, replacement};
 use super::programs::{Access, Programs};
 use super::{Mover, Side};
@@ -85,7 +85,7 @@ impl Mover<'_> {
         Ok(restored)
     }
 
-    fn save_restored(&mut self, restored: &Restored) -> Result<()> {
+    pub(super) fn save_restored(&mut self, restored: &Restored) -> Result<()> {
         self.set_state(&format!("restored = {}", literal(&to_json(restored))))
     }
 
@@ -201,9 +201,13 @@ impl Mover<'_> {
                 own.address.1
             ))?;
             for name in name {
+                // Another table's column of its row type would lose its values.
+                let (is_dependent, columns) = self.dependents(own.address.1)?;
+                if columns.iter().any(|table| !is_dependent.contains(table)) {
+                    continue;
+                }
                 // What goes with it must not pass for dropped by the user. Whatever stays is judged anew.
                 let present = ours.by_label();
-                let is_dependent = self.dependents(own.address.1)?;
                 restored.retain(|label, _| {
                     present
                         .get(&**label)
@@ -239,18 +243,27 @@ impl Mover<'_> {
         Ok(has_renamed)
     }
 
-    /// The addresses of a table and of all that a `DROP … CASCADE` takes along.
-    fn dependents(&mut self, table: u32) -> Result<Vec<(u32, u32)>> {
-        self.here.session.query(&format!(
-            "WITH RECURSIVE gone (class, oid) AS (
-                 SELECT 'pg_class'::regclass::oid, {table}::oid
+    /// The addresses of a table and of all that a `DROP … CASCADE` takes along, and those of the
+    /// relations from which it takes a column.
+    fn dependents(&mut self, table: u32) -> Result<(Vec<Address>, Vec<Address>)> {
+        let found: Vec<(Address, bool)> = self.here.session.query(&format!(
+            "WITH RECURSIVE gone (class, oid, is_column) AS (
+                 SELECT 'pg_class'::regclass::oid, {table}::oid, false
                  UNION
                  SELECT next.* FROM gone, LATERAL (
-                     SELECT classid, objid FROM pg_depend WHERE (refclassid, refobjid) = (class, oid) AND objsubid = 0
-                     UNION SELECT refclassid, refobjid FROM pg_depend WHERE (classid, objid, deptype) = (class, oid, 'i')
-                 ) AS next
-             ) SELECT json_build_array(class::int8, oid::int8) FROM gone"
-        ))
+                     SELECT classid, objid, objsubid <> 0 FROM pg_depend WHERE (refclassid, refobjid) = (class, oid)
+                     UNION SELECT refclassid, refobjid, refobjsubid <> 0 FROM pg_depend
+                     WHERE (classid, objid, deptype) = (class, oid, 'i')
+                 ) AS next WHERE NOT is_column
+             ) SELECT json_build_array(ARRAY[class::int8, oid::int8], is_column) FROM gone"
+        ))?;
+        let those = |is_column| {
+            found
+                .iter()
+                .filter(move |it| it.1 == is_column)
+                .map(|it| it.0)
+        };
+        Ok((those(false).collect(), those(true).collect()))
     }
 
     /// Call this in the transaction of the switch.

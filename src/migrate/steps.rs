@@ -104,7 +104,7 @@ impl Steps {
             .any(|it| it.obstacle(state.set_replica_identity).is_none());
         if self.has_new_tables {
             // Whoever waits must know at once that there is more to come.
-            return transaction(|| Migration::set_phase(subscription.id, Phase::Copying));
+            return self.enter(subscription, Phase::Copying);
         }
         show(
             subscription,

@@ -307,6 +307,7 @@ impl<'a> Mover<'a> {
             let problem = format!("its phase is {} already", state.phase.word());
             return Err(refusal(subscription, "cut over", &problem, hint));
         }
+        self.there.claim()?;
         preflight::require_fit_to_cut_over(self, &state, fall_back.is_some())?;
         let (version, mut theirs) = self.bring_schema_up_to_date(request)?;
         diary.note("check", format!("{} objects agree", theirs.entries.len()));
@@ -391,6 +392,7 @@ impl<'a> Mover<'a> {
         let found = super::diff::with_those_of_tables(self.subscription, found)?;
         self.require_no_difference("cut over", found, request)
             .map_err(|error| failure.unwrap_or(error))?;
+        self.note_own_objects(&theirs, &ours)?;
         Ok((version, theirs))
     }
 
