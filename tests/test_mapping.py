@@ -154,6 +154,25 @@ def test_a_new_partition_is_attached_though_its_key_s_columns_swap_their_names(l
     assert link.target.rows("SELECT b, a FROM t ORDER BY b") == [(1, 5), (2, 5)]
 
 
+@pytest.mark.parametrize("keys", [{"set": {"v": "md5(v)"}}, {"omit": ["v"]}])
+def test_a_detached_partition_keeps_its_root_s_mask(link, keys):
+    link.source.run(
+        f"{TABLE} PARTITION BY LIST (id)",
+        "CREATE TABLE one PARTITION OF t FOR VALUES IN (1, 2); INSERT INTO t VALUES (1, 'sesame')",
+    )
+    link.start(
+        "FOR ALL TABLES WITH (publish_via_partition_root)",
+        create_tables=True,
+        follow_schema=True,
+        mapping=rule("t", **keys),
+    )
+    link.source.run("ALTER TABLE t DETACH PARTITION one", "INSERT INTO one VALUES (2, 'sesame')")
+    link.wait()
+    link.source.run("UPDATE one SET v = 'sesame!'")
+    link.wait()
+    assert link.target.rows("SELECT id, one::text ~ 'sesame' FROM one ORDER BY id") == [(1, False), (2, False)]
+
+
 def test_a_handler_that_returns_the_remote_row_stores_it_exactly(link):
     link.both(
         "CREATE TABLE t (id int PRIMARY KEY, b jsonb, j json, a int[], f float8, big text); ALTER TABLE t ALTER big SET STORAGE EXTERNAL"

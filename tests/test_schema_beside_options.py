@@ -1,7 +1,11 @@
 """Migrations that meet foreign keys, the quarantine, prepared transactions and other subscriptions."""
 
+import contextlib
+
+import psycopg
 import pytest
 
+from harness import eventually
 from support import TABLE, fails, needs
 from test_schema_changes import FOLLOW, differences
 
@@ -249,3 +253,47 @@ def test_an_archive_gets_its_held_rows_before_a_new_copy(link, how):
     link.target.until(f"SELECT count(*) = 1 FROM ({link.statement('replay_quarantined')}) AS replayed")
     link.wait()
     assert link.target.column("SELECT id FROM t") == [1]
+
+
+def by(name, how, *bounds, key="int"):
+    """A table and its partitions, which are named after it."""
+    table = f"CREATE TABLE {name} (id {key} PRIMARY KEY, v text) {f'PARTITION BY {how}' * bool(how)}"
+    return "; ".join([table, *(f"CREATE TABLE {name}{n} PARTITION OF {name} {it}" for n, it in enumerate(bounds))])
+
+
+RANGES = ("RANGE (id)", "FOR VALUES FROM (0) TO (5)", "DEFAULT")
+HASHES = ("HASH (id)", *(f"FOR VALUES WITH (MODULUS 2, REMAINDER {n})" for n in (0, 1)))
+NESTED = "; CREATE TABLE deep PARTITION OF t0 DEFAULT"
+
+
+@pytest.mark.parametrize("by_root", [False, True])
+@pytest.mark.parametrize("is_seen_gone", [False, True])
+@pytest.mark.parametrize(
+    "before, after",
+    [
+        (by("t", None), by("t", *RANGES)),
+        (by("t", *RANGES), by("t", *HASHES)),
+        (by("t", *RANGES), by("t", None)),
+        (by("t", *RANGES), by("t", *RANGES, key="bigint")),
+        (by("t", *RANGES), by("t", "RANGE (id)", f"{RANGES[1]} PARTITION BY LIST (id)", "DEFAULT") + NESTED),
+    ],
+    ids=["plain to ranges", "ranges to hashes", "ranges to plain", "a wider key", "a level more"],
+)
+def test_a_successor_that_is_partitioned_differently_arrives_under_its_name(link, before, after, is_seen_gone, by_root):
+    link.source.run(before, "INSERT INTO t SELECT generate_series(1, 8), 'old'")
+    link.start(f"FOR ALL TABLES WITH (publish_via_partition_root = {by_root})", **FOLLOW)
+    if is_seen_gone:
+        link.source.run("DROP TABLE t")
+        link.wait()
+    link.backlog("DROP TABLE IF EXISTS t", after, "INSERT INTO t SELECT generate_series(2, 9), 'new'")
+
+    def is_current():
+        hint = link.status("error_hint") or ""
+        if hint.startswith("Run this here"):
+            link.target.run(hint.split(": ", 1)[1])
+        with contextlib.suppress(psycopg.errors.QueryCanceled):
+            return link.wait(timeout="1 s") or True
+
+    eventually(is_current)
+    link.source.run("UPDATE t SET v = 'later'")
+    link.assert_same("t")

@@ -31,6 +31,8 @@ pub(super) struct Parent {
 pub(super) struct Place {
     pub partition_by: Option<String>,
     pub has_children: bool,
+    /// A subscription has followed it, or its children.
+    pub is_former: bool,
     pub parent: Option<u32>,
 }
 
@@ -39,6 +41,7 @@ pub(super) type Attach<'a> = &'a mut dyn FnMut(&Parent, Oid, &Link, bool) -> Res
 
 pub(super) fn place_of(table: Oid) -> Result<Place> {
     let sql = "SELECT pg_get_partkeydef($1) AS partition_by, EXISTS (SELECT FROM pg_inherits WHERE inhparent = $1) AS has_children,
+                   EXISTS (SELECT FROM inflow.former_table WHERE relation = $1) AS is_former,
                    (SELECT min(inhparent::int8) FROM pg_inherits WHERE inhrelid = $1) AS parent";
     catalog::value(sql, &[&table])
 }
@@ -148,7 +151,9 @@ fn make_members(picture: &Picture, published: &PublishedTable, attach: Attach) -
             let theirs = member.partitioning.as_ref().map(|it| &it.text);
             match &found.partition_by {
                 Some(ours) if Some(ours) == theirs => parents.push(as_parent(oid, false)),
-                None if by_inheritance && found.has_children => parents.push(as_parent(oid, true)),
+                None if by_inheritance && (found.has_children || found.is_former) => {
+                    parents.push(as_parent(oid, true))
+                }
                 _ => {}
             }
             continue;

@@ -8,7 +8,7 @@
 use pgrx::pg_sys::Oid;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{columns, names, parents, partitions, run, types};
+use super::{columns, names, parents, partitions, repartitioned, run, types};
 use crate::catalog::layout::KnownLayout;
 use crate::catalog::subscription::{Purpose, Subscription};
 use crate::catalog::tables::{self, Table};
@@ -113,6 +113,7 @@ pub fn catch_up(subscription: &Subscription, applied: Lsn) -> Result<Look> {
     // Partitions leave under the names that they had, and join once their parents have the columns.
     for part in [
         types::follow,
+        repartitioned::follow,
         partitions::detach,
         names::follow,
         columns::follow,

@@ -7,7 +7,7 @@
 //! |---|---|
 //! | `plan/` | decides, with no server, what each difference calls for |
 //! | `follow` | one look at the provider's catalog, and the order of the work |
-//! | `names`, `columns`, `parents`, `partitions`, `types` | the parts of that work |
+//! | `names`, `columns`, `parents`, `partitions`, `repartitioned`, `types` | the parts of that work |
 //! | `attachment`, `default_partition`, `own_rows` | what `partitions` needs to attach a table and lose no row |
 //! | `remap` | what a new mapping calls for |
 //! | `owed` | what has to wait for a table's rows |
@@ -32,5 +32,6 @@ mod partitions;
 mod plan;
 pub mod publication_sync;
 pub mod remap;
+mod repartitioned;
 mod run;
 mod types;

@@ -25,7 +25,7 @@ use crate::provider::picture::ColumnNames;
 use crate::provider::publications::{PublishedColumn, PublishedTable};
 
 /// The local table that has the name of the root of its partition tree, if it is in one.
-pub(super) fn local_root(remote: &PublishedTable) -> Result<Option<Oid>> {
+fn local_root(remote: &PublishedTable) -> Result<Option<Oid>> {
     match remote.shape.family.first() {
         Some(root) if root.partitioning.is_some() => local::find(&root.schema, &root.name),
         _ => Ok(None),

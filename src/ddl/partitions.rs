@@ -139,7 +139,7 @@ pub(super) fn place(round: &mut Round) -> Result<()> {
         if let Some(remote) = round
             .published(table.remote_oid)
             .filter(|_| table.remote_layout.is_unplaced)
-            && !is_root_unsettled(round, remote)?
+            && !is_namesake_unsettled(round, remote)?
         {
             round.attempt(std::slice::from_ref(&table), |round| {
                 place_known(round, &table, remote)
@@ -165,7 +165,7 @@ pub(super) fn place(round: &mut Round) -> Result<()> {
             |it: &Table| it.has_name_of(remote) || it.remote_layout.member(root).is_some();
         if !round.dropped_here.contains(&remote.oid)
             && !unsettled.iter().any(is_related)
-            && !is_root_unsettled(round, remote)?
+            && !is_namesake_unsettled(round, remote)?
         {
             round.attempt(&[], |round| take_in(round, remote))?;
         }
@@ -173,9 +173,15 @@ pub(super) fn place(round: &mut Round) -> Result<()> {
     Ok(())
 }
 
-fn is_root_unsettled(round: &Round, remote: &PublishedTable) -> Result<bool> {
-    let root = transaction(|| parents::local_root(remote))?;
-    Ok(root.is_some_and(|root| round.is_local_unsettled(root)))
+/// Whether our table of its name is unsettled, or one with the name of a table above it.
+fn is_namesake_unsettled(round: &Round, remote: &PublishedTable) -> Result<bool> {
+    for member in remote.shape.down_to(remote.oid) {
+        let namesake = transaction(|| local::find(&member.schema, &member.name))?;
+        if namesake.is_some_and(|it| round.is_local_unsettled(it)) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 fn place_known(round: &mut Round, table: &Table, remote: &PublishedTable) -> Result<()> {

@@ -30,7 +30,7 @@ pub fn renamed_table(rule: &Rule, label: &str) -> Error {
 /// stays with a table that is renamed.
 fn choose(rules: &Rules, known: Option<&Binding>, raw: &PublishedTable) -> Result<Option<Name>> {
     let below = raw.shape.below(raw.oid);
-    let above = &raw.shape.family[..raw.shape.family.len() - below.len()];
+    let above = raw.shape.down_to(raw.oid);
     let family = above.iter().rev().chain(below);
     let names: Vec<Name> = family
         .map(|it| (it.schema.clone(), it.name.clone()))
@@ -123,7 +123,11 @@ pub(super) fn bind(
         ));
     }
     let hidden = raw.columns.iter().filter(|it| rule.hides(&it.name));
+    let mut partitions = known.map(|it| it.partitions.clone()).unwrap_or_default();
+    let below = raw.shape.below(raw.oid).iter().filter(|_| rule.masks());
+    partitions.extend(below.map(|it| it.oid));
     Ok(Binding {
+        partitions,
         table: (raw.schema.clone(), raw.name.clone()),
         rule: name,
         hidden: hidden.map(|it| (it.name.clone(), it.number)).collect(),

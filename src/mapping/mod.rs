@@ -23,12 +23,21 @@ pub use binding::renamed_table;
 /// By the provider's OID.
 type Bindings = FxHashMap<u32, Binding>;
 
-/// What has been learnt of the tables that are subscribed, or were.
+/// What has been learnt of the tables that are subscribed, or were, and of their partitions.
 fn bindings(subscription: i64) -> Result<Bindings> {
     let sql = "SELECT json_build_array(remote_oid, remote_layout -> 'binding') FROM (
                    SELECT subscription_id, remote_oid, remote_layout FROM inflow.former_table UNION ALL
                    SELECT subscription_id, remote_oid, remote_layout FROM inflow.subscription_table
                ) AS known WHERE subscription_id = $1 AND remote_layout ? 'binding'";
     let rows = transaction::ensure(|| catalog::query::<(u32, Binding)>(sql, &[&subscription]))?;
-    Ok(rows.into_iter().collect())
+    let mut known = Bindings::default();
+    for (_, root) in &rows {
+        let inherited = Binding {
+            rule: root.rule.clone(),
+            ..Binding::default()
+        };
+        known.extend(root.partitions.iter().map(|&oid| (oid, inherited.clone())));
+    }
+    known.extend(rows);
+    Ok(known)
 }

@@ -96,8 +96,9 @@ pub fn restate(subscription: &Subscription, mut picture: Picture) -> Result<Pict
         let mut row_types = FxHashMap::default();
         let mut taken = FxHashMap::<Name, String>::default();
         for raw in std::mem::take(&mut picture.tables) {
-            let above = raw.shape.family.len() - raw.shape.below(raw.oid).len();
-            if raw.shape.family[..above]
+            if raw
+                .shape
+                .down_to(raw.oid)
                 .iter()
                 .any(|it| rules.excludes(&it.schema, &it.name))
             {

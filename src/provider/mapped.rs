@@ -1,5 +1,7 @@
 //! What a mapping has made of a published table.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use super::publications::PublishedTable;
@@ -35,6 +37,9 @@ pub struct Binding {
     /// The names and numbers of the provider's columns that the rule hides.
     #[serde(default)]
     pub hidden: Vec<(String, i16)>,
+    /// The OIDs of all that have been its partitions while it was masked. One that leaves keeps the rule.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub partitions: BTreeSet<u32>,
 }
 
 /// A column that another source of our table has renamed, and this one has yet to.

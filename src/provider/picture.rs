@@ -119,6 +119,11 @@ impl Provider {
         }
     }
 
+    /// For a connection that is in a snapshot already, which must not end.
+    pub fn picture_in_snapshot(&mut self, publications: &[String]) -> Result<Picture> {
+        Ok(self.read_picture(publications, &Formerly::default())?.0)
+    }
+
     /// Also returns the links of the partitions that are in no published tree.
     fn read_picture(
         &mut self,

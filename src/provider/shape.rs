@@ -150,6 +150,11 @@ impl Shape {
         let place = self.family.iter().position(|member| member.oid == oid);
         place.map_or(&[], |place| &self.family[place + 1..])
     }
+
+    /// The tables above that one, and then itself.
+    pub fn down_to(&self, oid: u32) -> &[Member] {
+        &self.family[..self.family.len() - self.below(oid).len()]
+    }
 }
 
 impl Member {

@@ -72,7 +72,16 @@ impl<'a> TableSync<'a> {
             split_tables: Vec::new(),
         };
         let mut reader = sync.reader()?;
-        sync.published = mapping::published_tables(subscription, &mut reader)?;
+        sync.published = match subscription.options.mapping.is_empty() {
+            true => reader.published_tables(&subscription.publications)?,
+            false => {
+                mapping::restate(
+                    subscription,
+                    reader.picture_in_snapshot(&subscription.publications)?,
+                )?
+                .tables
+            }
+        };
         sync.release(reader)?;
         Ok(sync)
     }

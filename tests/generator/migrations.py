@@ -233,9 +233,9 @@ def drop_index(at: Catalog) -> list[str]:
     return [f"DROP INDEX {index}", f"UPDATE {table} SET v = 'same'"]
 
 
-def creation(at: Catalog, name: str) -> list[str]:
+def creation(at: Catalog, name: str, partitioned: bool = False) -> list[str]:
     rows = f"INSERT INTO {name} (id, part) SELECT nextval('ids'), generate_series(0, 5)"
-    return [definition(name, name == "two"), rows, *at.publishing(name)]
+    return [definition(name, partitioned or name == "two"), rows, *at.publishing(name)]
 
 
 @migration
@@ -247,6 +247,12 @@ def create_table(at: Catalog) -> list[str]:
 def make_table_again(at: Catalog) -> list[str]:
     name = at.rng.choice(["one", "two"])
     return [f"DROP TABLE {name}", *creation(at, name)]
+
+
+@migration
+def partition_or_flatten(at: Catalog) -> list[str]:
+    name = at.rng.choice(["three", "four"])
+    return [f"DROP TABLE {name}", *creation(at, name, partitioned=at.rng.random() < 0.7)]
 
 
 @migration

@@ -5,6 +5,7 @@ use super::ours::{LocalColumn, is_subset};
 use super::table::Situation;
 use super::{alter_column, indexes, rename_column};
 use crate::error::Result;
+use crate::provider::mapped::Origin;
 use crate::provider::publications::PublishedColumn;
 use crate::provider::shape::Member;
 use crate::quote::identifier;
@@ -139,7 +140,15 @@ fn compare_column(
         let fix = rename_column(&local.table, &local.name, name);
         report(format!("is called {} here", identifier(&local.name)), fix);
     }
-    if (local.type_oid, local.typmod) != (wanted.oid, column.typmod) {
+    // An expression's result is cast to whatever type our column has.
+    let place = situation
+        .new
+        .columns
+        .iter()
+        .position(|it| it.number == column.number);
+    let is_computed =
+        place.is_some_and(|it| matches!(situation.new.origin(it), Origin::Computed(_)));
+    if (local.type_oid, local.typmod) != (wanted.oid, column.typmod) && !is_computed {
         let action = format!(
             "TYPE {data_type} USING {}::text::{}",
             identifier(name),

@@ -33,8 +33,7 @@ pub(super) fn unsent_change(situation: &Situation) -> Option<String> {
         return Some("it may have been truncated".to_owned());
     }
     // While it was detached, it was not published through its parent.
-    let above = new.family.len() - new.below(oid).len();
-    for now in &new.family[..above] {
+    for now in new.down_to(oid) {
         let before = old.member(now.oid).and_then(|it| it.link.as_ref());
         if before
             .zip(now.link.as_ref())

@@ -85,7 +85,7 @@ fn theirs() -> PublishedTable {
         ],
         last_number: 3,
         shape: Shape {
-            major: 18,
+            major: 17,
             family: vec![
                 Member {
                     oid: 1,
