@@ -258,3 +258,37 @@ def test_one_shards_mapping_cannot_take_or_break_anothers_rows(shards):
     east.wait()
     west.wait()
     assert east.target.rows("SELECT id, v, w FROM t WHERE id > 2 ORDER BY id") == [(3, "west", None), (9, None, "east")]
+
+
+@pytest.mark.parametrize("keys", [{"set": {"email": "md5(email)"}}, {"omit": ["email"]}])
+def test_columns_that_trade_names_get_around_no_mask_without_follow_schema(link, keys):
+    link.both(PEOPLE)
+    link.start(mapping=rule(**keys))
+    link.source.run("ALTER TABLE people DROP bio", "INSERT INTO people VALUES (1, 'sesame')")
+    link.wait()
+    trade = (f"ALTER TABLE people RENAME {a} TO {b}" for a, b in [("email", "x"), ("card", "email"), ("x", "card")])
+    link.source.run(*trade, "INSERT INTO people VALUES (2, 'sesame')")
+    link.until("""error_message ~ 'renamed column "email" to "card"'""")
+    assert link.target.rows("SELECT id, card FROM people") == [(1, None)]
+
+
+def test_an_expression_that_cannot_help_to_find_a_keyless_row_is_refused(link):
+    link.both("CREATE TABLE people (n int, email text); ALTER TABLE people REPLICA IDENTITY FULL")
+    with fails("22023", "set.*email"):
+        link.start(mapping=rule(set={"email": "concat('u@', split_part(email, '@', 2))"}))
+
+
+def test_one_shard_s_narrower_type_cuts_no_value_of_another(shards):
+    east, west = shards
+    for link in shards:
+        link.source.run("ALTER TABLE t ADD at timestamp", "UPDATE t SET at = '2020-02-02 05:06'")
+        link.wait()
+    east.source.run("ALTER TABLE t ALTER at TYPE date", "UPDATE t SET v = v")
+    hint = east.until("error_hint")
+    west.source.run("INSERT INTO t VALUES (3, 'west', '2021-01-01 05:06')")
+    west.wait()
+    assert west.target.value("SELECT count(*) FROM t WHERE region = 'west' AND at::time = '05:06'") == 3
+    west.source.run("ALTER TABLE t ALTER at TYPE date")
+    east.target.run(hint.split(": ", 1)[1])
+    for link in shards:
+        link.wait()

@@ -157,3 +157,24 @@ def test_an_order_that_a_partition_gains_later_is_kept(pair):
         pair.target.run(then)
     assert pair.status("parallel_groups") > 0
     assert pair.target.value("SELECT bool_and(id + 3000 = (new_data ->> 'id')::int) FROM inflow.event_inbox")
+
+
+def test_events_of_a_row_that_changes_its_partition_keep_their_order(pair):
+    pair.both("CREATE TABLE p (id int NOT NULL, k int) PARTITION BY LIST (k)")
+    pair.both("; ".join(f"CREATE TABLE p{k} PARTITION OF p (PRIMARY KEY (id)) FOR VALUES IN ({k})" for k in (1, 2)))
+    pair.source.run("INSERT INTO p SELECT generate_series(1, 3000), 1")
+    pair.start(apply_workers=4)
+    pair.target.run("SELECT inflow.enable_inbox('p')")
+    pair.backlog(one_by_one(3000, "DELETE FROM p1 WHERE id = i; COMMIT; INSERT INTO p VALUES (i - 10, 2)"))
+    pair.assert_same("p")
+    last = "SELECT DISTINCT ON (row_key) operation FROM inflow.event_inbox WHERE (row_key ->> 'id')::int <= 2990 ORDER BY row_key, id DESC"
+    assert set(pair.target.column(last)) == {"INSERT"}
+
+
+@pytest.mark.parametrize("column", ["timestamptz DEFAULT 'now'::text::timestamptz", "information_schema.time_stamp"])
+def test_a_clock_in_a_cast_or_a_domain_keeps_a_table_to_one_worker(pair, column):
+    pair.target.run(f"ALTER TABLE t ADD at {column}")
+    pair.start(apply_workers=3)
+    pair.backlog(INSERTS)
+    pair.wait()
+    assert pair.status("parallel_groups") == 0

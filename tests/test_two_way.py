@@ -105,3 +105,20 @@ def test_a_new_partition_leaves_tombstones(links):
         "INSERT INTO p VALUES (1), (2); DELETE FROM p1; DELETE FROM p2",
     )
     assert link.target.value("SELECT count(*) FROM inflow.tombstone WHERE is_delete") == 2
+
+
+@pytest.mark.parametrize("later", ["UPDATE t SET v = '2'", "DELETE FROM t"])
+def test_a_handler_sees_large_values_and_no_row_that_was_deleted_later(links, later):
+    links[0].source.run("INSERT INTO t VALUES (1, '0', repeat('o', 9000))")
+    assert_equal(links)
+    for link in links:
+        link.target.run(
+            """CREATE FUNCTION higher(regclass, text, jsonb, jsonb) RETURNS jsonb LANGUAGE sql
+               AS $$ SELECT CASE WHEN $3 ->> 'v' > ($4 ->> 'v') THEN $3 ELSE $4 END $$"""
+        )
+        link.call("alter_subscription", conflict_handler="higher", enabled=False)
+    links[0].source.run("UPDATE t SET v = '1', big = repeat('a', 9000)")
+    links[1].source.run(later)
+    for link in links:
+        link.call("enable_subscription")
+    assert_equal(links)

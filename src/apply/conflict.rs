@@ -213,35 +213,23 @@ impl<'a> Resolver<'a> {
     ) -> Result<()> {
         let mut row = Cow::Borrowed(row);
         if let Author::Other(_) = self.author_of(writer, local)? {
-            let resolved = match self.resolve(
-                writer,
-                "update_origin_differs",
-                slice::from_ref(local),
-                &row,
-            )? {
+            const KIND: &str = "update_origin_differs";
+            // The other server refuses our write if its own wins, and so has its own large values.
+            let lacks_values = self.policy.is_two_way && !is_whole;
+            let has_handler = self.authors.subscription.options.conflict_handler.is_some();
+            if lacks_values && has_handler {
+                self.complete(writer, &mut row)?;
+            }
+            let chosen = match self.resolve(writer, KIND, slice::from_ref(local), &row)? {
                 Verdict::KeepLocal => return Ok(()),
                 Verdict::Write(Cow::Owned(chosen)) => Some(chosen),
-                // The other server has refused our write, and so has its own large values.
-                _ if self.policy.is_two_way && !is_whole => {
-                    let whole = self
-                        .two_way
-                        .complete(&self.authors.subscription, writer, &row)?;
-                    // The row may live on there under another key, with a value that we cannot get.
-                    if whole.is_none() {
-                        self.may_diverge = true;
-                        self.record(
-                            writer,
-                            "update_origin_differs",
-                            "apply_remote",
-                            Some(local),
-                            &row,
-                        )?;
-                    }
-                    whole
-                }
                 _ => None,
             };
-            row = resolved.map_or(row, Cow::Owned);
+            if let Some(chosen) = chosen {
+                row = Cow::Owned(chosen);
+            } else if lacks_values && !has_handler && !self.complete(writer, &mut row)? {
+                self.record(writer, KIND, "apply_remote", Some(local), &row)?;
+            }
         }
         let conflicting = self.conflicting_rows(writer, &row, Some(local))?;
         if conflicting.is_empty() {
@@ -260,6 +248,24 @@ impl<'a> Resolver<'a> {
         }
     }
 
+    /// Fills in the large values that were not sent. False if the provider no longer has the row, which
+    /// may live on there under another key.
+    fn complete(
+        &mut self,
+        writer: &mut RelationWriter,
+        row: &mut Cow<ReplicatedRow>,
+    ) -> Result<bool> {
+        let Some(whole) = self
+            .two_way
+            .complete(&self.authors.subscription, writer, row)?
+        else {
+            self.may_diverge = true;
+            return Ok(false);
+        };
+        *row = Cow::Owned(whole);
+        Ok(true)
+    }
+
     /// For an update whose row is missing here.
     pub fn update_missing(
         &mut self,
@@ -269,6 +275,9 @@ impl<'a> Resolver<'a> {
         is_whole: bool,
     ) -> Result<()> {
         const KIND: &str = "update_missing";
+        if self.is_deleted_later(writer, "update_deleted", row)? {
+            return Ok(());
+        }
         let subscription = &self.authors.subscription;
         // A handler that inserts the row must be shown its large values too.
         let completed = match subscription.options.conflict_handler {
@@ -281,9 +290,6 @@ impl<'a> Resolver<'a> {
         {
             self.record(writer, KIND, "handler", None, row)?;
             return writer.insert(&chosen);
-        }
-        if self.is_deleted_later(writer, "update_deleted", row)? {
-            return Ok(());
         }
         let is_forgotten = self
             .source

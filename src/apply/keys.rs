@@ -80,12 +80,16 @@ fn text_form(column: &LocalColumn, remote: &RemoteColumn) -> Option<TextForm> {
     }
 }
 
-/// The table that a change to `table` counts for. A partition's rows may be sent under its own name and
-/// later under its parent's, so it counts as the highest table above it that is subscribed too.
-pub fn family(relmap: &RelMap, table: Oid) -> Oid {
-    let is_subscribed = |above: &Oid| relmap.tables().iter().any(|it| it.local() == *above);
-    let mut ancestors = server::partition_ancestors(table).into_iter();
-    ancestors.rfind(is_subscribed).unwrap_or(table)
+/// The table that a change to `table` counts for: the highest above it that is subscribed too, or that has an
+/// inbox. A partition's rows may later be sent under that one's name, and its events are known by it.
+pub fn family(relmap: &RelMap, table: Oid) -> Result<Oid> {
+    let sql = "SELECT EXISTS (SELECT FROM inflow.inbox_source WHERE relation = $1::regclass)";
+    for above in server::partition_ancestors(table).into_iter().rev() {
+        if relmap.tables().iter().any(|it| it.local() == above) || catalog::value(sql, &[&above])? {
+            return Ok(above);
+        }
+    }
+    Ok(table)
 }
 
 /// `family` is the table that `table` counts as.

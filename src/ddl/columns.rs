@@ -8,6 +8,7 @@ use super::plan::ours::ColumnType;
 use super::plan::table::{Situation, TablePlan, plan};
 use super::types::Types;
 use super::{local, run};
+use crate::catalog;
 use crate::catalog::layout::KnownLayout;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{Table, TableState};
@@ -86,6 +87,11 @@ fn follow_family(
         let mut ours = local::table(table.local())?;
         ours.owns_rows = owns_rows(subscription, &table, Some(remote))?;
         ours.owns_its_source = removes_rows(subscription, &table, Some(remote))?;
+        ours.has_other_sources = !subscription.options.mapping.source.is_empty()
+            && catalog::value(
+                "SELECT EXISTS (SELECT FROM inflow.subscription_table WHERE relation = $1 AND subscription_id <> $2)",
+                &[&table.local(), &subscription.id],
+            )?;
         owner.get_or_insert(ours.owner.into());
         let plan = plan(&Situation {
             old: &table.remote_layout,

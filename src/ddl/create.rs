@@ -4,9 +4,9 @@
 use pgrx::pg_sys::Oid;
 use serde::Deserialize;
 
-use super::plan::indexes;
+use super::plan::{Stop, indexes};
 use super::types::{self, Types};
-use super::{bound, local, run};
+use super::{bound, local, repartitioned, run};
 use crate::catalog::{self, run_as_user};
 use crate::error::Result;
 use crate::pg::backend::new_objects::{self, Standbys};
@@ -145,8 +145,21 @@ fn make_members(picture: &Picture, published: &PublishedTable, attach: Attach) -
 
         if let Some(oid) = local::find(&member.schema, &member.name)? {
             let found = place_of(oid)?;
-            if let Some((parent, link)) = parent.filter(|_| found.parent.is_none()) {
-                attach(&parent, oid, link, false)?;
+            match parent {
+                Some((parent, link)) if found.parent.is_none() => {
+                    attach(&parent, oid, link, false)?
+                }
+                Some((parent, _))
+                    if place > own_place && local::root(oid)? != local::root(parent.oid)? =>
+                {
+                    let problem = format!(
+                        "partition \"{}\" of {} belongs to another table here",
+                        member.name, parent.name
+                    );
+                    let fix = repartitioned::renaming_aside(oid)?;
+                    return Err(run::stop(Stop { problem, fix }, &[]));
+                }
+                _ => {}
             }
             let theirs = member.partitioning.as_ref().map(|it| &it.text);
             match &found.partition_by {

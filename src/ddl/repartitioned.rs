@@ -145,7 +145,7 @@ fn retire_if_aside(round: &Round, table: &Table, succession: &Succession) -> Res
     Ok(())
 }
 
-/// The statements that take a table out of its parent, and free its name and its partitions' names.
+/// The statements that take a table out of its parent, and rename it.
 fn setting_aside(table: Oid) -> Result<Vec<String>> {
     let mut fix = Vec::new();
     if let Some(parent) = create::place_of(table)?.parent
@@ -157,6 +157,13 @@ fn setting_aside(table: Oid) -> Result<Vec<String>> {
         );
         fix.push(format!("ALTER TABLE {parent} DETACH PARTITION {name}"));
     }
+    fix.extend(renaming_aside(table)?);
+    Ok(fix)
+}
+
+/// The statements that free a table's name and its partitions' names.
+pub(super) fn renaming_aside(table: Oid) -> Result<Vec<String>> {
+    let mut fix = Vec::new();
     let sql = "WITH RECURSIVE tree (oid) AS (SELECT $1::oid UNION SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = tree.oid)
                SELECT json_build_array(nspname, relname) FROM tree JOIN pg_class USING (oid)
                JOIN pg_namespace AS n ON n.oid = relnamespace ORDER BY tree.oid";

@@ -74,6 +74,28 @@ fn choose(rules: &Rules, known: Option<&Binding>, raw: &PublishedTable) -> Resul
     Ok(chosen.map(|it| it.0).or_else(nearest).cloned())
 }
 
+/// Fails if a masked column is among the provider's present `columns` under a name that is not masked.
+pub(super) fn require_still_hidden(
+    rule: &Rule,
+    known: &Binding,
+    columns: &[(i16, String)],
+) -> Result<()> {
+    for (before, number) in &known.hidden {
+        let now = columns.iter().find(|it| it.0 == *number);
+        if let Some((_, now)) = now.filter(|now| rule.hides(before) && !rule.hides(&now.1)) {
+            let problem = format!(
+                "the provider has renamed column \"{before}\" to \"{now}\", which is not masked"
+            );
+            return Err(invalid(
+                &rule.path,
+                problem,
+                "Put the new name in the mapping, with inflow.alter_subscription.",
+            ));
+        }
+    }
+    Ok(())
+}
+
 /// `known` is the table's binding as of our last look.
 pub(super) fn bind(
     rules: &Rules,
@@ -90,19 +112,9 @@ pub(super) fn bind(
             return Err(no_column(&rule, key, column));
         }
     }
-    for (before, number) in known.iter().flat_map(|it| &it.hidden) {
-        let now = raw.columns.iter().find(|it| it.number == *number);
-        if let Some(now) = now.filter(|now| rule.hides(before) && !rule.hides(&now.name)) {
-            let problem = format!(
-                "the provider has renamed column \"{before}\" to \"{}\", which is not masked",
-                now.name
-            );
-            return Err(invalid(
-                &rule.path,
-                problem,
-                "Put the new name in the mapping, with inflow.alter_subscription.",
-            ));
-        }
+    if let Some(known) = known {
+        let columns = raw.columns.iter().map(|it| (it.number, it.name.clone()));
+        require_still_hidden(&rule, known, &Vec::from_iter(columns))?;
     }
     if let Some(partition) = raw
         .shape
@@ -126,7 +138,10 @@ pub(super) fn bind(
     let mut partitions = known.map(|it| it.partitions.clone()).unwrap_or_default();
     let below = raw.shape.below(raw.oid).iter().filter(|_| rule.masks());
     partitions.extend(below.map(|it| it.oid));
+    let last = raw.columns.iter().rposition(|it| rule.hides(&it.name));
+    let leading = raw.columns.iter().take(last.map_or(0, |it| it + 1));
     Ok(Binding {
+        leading: leading.map(|it| it.name.clone()).collect(),
         partitions,
         table: (raw.schema.clone(), raw.name.clone()),
         rule: name,

@@ -10,10 +10,11 @@ use std::rc::Rc;
 use pgrx::pg_sys::Oid;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::binding::require_still_hidden;
 use super::projection::{Projector, project};
 use super::{Bindings, bindings};
 use crate::catalog;
-use crate::catalog::subscription::Subscription;
+use crate::catalog::subscription::{Purpose, Subscription};
 use crate::cell::Cell;
 use crate::error::{Result, failure};
 use crate::error_class::ErrorClass;
@@ -58,9 +59,8 @@ thread_local! {
 }
 
 pub struct Translator {
-    subscription: i64,
+    subscription: Subscription,
     rules: Rules,
-    run_as_owner: bool,
     bindings: Bindings,
     plans: FxHashMap<RelationId, Rc<Plan>>,
     excluded: FxHashSet<RelationId>,
@@ -78,8 +78,7 @@ impl Translator {
         }
         Ok(Some(Translator {
             rules: subscription.options.mapping.clone(),
-            run_as_owner: subscription.options.run_as_owner,
-            subscription: subscription.id,
+            subscription: subscription.clone(),
             bindings: bindings(subscription.id)?,
             plans: FxHashMap::default(),
             excluded: FxHashSet::default(),
@@ -126,6 +125,24 @@ impl Translator {
             .iter()
             .map(|it| (text::from_server(it.name).into_owned(), it.type_oid))
             .collect();
+        // The message has no numbers for its columns, so only the catalog can tell a rename from a drop.
+        if let Some(known) = self.bindings.get(&relation.id)
+            && known
+                .leading
+                .iter()
+                .zip(&columns)
+                .any(|(then, now)| *then != now.0)
+        {
+            let sql = format!(
+                "SELECT json_build_array(attnum, attname) FROM pg_attribute WHERE attrelid = {} AND NOT attisdropped",
+                relation.id
+            );
+            require_still_hidden(
+                &rule,
+                known,
+                &self.subscription.connect(Purpose::Schema)?.query(&sql)?,
+            )?;
+        }
         let outputs = project(&self.rules, &rule, &columns)?;
         let in_key = |(name, origin): &(String, Origin)| match origin {
             Origin::Constant(_) => sent.iter().any(|it| it.in_key),
@@ -154,7 +171,7 @@ impl Translator {
             label: format!("{}.{}", name.0, name.1),
             keeps_values: !rule.masks(),
             number: is_pending.then(|| PENDING.with_borrow(Vec::len) as u32),
-            run_as_owner: self.run_as_owner,
+            run_as_owner: self.subscription.options.run_as_owner,
             projector: RefCell::default(),
             name,
             basis,
@@ -254,7 +271,7 @@ impl Translator {
 
 impl Filter for Translator {
     fn reload(&mut self) -> Result<bool> {
-        self.bindings = bindings(self.subscription)?;
+        self.bindings = bindings(self.subscription.id)?;
         let holds = |(&id, plan): (&RelationId, &Rc<Plan>)| {
             self.binding(id, &plan.name).is_none() || self.basis(id, &plan.name) == plan.basis
         };

@@ -190,6 +190,13 @@ fn restate_table(
             .iter()
             .map(|&it| raw.columns[it].clone())
             .collect();
+        let is_by_whole_row =
+            raw.key.is_empty() && raw.shape.family.iter().any(|it| it.identity == 'f');
+        if is_by_whole_row && !expression.is_immutable && has_column(&raw, name) {
+            let problem = "rows of this table are found by all their columns".to_owned();
+            let hint = "Make the expression immutable, or give the provider's table a primary key.";
+            return Err(invalid(&expressions::path(&rule, name), problem, hint));
+        }
         binding
             .unrepeatable
             .extend((!expression.is_immutable).then(|| name.clone()));

@@ -37,6 +37,9 @@ pub struct Binding {
     /// The names and numbers of the provider's columns that the rule hides.
     #[serde(default)]
     pub hidden: Vec<(String, i16)>,
+    /// The names of the provider's columns up to the last of those.
+    #[serde(default)]
+    pub leading: Vec<String>,
     /// The OIDs of all that have been its partitions while it was masked. One that leaves keeps the rule.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub partitions: BTreeSet<u32>,

@@ -138,7 +138,7 @@ impl Quarantine {
         if !self.is_empty() {
             xact.flush(|| Ok(()))?;
         }
-        if let Some(table) = self.contested_table(xact) {
+        if let Some(table) = self.contested_table(xact)? {
             self.contested = Some((source.lsn, table));
             return Err(ApplyError::MustWait);
         }
@@ -149,15 +149,17 @@ impl Quarantine {
     /// that was in the way of `xact` may be one that a held transaction moves out of it. This
     /// returns a table where that may have happened.
     #[inline]
-    pub fn contested_table(&self, xact: &mut LocalXact) -> Option<Oid> {
+    pub fn contested_table(&self, xact: &mut LocalXact) -> Result<Option<Oid>> {
         if self.is_empty() {
-            return None;
+            return Ok(None);
         }
-        let contested = xact.contested_tables().to_vec();
-        let mut families = contested
-            .iter()
-            .map(|&it| crate::apply::keys::family(xact.relmap(), it));
-        families.find(|it| self.write_sets.latest_in(it.to_u32()).is_some())
+        for table in xact.contested_tables().to_vec() {
+            let family = crate::apply::keys::family(xact.relmap(), table)?;
+            if self.write_sets.latest_in(family.to_u32()).is_some() {
+                return Ok(Some(family));
+            }
+        }
+        Ok(None)
     }
 
     /// Whether the transaction that committed at `lsn` is known to overtake nothing that is held.

@@ -10,6 +10,7 @@ use crate::apply::write_set::{TableKeys, WriteSet, WriteSets};
 use crate::error::Result;
 use crate::lsn::Lsn;
 use crate::mapping::messages;
+use crate::pg::backend::server;
 use crate::pg::watch::Watch;
 use crate::protocol::pgoutput::{Change, Message, RelationId};
 use crate::receive::Spool;
@@ -124,9 +125,12 @@ impl Scanner {
         if !self.cache.get(&table).is_some_and(holds) {
             let watch = Watch::new();
             watch.add(table);
+            server::partition_ancestors(table)
+                .into_iter()
+                .for_each(|above| watch.add(above));
             let cached = Cached {
                 remote,
-                keys: keys::read(table, family(relmap, table), relmap.entry(id, lsn)?)?,
+                keys: keys::read(table, family(relmap, table)?, relmap.entry(id, lsn)?)?,
                 watch,
             };
             self.cache.insert(table, cached);

@@ -238,7 +238,7 @@ fn apply_until_commit(
 /// transactions must wait.
 #[inline]
 fn require_no_contest(quarantine: &Quarantine, xact: &mut LocalXact) -> Result<(), ApplyError> {
-    match quarantine.contested_table(xact) {
+    match quarantine.contested_table(xact)? {
         Some(_) => Err(ApplyError::ShortcutFailed(
             "a row has met one that a held transaction may change",
         )),

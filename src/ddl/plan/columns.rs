@@ -172,6 +172,17 @@ impl<'a> ColumnPlanner<'a> {
             let rest = format!("DROP DEFAULT, ALTER COLUMN {column} {retype} USING {value}");
             alter_column(table, &local.name, &rest)
         };
+        if ours.has_other_sources && !fits_in(here, there) && there.0 != TEXTOID {
+            let problem = format!(
+                "column {column} of {table} is now {name} there, which could cut the values of other providers that have yet to change it"
+            );
+            let stop = self.plan.stop.get_or_insert(Stop {
+                problem,
+                fix: Vec::new(),
+            });
+            stop.fix.push(using(format!("{column}::{name}")));
+            return Ok(());
+        }
         let if_refused = if is_needless {
             IfRefused::GoOn
         } else {

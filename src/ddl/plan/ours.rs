@@ -23,6 +23,9 @@ pub struct LocalTable {
     /// Or at least those with our source.
     #[serde(skip)]
     pub owns_its_source: bool,
+    /// Another subscription has rows in it, under another source.
+    #[serde(skip)]
+    pub has_other_sources: bool,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

@@ -463,7 +463,7 @@ pub unsafe fn are_same(
 }
 
 /// The bits above a short value's length depend on who made the datum.
-pub(super) fn by_value_bits(datum: pg_sys::Datum, length: i16) -> u64 {
+fn by_value_bits(datum: pg_sys::Datum, length: i16) -> u64 {
     (datum.value() as u64) << (64 - 8 * length)
 }
 

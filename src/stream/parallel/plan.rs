@@ -50,15 +50,16 @@ struct Facts {
 const FAMILY: &str = "SELECT $1::int8 UNION SELECT relid::oid::int8 FROM pg_partition_tree($1)
     UNION SELECT relid::oid::int8 FROM pg_partition_ancestors($1)";
 
-/// `$2` are the columns that the provider fills, and `$3` is the table's family.
+/// `$2` are the columns that the provider fills, and `$3` is the table's family. A domain may get a
+/// default at any time, with no word to its tables, and a cast from text may read the clock.
 const FACTS: &str = "
     SELECT EXISTS (SELECT FROM pg_index WHERE indrelid = $1 AND (indisprimary OR indisreplident) AND indimmediate) AS has_key,
         EXISTS (SELECT FROM inflow.inbox_source WHERE relation::oid::int8 = ANY ($3) AND order_by IS NOT NULL)
         OR EXISTS (
             SELECT FROM pg_attribute LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
-            JOIN pg_type AS t ON t.oid = atttypid, CAST(coalesce(adbin, typdefaultbin) AS text) AS tree
+            JOIN pg_type AS t ON t.oid = atttypid, CAST(adbin AS text) AS tree
             WHERE attrelid = $1 AND attnum > 0 AND NOT attisdropped AND attname <> ALL ($2)
-                AND (attidentity <> '' OR tree ~ 'SQLVALUEFUNCTION' OR EXISTS (
+                AND (attidentity <> '' OR (typtype = 'd' AND tree IS NULL) OR tree ~ 'SQLVALUEFUNCTION|COERCEVIAIO' OR EXISTS (
                     SELECT FROM regexp_matches(tree, ':funcid ([0-9]+)', 'g') AS called JOIN pg_proc AS f ON f.oid = called[1]::oid
                     WHERE provolatile <> 'i' AND proname NOT IN ('random', 'gen_random_uuid', 'uuidv4')))
         ) AS shows_order";
@@ -98,7 +99,7 @@ impl Known {
             let facts = catalog::first::<Facts>(FACTS, &[&local, &sent, &family])?;
             if let Some(facts) = facts.filter(|it| !it.shows_order) {
                 let code = TableCode::of(&traits, catalog::log_change()?);
-                let keys = keys::read(local, keys::family(relmap, local), entry)?;
+                let keys = keys::read(local, keys::family(relmap, local)?, entry)?;
                 let code = code.of_changes(false, options.has_policy() || traits.partitioned);
                 rules = Some((keys.taking_binary(), code, facts.has_key));
             }

@@ -2,14 +2,12 @@
 
 use pgrx::pg_sys;
 
-use super::{Executor, Locator, Step};
-use crate::error::Result;
+use super::Executor;
+use crate::pg::compat;
 use crate::pg::modify::cells::Cells;
 use crate::pg::modify::convert::Value;
 use crate::pg::modify::result_rel::{ResultRel, value_of};
-use crate::pg::modify::stored::StoredRow;
-use crate::pg::modify::tuple_search::by_value_bits;
-use crate::pg::{compat, sys};
+use crate::pg::modify::tuple_search::are_same;
 
 /// Values by their columns' positions. They last for the step.
 pub(in crate::pg::modify) struct Pattern(Vec<(usize, Value)>);
@@ -22,12 +20,8 @@ impl Pattern {
             let number = rel.attributes[position];
             pg_sys::slot_getallattrs(rel.found);
             let attribute = compat::attribute((*rel.found).tts_tupleDescriptor, number);
-            let length = attribute.attlen;
             match (value, value_of(rel.found, number)) {
-                (Some(new), Some(old)) if attribute.attbyval => {
-                    by_value_bits(new, length) == by_value_bits(old, length)
-                }
-                (Some(new), Some(old)) => sys::datum_image_eq(new, old, false, length.into()),
+                (Some(new), Some(old)) => are_same(attribute, new, old),
                 (new, old) => new.is_none() && old.is_none(),
             }
         })
@@ -51,14 +45,19 @@ impl Executor {
     }
 }
 
-impl Step<'_> {
+#[cfg(feature = "extension")]
+impl super::Step<'_> {
     /// False if the row is gone.
-    pub fn is_unchanged_by(&mut self, old: &StoredRow, cells: &Cells) -> Result<bool> {
+    pub fn is_unchanged_by(
+        &mut self,
+        old: &crate::pg::modify::StoredRow,
+        cells: &Cells,
+    ) -> crate::Result<bool> {
         let this = self.executor();
         // SAFETY: a `Step` proves that this level is current, and the row is compared only once it is found.
         unsafe {
             let pattern = this.pattern(Some(cells));
-            let found = this.locate(Locator::Found(old), None)?;
+            let found = this.locate(super::Locator::Found(old), None)?;
             Ok(found.is_some_and(|index| pattern.matches(&this.result_rels[index])))
         }
     }

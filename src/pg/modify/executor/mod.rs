@@ -6,7 +6,6 @@
 
 mod access;
 mod change;
-#[cfg(feature = "extension")]
 mod compare;
 #[cfg(feature = "extension")]
 pub mod prefetch;
