@@ -23,6 +23,9 @@ pub fn list<T>(items: impl IntoIterator<Item = T>, quote: impl FnMut(T) -> Strin
     items.into_iter().map(quote).collect::<Vec<_>>().join(", ")
 }
 
+/// In bytes. The server cuts a longer identifier short.
+pub const LONGEST_NAME: usize = 63;
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -34,6 +37,3 @@ mod tests {
         assert_eq!(replication_literal(r"it's \"), r"'it''s \'");
     }
 }
-
-/// In bytes. The server cuts a longer identifier short.
-pub const LONGEST_NAME: usize = 63;

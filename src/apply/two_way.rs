@@ -1,5 +1,7 @@
 //! What `newest_wins` must ask beyond the two rows, for two servers that follow each other to end equal.
 
+use std::collections::hash_map::Entry;
+
 use pgrx::pg_sys::Oid;
 use rustc_hash::FxHashMap;
 
@@ -53,10 +55,10 @@ impl TwoWay {
         row: &ReplicatedRow,
     ) -> Result<Option<i64>> {
         let table = writer.descriptor().oid();
-        if !self.keys.contains_key(&table) {
-            self.keys.insert(table, tombstones::key_of(table)?);
-        }
-        let key = &self.keys[&table];
+        let key = match self.keys.entry(table) {
+            Entry::Occupied(known) => &*known.into_mut(),
+            Entry::Vacant(new) => new.insert(tombstones::key_of(table)?),
+        };
         if key.is_empty() {
             return Ok(None);
         }

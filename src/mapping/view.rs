@@ -1,5 +1,6 @@
 //! The provider's catalog in our terms.
 
+use std::collections::hash_map::Entry;
 use std::rc::Rc;
 
 use pgrx::PgLogLevel;
@@ -332,7 +333,7 @@ fn restate_table(
 
 /// A picture has only the types of the provider's columns.
 fn define_type(picture: &mut Picture, oid: u32) -> Result<()> {
-    if !picture.types.contains_key(&oid) {
+    if let Entry::Vacant(new) = picture.types.entry(oid) {
         let definition = TypeDefinition {
             oid,
             schema: "pg_catalog".to_owned(),
@@ -343,7 +344,7 @@ fn define_type(picture: &mut Picture, oid: u32) -> Result<()> {
             kind: 'b',
             ..TypeDefinition::default()
         };
-        picture.types.insert(oid, definition);
+        new.insert(definition);
     }
     Ok(())
 }

@@ -13,6 +13,7 @@ use pgrx::pg_sys::{self, *};
 macro_rules! guarded {
     ($(pub fn $name:ident($($argument:ident: $type:ty),* $(,)?) $(-> $result:ty)?;)+) => {$(
         #[inline]
+        #[allow(clippy::too_many_arguments, reason = "the server chooses them")]
         pub unsafe fn $name($($argument: $type),*) $(-> $result)? {
             unsafe extern "C-unwind" {
                 fn $name($($argument: $type),*) $(-> $result)?;

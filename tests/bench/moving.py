@@ -64,7 +64,7 @@ def outage(link: Link) -> float:
                 time.sleep(0.005)
 
     writer = threading.Thread(target=write)
-    load = [link.source.server.bin / "pgbench", "-n", "-c4", "-T600", sides[0].conninfo]
+    load = [str(link.source.server.bin / "pgbench"), "-n", "-c4", "-T600", sides[0].conninfo]
     with subprocess.Popen(load, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as pgbench:
         writer.start()
         try:

@@ -6,6 +6,7 @@ pub mod bound;
 pub mod cell;
 #[path = "../../../src/lsn.rs"]
 pub mod lsn;
+#[allow(dead_code, reason = "the extension uses more of it than the parsers")]
 #[path = "../../../src/protocol/mod.rs"]
 pub mod protocol;
 #[path = "../../../src/quote.rs"]

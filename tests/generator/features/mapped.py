@@ -94,7 +94,8 @@ def check(world: World) -> None:
 
 @action
 def choose_mapping(world: World, **rules: Any) -> None:
-    world.mapping = Rules(**{"computed": {}} | rules)
+    rules.setdefault("computed", {})
+    world.mapping = Rules(**rules)
     world.cleanups.append(lambda: world.target.run('DROP SCHEMA IF EXISTS "Ware house" CASCADE'))
     world.checks.append(lambda: check(world))
 
