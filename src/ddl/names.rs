@@ -94,15 +94,15 @@ pub(super) fn follow(round: &mut Round) -> Result<()> {
         .zip(&partners)
         .filter(|(_, it)| it.is_none());
     let spare: FxHashSet<Oid> = unpaired.map(|(table, _)| table.local()).collect();
+    let families = published.iter().flat_map(|it| &it.shape.family);
+    let members: Members = families.map(|it| (it.oid, it)).collect();
     let changes = candidates.into_iter().zip(partners);
     let changes = changes.map(|(table, remote)| Change { table, remote });
-    let changes: Vec<Change> = changes.filter(|change| change.is_due(round)).collect();
+    let changes: Vec<Change> = changes.filter(|change| change.is_due(&members)).collect();
     if changes.is_empty() {
         return Ok(());
     }
     let tables: Vec<Table> = changes.iter().map(|it| it.table.clone()).collect();
-    let families = published.iter().flat_map(|it| &it.shape.family);
-    let members: Members = families.map(|it| (it.oid, it)).collect();
     round.attempt(&tables, |round| {
         rename(round, &changes, &members, &spare)?;
         // Rows are added last, since one may take an OID that another gives up.
@@ -115,15 +115,27 @@ pub(super) fn follow(round: &mut Round) -> Result<()> {
 }
 
 impl Change<'_> {
-    fn is_due(&self, round: &Round) -> bool {
+    /// Whether its rows are now published through a relative, or one of a table with its name. Its last
+    /// changes would meet that table's heal, which would also take it for another source of rows.
+    fn has_heir(&self, members: &Members) -> bool {
+        let table = &self.table;
+        let is_namesake =
+            |it: &&Member| (&it.schema, &it.name) == (&table.remote_schema, &table.remote_name);
+        members.contains_key(&table.remote_oid)
+            || members
+                .values()
+                .copied()
+                .filter(is_namesake)
+                .any(|it| it.link.is_some() || it.partitioning.is_some())
+    }
+
+    fn is_due(&self, members: &Members) -> bool {
         let table = &self.table;
         let has_left = table.is_former() || table.remote_layout.left_at.is_some();
         match self.remote {
             // One that was asked to heal after it had left would wait for that copy for ever.
             None if !table.has_had_copy() => true,
-            None => {
-                !has_left || (!table.is_former() && round.published(table.remote_oid).is_some())
-            }
+            None => !has_left || (!table.is_former() && self.has_heir(members)),
             Some(remote) => {
                 has_left
                     || table.remote_oid != remote.oid
@@ -139,17 +151,11 @@ impl Change<'_> {
         let mut table = round.lock(&self.table)?;
         let Some(remote) = self.remote else {
             let is_displaced = round.published(table.remote_oid).is_some();
-            // Its changes would meet the heal of the table that now has its rows.
-            let name = (table.remote_schema.clone(), table.remote_name.clone());
             let heir = members.get(&table.remote_oid);
-            let has_heir = heir.is_some()
-                || members.values().any(|it| {
-                    name_of(it) == name && (it.link.is_some() || it.partitioning.is_some())
-                });
             if let Some(heir) = heir.filter(|_| !is_displaced) {
                 (table.remote_schema, table.remote_name) = name_of(heir);
             }
-            if has_heir || !end_copy(subscription, &table)? {
+            if self.has_heir(members) || !end_copy(subscription, &table)? {
                 table.remote_oid = if is_displaced { 0 } else { table.remote_oid };
                 owed::retire(subscription, &table)?;
             } else {

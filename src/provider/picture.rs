@@ -135,6 +135,18 @@ impl Provider {
         let details = self.details(&published, publications)?;
         let relatives: BTreeSet<u32> = details.iter().flat_map(|it| it.family.clone()).collect();
         let members = self.members(&oid_array(relatives), &published)?;
+        // That text comes from the present catalog too.
+        if members
+            .iter()
+            .flat_map(|it| &it.partitioning)
+            .any(|it| it.text.is_empty())
+        {
+            return Err(failure!(
+                ERRCODE_T_R_SERIALIZATION_FAILURE,
+                "It is tried again by itself.",
+                "a partitioned table was dropped while the provider's tables were listed"
+            ));
+        }
         let members: FxHashMap<u32, Member> = members.into_iter().map(|it| (it.oid, it)).collect();
         let mut details: FxHashMap<u32, Details> =
             details.into_iter().map(|it| (it.oid, it)).collect();

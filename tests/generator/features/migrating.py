@@ -38,7 +38,8 @@ PUBLISHED = """
             AND attnum > 0 AND NOT attisdropped AND coalesce(to_jsonb(t) -> 'attnames' ? attname, true))
     FROM pg_publication_tables AS t
     UNION ALL
-    SELECT oid::regclass::text, NULL, '{id, part, v}' FROM pg_class WHERE relkind = 'p' AND oid >= 16384"""
+    SELECT oid::regclass::text, NULL, '{id, part, v}' FROM pg_class
+    WHERE relkind = 'p' AND oid >= 16384 AND oid IN (SELECT inhparent FROM pg_inherits)"""
 KEY = """SELECT ARRAY(SELECT attname::text FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = ANY (indkey)
     WHERE indrelid = %s::regclass AND indisprimary ORDER BY 1)"""
 INDEXES = """SELECT indisunique, ARRAY(SELECT quote_ident(attname) FROM pg_attribute
@@ -227,7 +228,9 @@ def agree_quietly(world: World, state: Application) -> None:
             rows_of(world.source, table, columns, row_filter or "true"),
             rows_of(world.target, table, narrowed),
         )
-        if (theirs := world.source.value(KEY, [table])) != (ours := world.target.value(KEY, [table])):
+        theirs, ours = (side.value(KEY, [table]) for side in (world.source, world.target))
+        # A column list may leave a part of the key out.
+        if theirs != ours and (table not in published or {*theirs} <= {name.strip('"') for name in names}):
             raise Failure("wrong key", f"{table} has {ours} here, and {theirs} there")
         if state.has_indexes and table in published:
             here = world.target.rows(INDEXES, [table])
