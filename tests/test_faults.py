@@ -92,6 +92,10 @@ class Story:
             self.call("disable_subscription")
             self.write(one_by_one(2000, "INSERT INTO log VALUES (i)"))
             self.call("enable_subscription")
+        if self.point == "in_round":
+            self.call("alter_subscription", apply_workers=3, enabled=False)
+            self.write(one_by_one(5000, "INSERT INTO other VALUES (-i)"))
+            self.call("enable_subscription")
         self.write(one_by_one(50, "INSERT INTO log VALUES (i)"), "INSERT INTO log SELECT generate_series(1, 15000)")
         self.write("BEGIN; INSERT INTO log VALUES (1); PREPARE TRANSACTION 'p'", "COMMIT PREPARED 'p'")
         self.settle()
@@ -122,6 +126,8 @@ def test_a_crash_at_each_step_loses_repeats_and_leaves_nothing(provider, victim,
     story = Story(provider, victim, point)
     if "prepare" in point:
         needs(15, story.link.source)
+    if point == "in_round":
+        needs(16, story.link.target)
     trap = victim.data / f"crash_at_{point}"
     trap.write_text(kill)
     with watched(victim):

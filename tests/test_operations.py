@@ -267,17 +267,18 @@ def test_a_statement_that_waits_and_reads_keeps_its_snapshot(link):
         assert waiting.result().fetchone()[1] == 0
 
 
-def test_figures_are_null_once_they_are_old_and_known_while_idle(new_link):
+def test_figures_stay_fresh_while_blocked_and_known_while_idle(new_link):
     idle, blocked = new_link(), new_link()
     for link in (idle, blocked):
         link.both(TABLE)
         link.start()
     with open_transaction(blocked.target, "LOCK t"):
         blocked.source.run("INSERT INTO t VALUES (1)")
-        blocked.until("slot_retained_bytes IS NULL")
-        assert blocked.status("lag > '0' AND lag_bytes IS NULL")
+        blocked.until("blocked_by <> '{}'")
+        blocked.source.run("INSERT INTO t SELECT generate_series(2, 20000)")
+        blocked.until("lag > '0' AND lag_bytes > 1e6 AND slot_retained_bytes > 1e6")
         assert idle.status("num_nulls(lag, lag_bytes, slot_retained_bytes)") == 0
-    blocked.until("num_nulls(lag, lag_bytes, slot_retained_bytes) = 0")
+    blocked.until("lag_bytes < 1e6")
 
 
 def test_as_a_synchronous_standby_it_does_not_answer_its_own_commits(new_server):
