@@ -215,7 +215,8 @@ OPTIONS = [
         "ADD PRIMARY KEY (region, id); ALTER TABLE finished SET SCHEMA eu; "
         "CREATE VIEW finished AS TABLE eu.finished; " + FOR_EACH_SHOP_TABLE.format(
             "ALTER TABLE %1$I ADD region text DEFAULT 'eu', DROP CONSTRAINT %2$I, ADD PRIMARY KEY (region, id); "
-            "ALTER TABLE %1$I SET SCHEMA eu"
+            # After a copy each row holds its source. A default alone would make it grow with its first update.
+            "ALTER TABLE %1$I ALTER region TYPE text USING region || ''; ALTER TABLE %1$I SET SCHEMA eu"
         ),
         undo=FOR_EACH_SHOP_TABLE.format(
             "ALTER TABLE IF EXISTS eu.%1$I DROP region; ALTER TABLE IF EXISTS eu.%1$I SET SCHEMA public"
