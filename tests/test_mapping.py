@@ -292,3 +292,23 @@ def test_one_shard_s_narrower_type_cuts_no_value_of_another(shards):
     east.target.run(hint.split(": ", 1)[1])
     for link in shards:
         link.wait()
+
+
+@pytest.mark.parametrize("keys", [{"set": {"v": "md5(v)"}}, {"omit": ["v"]}])
+def test_a_table_that_takes_a_rule_s_name_is_masked_whole(link, keys):
+    link.source.run(TABLE, "CREATE TABLE shadow (LIKE t INCLUDING ALL); INSERT INTO shadow VALUES (1, 'sesame')")
+    link.start(create_tables=True, follow_schema=True, mapping=rule("t", **keys))
+    link.source.run("ALTER TABLE t RENAME TO retired; ALTER TABLE shadow RENAME TO t")
+    link.wait()
+    assert link.target.rows("SELECT id, t::text ~ 'sesame' FROM t") == [(1, False)]
+
+
+def test_a_column_s_name_that_each_shard_uses_again_loses_no_shard_s_values(shards):
+    for link in shards:
+        link.source.run("ALTER TABLE t ADD w text; UPDATE t SET w = upper(v)")
+        link.wait()
+        link.source.run("ALTER TABLE t DROP v; ALTER TABLE t RENAME w TO v; UPDATE t SET id = id")
+        link.target.run(link.until("error_hint").split(": ", 1)[1])
+        for each in (link, *shards):
+            each.wait()
+    assert shards[0].target.column("SELECT DISTINCT v = upper(region) FROM t") == [True]

@@ -204,6 +204,44 @@ def test_a_cut_back_refuses_what_was_made_only_here_since_the_cut_over(old_link)
     assert not link.source.value("SELECT ispopulated FROM pg_matviews")
 
 
+def test_a_cut_back_refuses_a_table_that_was_made_again_in_the_old_database(old_link):
+    link = old_link()
+    migrate(link, TABLE)
+    link.call("cut_over", fall_back=link.target.conninfo)
+    link.source.run("SET default_transaction_read_only = off", f"DROP TABLE t; {TABLE}")
+    with fails("55000", "public.t is no longer subscribed"):
+        link.call("cut_back")
+
+
+def test_a_table_that_is_made_again_keeps_its_inbox(old_link):
+    link = old_link()
+    migrate(link, TABLE)
+    link.target.run("SELECT inflow.enable_inbox('t')")
+    link.source.run(f"DROP TABLE t; {TABLE}; INSERT INTO t VALUES (5)")
+    link.call("cut_over")
+    assert link.target.column("SELECT new_data ->> 'id' FROM inflow.event_inbox") == ["5"]
+
+
+def test_views_that_read_each_other_through_a_function_are_fresh_and_no_event_trigger_is_set_off(old_link):
+    link = old_link()
+    refresh = "REFRESH MATERIALIZED VIEW z; REFRESH MATERIALIZED VIEW a"
+    migrate(
+        link,
+        TABLE,
+        "CREATE FUNCTION n() RETURNS int LANGUAGE plpgsql AS 'BEGIN RETURN count(*) FROM public.z; END'",
+        "CREATE MATERIALIZED VIEW a AS SELECT n() WITH NO DATA; CREATE MATERIALIZED VIEW z AS TABLE t",
+        """CREATE TABLE audit (id serial PRIMARY KEY); CREATE FUNCTION audit() RETURNS event_trigger LANGUAGE plpgsql
+           AS 'BEGIN INSERT INTO public.audit DEFAULT VALUES; END';
+           CREATE EVENT TRIGGER audit ON ddl_command_end EXECUTE PROCEDURE audit()""",
+    )
+    link.source.run("INSERT INTO t VALUES (1)", refresh)
+    link.call("cut_over", fall_back=link.target.conninfo)
+    assert_equal(link, "a", "audit")
+    link.target.run("INSERT INTO t VALUES (2)", refresh)
+    link.call("cut_back")
+    assert_equal(link, "a")
+
+
 def test_a_difference_can_be_accepted_and_held_changes_cannot(old_link):
     link = old_link()
     migrate(link, TABLE)

@@ -133,8 +133,17 @@ fn follow_family(
             plan.heal
                 .get_or_insert("its columns have changed".to_owned());
         }
-        if !plan.renames.is_empty() {
-            round.tell_others(&table, &plan.renames, plan.heal.is_some())?;
+        if super::remap::follow_new_rule(subscription, &table, remote)? {
+            plan.heal
+                .get_or_insert("another rule of the mapping now holds for it".to_owned());
+        }
+        // The column that had such a name has been moved aside, with the other subscriptions' values.
+        let is_name_reused = table.remote_layout.columns.iter().any(|before| {
+            remote.columns.iter().all(|it| it.number != before.number)
+                && remote.columns.iter().any(|it| it.name == before.name)
+        }) && has_new_columns;
+        if !plan.renames.is_empty() || is_name_reused {
+            round.tell_others(&table, &plan.renames, plan.heal.is_some(), is_name_reused)?;
         }
         table.remote_layout = plan.layout;
         round.save(&table, plan.heal)?;

@@ -240,6 +240,7 @@ impl<'a> Round<'a> {
         table: &Table,
         renames: &[(String, String)],
         is_healed: bool,
+        is_name_reused: bool,
     ) -> Result<()> {
         let sql =
             "SELECT json_build_array(subscription_id, remote_oid) FROM inflow.subscription_table
@@ -250,10 +251,13 @@ impl<'a> Round<'a> {
             else {
                 continue;
             };
-            if other.options.follow_schema && !other.options.mapping.source.is_empty() {
+            let takes_aliases =
+                other.options.follow_schema && !other.options.mapping.source.is_empty();
+            if takes_aliases {
                 add_aliases(&mut theirs.remote_layout, renames);
                 theirs.save_layout()?;
-            } else if is_healed {
+            }
+            if is_name_reused || (is_healed && !takes_aliases) {
                 start_heal(
                     &other,
                     &theirs,

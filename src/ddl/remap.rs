@@ -148,6 +148,37 @@ pub fn run(
     renewed.iter().try_for_each(|table| table.insert(after.id))
 }
 
+/// A table that takes another's name comes under that one's rule. Returns whether it has, and so needs a heal.
+pub(super) fn follow_new_rule(
+    subscription: &Subscription,
+    table: &Table,
+    remote: &PublishedTable,
+) -> Result<bool> {
+    let (rules, name) = (&subscription.options.mapping, name_there(table));
+    let (Some(before), Some(now)) = (&table.remote_layout.binding, remote.binding()) else {
+        return Ok(false);
+    };
+    if effect(rules, &name, Some(before)) == effect(rules, &name, Some(now)) {
+        return Ok(false);
+    }
+    let is_omitted = |name: &String| {
+        now.hidden.iter().any(|it| it.0 == *name)
+            && remote.columns.iter().all(|it| it.name != *name)
+    };
+    let stale = table
+        .remote_layout
+        .live_columns()
+        .filter(|it| is_omitted(&it.name));
+    update_rows(
+        subscription,
+        subscription,
+        table,
+        remote,
+        stale.map(|it| identifier(&it.name)).collect(),
+    )?;
+    Ok(true)
+}
+
 /// Stored changes are in the terms of the old mapping.
 fn require_nothing_stored(
     before: &Subscription,

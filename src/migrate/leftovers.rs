@@ -6,12 +6,14 @@ use std::io::Read;
 use std::os::unix::fs::FileExt;
 use std::time::Instant;
 
+use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
+
 use super::programs::{Access, Programs, file_error};
 use super::{OWN_RELATIONS, Side};
 use crate::error::{Report, Result};
 use crate::pg::backend::server;
 use crate::provider::sequences::{Feeder, all_sequences_query};
-use crate::quote::{self, literal};
+use crate::quote::literal;
 
 /// Returns how many there were.
 pub(super) fn sequences(from: &mut Side, to: &mut Side) -> Result<usize> {
@@ -83,63 +85,69 @@ pub(super) fn large_objects(from: &mut Side, to: &mut Side, deadline: Instant) -
     Ok(wanted)
 }
 
-/// Refreshes each that has rows in `from`, after those that it reads. Returns how many.
+/// One may read another through a function, of which the catalog knows nothing. So all are emptied
+/// first, and one that meets an empty one is tried again after the others.
 pub(super) fn materialized_views(from: &mut Side, to: &mut Side) -> Result<usize> {
-    let views: Vec<String> = from.session.query(&format!(
-        "WITH RECURSIVE reads (reader, read) AS (
-             SELECT oid, oid FROM {OWN_RELATIONS} AS c WHERE relkind = 'm'
-             UNION
-             SELECT reader, refobjid FROM reads JOIN pg_rewrite AS r ON ev_class = read
-             JOIN pg_depend ON (classid, objid, refclassid) = (r.tableoid, r.oid, 'pg_class'::regclass)
-         )
-         SELECT reader::regclass::text FROM reads JOIN pg_class AS c ON c.oid = reader
-         WHERE relispopulated GROUP BY reader ORDER BY count(*), reader"
-    ))?;
-    let names = quote::list(&views, |name| literal(name));
-    let views: Vec<String> = to.session.query(&format!(
-        "SELECT name FROM unnest(ARRAY[{names}]::text[]) WITH ORDINALITY AS views (name, place)
-         WHERE to_regclass(name) IS NOT NULL ORDER BY place"
-    ))?;
-    for view in &views {
-        // Its rows may depend on the settings under which the application would refresh it.
-        to.session.run("BEGIN")?;
-        for setting in [
-            "search_path",
-            "TimeZone",
-            "DateStyle",
-            "IntervalStyle",
-            "lc_monetary",
-            "lc_numeric",
-            "lc_time",
-        ] {
-            to.session.run(&format!("SET LOCAL {setting} = DEFAULT"))?;
-        }
-        let refresh = format!("REFRESH MATERIALIZED VIEW {view}");
-        to.session.run(&refresh).map_err(|error| {
-            let cause = error.into_report();
-            let message = format!("cannot refresh materialized view {view}: {}", cause.message);
-            Report { message, ..cause }.hint(format!(
-                "From PostgreSQL 17, the functions that it calls need a search_path of their own. To leave it empty, \
-                 run this in the live database: {refresh} WITH NO DATA"
-            ))
-        })?;
-        to.session.run("COMMIT")?;
-        to.session.run(&format!("ANALYZE {view}"))?;
-    }
-    let empty = format!(
-        "SELECT name FROM {OWN_RELATIONS} AS c JOIN pg_class USING (oid) WHERE NOT relispopulated"
+    let all = format!(
+        "SELECT json_build_array(name, relispopulated) FROM {OWN_RELATIONS} AS c JOIN pg_class USING (oid, relkind) WHERE relkind = 'm' ORDER BY oid"
     );
-    for view in from.session.query::<String>(&empty)? {
-        let is_filled = format!(
-            "SELECT EXISTS (SELECT FROM pg_class WHERE oid = to_regclass({}) AND relispopulated)",
-            literal(&view)
-        );
-        if to.session.value(&is_filled)? {
-            to.session
-                .run(&format!("REFRESH MATERIALIZED VIEW {view} WITH NO DATA"))?;
+    let ours: Vec<(String, bool)> = to.session.query(&all)?;
+    let mut due = Vec::new();
+    for (view, is_populated) in from.session.query::<(String, bool)>(&all)? {
+        if let Some((_, was_populated)) = ours.iter().find(|it| it.0 == view) {
+            if *was_populated {
+                to.session
+                    .run(&format!("REFRESH MATERIALIZED VIEW {view} WITH NO DATA"))?;
+            }
+            due.extend(is_populated.then_some(view));
         }
     }
-    Ok(views.len())
+    let count = due.len();
+    while !due.is_empty() {
+        let mut waiting = Vec::new();
+        for view in &due {
+            match refresh(to, view) {
+                Err(error)
+                    if error.sqlstate() == ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE
+                        && waiting.len() + 1 < due.len() =>
+                {
+                    to.session.run("ROLLBACK")?;
+                    waiting.push(view.clone());
+                }
+                outcome => outcome?,
+            }
+        }
+        due = waiting;
+    }
+    Ok(count)
+}
+
+fn refresh(side: &mut Side, view: &str) -> Result<()> {
+    // Its rows may depend on the settings under which the application would refresh it.
+    side.session.run("BEGIN")?;
+    for setting in [
+        "search_path",
+        "TimeZone",
+        "DateStyle",
+        "IntervalStyle",
+        "lc_monetary",
+        "lc_numeric",
+        "lc_time",
+    ] {
+        side.session
+            .run(&format!("SET LOCAL {setting} = DEFAULT"))?;
+    }
+    let refresh = format!("REFRESH MATERIALIZED VIEW {view}");
+    side.session.run(&refresh).map_err(|error| {
+        let cause = error.into_report();
+        let message = format!("cannot refresh materialized view {view}: {}", cause.message);
+        Report { message, ..cause }.hint(format!(
+            "From PostgreSQL 17, the functions that it calls need a search_path of their own. To leave it empty, \
+             run this in the live database: {refresh} WITH NO DATA"
+        ))
+    })?;
+    side.session.run("COMMIT")?;
+    side.session.run(&format!("ANALYZE {view}"))
 }
 
 /// `empty` is a script that makes room for what `selection` has `pg_dump` write.

@@ -201,9 +201,19 @@ impl Mover<'_> {
                 own.address.1
             ))?;
             for name in name {
-                // Another table's column of its row type would lose its values.
+                // Neither a column of its row type nor what was made only here, such as an inbox, would come back.
                 let (is_dependent, columns) = self.dependents(own.address.1)?;
-                if columns.iter().any(|table| !is_dependent.contains(table)) {
+                let is_only_ours = |it: &Entry| {
+                    !it.is_key()
+                        && !restored.contains_key(&it.label)
+                        && !there.contains_key(&*it.label)
+                };
+                if columns.iter().any(|table| !is_dependent.contains(table))
+                    || ours
+                        .entries
+                        .iter()
+                        .any(|it| is_dependent.contains(&it.address) && is_only_ours(it))
+                {
                     continue;
                 }
                 // What goes with it must not pass for dropped by the user. Whatever stays is judged anew.

@@ -426,6 +426,7 @@ impl<'a> Mover<'a> {
             self.require_old_schema(request)?;
         }
         diary.note("catch_up", "every commit is there");
+        self.silence_old_triggers()?;
         bring_leftovers(&mut self.here, &mut self.there, deadline, diary)?;
         self.set_state("phase = 'cut_back'")?;
         crash_point::reached("switch_decided");
@@ -446,6 +447,17 @@ impl<'a> Mover<'a> {
             difference: "is not part of the way back, so its rows would stay here".to_owned(),
             fix: "-- Copy it by hand.".to_owned(),
         }));
+        found.extend(
+            self.lost_on_way_back()?
+                .into_iter()
+                .map(|table| Difference {
+                    object: format!("table {table}"),
+                    difference:
+                        "is no longer subscribed by the old database, which may lack its changes"
+                            .to_owned(),
+                    fix: "-- Copy it by hand.".to_owned(),
+                }),
+        );
         self.require_no_difference("cut back", found, request)
     }
 }

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use rustc_hash::FxHashSet;
+
 use super::{Mover, programs, publication};
 use crate::error::{Report, Result, failure};
 use crate::lsn::Lsn;
@@ -36,6 +38,28 @@ fn with_exact_text(connection: &str) -> Result<String> {
 }
 
 impl Mover<'_> {
+    /// An event trigger of the application's would write to the old database alone. It takes the
+    /// superuser whom a way back needs anyway.
+    pub(super) fn silence_old_triggers(&mut self) -> Result<()> {
+        self.there
+            .session
+            .set_all(&[(c"session_replication_role", c"replica")])
+    }
+
+    /// The tables of the way back whose changes the old database passes over, as it does for one that was made again there.
+    pub(super) fn lost_on_way_back(&mut self) -> Result<Vec<String>> {
+        let name = literal(&name(self.subscription.id));
+        let mut tables: Vec<String> = self.here.session.query(&format!(
+            "SELECT prrelid::regclass::text FROM pg_publication_rel JOIN pg_publication AS p ON p.oid = prpubid WHERE pubname = {name}"
+        ))?;
+        let followed: FxHashSet<String> = FxHashSet::from_iter(self.there.session.query(&format!(
+            "SELECT srrelid::regclass::text FROM pg_subscription_rel JOIN pg_subscription AS s ON s.oid = srsubid
+             WHERE subname = {name} AND srsubstate = 'r'"
+        ))?);
+        tables.retain(|it| !followed.contains(it));
+        Ok(tables)
+    }
+
     /// Makes all of it, but does not start it. That proves the connection before any outage.
     pub(super) fn prepare_way_back(&mut self, connection: &str) -> Result<()> {
         let name = name(self.subscription.id);
@@ -91,6 +115,7 @@ impl Mover<'_> {
 
     /// What we wrote before `position` came from the old database, and must not go back there.
     pub(super) fn start_way_back(&mut self, position: Lsn) -> Result<()> {
+        self.silence_old_triggers()?;
         let (name, there) = (name(self.subscription.id), &mut self.there.session);
         there.perform(&format!(
             "SELECT pg_replication_origin_advance('pg_' || oid, '{position}')::text FROM pg_subscription
