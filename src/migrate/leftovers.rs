@@ -89,7 +89,7 @@ pub(super) fn large_objects(from: &mut Side, to: &mut Side, deadline: Instant) -
 /// first, and one that meets an empty one is tried again after the others.
 pub(super) fn materialized_views(from: &mut Side, to: &mut Side) -> Result<usize> {
     let all = format!(
-        "SELECT json_build_array(name, relispopulated) FROM {OWN_RELATIONS} AS c JOIN pg_class USING (oid, relkind) WHERE relkind = 'm' ORDER BY oid"
+        "SELECT json_build_array(name, relispopulated) FROM {OWN_RELATIONS} AS c WHERE relkind = 'm' ORDER BY oid"
     );
     let ours: Vec<(String, bool)> = to.session.query(&all)?;
     let mut due = Vec::new();

@@ -41,7 +41,7 @@ use crate::provider::{ConnectOptions, Provider, usual_patience};
 /// SQL for the application's relations: no system's, no extension's, and none that is temporary.
 const OWN_RELATIONS: &str = "(
     SELECT c.oid, c.oid::regclass::text AS name, relkind, relpersistence, relreplident, relowner, reltablespace,
-        relnamespace, relhassubclass
+        relnamespace, relhassubclass, relispopulated
     FROM pg_class AS c JOIN pg_namespace AS n ON n.oid = relnamespace
     WHERE c.oid >= 16384 AND relpersistence <> 't' AND nspname !~ '^(pg_|inflow$|information_schema$)'
         AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = (c.tableoid, c.oid, 'e')))";
