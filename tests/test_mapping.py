@@ -312,3 +312,14 @@ def test_a_column_s_name_that_each_shard_uses_again_loses_no_shard_s_values(shar
         for each in (link, *shards):
             each.wait()
     assert shards[0].target.column("SELECT DISTINCT v = upper(region) FROM t") == [True]
+
+
+def test_a_partition_that_leaves_and_renames_its_masked_column_is_a_stop(link):
+    link.source.run(
+        f"{TABLE} PARTITION BY LIST (id)", "CREATE TABLE one PARTITION OF t DEFAULT; INSERT INTO t VALUES (1, 'sesame')"
+    )
+    options = {"create_tables": True, "follow_schema": True, "mapping": rule("t", set={"v": "md5(v)"})}
+    link.start("FOR ALL TABLES WITH (publish_via_partition_root)", **options)
+    link.backlog("ALTER TABLE t DETACH PARTITION one; ALTER TABLE one RENAME v TO w; ALTER TABLE one ADD v text")
+    link.until("""error_message ~ 'renamed column "v" to "w"'""")
+    assert link.target.column("SELECT one::text ~ 'sesame' FROM one") == [False]

@@ -34,6 +34,8 @@ fn bindings(subscription: i64) -> Result<Bindings> {
     for (_, root) in &rows {
         let inherited = Binding {
             rule: root.rule.clone(),
+            hidden: root.hidden.clone(),
+            leading: root.leading.clone(),
             ..Binding::default()
         };
         known.extend(root.partitions.iter().map(|&oid| (oid, inherited.clone())));
