@@ -172,6 +172,10 @@ impl<'a> Round<'a> {
         self.is_local_unsettled(table.local())
     }
 
+    pub fn is_all_settled(&self) -> bool {
+        self.unsettled.is_empty()
+    }
+
     pub fn is_local_unsettled(&self, table: Oid) -> bool {
         self.unsettled.iter().any(|it| it.tables.contains(&table))
     }

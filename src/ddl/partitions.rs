@@ -175,6 +175,9 @@ pub(super) fn place(round: &mut Round) -> Result<()> {
 
 /// Whether our table of its name is unsettled, or one with the name of a table above it.
 fn is_namesake_unsettled(round: &Round, remote: &PublishedTable) -> Result<bool> {
+    if round.is_all_settled() {
+        return Ok(false);
+    }
     for member in remote.shape.down_to(remote.oid) {
         let namesake = transaction(|| local::find(&member.schema, &member.name))?;
         if namesake.is_some_and(|it| round.is_local_unsettled(it)) {

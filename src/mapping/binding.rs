@@ -115,9 +115,8 @@ pub(super) fn bind(
     // A partition that has left has its root's binding, but may number its columns differently. So the
     // numbers count only if the names are in another order, and it has no rule of its own.
     let is_telling = |known: &&Binding| {
-        let mut names = known.leading.iter().zip(&raw.columns);
         known.table != Name::default()
-            || (known.rule == name && names.any(|(then, now)| *then != now.name))
+            || (known.rule == name && known.is_rearranged(raw.columns.iter().map(|it| &it.name)))
     };
     if let Some(known) = known.filter(is_telling) {
         let columns = raw.columns.iter().map(|it| (it.number, it.name.clone()));

@@ -127,11 +127,7 @@ impl Translator {
             .collect();
         // The message has no numbers for its columns, so only the catalog can tell a rename from a drop.
         if let Some(known) = self.bindings.get(&relation.id)
-            && known
-                .leading
-                .iter()
-                .zip(&columns)
-                .any(|(then, now)| *then != now.0)
+            && known.is_rearranged(columns.iter().map(|it| &it.0))
         {
             let sql = format!(
                 "SELECT json_build_array(attnum, attname) FROM pg_attribute WHERE attrelid = {} AND NOT attisdropped",

@@ -442,22 +442,25 @@ impl<'a> Mover<'a> {
         let mut found = self.differences()?;
         let name = way_back::name(self.subscription.id);
         let new_tables = publication::unpublished(&mut self.here.session, &name)?;
-        found.extend(new_tables.into_iter().map(|it| Difference {
-            object: format!("table {}", it.name),
-            difference: "is not part of the way back, so its rows would stay here".to_owned(),
-            fix: "-- Copy it by hand.".to_owned(),
-        }));
-        found.extend(
-            self.lost_on_way_back()?
-                .into_iter()
-                .map(|table| Difference {
-                    object: format!("table {table}"),
-                    difference:
-                        "is no longer subscribed by the old database, which may lack its changes"
-                            .to_owned(),
-                    fix: "-- Copy it by hand.".to_owned(),
-                }),
-        );
+        let mut note = |table: &str, difference: &str| {
+            found.push(Difference {
+                object: format!("table {table}"),
+                difference: difference.to_owned(),
+                fix: "-- Copy it by hand.".to_owned(),
+            })
+        };
+        for table in new_tables {
+            note(
+                &table.name,
+                "is not part of the way back, so its rows would stay here",
+            );
+        }
+        for table in self.lost_on_way_back()? {
+            note(
+                &table,
+                "is no longer subscribed by the old database, which may lack its changes",
+            );
+        }
         self.require_no_difference("cut back", found, request)
     }
 }

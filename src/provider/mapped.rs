@@ -53,6 +53,16 @@ pub struct Alias {
     pub ours: String,
 }
 
+impl Binding {
+    /// Whether the provider's columns, in their order, begin with other names than they did.
+    pub fn is_rearranged<'a>(&self, names: impl Iterator<Item = &'a String>) -> bool {
+        self.leading
+            .iter()
+            .zip(names)
+            .any(|(then, now)| then != now)
+    }
+}
+
 impl Origin {
     pub fn replaces(&self) -> Option<usize> {
         match *self {

@@ -176,11 +176,7 @@ impl<'a> ColumnPlanner<'a> {
             let problem = format!(
                 "column {column} of {table} is now {name} there, which could cut the values of other providers that have yet to change it"
             );
-            let stop = self.plan.stop.get_or_insert(Stop {
-                problem,
-                fix: Vec::new(),
-            });
-            stop.fix.push(using(format!("{column}::{name}")));
+            self.stop(problem, using(format!("{column}::{name}")));
             return Ok(());
         }
         let if_refused = if is_needless {
@@ -258,6 +254,11 @@ impl<'a> ColumnPlanner<'a> {
             "the name of column \"{}\" of {} now belongs to another column there",
             holder.name, holder.table
         );
+        self.stop(problem, fix);
+    }
+
+    /// A plan has one stop, with the first problem and every fix.
+    fn stop(&mut self, problem: String, fix: String) {
         let stop = self.plan.stop.get_or_insert(Stop {
             problem,
             fix: Vec::new(),
