@@ -20,6 +20,14 @@ pub enum OnConflict {
     NewestWins,
 }
 
+impl OnConflict {
+    /// Whether a row that was written here may outlast the provider's.
+    #[cfg(feature = "extension")]
+    pub fn expects_local_writes(self) -> bool {
+        matches!(self, OnConflict::KeepLocal | OnConflict::NewestWins)
+    }
+}
+
 /// What becomes of one of the provider's tables.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Rule {

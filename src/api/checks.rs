@@ -3,7 +3,8 @@
 use pgrx::PgLogLevel;
 
 use super::check_name;
-use crate::catalog::subscription::{self, Format, OnConflict, OnError, OriginFilter, Subscription};
+use crate::catalog::options::{Format, OnConflict, OnError, OriginFilter};
+use crate::catalog::subscription::{self, Subscription};
 use crate::catalog::{self, held};
 use crate::error::{Result, failure};
 use crate::pg::backend::server;

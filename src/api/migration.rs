@@ -7,9 +7,9 @@ use pgrx::PgLogLevel;
 use super::subscriptions::require_free_name;
 use super::{checks, duration, named, transaction_end};
 use crate::catalog::migration::{Migration, Phase};
+use crate::catalog::options::Options;
 use crate::catalog::provider_record::ProviderRecord;
-use crate::catalog::subscription::OnConflict;
-use crate::catalog::subscription::{Options, Purpose, SlotState, Subscription};
+use crate::catalog::subscription::{Purpose, SlotState, Subscription};
 use crate::catalog::{self, run_as_user};
 use crate::error::{Result, failure};
 use crate::migrate::preflight::{self, Finding};
@@ -232,10 +232,7 @@ pub(super) fn check_alteration(before: &Subscription, after: &Subscription) -> R
         return Ok(());
     };
     // With these, a heal spares the rows that the provider no longer has.
-    let keeps_rows = matches!(
-        after.options.on_conflict,
-        OnConflict::KeepLocal | OnConflict::NewestWins
-    );
+    let keeps_rows = after.options.on_conflict.expects_local_writes();
     let fixed = [
         ("on_conflict", keeps_rows),
         ("origin", after.options.origin != before.options.origin),

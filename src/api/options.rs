@@ -1,6 +1,7 @@
 //! Reading a subscription's options from a call.
 
-use crate::catalog::subscription::{Choice, Options};
+use crate::catalog::choice::Choice;
+use crate::catalog::options::Options;
 use crate::catalog::{self};
 use crate::error::{Result, failure};
 use crate::pg::backend::function::Call;

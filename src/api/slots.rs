@@ -1,8 +1,6 @@
 //! Changing a subscription's slot from SQL. A copy of this database knows the slot by the same
 //! name, so nothing is done to one that cannot be shown to be ours.
 
-use std::time::Duration;
-
 use pgrx::PgLogLevel;
 
 use super::transaction_end;
@@ -12,12 +10,8 @@ use crate::crash_point;
 use crate::error::{Error, Report, Result, failure};
 use crate::pg::backend::server;
 use crate::pg::report;
-use crate::provider::slot::Slot;
+use crate::provider::slot::{STOPPING_TIME, Slot};
 use crate::provider::{Provider, usual_patience};
-
-/// How long the walsender of the worker that we have stopped may take to exit. It may be in the
-/// middle of decoding, so this is generous.
-const RELEASE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Claim {
@@ -63,7 +57,7 @@ fn claim(subscription: &Subscription, provider: &mut Provider) -> Result<Claim> 
     if claim != Claim::Ours {
         return Ok(claim);
     }
-    let slot = provider.released_slot(name, RELEASE)?;
+    let slot = provider.released_slot(name, STOPPING_TIME)?;
     judge(subscription, provider, slot)
 }
 

@@ -3,7 +3,8 @@
 use pgrx::pg_sys::Oid;
 
 use crate::apply::{TableCode, UserCode};
-use crate::catalog::subscription::{Format, GroupThrough, Options, Subscription};
+use crate::catalog::options::{Format, GroupThrough, Options};
+use crate::catalog::subscription::Subscription;
 use crate::error::Result;
 use crate::pg::backend::function::{Call, Reply};
 use crate::pg::backend::server;

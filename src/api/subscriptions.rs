@@ -3,8 +3,9 @@
 use pgrx::PgLogLevel;
 
 use super::{check_name, checks, migration, owned, slots, to_change, transaction_end};
+use crate::catalog::options::Format;
 use crate::catalog::provider_record::{Addition, ProviderRecord};
-use crate::catalog::subscription::{Format, Purpose, SlotState, Subscription};
+use crate::catalog::subscription::{Purpose, SlotState, Subscription};
 use crate::catalog::{self, conflicts, tombstones};
 use crate::ddl::publication_sync;
 use crate::error::{Result, failure};

@@ -9,11 +9,11 @@ use serde::Deserialize;
 
 use super::subscriptions::{require_free_name, stopped};
 use super::{checks, transaction_end};
+use crate::catalog::choice::Choice;
 use crate::catalog::conflicts;
+use crate::catalog::options::{Format, OnError, Options, OriginFilter};
 use crate::catalog::provider_record::ProviderRecord;
-use crate::catalog::subscription::{
-    Choice, Format, OnError, Options, OriginFilter, Purpose, SlotState, Subscription,
-};
+use crate::catalog::subscription::{Purpose, SlotState, Subscription};
 use crate::catalog::tables::{self, TableState};
 use crate::catalog::{self, held, run_as_user};
 use crate::error::{Error, Result, failure};

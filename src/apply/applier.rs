@@ -7,7 +7,8 @@ use rustc_hash::FxHashMap;
 
 use super::{ApplyError, Authors, Counts, Failure, LocalXact, Resolver};
 use crate::catalog;
-use crate::catalog::subscription::{Options, Subscription};
+use crate::catalog::options::Options;
+use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{Table, TableState};
 use crate::error::Result;
 use crate::lsn::Lsn;

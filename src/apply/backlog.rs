@@ -17,9 +17,6 @@ use crate::protocol::framing;
 use crate::protocol::pgoutput::SourceXact;
 use crate::relmap::RemoteRelation;
 
-/// A part is read back whole, so this bounds the memory that applying a backlog takes.
-const PART_BYTES: usize = 1 << 20;
-
 /// What to do with a table's change. Mirrors `should_apply_changes_for_rel`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Disposal {
@@ -75,7 +72,7 @@ impl Backlogs {
         }
         framing::append_change(&mut part.messages, source_index, message);
         self.bytes += message.len();
-        if self.bytes >= PART_BYTES {
+        if self.bytes >= MessageStore::PART_BYTES {
             self.write()?;
         }
         Ok(())

@@ -11,7 +11,7 @@ use super::handler::{self, Answer};
 use super::policy::{Author, Policy};
 use super::two_way::TwoWay;
 use crate::catalog::conflicts::{self, Conflict};
-use crate::catalog::subscription::OnConflict;
+use crate::catalog::options::OnConflict;
 use crate::catalog::tables::Table;
 use crate::catalog::tombstones;
 use crate::cell::Cell;

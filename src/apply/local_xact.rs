@@ -7,7 +7,6 @@
 
 use std::rc::Rc;
 
-use pgrx::PgSqlErrorCode::ERRCODE_FEATURE_NOT_SUPPORTED;
 use pgrx::pg_sys::Oid;
 use rustc_hash::FxHashMap;
 
@@ -15,14 +14,14 @@ use super::applier::Config;
 use super::backlog::{Backlogs, Disposal};
 use super::open_table::{OpenTable, Shortcuts};
 use super::table_batches::TableBatches;
+use super::truncate::Truncation;
 use super::user_code::UserCode;
 use super::writers::Writers;
 use super::{ApplyError, ApplyMode, Counts, Failure, Resolver, Scope, deferred, schema_doubt};
-use crate::catalog::subscription::GroupThrough;
+use crate::catalog::options::GroupThrough;
 use crate::catalog::tables::Table;
-use crate::error::{Error, Result, failure};
+use crate::error::Result;
 use crate::inbox::log as inbox;
-use crate::inbox::truncate::log_for_parents;
 use crate::mapping::messages;
 use crate::pg::backend::{process, server};
 use crate::pg::transaction;
@@ -32,7 +31,6 @@ use crate::protocol::pgoutput::{
 };
 use crate::relmap::{self, RelMap};
 use crate::settings;
-use crate::shmem::RowCounts;
 use crate::writer::{RelationWriter, ReplicatedRow};
 
 /// Each open table takes some tens of kilobytes, and locks on its indexes. With this many open, the
@@ -538,61 +536,13 @@ impl<'a> LocalXact<'a> {
                 None => {}
             }
         }
-        if !self.config.options.mapping.source.is_empty() {
-            return due.iter().try_for_each(|(id, table)| {
-                self.current = Some(*id);
-                let mut writer = relmap::open_table(&self.config.options, table)?;
-                let counts = RowCounts {
-                    deletes: relmap::delete_rows(&self.config.options, &mut writer)?,
-                    ..RowCounts::default()
-                };
-                self.counts.rows.push((table.local_oid, counts));
-                Ok(writer.finish()?)
-            });
-        }
-        for (id, table) in &due {
-            self.current = Some(*id);
-            // Its lock must go again: two workers that held it would wait for each other's.
-            transaction::dry_run(|| relmap::open_table(&self.config.options, table).map(drop))?;
-        }
-        let tables: Vec<_> = due.iter().map(|(_, table)| table.local()).collect();
-        if tables.is_empty() {
-            return Ok(());
-        }
-        let options = relmap::writer_options(&self.config.options);
-        let truncate = || {
-            log_for_parents(&tables)?;
-            options.truncate(&tables, restart_identity)
+        let truncation = Truncation {
+            options: &self.config.options,
+            tables: due,
+            is_partial,
+            restart_identity,
         };
-        match transaction::subtransaction(truncate) {
-            // This is how the server says that a foreign key stands in the way.
-            Err(error @ Error::Postgres(_))
-                if error.sqlstate() == ERRCODE_FEATURE_NOT_SUPPORTED =>
-            {
-                if !is_partial {
-                    return Err(ApplyError::Refused(error));
-                }
-            }
-            outcome => return Ok(outcome?),
-        }
-        due.iter().try_for_each(|(id, table)| {
-            self.current = Some(*id);
-            self.delete_in_place_of_truncate(table)
-        })
-    }
-
-    /// Foreign keys let tables be truncated only together, and one of them is being copied.
-    fn delete_in_place_of_truncate(&self, table: &Table) -> Result<(), ApplyError> {
-        let mut writer = relmap::open_table(&self.config.options, table)?;
-        if !relmap::has_only_inbox_triggers(&writer)? {
-            return Err(ApplyError::Other(failure!(
-                ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
-                "Deleting its rows instead would fire its triggers. Call inflow.resync_table for it too.",
-                "cannot truncate table \"{}\" without a table that refers to it and is copied again",
-                table.label()
-            )));
-        }
-        writer.delete_all()?;
+        self.counts.rows.extend(truncation.run(&mut self.current)?);
         Ok(())
     }
 

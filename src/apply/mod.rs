@@ -23,6 +23,7 @@ mod open_table;
 mod policy;
 mod schema_doubt;
 mod table_batches;
+mod truncate;
 mod two_way;
 pub mod unique_order;
 mod user_code;

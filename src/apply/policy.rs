@@ -2,7 +2,8 @@
 
 use std::cmp::Ordering;
 
-use crate::catalog::subscription::{OnConflict, Subscription};
+use crate::catalog::options::OnConflict;
+use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::Table;
 use crate::protocol::Micros;
 

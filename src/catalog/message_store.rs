@@ -16,6 +16,9 @@ pub enum MessageStore {
 }
 
 impl MessageStore {
+    /// A part is read back whole, so this bounds the memory that reading takes.
+    pub const PART_BYTES: usize = 1 << 20;
+
     fn table_and_key(self) -> (&'static str, &'static str) {
         match self {
             MessageStore::Backlog => ("inflow.table_backlog", "table_id"),

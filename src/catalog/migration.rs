@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::subscription::{Choice, choices};
+use super::choice::{Choice, choices};
 use super::{first, run};
 use crate::error::Result;
 use crate::lsn::Lsn;

@@ -1,6 +1,7 @@
 //! The extension's own tables. They are read and written as their owner, whoever the user is, so a
 //! caller checks the user's rights first.
 
+pub mod choice;
 pub mod conflicts;
 pub mod errors;
 pub mod former_tables;
@@ -9,6 +10,7 @@ pub mod layout;
 pub mod message_store;
 pub mod migration;
 pub mod money;
+pub mod options;
 pub mod owners;
 pub mod provider_record;
 pub mod ranges;

@@ -3,9 +3,10 @@
 use pgrx::pg_sys::Oid;
 use serde::{Deserialize, Serialize};
 
+use super::choice::{Choice, choices};
 use super::layout::KnownLayout;
 use super::message_store::MessageStore;
-use super::subscription::{Choice, Subscription, choices};
+use super::subscription::Subscription;
 use super::{new_id, query, run, to_json};
 use crate::error::{Result, failure};
 use crate::lsn::Lsn;

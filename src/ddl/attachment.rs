@@ -56,7 +56,7 @@ impl Attachment<'_> {
         let attach = create::attach(self.parent, &name, self.link)?;
         let (parent, child) = (local::table(self.parent.oid)?, local::table(self.table)?);
         let _role = match parent.owner == child.owner {
-            true => run::as_writer(self.subscription, parent.owner.into())?,
+            true => crate::relmap::as_writer(self.subscription, parent.owner.into())?,
             false => None,
         };
         let extra = child

@@ -11,7 +11,8 @@ use crate::error::{Error, Report, Result};
 use crate::error_class::ErrorClass;
 use crate::pg::backend::{log, process, server};
 use crate::pg::transaction::{subtransaction, transaction};
-use crate::pg::user::{Impersonation, LocalSettings};
+use crate::pg::user::LocalSettings;
+use crate::relmap;
 
 /// Whoever comes after us queues behind our request for a lock, so this is how long a reader may be
 /// kept waiting for nothing.
@@ -36,14 +37,6 @@ pub fn is_transient(error: &Error) -> bool {
     !ErrorClass::of(error.sqlstate()).is_lasting()
 }
 
-/// Becomes the role that writes to a table, for a statement that may run the table's code.
-pub fn as_writer(subscription: &Subscription, owner: Oid) -> Result<Option<Impersonation>> {
-    if subscription.options.run_as_owner {
-        return Ok(None);
-    }
-    Impersonation::table_owner(owner)
-}
-
 /// Runs the first of a step's ways that works. The error is that of the first.
 pub fn attempt(step: &Step) -> Result<&str> {
     let mut first_error = None;
@@ -64,7 +57,7 @@ pub fn steps(subscription: &Subscription, owner: Option<Oid>, steps: Vec<Step>) 
         // The server builds an index as the table's owner by itself.
         let runs_code = matches!(step.stage, Stage::Retype | Stage::Add);
         let role = match owner.filter(|_| runs_code) {
-            Some(owner) => as_writer(subscription, owner)?,
+            Some(owner) => relmap::as_writer(subscription, owner)?,
             None => None,
         };
         let outcome = attempt(step);

@@ -6,7 +6,7 @@
 use pgrx::pg_sys::Oid;
 
 use super::direct::Direct;
-use super::route::InboxSource;
+use super::source::InboxSource;
 use super::{require_owner, upgrade};
 use crate::catalog::{self, run_as_user};
 use crate::error::{Result, failure};

@@ -4,8 +4,9 @@ use pgrx::pg_sys::Oid;
 use serde::Deserialize;
 
 use super::log::take_source_index;
-use super::route::{InboxSource, Route};
+use super::route::Route;
 use super::sink::{Envelope, Sink, as_owner};
+use super::source::InboxSource;
 use crate::error::Result;
 use crate::pg::backend::change_encoder::EncodedChange;
 use crate::pg::backend::row_change::RowChange;

@@ -16,6 +16,7 @@ mod route;
 mod select;
 pub mod setup;
 mod sink;
+mod source;
 pub mod truncate;
 pub mod upgrade;
 pub mod wake;

@@ -4,7 +4,7 @@ use pgrx::pg_sys::Oid;
 
 use super::expressions::{self, Evaluator};
 use crate::catalog;
-use crate::catalog::subscription::Options;
+use crate::catalog::options::Options;
 use crate::cell::Cell;
 use crate::error::Result;
 use crate::pg::backend::spi::ServerText;

@@ -159,10 +159,7 @@ fn transfer(
     deadline: Instant,
 ) -> Result<()> {
     let programs = Programs::new(Some(deadline))?;
-    let encoding = format!(
-        "--encoding={}",
-        server::setting(c"server_encoding").unwrap_or_default()
-    );
+    let encoding = format!("--encoding={}", server::encoding());
     let mut arguments = vec![
         "--data-only",
         "--no-sync",

@@ -38,6 +38,13 @@ use crate::pg::backend::server;
 use crate::pg::transaction;
 use crate::provider::{ConnectOptions, Provider, usual_patience};
 
+/// For a session whose statements may hold a password.
+const NO_STATEMENT_LOG: [(&std::ffi::CStr, &std::ffi::CStr); 3] = [
+    (c"log_min_error_statement", c"panic"),
+    (c"log_statement", c"none"),
+    (c"log_min_duration_statement", c"-1"),
+];
+
 /// SQL for the application's relations: no system's, no extension's, and none that is temporary.
 const OWN_RELATIONS: &str = "(
     SELECT c.oid, c.oid::regclass::text AS name, relkind, relpersistence, relreplident, relowner, reltablespace,
@@ -77,14 +84,12 @@ impl Side {
             ))
         })?;
         session.connection().peer = "this server";
-        // As a replica, it sets off no event trigger of the application's. A statement may hold a password.
+        // As a replica, it sets off no event trigger of the application's.
         session.set_all(&[
             (c"session_replication_role", c"replica"),
             (c"check_function_bodies", c"off"),
-            (c"log_min_error_statement", c"panic"),
-            (c"log_statement", c"none"),
-            (c"log_min_duration_statement", c"-1"),
         ])?;
+        session.set_all(&NO_STATEMENT_LOG)?;
         Side::new(session, conninfo)
     }
 

@@ -172,7 +172,7 @@ fn of_text(tables: &str) -> Result<Vec<Check>> {
     let locale = "SELECT concat_ws(' ', datcollate, datctype, to_jsonb(d) ->> 'daticulocale', to_jsonb(d) ->> 'datlocale')
         FROM pg_database AS d WHERE datname = current_database()";
     let ours = literal(&catalog::value::<String>(locale, &[])?);
-    let encoding = literal(&server::setting(c"server_encoding").unwrap_or_default());
+    let encoding = literal(&server::encoding());
     let collations = here("SELECT DISTINCT collname FROM pg_collation")?;
     Ok(vec![
         warning("collation", format!(

@@ -89,10 +89,7 @@ impl Programs {
             .args(arguments.iter().map(|it| in_server_encoding(it)))
             .current_dir(self.directory.path())
             .env("PGAPPNAME", "pg_inflow migration")
-            .env(
-                "PGCLIENTENCODING",
-                server::setting(c"server_encoding").unwrap_or_default(),
-            )
+            .env("PGCLIENTENCODING", server::encoding())
             .env("LC_ALL", "C")
             .stdin(Stdio::null())
             .stdout(Stdio::null())

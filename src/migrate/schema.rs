@@ -47,7 +47,7 @@ fn portable(sql: &str) -> String {
 impl Mover<'_> {
     pub(super) fn dump(&self, side: &Side) -> Result<Dump> {
         let programs = Programs::new(self.deadline)?;
-        let encoding = server::setting(c"server_encoding").unwrap_or_default();
+        let encoding = server::encoding();
         programs.run(
             "pg_dump",
             Access::Read(side),

@@ -11,14 +11,16 @@ use pgrx::PgLogLevel;
 
 use super::schema::{Dump, Scope};
 use super::{Mover, Side, freeze, leftovers, preflight, publication, way_back};
+use crate::catalog::choice::Choice;
 use crate::catalog::migration::{Migration, Phase};
-use crate::catalog::subscription::{Choice, Subscription};
+use crate::catalog::subscription::Subscription;
 use crate::crash_point;
 use crate::ddl::diff::Difference;
 use crate::error::{Error, Report, Result, failure};
 use crate::pg::backend::process;
 use crate::pg::report::{self, catch};
 use crate::pg::{transaction, user};
+use crate::provider::slot::STOPPING_TIME;
 use crate::provider::usual_patience;
 use crate::quote::{identifier, literal};
 
@@ -246,7 +248,7 @@ impl<'a> Mover<'a> {
             if self
                 .there
                 .session
-                .released_slot(slot, way_back::RELEASE)?
+                .released_slot(slot, STOPPING_TIME)?
                 .is_some()
             {
                 self.there.session.drop_slot(slot)?;

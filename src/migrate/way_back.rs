@@ -4,16 +4,14 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashSet;
 
-use super::{Mover, programs, publication};
+use super::{Mover, NO_STATEMENT_LOG, programs, publication};
 use crate::error::{Report, Result, failure};
 use crate::lsn::Lsn;
 use crate::pg::backend::conninfo::parse_connection_string;
 use crate::pg::backend::process;
+use crate::provider::slot::STOPPING_TIME;
 use crate::provider::{Capability, Provider};
 use crate::quote::{self, identifier, literal};
-
-/// How long a walsender may take to let go of its slot.
-pub(super) const RELEASE: Duration = Duration::from_secs(10);
 
 /// Of the publication and the slot here, and of the subscription there.
 pub fn name(id: i64) -> String {
@@ -23,7 +21,7 @@ pub fn name(id: i64) -> String {
 /// Removes the part of the way back that is in the new database.
 pub(super) fn remove_here(session: &mut Provider, id: i64) -> Result<()> {
     let name = name(id);
-    if session.released_slot(&name, RELEASE)?.is_some() {
+    if session.released_slot(&name, STOPPING_TIME)?.is_some() {
         session.drop_slot(&name)?;
     }
     session.run(&format!("DROP PUBLICATION IF EXISTS {}", identifier(&name)))
@@ -78,12 +76,7 @@ impl Mover<'_> {
             "SELECT pg_create_logical_replication_slot({}, 'pgoutput')::text",
             literal(&name)
         ))?;
-        // The next statement holds a password.
-        there.set_all(&[
-            (c"log_min_error_statement", c"panic"),
-            (c"log_statement", c"none"),
-            (c"log_min_duration_statement", c"-1"),
-        ])?;
+        there.set_all(&NO_STATEMENT_LOG)?;
         let create = format!(
             "CREATE SUBSCRIPTION {0} CONNECTION {1} PUBLICATION {0}
              WITH (create_slot = false, copy_data = false, enabled = false{2})",

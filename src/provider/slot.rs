@@ -11,6 +11,12 @@ use crate::pg::backend::connection::Connection;
 use crate::pg::backend::{process, server};
 use crate::quote::{self, identifier, literal, replication_literal};
 
+/// How long an earlier connection may take to let go of a slot, before a new one gives up.
+pub const RELEASE_TIME: Duration = Duration::from_secs(2);
+/// The same after we have stopped the slot's user. Its walsender may be in the middle of decoding.
+#[cfg(feature = "extension")]
+pub const STOPPING_TIME: Duration = Duration::from_secs(10);
+
 #[derive(Deserialize)]
 pub struct Slot {
     /// It is a `pgoutput` slot of the database that we are connected to.

@@ -34,8 +34,6 @@ use crate::receive::Spool;
 use crate::relmap::{RelMap, RemoteRelation};
 use crate::{crash_point, settings};
 
-/// A part is read back whole, so this bounds the memory that a replay takes.
-const PART_BYTES: usize = 1 << 20;
 /// About what an entry's two rows and three index entries take beside its messages and texts.
 const BYTES_OF_AN_ENTRY: usize = 256;
 
@@ -246,7 +244,7 @@ impl Quarantine {
             }
             framing::append_change(&mut part, source_index, message);
             summary.add(change, &touched.relations);
-            if part.len() >= PART_BYTES {
+            if part.len() >= MessageStore::PART_BYTES {
                 bytes += part.len();
                 self.require_room(bytes, &reason)?;
                 MessageStore::Held.append(id, &std::mem::take(&mut part))?;

@@ -1,17 +1,12 @@
 //! Opening a [`ChangeStream`] for another extension.
 
-use std::time::Duration;
-
 use super::ChangeStream;
 use crate::error::{Result, failure};
 use crate::lsn::Lsn;
 use crate::pg::backend::server;
 use crate::pg::{transaction, user};
-use crate::provider::slot::StreamRequest;
+use crate::provider::slot::{RELEASE_TIME, StreamRequest};
 use crate::provider::{Capability, ConnectOptions, Provider, usual_patience};
-
-/// An earlier connection to the slot takes a moment to let go of it.
-const RELEASE_TIME: Duration = Duration::from_secs(2);
 
 /// What a [`ChangeStream`] is to hold.
 #[derive(Clone, Debug)]

@@ -5,7 +5,8 @@ use pgrx::pg_sys::Oid;
 
 use super::AttrMap;
 use crate::catalog::layout::KnownLayout;
-use crate::catalog::subscription::{Options, Subscription};
+use crate::catalog::options::Options;
+use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{Table, TableState};
 use crate::error::{Error, Result, failure};
 use crate::lsn::Lsn;
@@ -27,12 +28,20 @@ pub fn as_replica<T>(subscription: &Subscription, work: impl FnOnce() -> T) -> T
 }
 
 /// Becomes the role that writes to a table, for a statement that may run the table's code.
-pub fn as_writer_of(subscription: &Subscription, table: Oid) -> Result<Option<Impersonation>> {
+pub fn as_writer(subscription: &Subscription, owner: Oid) -> Result<Option<Impersonation>> {
     if subscription.options.run_as_owner {
         return Ok(None);
     }
+    Impersonation::table_owner(owner)
+}
+
+/// The same, for a table whose owner is not at hand.
+pub fn as_writer_of(subscription: &Subscription, table: Oid) -> Result<Option<Impersonation>> {
     let sql = "SELECT relowner::int8 FROM pg_class WHERE oid = $1";
-    Impersonation::table_owner(crate::catalog::value::<u32>(sql, &[&table])?.into())
+    as_writer(
+        subscription,
+        crate::catalog::value::<u32>(sql, &[&table])?.into(),
+    )
 }
 
 pub fn writer_options(options: &Options) -> WriterOptions {

@@ -17,8 +17,8 @@ pub use attr_map::AttrMap;
 pub use held::{first_held, require_none_held};
 pub use kin::{FedBefore, Kin};
 pub use local::{
-    as_replica, as_writer_of, has_only_inbox_triggers, map_published, open_table, validate_table,
-    writer_options,
+    as_replica, as_writer, as_writer_of, has_only_inbox_triggers, map_published, open_table,
+    validate_table, writer_options,
 };
 pub use map::{RelMap, RelMapEntry};
 pub use ownership::ExtraRows;

@@ -5,7 +5,7 @@
 //! A replicated DELETE or TRUNCATE is the provider's own word, and is not bound by it.
 
 use crate::catalog;
-use crate::catalog::subscription::{OnConflict, Options, OriginFilter};
+use crate::catalog::options::{Options, OriginFilter};
 use crate::catalog::tables::{Table, TableState};
 use crate::error::Result;
 use crate::provider::publications::PublishedTable;
@@ -49,11 +49,8 @@ impl ExtraRows {
 
     /// For work that nobody asked for, which also spares a table that expects local writes.
     pub fn unasked(options: &Options, table: &Table, publishes_deletes: bool) -> Result<Self> {
-        let expects_local_writes = options.origin == OriginFilter::None
-            || matches!(
-                options.policy_of(table),
-                OnConflict::KeepLocal | OnConflict::NewestWins
-            );
+        let expects_local_writes =
+            options.origin == OriginFilter::None || options.policy_of(table).expects_local_writes();
         let is_told_to_keep =
             table.is_heal && table.state != TableState::Ready && table.delete_extra == Some(false);
         let reason = if is_told_to_keep || table.remote_layout.has_own_rows {

@@ -1,6 +1,6 @@
 //! The rows of a table that are one subscription's, where its mapping has a `source`.
 
-use crate::catalog::subscription::Options;
+use crate::catalog::options::Options;
 use crate::error::Result;
 use crate::pg::modify::Rows;
 use crate::quote::{identifier, literal};

@@ -10,7 +10,8 @@ use std::rc::Rc;
 use pgrx::pg_sys::Oid;
 
 use super::apply_loop::{ApplyLoop, Halt};
-use crate::catalog::subscription::{Options, Purpose};
+use crate::catalog::options::Options;
+use crate::catalog::subscription::Purpose;
 use crate::catalog::tables::TableState;
 use crate::lsn::Lsn;
 use crate::provider::types::RemoteTypes;

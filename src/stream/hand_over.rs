@@ -6,7 +6,7 @@ use crate::apply::{Applier, ApplyError, ApplyMode, LocalXact, Scope, timestamp};
 use crate::catalog::errors::{self, ErrorReport};
 use crate::catalog::held::Reason;
 use crate::catalog::message_store::MessageStore;
-use crate::catalog::subscription::OnError;
+use crate::catalog::options::OnError;
 use crate::catalog::tables::{Table, TableState};
 use crate::crash_point;
 use crate::error::Result;

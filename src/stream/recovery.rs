@@ -9,7 +9,7 @@ use pgrx::PgSqlErrorCode::ERRCODE_UNIQUE_VIOLATION;
 
 use super::format::FormatState;
 use crate::apply::{ApplyError, ApplyMode};
-use crate::catalog::subscription::{OnError, Options};
+use crate::catalog::options::{OnError, Options};
 use crate::error_class::ErrorClass;
 use crate::lsn::Lsn;
 use crate::shmem::TextCause;

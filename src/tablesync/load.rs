@@ -4,7 +4,7 @@ use pgrx::pg_sys::Oid;
 use rustc_hash::FxHashSet;
 
 use super::merge::deletes_cascade;
-use crate::catalog::subscription::{OnConflict, Options};
+use crate::catalog::options::{OnConflict, Options};
 use crate::catalog::tables::Table;
 use crate::error::{Error, Result, failure};
 use crate::provider::publications::PublishedTable;

@@ -5,7 +5,7 @@ use super::load::{Confirmation, Load};
 use super::merge::Merge;
 use super::progress::Progress;
 use crate::apply::Resolver;
-use crate::catalog::subscription::Format;
+use crate::catalog::options::Format;
 use crate::catalog::tables::Table;
 use crate::cell::Cell;
 use crate::crash_point;

@@ -41,7 +41,7 @@ pub(super) fn queries(
     provider: &Provider,
     time_zone: &str,
 ) -> Result<[RowQueries; 2]> {
-    let same_encoding = server::setting(c"server_encoding").as_deref() == Some(provider.encoding());
+    let same_encoding = server::encoding() == provider.encoding();
     let major = provider.identity().major;
     let key: Vec<usize> = map.key_positions().collect();
     let raw = remote.raw();

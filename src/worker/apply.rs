@@ -16,8 +16,9 @@ use super::{
     Assignment, enter, long_patience, parallel, publications, report_error, slot, tablesync,
 };
 use crate::catalog::errors::{self, ErrorReport, STREAM};
+use crate::catalog::options::Format;
 use crate::catalog::provider_record::{Addition, ProviderRecord};
-use crate::catalog::subscription::{Format, Purpose, SlotState, Subscription};
+use crate::catalog::subscription::{Purpose, SlotState, Subscription};
 use crate::catalog::tables::TableState;
 use crate::catalog::{message_store, tables};
 use crate::error::{Report, Result};

@@ -21,8 +21,10 @@ use std::time::Duration;
 use pgrx::PgSqlErrorCode;
 use serde::{Deserialize, Serialize};
 
+use crate::catalog::choice::Choice;
 use crate::catalog::errors::{self, ErrorReport};
-use crate::catalog::subscription::{Choice, OnError, Subscription, Summary};
+use crate::catalog::options::OnError;
+use crate::catalog::subscription::{Subscription, Summary};
 use crate::error::{Error, Report, Result};
 use crate::error_class::ErrorClass;
 use crate::pg::backend::dsm::Handle;
@@ -254,8 +256,5 @@ fn report_error(
 
 /// Needs a transaction.
 fn pin_encoding() -> Result<()> {
-    process::pin_setting(
-        c"client_encoding",
-        &server::setting(c"server_encoding").unwrap_or_default(),
-    )
+    process::pin_setting(c"client_encoding", &server::encoding())
 }

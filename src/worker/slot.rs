@@ -1,7 +1,5 @@
 //! Making a subscription's slot, once, and making sure that it still holds all that we lack.
 
-use std::time::Duration;
-
 use super::{lineage, publications};
 use crate::catalog::provider_record::ProviderRecord;
 use crate::catalog::subscription::{SlotState, Subscription};
@@ -11,11 +9,8 @@ use crate::error::{Error, Result, failure};
 use crate::origin::ReplicationOrigin;
 use crate::pg::backend::server;
 use crate::pg::transaction::transaction;
-use crate::provider::slot::{Slot, SlotKind, Snapshot};
+use crate::provider::slot::{RELEASE_TIME, Slot, SlotKind, Snapshot};
 use crate::provider::{Capability, Provider, ProviderStatus};
-
-/// How long an earlier connection of ours may take to let go of the slot before that is an error.
-const SLOT_RELEASE: Duration = Duration::from_secs(2);
 
 const WAY_OUT: &str = "Start over with inflow.restart_subscription, which makes a new slot and copies the tables again.";
 
@@ -56,7 +51,7 @@ pub fn create(
     let record = ProviderRecord::new(provider);
     match (subscription.slot_state, provider.slot(&name)?) {
         (SlotState::Creating, Some(slot)) if slot.fits && known.slot_user == record.slot_user => {
-            provider.released_slot(&name, SLOT_RELEASE)?;
+            provider.released_slot(&name, RELEASE_TIME)?;
             provider.drop_slot(&name)?;
         }
         (_, Some(_)) => return Err(name_is_taken(&name)),
@@ -106,7 +101,7 @@ pub fn check(
     let name = subscription.slot_name.clone();
     let mut record = lineage::check(subscription, origin, provider)?;
     publications::require_unchanged(subscription, &record, provider)?;
-    let slot = provider.released_slot(&name, SLOT_RELEASE)?;
+    let slot = provider.released_slot(&name, RELEASE_TIME)?;
     let slot = slot.ok_or_else(|| unusable(subscription, "does not exist"))?;
     let confirmed = match slot.confirmed {
         _ if slot.invalidated => {

@@ -73,6 +73,12 @@ pub fn setting(name: &CStr) -> Option<String> {
     unsafe { text::from_server_c(pg_sys::GetConfigOption(name.as_ptr(), true, false)) }
 }
 
+/// The name of the database's encoding.
+#[cfg(feature = "extension")]
+pub fn encoding() -> String {
+    setting(c"server_encoding").unwrap_or_default()
+}
+
 pub fn number_setting(name: &CStr) -> u64 {
     setting(name)
         .and_then(|value| value.parse().ok())

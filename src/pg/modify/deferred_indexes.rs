@@ -7,7 +7,7 @@
 
 use pgrx::pg_sys::{self, LOCKMODE, Oid, Relation};
 
-use super::rel_info;
+use super::relcache;
 use crate::pg::{compat, memory, transaction};
 
 /// Takes the lock that `validate_index` needs, so that `complete` will not have to wait for it.
@@ -20,7 +20,7 @@ pub unsafe fn reserve(tables: &[Relation]) -> bool {
     for &table in tables {
         // SAFETY: by the caller's promise.
         unsafe {
-            let excludes = |index| rel_info::read_index(index, |_, form| form.indisexclusion);
+            let excludes = |index| relcache::read_index(index, |_, form| form.indisexclusion);
             if indexes_of(table)
                 .into_iter()
                 .any(|index| excludes(index) == Some(true))
@@ -59,7 +59,7 @@ pub unsafe fn complete(tables: &[Oid]) {
             return;
         }
         for (table, index) in indexes {
-            if rel_info::read_index(index, |_, form| form.indisready) == Some(true) {
+            if relcache::read_index(index, |_, form| form.indisready) == Some(true) {
                 transaction::with_snapshot(|| {
                     pg_sys::validate_index(table, index, pg_sys::GetActiveSnapshot())
                 });

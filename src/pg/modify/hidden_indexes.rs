@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, Oid};
 
-use super::rel_info;
+use super::relcache;
 use crate::error::{Result, failure};
 
 thread_local! {
@@ -85,7 +85,7 @@ pub unsafe fn check_searchable(table: pg_sys::Relation) -> Result<()> {
             ERRCODE_OBJECT_IN_USE,
             "Flush or finish that writer first.",
             "cannot find rows in table \"{}\" while another writer has put off its indexes",
-            rel_info::name_of(table)
+            relcache::name_of(table)
         ))
     }
 }

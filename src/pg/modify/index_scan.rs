@@ -9,7 +9,7 @@ use pgrx::pg_sys::{self, Relation, ScanDirection::ForwardScanDirection, ScanKeyD
 
 use super::convert::Value;
 use super::entries::open_indexes;
-use super::rel_info;
+use super::relcache;
 use super::result_rel::ResultRel;
 use super::tuple_search::KeyColumn;
 use crate::pg::{compat, memory};
@@ -52,7 +52,7 @@ impl IndexScan {
                     return None;
                 }
                 let (positions, keys): (Vec<usize>, Vec<ScanKeyData>) =
-                    rel_info::key_attributes(form)
+                    relcache::key_attributes(form)
                         .enumerate()
                         .map_while(|(number, attribute)| {
                             let column = columns.iter().find(|c| Some(c.attribute) == attribute)?;

@@ -6,6 +6,7 @@
 //! result_rel    one physical table: its indexes, triggers and queued rows
 //! tuple_search  finding a row in one physical table
 //! rel_info      what is known about a table across transactions
+//! relcache      single questions about a table or an index
 //! ```
 
 #[cfg(feature = "extension")]
@@ -24,6 +25,7 @@ mod next_tid;
 mod own_versions;
 mod purity;
 mod rel_info;
+mod relcache;
 mod result_rel;
 mod row_locks;
 mod session;
@@ -38,9 +40,10 @@ pub use descriptor::{Column, Descriptor};
 #[cfg(feature = "extension")]
 pub use executor::prefetch::Pages;
 pub use executor::{Key, Locator, Modification, Options, Outcome};
+pub use rel_info::Traits;
 #[cfg(feature = "extension")]
 pub use rel_info::replica_traits;
-pub use rel_info::{Traits, find_by_name};
+pub use relcache::find_by_name;
 pub(super) use result_rel::value_of;
 pub use session::Session;
 pub(super) use session::{close_dropped_writers, has_waiting_rows};

@@ -16,7 +16,7 @@ use pgrx::pg_sys::{
 use super::convert::Value;
 use super::descriptor::Descriptor;
 use super::entries::{Entries, open_indexes};
-use super::rel_info;
+use super::relcache;
 use super::tuple_search::{TupleSearch, are_same};
 use crate::pg::compat::{self, Reindex};
 use crate::pg::{memory, sys, text};
@@ -109,11 +109,11 @@ impl ResultRel {
             pg_sys::InitResultRelInfo(target, table, 1, null_mut(), 0);
             (*estate).es_opened_result_relations = memory::pointer_list([target]);
             prepare_triggers(target);
-            let unindexed = unindexed && !rel_info::is_partitioned(table);
-            if !unindexed && !rel_info::is_partitioned(table) {
+            let unindexed = unindexed && !relcache::is_partitioned(table);
+            if !unindexed && !relcache::is_partitioned(table) {
                 pg_sys::ExecOpenIndices(target, false);
             }
-            let cares = rel_info::firing_triggers(table).any(|trigger| trigger.tgnattr > 0)
+            let cares = relcache::firing_triggers(table).any(|trigger| trigger.tgnattr > 0)
                 || (*(*table).rd_att)
                     .constr
                     .as_ref()
@@ -430,7 +430,7 @@ impl ResultRel {
                     && !form.indisexclusion
                     && (*info).ii_Predicate.is_null()
                     && (*info).ii_Expressions.is_null();
-                let mut columns = rel_info::key_attributes(form);
+                let mut columns = relcache::key_attributes(form);
                 is_key.then(|| ((*index).rd_id, columns.all(|it| it.is_some_and(is_same))))
             })
         }
@@ -593,7 +593,7 @@ unsafe fn prepare_triggers(target: *mut ResultRelInfo) {
             .iter()
             .enumerate();
         let mut firing = triggers
-            .filter(|(_, trigger)| rel_info::fires(trigger))
+            .filter(|(_, trigger)| relcache::fires(trigger))
             .peekable();
         if firing.peek().is_none() {
             (*target).ri_TrigDesc = null_mut();

@@ -1,7 +1,7 @@
 //! TRUNCATE, which needs no executor.
 
 use super::executor::{self};
-use super::rel_info;
+use super::relcache;
 use crate::error::{Error, Result};
 use crate::pg::user::Impersonation;
 use crate::pg::{compat, memory, sys, transaction};
@@ -29,8 +29,8 @@ pub fn truncate(tables: &[Oid], restart_identity: bool, as_table_owner: bool) ->
                         table: oid.to_u32().to_string(),
                     });
                 }
-                partitioned = rel_info::is_partitioned(table);
-                let allowed = rel_info::check_writable(table).and_then(|()| {
+                partitioned = relcache::is_partitioned(table);
+                let allowed = relcache::check_writable(table).and_then(|()| {
                     let _user = if as_table_owner {
                         Impersonation::table_owner((*(*table).rd_rel).relowner)?
                     } else {
@@ -53,7 +53,7 @@ pub fn truncate(tables: &[Oid], restart_identity: bool, as_table_owner: bool) ->
                 }
                 let table = opened[opened.len() - 1];
                 pg_sys::CheckTableNotInUse(table, c"TRUNCATE".as_ptr());
-                rel_info::check_writable(table)
+                relcache::check_writable(table)
             })
         });
         let outcome = outcome.and_then(|()| {
@@ -102,13 +102,13 @@ unsafe fn owner_for_triggers(tables: &[pg_sys::Relation]) -> Result<Option<Imper
         };
         let mut triggered = tables
             .iter()
-            .filter(|&&table| rel_info::firing_triggers(table).any(is_truncate));
+            .filter(|&&table| relcache::firing_triggers(table).any(is_truncate));
         let Some(&first) = triggered.next() else {
             return Ok(None);
         };
         let owner = (*(*first).rd_rel).relowner;
         if let Some(&other) = triggered.find(|&&table| (*(*table).rd_rel).relowner != owner) {
-            let (first, other) = (rel_info::name_of(first), rel_info::name_of(other));
+            let (first, other) = (relcache::name_of(first), relcache::name_of(other));
             let message = format!(
                 "tables \"{first}\" and \"{other}\" have TRUNCATE triggers and different owners"
             );

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use crate::apply::write_set::TableKeys;
 use crate::apply::{TableCode, UserCode, keys};
 use crate::catalog;
-use crate::catalog::subscription::Options;
+use crate::catalog::options::Options;
 use crate::catalog::tables::{Table, TableState};
 use crate::error::Result;
 use crate::lsn::Lsn;

@@ -7,7 +7,7 @@ use pgrx::pg_sys::{self, AclMode, AclResult::ACLCHECK_OK, Oid};
 use super::{Executor, ROOT};
 use crate::error::{Error, Result};
 use crate::pg::modify::cells::Cells;
-use crate::pg::modify::rel_info;
+use crate::pg::modify::relcache;
 use crate::pg::user;
 
 /// A set of the server's `ACL_*` bits.
@@ -92,7 +92,7 @@ pub unsafe fn check_access(table: pg_sys::Relation, needs: Privileges) -> Result
                 && pg_sys::pg_class_aclcheck(oid, user, bit as AclMode) != ACLCHECK_OK
             {
                 return Err(Error::PermissionDenied {
-                    table: rel_info::name_of(table),
+                    table: relcache::name_of(table),
                     privilege,
                 });
             }
@@ -101,7 +101,7 @@ pub unsafe fn check_access(table: pg_sys::Relation, needs: Privileges) -> Result
             == pg_sys::CheckEnableRlsResult::RLS_ENABLED as c_int
         {
             return Err(Error::RowSecurity {
-                table: rel_info::name_of(table),
+                table: relcache::name_of(table),
                 user: user::name(user),
             });
         }

@@ -7,7 +7,7 @@ use pgrx::pg_sys;
 use super::{Executor, Locator, Modification, Outcome, ROOT, Step};
 use crate::error::{Report, Result};
 use crate::pg::modify::cells::Cells;
-use crate::pg::modify::rel_info;
+use crate::pg::modify::relcache;
 use crate::pg::modify::result_rel::ResultRel;
 use crate::pg::modify::stored::Authorship;
 use crate::pg::modify::tuple_search::{self, TupleSearch};
@@ -174,12 +174,12 @@ unsafe fn refuse_to_cascade(rel: &ResultRel) -> Result<()> {
     ];
     // SAFETY: the caller's table is open, and no invalidation is read while its triggers are.
     let table = unsafe {
-        if !rel_info::firing_triggers(rel.table)
+        if !relcache::firing_triggers(rel.table)
             .any(|trigger| ACTIONS.contains(&trigger.tgfoid.to_u32()))
         {
             return Ok(());
         }
-        rel_info::name_of(rel.table)
+        relcache::name_of(rel.table)
     };
     let message = format!(
         "cannot move a row out of partition \"{table}\", because a foreign key has an ON DELETE action for it"

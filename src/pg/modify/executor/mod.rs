@@ -24,7 +24,8 @@ use super::convert::{Converter, Value};
 use super::deferred_indexes;
 use super::entries::ALL;
 use super::hidden_indexes::HiddenIndexes;
-use super::rel_info::{self, RelInfo};
+use super::rel_info::RelInfo;
+use super::relcache;
 use super::result_rel::{Purpose, ResultRel};
 use super::stored::StoredRow;
 use super::tuple_search::KeyKind;
@@ -418,7 +419,7 @@ impl Executor {
         // closed.
         unsafe {
             let table = pg_sys::relation_open(oid, pg_sys::RowExclusiveLock as c_int);
-            rel_info::check_writable(table)
+            relcache::check_writable(table)
                 .inspect_err(|_| pg_sys::relation_close(table, pg_sys::NoLock as c_int))?;
             self.result_rels
                 .push(self.open_result_rel(table, Purpose::Insert));

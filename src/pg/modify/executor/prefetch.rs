@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::pg::modify::btree_leaf::leaf_for;
 use crate::pg::modify::cells::Cells;
 use crate::pg::modify::entries::open_indexes;
-use crate::pg::modify::rel_info::key_attributes;
+use crate::pg::modify::relcache::key_attributes;
 use crate::pg::modify::tuple_search::TupleSearch;
 
 /// Which pages to announce.
