@@ -102,6 +102,14 @@ CREATE FUNCTION inflow.health(
     FROM s JOIN inflow.migrations AS m USING (name)
     WHERE s.error_message IS NULL AND (m.error_message IS NOT NULL OR phase IN ('cut_over', 'cut_back'))
     UNION ALL
+    SELECT 'error', name,
+        format('the old database does not follow this one, and its slot "%s" here holds %s of WAL',
+            back.slot_name, coalesce(pg_size_pretty(pg_current_wal_lsn() - back.restart_lsn), 'none')),
+        format('The old server''s log says why. If you will not go back: SELECT inflow.finish_migration(%s);', quoted), 'failing'
+    FROM s JOIN inflow.migrations AS m USING (name)
+    JOIN pg_replication_slots AS back ON back.slot_name = 'inflow_way_back_' || to_hex(split_part(origin_name, '_', 3)::bigint)
+    WHERE phase = 'cut_over' AND m.error_message IS NULL AND NOT back.active
+    UNION ALL
     SELECT 'error', inbox::text, format('events have used up their attempts: %s', dead),
         format('See last_error in inflow.dead_events, and then: SELECT inflow.requeue_dead_events(inbox => %L);', inbox), 'dead_events'
     FROM i WHERE dead > 0

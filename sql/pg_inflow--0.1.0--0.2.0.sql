@@ -917,7 +917,8 @@ SELECT s.name, s.enabled,
         WHEN w.streaming THEN 'streaming'
         ELSE 'starting'
     END AS state,
-    w.pid, s.owner, s.publications, s.slot_name, s.origin_name,
+    -- A worker starts for a disabled one too, only to find nothing to do.
+    CASE WHEN s.enabled THEN w.pid END AS pid, s.owner, s.publications, s.slot_name, s.origin_name,
     s.create_tables, s.format, s.streaming, s.two_phase, s.origin, s.failover, s.run_as_owner, s.synchronous_commit,
     s.group_transactions, s.on_conflict, s.on_error, s.follow_schema,
     w.received_lsn, w.applied_lsn, p.lag_bytes,
@@ -1136,6 +1137,14 @@ CREATE FUNCTION inflow.health(
         END, 'migration'
     FROM s JOIN inflow.migrations AS m USING (name)
     WHERE s.error_message IS NULL AND (m.error_message IS NOT NULL OR phase IN ('cut_over', 'cut_back'))
+    UNION ALL
+    SELECT 'error', name,
+        format('the old database does not follow this one, and its slot "%s" here holds %s of WAL',
+            back.slot_name, coalesce(pg_size_pretty(pg_current_wal_lsn() - back.restart_lsn), 'none')),
+        format('The old server''s log says why. If you will not go back: SELECT inflow.finish_migration(%s);', quoted), 'failing'
+    FROM s JOIN inflow.migrations AS m USING (name)
+    JOIN pg_replication_slots AS back ON back.slot_name = 'inflow_way_back_' || to_hex(split_part(origin_name, '_', 3)::bigint)
+    WHERE phase = 'cut_over' AND m.error_message IS NULL AND NOT back.active
     UNION ALL
     SELECT 'error', inbox::text, format('events have used up their attempts: %s', dead),
         format('See last_error in inflow.dead_events, and then: SELECT inflow.requeue_dead_events(inbox => %L);', inbox), 'dead_events'

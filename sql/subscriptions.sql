@@ -255,7 +255,8 @@ SELECT s.name, s.enabled,
         WHEN w.streaming THEN 'streaming'
         ELSE 'starting'
     END AS state,
-    w.pid, s.owner, s.publications, s.slot_name, s.origin_name,
+    -- A worker starts for a disabled one too, only to find nothing to do.
+    CASE WHEN s.enabled THEN w.pid END AS pid, s.owner, s.publications, s.slot_name, s.origin_name,
     s.create_tables, s.format, s.streaming, s.two_phase, s.origin, s.failover, s.run_as_owner, s.synchronous_commit,
     s.group_transactions, s.on_conflict, s.on_error, s.follow_schema,
     w.received_lsn, w.applied_lsn, p.lag_bytes,

@@ -204,6 +204,19 @@ def test_a_cut_back_refuses_what_was_made_only_here_since_the_cut_over(old_link)
     assert not link.source.value("SELECT ispopulated FROM pg_matviews")
 
 
+def test_health_shows_a_way_back_that_has_stopped(old_link):
+    link = old_link()
+    migrate(link, TABLE)
+    link.call("cut_over", fall_back=link.target.conninfo)
+    stopped = "SELECT FROM inflow.health() WHERE kind = 'failing' AND problem ~ 'old database does not follow'"
+    link.source.run("SET default_transaction_read_only = off", "ALTER TABLE t ADD CONSTRAINT small CHECK (id < 5)")
+    link.target.run("INSERT INTO t VALUES (5)")
+    link.target.until(f"SELECT EXISTS ({stopped})")
+    link.source.run("SET default_transaction_read_only = off", "ALTER TABLE t DROP CONSTRAINT small")
+    link.source.until("SELECT count(*) = 1 FROM t")
+    link.target.until(f"SELECT NOT EXISTS ({stopped})")
+
+
 def test_a_cut_back_refuses_a_table_that_was_made_again_in_the_old_database(old_link):
     link = old_link()
     migrate(link, TABLE)

@@ -97,13 +97,12 @@ def test_views_over_our_views_outlive_the_update(released):
     released.source.run("INSERT INTO t VALUES (1)")
     released.assert_same("t")
     released.call("disable_subscription")
+    assert released.status("pid") is None
     for view in views:
-        # One statement reads both, so that they show the same moment, but for the lag, which goes by the clock.
-        mine, ours = old.as_user(reader).rows(
-            f"""SELECT ARRAY(SELECT to_jsonb(v) - 'lag' FROM my_{view} AS v),
-                ARRAY(SELECT to_jsonb(v) - 'lag' FROM (SELECT {columns[view]} FROM inflow.{view}) AS v)"""
-        )[0]
-        assert mine == ours
+        # One statement reads both, but the lag goes by the clock, and a probe may bring new figures in between.
+        same = f"""SELECT ARRAY(SELECT to_jsonb(v) - 'lag' FROM my_{view} AS v)
+            = ARRAY(SELECT to_jsonb(v) - 'lag' FROM (SELECT {columns[view]} FROM inflow.{view}) AS v)"""
+        old.as_user(reader).until(same)
     assert old.as_user(reader).rows("SELECT name, state FROM my_subscriptions") == [(released.name, "disabled")]
     assert old.as_user(reader).rows("SELECT relation::text, state FROM my_tables") == [("t", "ready")]
 
