@@ -1,11 +1,13 @@
 """Transfers between accounts, under one fault after another. `make soak` runs many more of them."""
 
 import collections
+import itertools
 import os
 import random
 
 import psycopg
 
+from generator.features.subscriptions import FIRST_VERSION, OPTIONS
 from harness import eventually
 from proxy import Proxy
 from support import repeatedly
@@ -23,21 +25,40 @@ TRANSFERS = """
     END LOOP; END $$"""
 TERMINATE_ONE = """SELECT pg_terminate_backend(pid)
     FROM (SELECT pid FROM pg_stat_activity WHERE backend_type = 'pg_inflow parallel worker' LIMIT 1) AS one"""
+NEWEST_EVENT = "SELECT coalesce(max(id), 0) FROM inflow.event_inbox"
 FAR_BEHIND = "SELECT pg_current_wal_lsn() - confirmed_flush_lsn > 2e6 FROM pg_replication_slots"
+# Each of these keeps batches away, so the soak has them off more often than on.
+STREAM_OPTIONS = {"streaming": False, "two_phase": False, "failover": False}
+
+
+def available(options, major):
+    """Leaves out what this version lacks. Before 18, `two_phase` could not be turned off again."""
+    first_version = FIRST_VERSION | {"two_phase": 18}
+    return {name: value for name, value in options.items() if major >= first_version.get(name, 0)}
+
+
+def draw_options(rng, major):
+    choices = OPTIONS | {name: [True, False, False] for name in STREAM_OPTIONS}
+    options = available({name: rng.choice(values) for name, values in choices.items()}, major)
+    # These two pairs are refused.
+    if options["on_error"] == "quarantine" and options["format"] == "binary":
+        options["format"] = "auto"
+    if options["on_conflict"] == "newest_wins" and options.get("two_phase"):
+        options["origin"] = "any"
+    return options
 
 
 def test_a_reader_always_sees_the_right_total(own_link):
     rng, writer = random.Random(SEED), random.Random(SEED)
     here = {"wal_receiver_timeout": "1s", "wal_writer_delay": "1s", "inflow.batch_threshold": "8kB"}
-    link = own_link({"logical_decoding_work_mem": "64kB"}, here)
-    source, target = link.source, link.target
+    link = own_link({"logical_decoding_work_mem": "64kB"}, here | {"track_commit_timestamp": "on"})
+    source, target, major = link.source, link.target, link.target.server.major
     link.both(
         "CREATE TABLE accounts (id int PRIMARY KEY, balance int); CREATE TABLE transfers (a int, b int, amount int)"
     )
     source.run(f"INSERT INTO accounts SELECT i, {TOTAL // ACCOUNTS} FROM generate_series(1, {ACCOUNTS}) i")
     target.run("SELECT inflow.enable_inbox('transfers')")
-    done = collections.Counter()
-    workers = [1, 2, 3, 4] if target.server.major >= 16 else [1]
+    done, reads = collections.Counter(), itertools.count()
 
     def transfer():
         # Unchecked, the writer leaves the subscriber ever further behind, and no fault finds it current.
@@ -51,8 +72,11 @@ def test_a_reader_always_sees_the_right_total(own_link):
         )
 
     def read():
-        assert target.value("SELECT sum(balance) FROM accounts") == TOTAL
-        done["reads"] += 1
+        with target.connect() as connection:
+            for _ in range(20):
+                assert connection.execute("SELECT sum(balance) FROM accounts").fetchone() == (TOTAL,)
+                next(reads)
+                connection.execute("SELECT pg_sleep(0.01)")
 
     def hold_a_lock():
         with target.connect() as connection, connection.transaction():
@@ -60,11 +84,16 @@ def test_a_reader_always_sees_the_right_total(own_link):
             target.until("SELECT count(*) > 0 FROM pg_locks WHERE NOT granted")
 
     def alter():
-        choices = {"streaming": [True, False], "group_transactions": [True, False], "format": ["auto", "text"]}
-        choices |= {"on_conflict": ["error", "apply_remote"], "on_error": ["retry", "quarantine"]}
-        choices |= {"follow_schema": [True, False], "run_as_owner": [True, False], "synchronous_commit": ["on", "off"]}
-        choices |= {"group_through": ["{}", "{triggers}"], "apply_workers": workers}
-        link.call("alter_subscription", **{option: rng.choice(values) for option, values in choices.items()})
+        link.call("alter_subscription", **draw_options(rng, major))
+        target.server.reload(**{"inflow.fast_paths": rng.choice(["on", "on", "on", "off"])})
+
+    def crash_while_prepared():
+        source.run("BEGIN", "INSERT INTO transfers VALUES (0, 0, -1)", "PREPARE TRANSACTION 'soak'")
+        try:
+            rng.choice([source, target]).server.crash()
+        finally:
+            source.run(f"{rng.choice(['COMMIT', 'ROLLBACK'])} PREPARED 'soak'")
+        link.wait()
 
     def switch_batches():
         target.server.reload(**{"inflow.max_batch_wal": rng.choice(["0", "1GB", "1GB"])})
@@ -73,7 +102,7 @@ def test_a_reader_always_sees_the_right_total(own_link):
         with source.connect() as connection, connection.transaction():
             connection.execute("INSERT INTO transfers VALUES (0, 0, 0)")
             # It holds the slot's restart back, and spans batches on both sides of a stop.
-            link.call("alter_subscription", streaming=False)
+            link.call("alter_subscription", **available(STREAM_OPTIONS, major))
             link.backlog(TRANSFERS.format(count=100, commits=100), "CHECKPOINT")
             link.wait()
 
@@ -83,7 +112,7 @@ def test_a_reader_always_sees_the_right_total(own_link):
         target.until(f"SELECT pid <> {pid} FROM inflow.subscriptions")
 
     with Proxy(source) as proxy:
-        link.start(connection=proxy.conninfo, apply_workers=workers[-1])
+        link.start(connection=proxy.conninfo, group_through="{commit_times}", **available({"apply_workers": 4}, major))
         faults = {
             "subscriber crashes": target.server.crash,
             "provider crashes": source.server.crash,
@@ -96,20 +125,23 @@ def test_a_reader_always_sees_the_right_total(own_link):
             "subscription is altered": alter,
             "batches are switched": switch_batches,
             "a transaction stays open": stay_in_a_transaction,
+            "a crash finds a transaction prepared": crash_while_prepared,
         }
         with repeatedly(transfer, read):
-            for name in (list(faults) + rng.choices(list(faults), k=FAULTS))[:FAULTS]:
+            first = list(faults)
+            while done.total() < FAULTS:
+                name = first.pop(0) if first else rng.choice(list(faults))
                 try:
                     faults[name]()
                 except (psycopg.OperationalError, ProcessLookupError):
                     continue
                 done[name] += 1
-                seen = eventually(lambda: target.rows("SELECT count(*) FROM transfers"))[0][0]
-                target.until(f"SELECT count(*) > {seen} FROM transfers")
+                seen = eventually(lambda: target.rows(NEWEST_EVENT))[0][0]
+                target.until(f"SELECT ({NEWEST_EVENT}) > {seen}")
         link.assert_same("accounts", "transfers")
     transfers = source.value("SELECT count(*) FROM transfers")
     event = "(new_data->>'a')::int, (new_data->>'b')::int, (new_data->>'amount')::int"
     assert target.digest("inflow.event_inbox", event) == source.digest("transfers")
     starts = target.server.log_text().count("catches up in batches")
     assert starts > 0
-    print(f"SOAK: {transfers} transfers, {starts} starts in batches, {dict(done)}")
+    print(f"SOAK: {transfers} transfers, {next(reads)} reads, {starts} starts in batches, {dict(done)}")
