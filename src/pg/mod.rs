@@ -20,6 +20,7 @@ pub mod origin;
 mod plain;
 pub mod report;
 mod spi_results;
+mod stand_ins;
 mod sys;
 pub mod text;
 pub mod transaction;

@@ -9,7 +9,7 @@ use pgrx::PgSqlErrorCode::{
 };
 use pgrx::pg_sys::{self, Datum, FmgrInfo, pg_enc};
 
-use super::{plain, transaction};
+use super::{plain, stand_ins, transaction};
 use crate::error::{Error, Report, Result};
 
 const UTF8: c_int = pg_enc::PG_UTF8 as c_int;
@@ -153,7 +153,23 @@ pub fn is_valid(bytes: &[u8]) -> bool {
         .is_ok_and(|length| unsafe { pg_sys::pg_verifymbstr(bytes.as_ptr().cast(), length, true) })
 }
 
+/// Raises an error for a character that the database's encoding lacks.
 pub fn to_server(text: &str) -> Cow<'_, [u8]> {
+    if text.is_ascii() || database_encoding() == UTF8 {
+        return text.as_bytes().into();
+    }
+    if !stand_ins::are_in(text) {
+        return to_server_plainly(text);
+    }
+    let bytes = stand_ins::restore(text, |part, to| to.extend(&*to_server_plainly(part)));
+    // Stand-ins that we did not make may spell no character here. The server then refuses them.
+    match is_valid(&bytes) {
+        true => bytes.into(),
+        false => to_server_plainly(text),
+    }
+}
+
+fn to_server_plainly(text: &str) -> Cow<'_, [u8]> {
     let bytes = text.as_bytes();
     if passes_unchanged(bytes) {
         bytes.into()
@@ -172,15 +188,50 @@ pub fn to_server_c(text: &str) -> Result<CString> {
     })
 }
 
-/// Converts a name or a text value from the database's encoding. It raises an error for a character
-/// that cannot be converted, and in `SQL_ASCII` it replaces bytes that are not UTF-8.
+/// Converts a name or a text value from the database's encoding. A byte with no Unicode equivalent
+/// becomes one of the private-use characters from U+10FF80, which is that byte again when it is
+/// written to this database.
 pub fn from_server(bytes: &[u8]) -> Cow<'_, str> {
-    if passes_unchanged(bytes) {
+    if bytes.is_ascii() || database_encoding() == UTF8 {
         return String::from_utf8_lossy(bytes);
     }
-    String::from_utf8_lossy(&convert(bytes, conversions().from_server))
-        .into_owned()
-        .into()
+    if passes_unchanged(bytes) {
+        return stand_ins::read(bytes).into();
+    }
+    let conversion = conversions().from_server;
+    let converted = convert_around(bytes, conversion, |rest, to| {
+        // SAFETY: in a database's encoding, it reads only the first byte.
+        let length =
+            unsafe { pg_sys::pg_encoding_mblen(database_encoding(), rest.as_ptr().cast()) };
+        let character = &rest[..rest.len().min(length as usize)];
+        match conversion.is_some() && !character.iter().any(u8::is_ascii) {
+            true => to.extend(String::from_iter(stand_ins::standing_for(character)).bytes()),
+            // This raises the error that says what is wrong.
+            false => to.extend(convert(character, conversion)),
+        }
+        character.len()
+    });
+    String::from_utf8_lossy(&converted).into_owned().into()
+}
+
+/// Where it cannot convert, `replace` gets the rest, appends something, and says how many bytes that was for.
+fn convert_around(
+    mut rest: &[u8],
+    conversion: Option<Conversion>,
+    replace: impl Fn(&[u8], &mut Vec<u8>) -> usize,
+) -> Vec<u8> {
+    let (mut converted, mut buffer) = (Vec::new(), vec![0; rest.len() * MOST_GROWTH + 1]);
+    while !rest.is_empty() {
+        let (mut used, piece) = conversion.map_or((0, &[][..]), |conversion| {
+            conversion.run(rest, &mut buffer, AtBadCharacter::Stop)
+        });
+        converted.extend_from_slice(piece);
+        if used == 0 {
+            used = replace(rest, &mut converted);
+        }
+        rest = &rest[used..];
+    }
+    converted
 }
 
 /// # Safety
@@ -204,20 +255,14 @@ pub fn convert_lossily(bytes: &[u8], to_server: bool) -> Vec<u8> {
     } else {
         both.from_server
     };
-    let (mut converted, mut rest) = (Vec::new(), &bytes[..bytes.len().min(MOST_BYTES)]);
-    let mut buffer = vec![0; rest.len() * MOST_GROWTH + 1];
-    while let Some(&first) = rest.first() {
-        let (used, piece) = conversion.map_or((0, &[][..]), |conversion| {
-            conversion.run(rest, &mut buffer, AtBadCharacter::Stop)
-        });
-        if used > 0 {
-            converted.extend_from_slice(piece);
-        } else {
-            converted.push(if first.is_ascii() { first } else { b'?' });
-        }
-        rest = &rest[used.max(1)..];
-    }
-    converted
+    convert_around(
+        &bytes[..bytes.len().min(MOST_BYTES)],
+        conversion,
+        |rest, to| {
+            to.push(if rest[0].is_ascii() { rest[0] } else { b'?' });
+            1
+        },
+    )
 }
 
 /// Makes the client's encoding the database's until it is dropped. Receive and send functions
