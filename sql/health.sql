@@ -17,6 +17,18 @@ CROSS JOIN LATERAL (
     SELECT 'blocked', pg_catalog.format('it has waited for a lock since %s', pg_catalog.date_trunc('second', pg_catalog.min(waitstart)))
     FROM pg_catalog.pg_locks WHERE pid = ANY (w.pids)
     HAVING pg_catalog.min(waitstart) < pg_catalog.clock_timestamp() - pg_catalog.current_setting('deadlock_timeout')::interval
+    UNION ALL
+    SELECT 'blocked', pg_catalog.format('a copy has waited for the provider''s open transactions since %s',
+        pg_catalog.date_trunc('second', pg_catalog.min(state_change)))
+    FROM pg_catalog.pg_stat_activity WHERE pid = ANY (w.pids) AND query = 'waiting for a snapshot'
+    HAVING pg_catalog.min(state_change) < pg_catalog.clock_timestamp() - pg_catalog.current_setting('deadlock_timeout')::interval
+    UNION ALL
+    SELECT 'failing', CASE WHEN back.restart_lsn IS NULL THEN 'its way back has lost its slot here, so there is no going back'
+        ELSE 'the old database does not follow this one, and the old server''s log says why' END
+    FROM inflow.migration AS m
+    LEFT JOIN pg_catalog.pg_replication_slots AS back ON back.slot_name = 'inflow_way_back_' || pg_catalog.to_hex(s.id)
+    WHERE m.subscription_id = s.id AND m.phase = 'cut_over' AND m.has_way_back AND NOT m.is_switching
+        AND back.active IS NOT TRUE AND NOT pg_catalog.pg_is_in_recovery()
 ) AS f;
 COMMENT ON VIEW inflow.subscription_finding IS 'Internal: the problems that no other view shows. Call inflow.health.';
 GRANT SELECT ON inflow.subscription_finding TO PUBLIC;
@@ -29,7 +41,9 @@ CREATE FUNCTION inflow.health(
 ) RETURNS SETOF record LANGUAGE sql SET search_path = pg_catalog, pg_temp SET jit = off AS $$
     WITH s AS MATERIALIZED (
         SELECT *, quote_literal(name) AS quoted,
-            CASE WHEN NOT enabled THEN format('SELECT inflow.enable_subscription(%L);', name) END AS enabling
+            CASE WHEN NOT enabled AND coalesce(wal_status, '') NOT IN ('lost', 'missing')
+                THEN format('SELECT inflow.enable_subscription(%L);', name)
+            END AS enabling
         FROM inflow.subscriptions
     ), i AS MATERIALIZED (
         TABLE inflow.inboxes
@@ -52,7 +66,7 @@ CREATE FUNCTION inflow.health(
     UNION ALL
     SELECT 'warning', name, 'it is disabled, and its slot holds WAL on the provider',
         format('%s or, if it is not needed: SELECT inflow.drop_subscription(%s);', enabling, quoted), 'disabled'
-    FROM s WHERE NOT enabled AND error_message IS NULL
+    FROM s WHERE enabling IS NOT NULL AND error_message IS NULL
         AND name NOT IN (SELECT name FROM inflow.migrations WHERE phase IN ('cut_over', 'cut_back'))
     UNION ALL
     SELECT 'error', name, format('its slot "%s" on the provider is %s', slot_name, wal_status),
@@ -74,19 +88,24 @@ CREATE FUNCTION inflow.health(
     UNION ALL
     SELECT 'warning', name, format('it is %s behind', date_trunc('second', lag)),
         'See blocked_by and eta in inflow.subscriptions, and slow_because in inflow.tables.', 'behind'
-    FROM s WHERE enabled AND lag > max_lag AND state <> 'copying'
+    FROM s WHERE enabled AND lag > max_lag
+        AND (state <> 'copying' OR name IN (SELECT subscription FROM inflow.tables WHERE state = 'ready'))
     UNION ALL
     SELECT 'error', name, format('transactions are set aside in quarantine: %s', quarantined),
         format('Mend what inflow.quarantine shows, and then: SELECT inflow.replay_quarantined(%s);', quoted), 'quarantined'
     FROM s WHERE quarantined > 0
     UNION ALL
-    SELECT 'warning', name, f.problem, CASE f.kind
+    SELECT CASE f.kind WHEN 'failing' THEN 'error' ELSE 'warning' END, name, f.problem, CASE f.kind
+            WHEN 'failing' THEN format('If you will not go back: SELECT inflow.finish_migration(%s);', quoted)
             WHEN 'no_contact' THEN format(
-                'Its lag and its slot are unknown until the provider answers. If that has moved: SELECT inflow.alter_subscription(%s, connection => ...);', quoted)
-            WHEN 'unsubscribed' THEN format('Create them here, unless create_tables is on, and then: SELECT inflow.refresh_subscription(%s);', quoted)
+                'Its lag and its slot are not brought up to date until the provider answers. If that has moved: SELECT inflow.alter_subscription(%s, connection => ...);', quoted)
+            WHEN 'unsubscribed' THEN format(
+                'A new table needs a grant there, and a table here unless create_tables is on. Then: SELECT inflow.refresh_subscription(%s);', quoted)
             WHEN 'few_workers' THEN format(
                 'Raise max_worker_processes and restart the server, or: SELECT inflow.alter_subscription(%s, apply_workers => 1);', quoted)
-            ELSE format('End the sessions that blocked_by in inflow.subscriptions names: %s. A 0 is a prepared transaction.', blocked_by)
+            ELSE CASE WHEN blocked_by = '{}' THEN 'End the oldest in pg_stat_activity and pg_prepared_xacts on the provider.'
+                ELSE format('End what blocks it, where 0 is a prepared transaction: SELECT pg_terminate_backend(unnest(%L::int[]));', blocked_by)
+            END
         END, f.kind
     FROM s JOIN inflow.subscription_finding AS f USING (name)
     UNION ALL
@@ -102,13 +121,17 @@ CREATE FUNCTION inflow.health(
     FROM s JOIN inflow.migrations AS m USING (name)
     WHERE s.error_message IS NULL AND (m.error_message IS NOT NULL OR phase IN ('cut_over', 'cut_back'))
     UNION ALL
-    SELECT 'error', name,
-        format('the old database does not follow this one, and its slot "%s" here holds %s of WAL',
-            back.slot_name, coalesce(pg_size_pretty(pg_current_wal_lsn() - back.restart_lsn), 'none')),
-        format('The old server''s log says why. If you will not go back: SELECT inflow.finish_migration(%s);', quoted), 'failing'
-    FROM s JOIN inflow.migrations AS m USING (name)
-    JOIN pg_replication_slots AS back ON back.slot_name = 'inflow_way_back_' || to_hex(split_part(origin_name, '_', 3)::bigint)
-    WHERE phase = 'cut_over' AND m.error_message IS NULL AND NOT back.active
+    SELECT 'warning', name, format('the slot of its way back holds %s of WAL here', pg_size_pretty(held)),
+        format('See what keeps the old database''s subscription. If you will not go back: SELECT inflow.finish_migration(%s);', quoted),
+        'slot_holds_wal'
+    FROM s JOIN pg_replication_slots AS back ON back.slot_name = 'inflow_way_back_' || to_hex(split_part(origin_name, '_', 3)::bigint),
+        pg_wal_lsn_diff(CASE WHEN NOT pg_is_in_recovery() THEN pg_current_wal_lsn() END, back.restart_lsn) AS held
+    WHERE held > max_retained_bytes
+    UNION ALL
+    SELECT 'warning', inbox::text, 'another session has it locked, so that no event can be added, claimed or counted',
+        format('SELECT pg_terminate_backend(pid) FROM pg_locks WHERE relation = %L::regclass AND mode = ''AccessExclusiveLock'''
+            ' AND database = (SELECT oid FROM pg_database WHERE datname = current_database());', inbox), 'blocked'
+    FROM i WHERE pending IS NULL
     UNION ALL
     SELECT 'error', inbox::text, format('events have used up their attempts: %s', dead),
         format('See last_error in inflow.dead_events, and then: SELECT inflow.requeue_dead_events(inbox => %L);', inbox), 'dead_events'

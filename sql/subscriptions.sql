@@ -331,7 +331,7 @@ SELECT s.name AS subscription, t.relation,
         ELSE 'waiting'
     END AS phase,
     CASE WHEN t.state = 'copying' AND NOT c.is_indexing AND c.rows_copied < c.rows_expected
-        THEN (c.rows_expected - c.rows_copied) / NULLIF(c.rows_per_second, 0) * interval '1 second'
+        THEN pg_catalog.ceil((c.rows_expected - c.rows_copied)::float8 / NULLIF(c.rows_per_second, 0)) * interval '1 second'
     END AS eta,
     COALESCE(n.inserts, 0) AS inserts, COALESCE(n.updates, 0) AS updates, COALESCE(n.deletes, 0) AS deletes
 FROM inflow.visible_subscription AS s

@@ -7,7 +7,7 @@ import re
 import pytest
 import yaml
 
-from harness import eventually
+from harness import Link, eventually
 from support import ROOT, TABLE, fails, new_role, one_by_one
 
 EXAMPLE = ROOT / "examples/monitoring"
@@ -91,6 +91,7 @@ def test_a_disabled_subscriptions_figures_stay_fresh_up_to_the_loss_of_its_slot(
     write(3)
     watched.source.run("CHECKPOINT")
     await_alert(watched, "SlotLost")
+    assert "SubscriptionDisabled" not in firing(watched.target)
     paste_fix(watched, "slot_lost")
     watched.call("enable_subscription")
 
@@ -104,7 +105,73 @@ def test_a_blocked_worker_names_its_blocker_and_its_lag_grows(watched):
         watched.source.run("INSERT INTO t SELECT generate_series(1, 20000)")
         watched.until("lag_bytes > 1e6 AND eta IS NULL")
         await_alert(watched, "SubscriptionBehind")
-    watched.until("eta = '0'")
+        paste_fix(watched, "blocked")
+        watched.until("eta = '0'")
+        blocker.close()
+
+
+def test_a_copy_that_waits_for_the_provider_fires_and_hides_no_lag(watched):
+    watched.both("CREATE TABLE later (id int)")
+    with watched.source.connect() as long, watched.target.connect() as blocker:
+        long.execute("BEGIN; SELECT txid_current()")
+        watched.call("refresh_subscription")
+        await_alert(watched, "SubscriptionBlocked")
+        assert "open transactions" in watched.target.value("SELECT problem FROM inflow.health() WHERE kind = 'blocked'")
+        blocker.execute("BEGIN; LOCK t")
+        watched.source.run("INSERT INTO t VALUES (0)")
+        await_alert(watched, "SubscriptionBehind")
+        assert watched.status("state") == "copying"
+
+
+def test_a_locked_inbox_fires_and_hides_nothing(watched):
+    with watched.target.connect() as blocker:
+        blocker.execute("BEGIN; LOCK inflow.event_inbox")
+        assert firing(watched.target) == {"SubscriptionBlocked"}
+        figures = [value for metric, _, value in scrape(watched.target) if re.search("pending|oldest", metric)]
+        assert len(figures) == 2 and all(map(math.isnan, figures))
+        paste_fix(watched, "blocked")
+        watched.target.until("SELECT pending = 0 FROM inflow.inboxes")
+        blocker.close()
+
+
+def test_a_table_that_leaves_or_is_made_again_fires(watched):
+    def await_problem(words):
+        watched.target.until(
+            f"SELECT problem ~ '{words}.*: public.u$' FROM inflow.health() WHERE kind = 'unsubscribed'"
+        )
+
+    create = "CREATE TABLE u (id int PRIMARY KEY)"
+    watched.both(create)
+    watched.call("refresh_subscription")
+    watched.wait()
+    # The second time, the stream meets the new table before a refresh does.
+    for write in ("SELECT", "INSERT INTO u VALUES (1)"):
+        watched.source.run(f"DROP TABLE u; {create}; {write}")
+        watched.wait()
+        await_problem("made again")
+        paste_fix(watched, "unsubscribed")
+        watched.assert_same("u")
+    watched.source.run("DROP TABLE u")
+    await_problem("no longer published")
+    paste_fix(watched, "unsubscribed")
+
+
+def test_a_probe_with_no_worker_fires(own_link):
+    link = own_link(subscriber=QUICK | {"max_worker_processes": "4"})
+    link.both(TABLE)
+    link.start()
+    idle = Link(link.source, link.target, "idle")
+    link.source.run("CREATE PUBLICATION nothing")
+    idle.create(publications="{nothing}", enabled=False)
+    link.source.until("SELECT confirmed_flush_lsn IS NOT NULL FROM pg_replication_slots WHERE slot_name = 'idle'")
+    idle.until("last_contact_at IS NOT NULL")
+    # One is the built-in launcher's, one is our launcher's, and one streams.
+    link.target.server.configure(max_worker_processes="3")
+    link.target.server.configure(**{"inflow.probe_interval": "2s"})
+    link.target.server.restart()
+    link.target.until(
+        "SELECT problem ~ 'no background worker' FROM inflow.health() WHERE (object, kind) = ('idle', 'no_contact')"
+    )
 
 
 def test_a_silent_provider_fires_and_its_figures_are_unknown_rather_than_zero(watched):
@@ -178,6 +245,7 @@ def test_a_copy_shows_its_phase_and_a_share_that_needs_no_statistics(link):
         link.until("blocked_by <> '{}'")
         phase, percent, eta = link.target.rows("SELECT phase, percent_copied, eta FROM inflow.tables")[0]
         assert phase == "copying" and 25 < percent < 60 and eta is not None
+        link.target.until(f"SELECT eta > interval '{eta}' FROM inflow.tables")
     link.wait()
     assert link.target.rows("SELECT phase, percent_copied, source_table FROM inflow.tables") == [
         ("streaming", 100, "public.t")

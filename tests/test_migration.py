@@ -205,7 +205,7 @@ def test_a_cut_back_refuses_what_was_made_only_here_since_the_cut_over(old_link)
 
 
 def test_health_shows_a_way_back_that_has_stopped(old_link):
-    link = old_link()
+    link = old_link(**{"inflow.probe_interval": "100ms"})
     migrate(link, TABLE)
     link.call("cut_over", fall_back=link.target.conninfo)
     stopped = "SELECT FROM inflow.health() WHERE kind = 'failing' AND problem ~ 'old database does not follow'"
@@ -215,6 +215,20 @@ def test_health_shows_a_way_back_that_has_stopped(old_link):
     link.source.run("SET default_transaction_read_only = off", "ALTER TABLE t DROP CONSTRAINT small")
     link.source.until("SELECT count(*) = 1 FROM t")
     link.target.until(f"SELECT NOT EXISTS ({stopped})")
+    link.until("lag IS NULL AND wal_status IS NULL")
+
+    with link.source.connect() as blocker:
+        blocker.execute("BEGIN READ WRITE; LOCK t")
+        link.target.run("INSERT INTO t VALUES (6)", "SELECT pg_switch_wal()", "INSERT INTO t VALUES (7)")
+        assert "slot_holds_wal" in link.target.column("SELECT kind FROM inflow.health(max_retained_bytes => 100)")
+    name = link.target.value("SELECT slot_name FROM pg_replication_slots")
+    link.source.run("SET default_transaction_read_only = off", f"ALTER SUBSCRIPTION {name} DISABLE")
+    link.target.until("SELECT NOT active FROM pg_replication_slots")
+    link.target.run(f"SELECT pg_drop_replication_slot('{name}')")
+    assert "lost its slot" in link.target.value("SELECT problem FROM inflow.health() WHERE kind = 'failing'")
+    with fails("55000", "lost its slot"):
+        link.call("cut_back")
+    link.call("finish_migration")
 
 
 def test_a_cut_back_refuses_a_table_that_was_made_again_in_the_old_database(old_link):

@@ -21,12 +21,12 @@ groups:
         expr: pg_inflow_health_problems{kind="slot_holds_wal"} > 0
         for: 10m
         labels: {severity: page}
-        annotations: {summary: "{{ $labels.object }} is filling the provider's disk."}
+        annotations: {summary: "{{ $labels.object }} is filling a disk with WAL."}
       - alert: InflowProviderSilent
         expr: pg_inflow_health_problems{kind="no_contact"} > 0
         for: 5m
         labels: {severity: page}
-        annotations: {summary: "{{ $labels.object }} gets no answer from its provider, so its lag is unknown."}
+        annotations: {summary: "{{ $labels.object }} has no word of its provider, so its lag is unknown."}
       - alert: InflowSubscriptionDisabled
         expr: pg_inflow_health_problems{kind="disabled"} > 0
         for: 1h
@@ -41,7 +41,7 @@ groups:
         expr: pg_inflow_health_problems{kind="blocked"} > 0
         for: 5m
         labels: {severity: ticket}
-        annotations: {summary: "{{ $labels.object }} waits for a lock."}
+        annotations: {summary: "{{ $labels.object }} waits for a lock or a transaction."}
       - alert: InflowChangesQuarantined
         expr: pg_inflow_health_problems{kind="quarantined"} > 0
         for: 5m
@@ -51,7 +51,7 @@ groups:
         expr: pg_inflow_health_problems{kind="unsubscribed"} > 0
         for: 30m
         labels: {severity: ticket}
-        annotations: {summary: "{{ $labels.object }} passes over a published table."}
+        annotations: {summary: "{{ $labels.object }} has other tables than its publications."}
       - alert: InflowServersMayDiffer
         expr: pg_inflow_health_problems{kind="may_diverge"} > 0
         for: 1m

@@ -33,8 +33,8 @@ pg_inflow_subscription:
 
 pg_inflow_inbox:
   query: |
-    SELECT current_database() AS datname, inbox::text, pending, dead,
-        coalesce(extract(epoch FROM oldest_age), 0)::float8 AS oldest_seconds
+    SELECT current_database() AS datname, inbox::text, coalesce(pending::float8, 'NaN') AS pending, dead,
+        CASE pending WHEN 0 THEN 0 ELSE coalesce(extract(epoch FROM oldest_age)::float8, 'NaN') END AS oldest_seconds
     FROM inflow.inboxes
   metrics:
     - datname: {usage: LABEL, description: The database}

@@ -63,7 +63,7 @@ pub fn copies(_call: &mut Call) -> Result<Reply> {
             text(copy.table_id),
             text(copy.rows_copied),
             text(copy.rows_expected),
-            text(copy.rows_per_second),
+            text(copy.rows_per_second()),
             text(copy.is_indexing),
         ]
     };
@@ -95,16 +95,12 @@ pub fn probe_findings(call: &mut Call) -> Result<Reply> {
         && (server::acts_for(entry.owner()) || catalog::is_monitor()?)
     {
         let provider = entry.statistics().provider();
-        let strays = provider
-            .strays
-            .get()
-            .filter(|_| provider.strays_hold_for(entry.generation()));
-        for (kind, finding) in [
-            ("no_contact", provider.silence.get()),
-            ("unsubscribed", strays),
-        ] {
+        let strays = provider.strays.iter().map(|it| ("unsubscribed", it));
+        let strays = strays.filter(|_| provider.strays_hold_for(entry.generation()));
+        for (kind, finding) in strays.chain([("no_contact", &provider.silence)]) {
             rows.extend(
                 finding
+                    .get()
                     .map(|(report, _)| vec![text(kind), text(errors::storable(&report.message))]),
             );
         }

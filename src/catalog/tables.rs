@@ -140,6 +140,14 @@ impl Table {
         self.remote_schema == remote.schema && self.remote_name == remote.name
     }
 
+    /// Whether `remote` has taken the place of the table that our rows came from. Without `follow_schema`,
+    /// the stream may have met the new table already, but it leaves the picture of the old.
+    pub fn is_remade_as(&self, remote: &PublishedTable, follows_schema: bool) -> bool {
+        let layout = &self.remote_layout;
+        self.remote_oid != remote.oid
+            || (!follows_schema && layout.shape.is_some() && layout.member(remote.oid).is_none())
+    }
+
     pub fn can_begin_copy(&self) -> bool {
         self.state == TableState::Pending && self.remote_layout.attach_at.is_none()
     }

@@ -69,11 +69,7 @@ pub fn refresh(
             continue;
         };
 
-        let layout = &table.remote_layout;
-        // The stream may have met the new table already, but it has left the picture of the old.
-        let is_remade = table.remote_oid != remote.oid
-            || (!follows_schema && layout.shape.is_some() && layout.member(remote.oid).is_none());
-        if !is_remade {
+        if !table.is_remade_as(remote, follows_schema) {
             if !table.has_name_of(remote) {
                 table = table.paired_with(remote.into());
                 table.save_pairing()?;

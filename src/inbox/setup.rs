@@ -1,5 +1,6 @@
 //! Making, changing, dropping and listing inboxes.
 
+use pgrx::PgSqlErrorCode::ERRCODE_LOCK_NOT_AVAILABLE;
 use pgrx::pg_sys::Oid;
 use serde::Deserialize;
 
@@ -8,7 +9,8 @@ use crate::catalog::{self, run_as_user};
 use crate::error::{Result, failure};
 use crate::pg::backend::server;
 use crate::pg::backend::spi::{self, Plan};
-use crate::pg::user::{self, Impersonation};
+use crate::pg::transaction::subtransaction;
+use crate::pg::user::{self, Impersonation, LocalSettings};
 use crate::quote::{self, identifier};
 
 /// These run with the caller's rights, so they give nothing on an inbox that was not granted.
@@ -129,9 +131,16 @@ pub fn status() -> Result<Vec<Vec<Option<String>>>> {
         let sql = format!(
             "SELECT ARRAY[count(*)::text, (clock_timestamp() - min(created_at))::text] FROM {name}"
         );
-        let [pending, age] = catalog::with_safe_names(|| spi::query(&sql, &[], Plan::Once))?
-            .pop()
-            .unwrap_or_default();
+        let count = || {
+            // One that is locked, as by VACUUM FULL, must not keep `health` from answering.
+            let settings = LocalSettings::begin();
+            settings.set(c"lock_timeout", c"200ms");
+            catalog::with_safe_names(|| spi::query(&sql, &[], Plan::Once))
+        };
+        let [pending, age] = match subtransaction(count) {
+            Err(error) if error.sqlstate() == ERRCODE_LOCK_NOT_AVAILABLE => [None, None],
+            rows => rows?.pop().unwrap_or_default(),
+        };
         Ok(vec![
             Some(name),
             pending,

@@ -123,7 +123,17 @@ impl Mover<'_> {
     pub(super) fn drain_way_back(&mut self, deadline: Instant) -> Result<()> {
         let (name, here) = (name(self.subscription.id), &mut self.here.session);
         let position = here.position_after_commits()?;
-        while here.slot(&name)?.and_then(|it| it.confirmed) < Some(position) {
+        loop {
+            let Some(slot) = here.slot(&name)?.filter(|it| !it.invalidated) else {
+                return Err(failure!(
+                    ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+                    "The old database lacks changes for good. Call inflow.finish_migration, and migrate anew to go back.",
+                    "the way back has lost its slot \"{name}\""
+                ));
+            };
+            if slot.confirmed >= Some(position) {
+                return Ok(());
+            }
             if Instant::now() > deadline {
                 return Err(failure!(
                     ERRCODE_QUERY_CANCELED,
@@ -133,7 +143,6 @@ impl Mover<'_> {
             }
             process::wait(Duration::from_millis(5), None);
         }
-        Ok(())
     }
 
     pub(super) fn remove_way_back(&mut self) -> Result<()> {

@@ -111,10 +111,12 @@ impl Provider {
         ))
     }
 
-    /// A number that changes when a table joins or leaves the publications.
+    /// A number that changes when a table joins or leaves the publications, or is made again.
     pub fn published_fingerprint(&mut self, publications: &[String]) -> Result<i64> {
         self.value(&format!(
-            "SELECT coalesce(sum(hashtext(schemaname || '.' || tablename)), 0) FROM pg_publication_tables WHERE pubname IN ({})",
+            "SELECT coalesce(sum(hashtext(schemaname || '.' || tablename || '.' || c.oid)), 0)
+             FROM pg_publication_tables JOIN pg_namespace AS n ON n.nspname = schemaname
+             JOIN pg_class AS c ON (c.relnamespace, c.relname) = (n.oid, tablename) WHERE pubname IN ({})",
             quote::list(publications, |name| literal(name))
         ))
     }

@@ -29,8 +29,8 @@ pub struct ProviderView {
     closing_rate: AtomicU64,
     /// Why the last probe got no answer.
     pub silence: FailureSlot,
-    /// The published tables that are not subscribed.
-    pub strays: FailureSlot,
+    /// The tables that are new in the publications, those that have left, and those that were made again.
+    pub strays: [FailureSlot; 3],
     /// The catalog's generation and the publications' fingerprint for which `strays` holds.
     strays_generation: AtomicU64,
     strays_fingerprint: AtomicI64,
@@ -41,7 +41,7 @@ impl ProviderView {
         self.asked_at.store(0, SeqCst);
         self.sampled_at.store(0, SeqCst);
         self.silence.clear();
-        self.strays.clear();
+        self.strays.iter().for_each(FailureSlot::clear);
     }
 
     /// `slot` is `None` if the provider has none of that name.

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::SeqCst};
 
 use super::pid_slot::PidSlot;
 use crate::pg::backend::process::{self, Pid};
+use crate::pg::backend::server;
 
 #[derive(Clone, Copy)]
 pub struct SyncProgress {
@@ -11,9 +12,17 @@ pub struct SyncProgress {
     pub rows_copied: u64,
     /// An estimate, for the whole table.
     pub rows_expected: u64,
-    pub rows_per_second: u64,
+    /// In microseconds since 2000.
+    pub began_at: i64,
     /// All its rows have come.
     pub is_indexing: bool,
+}
+
+impl SyncProgress {
+    /// Up to now, so that it falls while the copy stands still.
+    pub fn rows_per_second(&self) -> u64 {
+        (self.rows_copied as f64 * 1e6 / (server::now() - self.began_at).max(1) as f64) as u64
+    }
 }
 
 #[derive(Default)]
@@ -23,7 +32,7 @@ pub struct SyncSlot {
     table_id: AtomicI64,
     rows_copied: AtomicU64,
     rows_expected: AtomicU64,
-    rows_per_second: AtomicU64,
+    began_at: AtomicI64,
     is_indexing: AtomicBool,
 }
 
@@ -47,7 +56,7 @@ impl SyncSlot {
     pub fn show(&self, progress: SyncProgress) {
         self.rows_copied.store(progress.rows_copied, SeqCst);
         self.rows_expected.store(progress.rows_expected, SeqCst);
-        self.rows_per_second.store(progress.rows_per_second, SeqCst);
+        self.began_at.store(progress.began_at, SeqCst);
         self.is_indexing.store(progress.is_indexing, SeqCst);
         self.table_id.store(progress.table_id, SeqCst);
     }
@@ -61,7 +70,7 @@ impl SyncSlot {
             table_id: Some(self.table_id.load(SeqCst)).filter(|&id| id != 0)?,
             rows_copied: self.rows_copied.load(SeqCst),
             rows_expected: self.rows_expected.load(SeqCst),
-            rows_per_second: self.rows_per_second.load(SeqCst),
+            began_at: self.began_at.load(SeqCst),
             is_indexing: self.is_indexing.load(SeqCst),
         })
     }

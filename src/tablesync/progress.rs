@@ -1,8 +1,7 @@
 //! How far the copy of a table has come. The provider does not say how many rows are to come, and
 //! its statistics may be old or missing.
 
-use std::time::Instant;
-
+use crate::pg::backend::server;
 use crate::provider::publications::PublishedTable;
 use crate::shmem::{SyncProgress, SyncSlot};
 
@@ -13,7 +12,7 @@ const ROW_OVERHEAD: u64 = 28;
 pub(super) struct Progress<'a> {
     slot: &'a SyncSlot,
     table_id: i64,
-    began: Instant,
+    began_at: i64,
     table_bytes: u64,
     /// The statistics' rows for each page, times the present pages, as the planner reckons.
     by_statistics: u64,
@@ -33,7 +32,7 @@ impl<'a> Progress<'a> {
         let progress = Progress {
             slot,
             table_id,
-            began: Instant::now(),
+            began_at: server::now(),
             table_bytes,
             by_statistics,
             rows: 0,
@@ -60,7 +59,7 @@ impl<'a> Progress<'a> {
             } else {
                 by_size().max(self.by_statistics)
             },
-            rows_per_second: (self.rows as f64 / self.began.elapsed().as_secs_f64()) as u64,
+            began_at: self.began_at,
             is_indexing,
         });
     }

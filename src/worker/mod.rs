@@ -254,6 +254,14 @@ fn report_error(
     Ok(())
 }
 
+/// Making a slot waits for the provider's open transactions. `inflow.health` looks for these words.
+fn awaiting_snapshot<T>(make_slot: impl FnOnce() -> Result<T>) -> Result<T> {
+    process::report_activity(true, c"waiting for a snapshot");
+    let outcome = make_slot();
+    process::report_activity(true, c"copying");
+    outcome
+}
+
 /// Needs a transaction.
 fn pin_encoding() -> Result<()> {
     process::pin_setting(c"client_encoding", &server::encoding())

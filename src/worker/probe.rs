@@ -4,9 +4,10 @@
 use std::time::{Duration, Instant};
 
 use pgrx::pg_sys::Oid;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Assignment, monitor, pin_encoding, pin_settings};
+use crate::catalog::migration::Migration;
 use crate::catalog::subscription::{SlotState, Subscription};
 use crate::catalog::{self, tables};
 use crate::error::{Result, failure};
@@ -15,7 +16,7 @@ use crate::pg::transaction::transaction;
 use crate::provider::Provider;
 use crate::relmap::SubscribedTables;
 use crate::shmem::{Shared, SharedState};
-use crate::{mapping, quote, settings};
+use crate::{mapping, settings};
 
 /// One that waits for a silent provider must not hold up the rest, and each takes a background worker.
 const MOST_AT_ONCE: usize = 2;
@@ -48,8 +49,10 @@ impl Probing {
         waiting.sort_by_key(|(probed_at, _)| *probed_at);
         for (probed_at, shared) in &mut waiting {
             if probed_at.elapsed() >= interval && self.under_way.len() < MOST_AT_ONCE {
-                self.under_way
-                    .extend(Assignment::new(shared).start("pg_inflow probe", "inflow_probe_main"));
+                match Assignment::new(shared).start("pg_inflow probe", "inflow_probe_main") {
+                    Some(probe) => self.under_way.push(probe),
+                    None => note_no_worker(shared),
+                }
                 *probed_at = Instant::now();
             }
         }
@@ -63,6 +66,19 @@ impl Probing {
             .map(|at| interval.saturating_sub(at.elapsed()))
             .min();
         next.filter(|_| self.under_way.len() < MOST_AT_ONCE)
+    }
+}
+
+/// An apply worker that streams asks the provider by itself, and then no probe is missed.
+fn note_no_worker(shared: Shared) {
+    let provider = shared.statistics().provider();
+    if provider.end().is_none() {
+        let error = failure!(
+            ERRCODE_CONFIGURATION_LIMIT_EXCEEDED,
+            "",
+            "no background worker is free to ask the provider; raise max_worker_processes"
+        );
+        provider.silence.set(&error.into_report());
     }
 }
 
@@ -97,6 +113,11 @@ pub fn main(argument: &str) -> Result<()> {
 
 fn probe(shared: Shared, subscription: Subscription, generation: u64) -> Result<()> {
     let (id, statistics) = (subscription.id, shared.statistics());
+    // After a cut-over it follows nothing, and a lag would only grow.
+    if transaction(|| Migration::load(id))?.is_some_and(|it| it.phase.is_after_cut_over()) {
+        statistics.forget_positions();
+        return Ok(());
+    }
     let mut provider = monitor::connect(&subscription)?;
     let (status, slot) = (provider.status()?, provider.slot(&subscription.slot_name)?);
     // A restart may have given the subscription another slot meanwhile.
@@ -122,28 +143,46 @@ fn look_for_strays(
     subscription: &Subscription,
     provider: &mut Provider,
 ) -> Result<()> {
-    let mut strays = mapping::published_tables(subscription, provider)?;
+    let published = mapping::published_tables(subscription, provider)?;
     let known = SubscribedTables::new(transaction(|| tables::load(subscription.id))?);
-    strays.retain(|it| {
-        known
-            .with_oid(it.oid)
-            .or(known.with_name(&it.schema, &it.name))
-            .is_none()
-    });
-    let finding = &shared.statistics().provider().strays;
-    if strays.is_empty() {
-        finding.clear();
-        return Ok(());
+    let (mut new, mut remade, mut paired) = (Vec::new(), Vec::new(), FxHashSet::default());
+    for remote in &published {
+        let by_name = known.with_name(&remote.schema, &remote.name);
+        match known.with_oid(remote.oid).or(by_name) {
+            None => new.push(remote.raw().label()),
+            Some(table) => {
+                paired.insert(table.id);
+                remade.extend(table.is_remade_as(remote, false).then(|| table.label()));
+            }
+        }
     }
-    let mut names = quote::list(strays.iter().take(MOST_NAMED), |it| it.raw().label());
-    if strays.len() > MOST_NAMED {
-        names += &format!(" and {} more", strays.len() - MOST_NAMED);
+    let left = known
+        .iter()
+        .filter(|it| !paired.contains(&it.id) && it.remote_layout.left_at.is_none());
+    let findings = [
+        (
+            "published tables are not subscribed, and their changes are passed over",
+            new,
+        ),
+        (
+            "subscribed tables are no longer published, and get no changes",
+            left.map(|it| it.label()).collect(),
+        ),
+        (
+            "tables were made again on the provider, and ours differ until a refresh and inflow.resync_table",
+            remade,
+        ),
+    ];
+    for (slot, (problem, tables)) in shared.statistics().provider().strays.iter().zip(findings) {
+        if tables.is_empty() {
+            slot.clear();
+            continue;
+        }
+        let mut names = tables[..tables.len().min(MOST_NAMED)].join(", ");
+        if tables.len() > MOST_NAMED {
+            names += &format!(" and {} more", tables.len() - MOST_NAMED);
+        }
+        slot.set(&failure!(ERRCODE_WARNING, "", "{problem}: {names}").into_report());
     }
-    let warning = failure!(
-        ERRCODE_WARNING,
-        "",
-        "published tables are not subscribed, and their changes are passed over: {names}"
-    );
-    finding.set(&warning.into_report());
     Ok(())
 }

@@ -74,7 +74,7 @@ pub fn create(
     } else {
         SlotKind::Lasting
     };
-    let snapshot = provider.create_slot(&name, kind)?;
+    let snapshot = super::awaiting_snapshot(|| provider.create_slot(&name, kind))?;
     crash_point::reached("after_slot");
     start_at(subscription, || origin.move_to(snapshot.lsn))?;
     crash_point::reached("after_slot_recorded");

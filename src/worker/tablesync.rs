@@ -60,7 +60,7 @@ pub fn main(argument: &str) -> Result<()> {
 fn take_snapshot(subscription: &Subscription, shared: Shared) -> Result<(Snapshot, Provider)> {
     let mut holder = subscription.connect(Purpose::Snapshot)?;
     holder.set_patience(long_patience(shared));
-    Ok((holder.take_snapshot()?, holder))
+    Ok((super::awaiting_snapshot(|| holder.take_snapshot())?, holder))
 }
 
 fn due(subscription: &Subscription) -> Result<Vec<Table>> {

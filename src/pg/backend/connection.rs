@@ -186,7 +186,7 @@ impl Connection {
             }
         })?;
         if raw.is_null() {
-            let hint = "Check the connection string, that the role has REPLICATION, and pg_hba.conf on the provider.";
+            let hint = "Check the connection string and its password, that the role has REPLICATION, and pg_hba.conf on the provider.";
             // SAFETY: the library set the message.
             let reason = unsafe { libpq_message(error) };
             return Err(failure!(
