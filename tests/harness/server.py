@@ -205,7 +205,18 @@ class Database:
         return next(iter(self.column(query, parameters)), None)
 
     def until(self, query: str, seconds: float = 60) -> Any:
-        return eventually(lambda: self.value(query), query, seconds)
+        """Keeps one connection for as long as it lasts, since starting a backend costs more than most queries."""
+        with contextlib.ExitStack() as stack:
+            connection: psycopg.Connection[Row] | None = None
+
+            def ask() -> Any:
+                nonlocal connection
+                if connection is None or connection.closed:
+                    connection = stack.enter_context(contextlib.closing(self.connect()))
+                row = connection.execute(query.encode()).fetchone()
+                return row and row[0]
+
+            return eventually(ask, query, seconds)
 
     def digest(self, table: str, columns: str = "t.*") -> Row:
         """Equal for tables with the same rows."""
