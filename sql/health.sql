@@ -5,26 +5,30 @@ RETURNS SETOF record LANGUAGE c ROWS 2 AS 'MODULE_PATHNAME', 'inflow_probe_findi
 COMMENT ON FUNCTION inflow.probe_findings IS 'Internal: what the last probe found wrong. Call inflow.health.';
 
 CREATE VIEW inflow.subscription_finding AS
-SELECT s.name, f.kind, f.problem
+SELECT s.name, f.kind, f.problem, f.relation
 FROM inflow.visible_subscription AS s
 LEFT JOIN inflow.worker_status() AS w ON w.id = s.id
 CROSS JOIN LATERAL (
-    SELECT kind, problem FROM inflow.probe_findings(s.id)
+    SELECT kind, problem, NULL::regclass AS relation FROM inflow.probe_findings(s.id)
     UNION ALL
-    SELECT 'few_workers', pg_catalog.format('it runs with %s of its %s apply workers', s.apply_workers - w.missing_workers, s.apply_workers)
+    SELECT 'few_workers', pg_catalog.format('it runs with %s of its %s apply workers', s.apply_workers - w.missing_workers, s.apply_workers), NULL
     WHERE w.missing_workers > 0
     UNION ALL
-    SELECT 'blocked', pg_catalog.format('it has waited for a lock since %s', pg_catalog.date_trunc('second', pg_catalog.min(waitstart)))
+    SELECT 'blocked', pg_catalog.format('it has waited for a lock since %s', pg_catalog.date_trunc('second', pg_catalog.min(waitstart))), NULL
     FROM pg_catalog.pg_locks WHERE pid = ANY (w.pids)
     HAVING pg_catalog.min(waitstart) < pg_catalog.clock_timestamp() - pg_catalog.current_setting('deadlock_timeout')::interval
     UNION ALL
     SELECT 'blocked', pg_catalog.format('a copy has waited for the provider''s open transactions since %s',
-        pg_catalog.date_trunc('second', pg_catalog.min(state_change)))
+        pg_catalog.date_trunc('second', pg_catalog.min(state_change))), NULL
     FROM pg_catalog.pg_stat_activity WHERE pid = ANY (w.pids) AND query = 'waiting for a snapshot'
     HAVING pg_catalog.min(state_change) < pg_catalog.clock_timestamp() - pg_catalog.current_setting('deadlock_timeout')::interval
     UNION ALL
+    SELECT 'may_diverge', pg_catalog.format('table %s was out of the publications, or made again there, so its rows may differ', relation),
+        relation
+    FROM inflow.subscription_table WHERE subscription_id = s.id AND remote_layout ->> 'gap' = 'closed'
+    UNION ALL
     SELECT 'failing', CASE WHEN back.restart_lsn IS NULL THEN 'its way back has lost its slot here, so there is no going back'
-        ELSE 'the old database does not follow this one, and the old server''s log says why' END
+        ELSE 'the old database does not follow this one, and the old server''s log says why' END, NULL
     FROM inflow.migration AS m
     LEFT JOIN pg_catalog.pg_replication_slots AS back ON back.slot_name = 'inflow_way_back_' || pg_catalog.to_hex(s.id)
     WHERE m.subscription_id = s.id AND m.phase = 'cut_over' AND m.has_way_back AND NOT m.is_switching
@@ -97,10 +101,11 @@ CREATE FUNCTION inflow.health(
     UNION ALL
     SELECT CASE f.kind WHEN 'failing' THEN 'error' ELSE 'warning' END, name, f.problem, CASE f.kind
             WHEN 'failing' THEN format('If you will not go back: SELECT inflow.finish_migration(%s);', quoted)
+            WHEN 'may_diverge' THEN format('SELECT inflow.resync_table(%s, %L);', quoted, f.relation)
             WHEN 'no_contact' THEN format(
                 'Its lag and its slot are not brought up to date until the provider answers. If that has moved: SELECT inflow.alter_subscription(%s, connection => ...);', quoted)
             WHEN 'unsubscribed' THEN format(
-                'A new table needs a grant there, and a table here unless create_tables is on. Then: SELECT inflow.refresh_subscription(%s);', quoted)
+                'If a table is new, let our role read it there, and create it here unless create_tables is on. Then: SELECT inflow.refresh_subscription(%s);', quoted)
             WHEN 'few_workers' THEN format(
                 'Raise max_worker_processes and restart the server, or: SELECT inflow.alter_subscription(%s, apply_workers => 1);', quoted)
             ELSE CASE WHEN blocked_by = '{}' THEN 'End the oldest in pg_stat_activity and pg_prepared_xacts on the provider.'

@@ -35,6 +35,19 @@ def test_conflicts_repairs_and_heals_keep_the_bytes(new_link, encoding, mapping)
     link.assert_same("t")
 
 
+@pytest.mark.parametrize("theirs, ours", [("SQL_ASCII", "WIN1252"), ("WIN1252", "SQL_ASCII")])
+def test_beside_sql_ascii_verify_compares_the_bytes(new_link, theirs, ours):
+    link = new_link(created_in(theirs), created_in(ours))
+    link.both(TABLE)
+    link.source.run(rows("WIN1252", 1, 2), r"INSERT INTO t VALUES ('k', E'\xc3\xa9')")
+    link.start()
+    different = link.statement("verify", "t", repair=True).replace("*", "different")
+    assert link.target.value(different) == 0
+    link.target.run(r"UPDATE t SET v = E'\xe9'")
+    assert link.target.value(different) == 3
+    link.assert_same("t")
+
+
 @pytest.mark.parametrize("encoding", ODD)
 def test_a_migration_keeps_them_in_rows_names_and_definitions(own_link, encoding):
     link = own_link(subscriber={"inflow.copy_range_size": "8kB"})

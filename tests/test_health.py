@@ -134,26 +134,56 @@ def test_a_locked_inbox_fires_and_hides_nothing(watched):
         blocker.close()
 
 
-def test_a_table_that_leaves_or_is_made_again_fires(watched):
-    def await_problem(words):
-        watched.target.until(
-            f"SELECT problem ~ '{words}.*: public.u$' FROM inflow.health() WHERE kind = 'unsubscribed'"
-        )
-
-    create = "CREATE TABLE u (id int PRIMARY KEY)"
-    watched.both(create)
+@pytest.mark.parametrize(
+    "here, there, problem",
+    [
+        ("SELECT", "DROP TABLE t", "no longer published"),
+        ("SELECT", f"DROP TABLE t; {TABLE}", "made again"),
+        ("SELECT", f"DROP TABLE t; {TABLE}; INSERT INTO t VALUES (2)", "made again"),
+        ("SELECT", "ALTER TABLE t RENAME TO x; ALTER TABLE u RENAME TO t; ALTER TABLE x RENAME TO u", "traded names"),
+        ("CREATE TABLE x (LIKE t)", "ALTER TABLE t RENAME TO x; INSERT INTO x VALUES (2)", "not subscribed"),
+    ],
+)
+def test_health_is_not_empty_until_a_table_that_changed_hands_is_equal(watched, here, there, problem):
+    watched.both("CREATE TABLE u (LIKE t INCLUDING ALL)")
+    watched.source.run("INSERT INTO t VALUES (1)")
     watched.call("refresh_subscription")
     watched.wait()
-    # The second time, the stream meets the new table before a refresh does.
-    for write in ("SELECT", "INSERT INTO u VALUES (1)"):
-        watched.source.run(f"DROP TABLE u; {create}; {write}")
-        watched.wait()
-        await_problem("made again")
-        paste_fix(watched, "unsubscribed")
-        watched.assert_same("u")
-    watched.source.run("DROP TABLE u")
-    await_problem("no longer published")
+    watched.target.run(here)
+    watched.source.run(there)
+    watched.wait()
+    watched.target.until(f"SELECT bool_or(problem ~ '{problem}') FROM inflow.health() WHERE kind = 'unsubscribed'")
     paste_fix(watched, "unsubscribed")
+    watched.wait()
+    if "ServersMayDiffer" in firing(watched.target):
+        paste_fix(watched, "may_diverge")
+    watched.assert_same(*watched.source.column("SELECT tablename FROM pg_publication_tables"))
+
+
+@pytest.mark.parametrize("is_repaired", [False, True])
+def test_a_table_that_left_and_returned_fires_until_it_is_mended(watched, is_repaired):
+    watched.source.run("CREATE PUBLICATION listed FOR TABLE t")
+    watched.call("alter_subscription", publications="{listed}")
+    watched.source.run("ALTER PUBLICATION listed DROP TABLE t", "INSERT INTO t VALUES (1)")
+    await_alert(watched, "TableNotSubscribed")
+    watched.source.run("ALTER PUBLICATION listed ADD TABLE t")
+    await_alert(watched, "ServersMayDiffer")
+    if is_repaired:
+        watched.call("verify", repair=True)
+        watched.call("reset_counts")
+    else:
+        paste_fix(watched, "may_diverge")
+    watched.assert_same("t")
+
+
+def test_a_mapping_that_no_longer_fits_is_no_silent_provider(watched):
+    watched.target.run("CREATE TABLE kept (LIKE t INCLUDING ALL)")
+    watched.call("alter_subscription", mapping='{"tables": {"public.t": {"into": "public.kept"}}}')
+    watched.wait()
+    watched.source.run("ALTER TABLE t RENAME TO u", "INSERT INTO u VALUES (1)")
+    await_alert(watched, "TableNotSubscribed")
+    assert watched.target.rows("SELECT kind, problem ~ 'mapping' FROM inflow.health()") == [("unsubscribed", True)]
+    watched.source.run("ALTER TABLE u RENAME TO t")
 
 
 def test_a_probe_with_no_worker_fires(own_link):

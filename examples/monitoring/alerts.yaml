@@ -56,7 +56,7 @@ groups:
         expr: pg_inflow_health_problems{kind="may_diverge"} > 0
         for: 1m
         labels: {severity: ticket}
-        annotations: {summary: "{{ $labels.object }} has had a conflict that newest_wins cannot settle."}
+        annotations: {summary: "{{ $labels.object }} has a table that may differ from the provider's."}
       - alert: InflowTooFewWorkers
         expr: pg_inflow_health_problems{kind="few_workers"} > 0
         for: 30m

@@ -111,6 +111,7 @@ pub fn probe_findings(call: &mut Call) -> Result<Reply> {
 pub fn reset_counts(call: &mut Call) -> Result<Reply> {
     let id = owned(call)?.id;
     catalog::conflicts::acknowledge(id)?;
+    catalog::tables::acknowledge_gaps(id)?;
     if let Some(entry) = SharedState::find(server::database(), id) {
         entry.statistics().reset_counts();
         entry.table_counts().reset();

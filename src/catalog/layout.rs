@@ -37,6 +37,18 @@ pub struct KnownLayout {
     pub left_at: Option<Lsn>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub binding: Option<Binding>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gap: Option<Gap>,
+}
+
+/// Without `follow_schema`, a time in which the table's changes were not sent. Nothing makes up for
+/// it unasked, so `inflow.health` shows it until the table is copied again.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Gap {
+    /// The table is still not published.
+    Open,
+    Closed,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

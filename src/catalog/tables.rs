@@ -119,6 +119,13 @@ pub fn keep_extra_rows(subscription: i64, local: Oid) -> Result<()> {
     run(sql, &[&subscription, &local]).map(drop)
 }
 
+/// Takes the user's word that the tables are equal again.
+pub fn acknowledge_gaps(subscription: i64) -> Result<()> {
+    let sql = "UPDATE inflow.subscription_table SET remote_layout = remote_layout - 'gap'
+               WHERE subscription_id = $1 AND remote_layout ->> 'gap' = 'closed'";
+    run(sql, &[&subscription]).map(drop)
+}
+
 pub fn delete_all(subscription: i64) -> Result<()> {
     super::former_tables::forget_all(subscription)?;
     load(subscription)?
@@ -317,6 +324,7 @@ impl Table {
             delete_extra,
             remote_layout: KnownLayout {
                 has_own_rows: self.remote_layout.has_own_rows && delete_extra == Some(false),
+                gap: None,
                 ..self.remote_layout.clone()
             },
             ..self.clone()

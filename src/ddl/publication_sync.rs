@@ -5,7 +5,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::own_rows::has_rows;
 use super::{columns, create, follow, owed};
-use crate::catalog::layout::KnownLayout;
+use crate::catalog::layout::{Gap, KnownLayout};
 use crate::catalog::subscription::{SlotState, Subscription};
 use crate::catalog::tables::{self, Table, TableState};
 use crate::catalog::{former_tables, held};
@@ -160,6 +160,7 @@ fn follow_successor(
     let table = Table {
         remote_layout: KnownLayout {
             has_own_rows: table.remote_layout.has_own_rows,
+            gap: copy_data.then_some(Gap::Closed),
             ..KnownLayout::first_sight(remote)
         },
         ..table.paired_with(remote.into())
@@ -310,6 +311,7 @@ fn fill_gap(
     }
     table.remote_layout = KnownLayout {
         owed: table.remote_layout.owed.take(),
+        gap: table.remote_layout.gap,
         has_own_rows: table.remote_layout.has_own_rows,
         ..KnownLayout::first_sight(remote)
     };

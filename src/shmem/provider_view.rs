@@ -29,7 +29,7 @@ pub struct ProviderView {
     closing_rate: AtomicU64,
     /// Why the last probe got no answer.
     pub silence: FailureSlot,
-    /// The tables that are new in the publications, those that have left, and those that were made again.
+    /// How the subscribed tables differ from the published ones.
     pub strays: [FailureSlot; 3],
     /// The catalog's generation and the publications' fingerprint for which `strays` holds.
     strays_generation: AtomicU64,
@@ -109,8 +109,10 @@ impl ProviderView {
         self.strays_hold_for(generation) && self.strays_fingerprint.load(SeqCst) == fingerprint
     }
 
-    pub fn note_strays_known(&self, generation: u64, fingerprint: i64) {
-        self.strays_fingerprint.store(fingerprint, SeqCst);
+    /// With no fingerprint, the next probe looks again.
+    pub fn note_strays_known(&self, generation: u64, fingerprint: Option<i64>) {
+        self.strays_fingerprint
+            .store(fingerprint.unwrap_or(i64::MIN), SeqCst);
         self.strays_generation.store(generation, SeqCst);
     }
 }

@@ -41,7 +41,9 @@ pub(super) fn queries(
     provider: &Provider,
     time_zone: &str,
 ) -> Result<[RowQueries; 2]> {
-    let same_encoding = server::encoding() == provider.encoding();
+    // Nothing is converted to or from SQL_ASCII, so there the bytes themselves must be equal.
+    let encodings = [&server::encoding(), provider.encoding()];
+    let same_encoding = encodings[0] == encodings[1] || encodings.contains(&"SQL_ASCII");
     let major = provider.identity().major;
     let key: Vec<usize> = map.key_positions().collect();
     let raw = remote.raw();

@@ -13,6 +13,7 @@ mod scheduler;
 pub mod scout;
 pub mod slot;
 mod source;
+mod strays;
 mod tablesync;
 
 use std::ffi::CStr;

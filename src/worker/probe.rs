@@ -4,25 +4,22 @@
 use std::time::{Duration, Instant};
 
 use pgrx::pg_sys::Oid;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
-use super::{Assignment, monitor, pin_encoding, pin_settings};
+use super::{Assignment, monitor, pin_encoding, pin_settings, strays};
+use crate::catalog;
 use crate::catalog::migration::Migration;
 use crate::catalog::subscription::{SlotState, Subscription};
-use crate::catalog::{self, tables};
 use crate::error::{Result, failure};
 use crate::pg::backend::process::{self, Child};
 use crate::pg::transaction::transaction;
-use crate::provider::Provider;
-use crate::relmap::SubscribedTables;
+use crate::settings;
 use crate::shmem::{Shared, SharedState};
-use crate::{mapping, settings};
 
 /// One that waits for a silent provider must not hold up the rest, and each takes a background worker.
 const MOST_AT_ONCE: usize = 2;
 /// A probe gives up rather than keep DDL on our tables waiting behind it.
 const LOCK_TIMEOUT: &str = "1s";
-const MOST_NAMED: usize = 3;
 
 /// The launcher's list of when each subscription was last probed, or first seen.
 #[derive(Default)]
@@ -126,63 +123,7 @@ fn probe(shared: Shared, subscription: Subscription, generation: u64) -> Result<
     }
     statistics.note_provider(status.position, slot.as_ref());
     if !subscription.options.follow_schema {
-        let fingerprint = provider.published_fingerprint(&subscription.publications)?;
-        if !statistics.provider().knows_strays(generation, fingerprint) {
-            provider.set_patience(crate::provider::usual_patience());
-            look_for_strays(shared, &subscription, &mut provider)?;
-            statistics
-                .provider()
-                .note_strays_known(generation, fingerprint);
-        }
-    }
-    Ok(())
-}
-
-fn look_for_strays(
-    shared: Shared,
-    subscription: &Subscription,
-    provider: &mut Provider,
-) -> Result<()> {
-    let published = mapping::published_tables(subscription, provider)?;
-    let known = SubscribedTables::new(transaction(|| tables::load(subscription.id))?);
-    let (mut new, mut remade, mut paired) = (Vec::new(), Vec::new(), FxHashSet::default());
-    for remote in &published {
-        let by_name = known.with_name(&remote.schema, &remote.name);
-        match known.with_oid(remote.oid).or(by_name) {
-            None => new.push(remote.raw().label()),
-            Some(table) => {
-                paired.insert(table.id);
-                remade.extend(table.is_remade_as(remote, false).then(|| table.label()));
-            }
-        }
-    }
-    let left = known
-        .iter()
-        .filter(|it| !paired.contains(&it.id) && it.remote_layout.left_at.is_none());
-    let findings = [
-        (
-            "published tables are not subscribed, and their changes are passed over",
-            new,
-        ),
-        (
-            "subscribed tables are no longer published, and get no changes",
-            left.map(|it| it.label()).collect(),
-        ),
-        (
-            "tables were made again on the provider, and ours differ until a refresh and inflow.resync_table",
-            remade,
-        ),
-    ];
-    for (slot, (problem, tables)) in shared.statistics().provider().strays.iter().zip(findings) {
-        if tables.is_empty() {
-            slot.clear();
-            continue;
-        }
-        let mut names = tables[..tables.len().min(MOST_NAMED)].join(", ");
-        if tables.len() > MOST_NAMED {
-            names += &format!(" and {} more", tables.len() - MOST_NAMED);
-        }
-        slot.set(&failure!(ERRCODE_WARNING, "", "{problem}: {names}").into_report());
+        strays::look(shared, &subscription, &mut provider, generation)?;
     }
     Ok(())
 }
