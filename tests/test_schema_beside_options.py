@@ -287,9 +287,13 @@ def test_a_successor_that_is_partitioned_differently_arrives_under_its_name(link
         link.wait()
     link.backlog("DROP TABLE IF EXISTS t", after, "INSERT INTO t SELECT generate_series(2, 9), 'new'")
 
+    pasted = set()
+
     def is_current():
         hint = link.status("error_hint") or ""
-        if hint.startswith("Run this here"):
+        # An error stands for a moment after its cause has gone.
+        if hint.startswith("Run this here") and hint not in pasted:
+            pasted.add(hint)
             link.target.run(hint.split(": ", 1)[1])
         with contextlib.suppress(psycopg.errors.QueryCanceled):
             return link.wait(timeout="1 s") or True

@@ -9,7 +9,7 @@ use pgrx::pg_sys::Oid;
 use super::apply_loop::{ApplyLoop, Halt};
 use crate::catalog::errors::{self, ErrorReport, SCHEMA};
 use crate::catalog::tables::{Table, TableState};
-use crate::ddl::follow::{self, Unsettled};
+use crate::ddl::follow::{self, Look, Unsettled};
 use crate::ddl::owed;
 use crate::error::{Report, Result};
 use crate::error_class::ErrorClass;
@@ -24,6 +24,8 @@ use crate::shmem::Counter;
 const LEAST_PAUSE: Duration = Duration::from_millis(300);
 /// A change waits for this long for its table's lock before that becomes an error of the stream.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// A provider that keeps changing could give another hint at each look.
+const MOST_LOOKS: usize = 4;
 
 #[derive(Default)]
 pub(super) struct SchemaWatch {
@@ -61,8 +63,7 @@ impl<S: ChangeSource> ApplyLoop<S> {
         if !self.subscription.options.follow_schema {
             return self.show_schema_error(None);
         }
-        let applied = self.applied();
-        let look = follow::catch_up(&self.subscription, applied)?;
+        let look = self.look_until_hints_agree()?;
         self.retry.note_schema_known_to(look.position);
         let first = look.unsettled.first();
         self.show_schema_error(first.map(|it| (it.cause.clone(), it.tables.first().copied())))?;
@@ -73,6 +74,28 @@ impl<S: ChangeSource> ApplyLoop<S> {
         self.schema.unsettled = look.unsettled;
         self.share_schema_knowledge();
         self.announce_tables()
+    }
+
+    /// A user who runs a hint during a look can leave it with a new hint that fits no moment, and
+    /// that would do harm. So a new one is shown only once the next look has given it too.
+    fn look_until_hints_agree(&mut self) -> Result<Look> {
+        let hints = |unsettled: &[Unsettled]| -> Vec<String> {
+            let causes = unsettled.iter().map(|it| &it.cause);
+            let lasting = causes.filter(|it| ErrorClass::of(it.sqlstate).is_lasting());
+            lasting.filter_map(|it| it.hint.clone()).collect()
+        };
+        let (applied, mut before) = (self.applied(), hints(&self.schema.unsettled));
+        let mut looks = 0;
+        loop {
+            let look = follow::catch_up(&self.subscription, applied)?;
+            let now = hints(&look.unsettled);
+            looks += 1;
+            if now.iter().all(|it| before.contains(it)) || looks == MOST_LOOKS {
+                return Ok(look);
+            }
+            before = now;
+            self.receiver.keep_alive();
+        }
     }
 
     pub(super) fn share_schema_knowledge(&mut self) {

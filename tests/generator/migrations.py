@@ -349,6 +349,8 @@ def republish(at: Catalog) -> list[str]:
     table = at.table("r")
     some = ", ".join(["id", "part", "v", *(name for name, _ in at.columns(table) if at.rng.random() < 0.5)])
     how = at.rng.choice(["", "WHERE (id % 2 = 0)", "WHERE (id % 3 > 0)", f"({some})"])
+    if at.session.column("SELECT current_setting('server_version_num')::int < 150000")[0]:
+        how = ""
     leave = [f"ALTER PUBLICATION pub DROP TABLE {table}", f"UPDATE {table} SET v = v || '-'"]
     join = [f"ALTER PUBLICATION pub ADD TABLE {table} {how}"]
     return at.rng.choice([leave, join, leave + join, leave + join])
