@@ -169,6 +169,13 @@ pub unsafe fn update_tuple(
     (result, reindex)
 }
 
+/// Before 16, the executor finds an update's generated columns by the address of its `ResultRelInfo`.
+/// A copy of that must then write index entries as for an insert, which loses only a hint to the index.
+pub unsafe fn copy_knows_updated_columns(target: *mut ResultRelInfo) -> bool {
+    let constraints = (*(*(*target).ri_RelationDesc).rd_att).constr.as_ref();
+    MAJOR >= 16 || !constraints.is_some_and(|it| it.has_generated_stored)
+}
+
 /// Returns the deferred unique indexes that must be checked again.
 pub unsafe fn insert_index_entries(
     target: *mut ResultRelInfo,

@@ -142,6 +142,8 @@ impl Entries {
         // SAFETY: the slot holds a row of the open table. The copy of `target` and its arrays
         // outlive the one call that reads them.
         unsafe {
+            let is_copy = target != self.target || !unchecked.is_empty();
+            let update = update.filter(|_| !is_copy || compat::copy_knows_updated_columns(target));
             if unchecked.is_empty() {
                 return compat::insert_index_entries(target, slot, self.estate, update);
             }
