@@ -267,7 +267,8 @@ impl ReplicationOrigin {
 
     /// Runs `work`, inside a transaction, with its changes attributed to this origin and to the
     /// source transaction at `lsn`. The inbox names the origin, and logical decoding sees that
-    /// there is one. The origin does not move, and another session may hold it.
+    /// there is one. The origin does not move, and another session may hold it. If the database has a
+    /// logical slot, an empty message with the prefix `pg_inflow` comes before the changes.
     pub fn attribute<T>(
         &self,
         lsn: Lsn,

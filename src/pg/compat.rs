@@ -212,6 +212,36 @@ pub unsafe fn insert_index_entries(
     )
 }
 
+/// Writes a transactional logical message with no content.
+pub unsafe fn log_empty_message(prefix: *const c_char) {
+    since!(
+        17,
+        {
+            unsafe extern "C-unwind" {
+                fn LogLogicalMessage(
+                    prefix: *const c_char,
+                    content: *const c_char,
+                    size: usize,
+                    transactional: bool,
+                    flush: bool,
+                ) -> XLogRecPtr;
+            }
+            pg_guard_ffi_boundary(|| LogLogicalMessage(prefix, prefix, 0, true, false));
+        },
+        {
+            unsafe extern "C-unwind" {
+                fn LogLogicalMessage(
+                    prefix: *const c_char,
+                    content: *const c_char,
+                    size: usize,
+                    transactional: bool,
+                ) -> XLogRecPtr;
+            }
+            pg_guard_ffi_boundary(|| LogLogicalMessage(prefix, prefix, 0, true));
+        }
+    )
+}
+
 pub unsafe fn begin_index_sort(
     table: Relation,
     index: Relation,

@@ -454,7 +454,31 @@ pub fn attribute<T>(origin: RepOriginId, stamp: Stamp, work: impl FnOnce() -> T)
     );
     // SAFETY: the server never looks for a session behind this id.
     unsafe { pg_sys::replorigin_session_origin = SOME_ORIGIN };
+    lead_with_message();
     work()
+}
+
+/// A walsender that streams an open transaction looks up the origin of its first change, and asserts
+/// that it is a real one. An empty logical message, for which it notes none, goes first instead.
+fn lead_with_message() {
+    thread_local! {
+        static LED_IN: Cell<Option<(pg_sys::TransactionId, SubTransactionId)>> = const { Cell::new(None) };
+    }
+    // A savepoint's rollback takes its message along, so each level has its own.
+    let place = || {
+        Some((
+            plain::GetTopTransactionIdIfAny(),
+            transaction::current_level(),
+        ))
+    };
+    if LED_IN.get() == place() || plain::XactReadOnly() || plain::IsInParallelMode() {
+        return;
+    }
+    if super::backend::server::may_be_decoded() {
+        // SAFETY: there is a transaction that may write, and the prefix is a string.
+        unsafe { compat::log_empty_message(c"pg_inflow".as_ptr()) };
+    }
+    LED_IN.set(place());
 }
 
 /// Hands the position to the server, for the commit that follows at once.
