@@ -119,6 +119,12 @@ pub fn keep_extra_rows(subscription: i64, local: Oid) -> Result<()> {
     run(sql, &[&subscription, &local]).map(drop)
 }
 
+/// Keeps a table's row from being deleted until the transaction ends. False if it is gone.
+pub fn keep_row(id: i64) -> Result<bool> {
+    let sql = "SELECT FROM inflow.subscription_table WHERE id = $1 FOR KEY SHARE";
+    Ok(run(sql, &[&id])? == 1)
+}
+
 /// Takes the user's word that the tables are equal again.
 pub fn acknowledge_gaps(subscription: i64) -> Result<()> {
     let sql = "UPDATE inflow.subscription_table SET remote_layout = remote_layout - 'gap'

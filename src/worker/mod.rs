@@ -226,7 +226,7 @@ fn report_error(
     let disables = subscription.enabled
         && subscription.options.on_error == OnError::Disable
         && ErrorClass::of(error.report.sqlstate).is_lasting();
-    transaction(|| {
+    let is_recorded = transaction(|| {
         let mut message = format!("subscription \"{}\"", subscription.name);
         if let Some(table) = error
             .relation
@@ -242,13 +242,21 @@ fn report_error(
             message,
             ..error.report.clone()
         });
+        if disables {
+            // Whoever locks both a subscription and a table of it does so in this order.
+            Subscription::lock(subscription.id)?;
+        }
+        // A copy may fail just as its table's row is replaced, and nothing would clear that error.
+        if table_id > errors::STREAM && !catalog::tables::keep_row(table_id)? {
+            return Ok(false);
+        }
         errors::record(subscription.id, table_id, error)?;
         if disables {
             Subscription::disable_after_error(subscription.id)?;
         }
-        Ok(())
+        Ok(true)
     })?;
-    if disables {
+    if disables && is_recorded {
         subscription.log("has been disabled because of that error");
         shared.announce_change();
     }
