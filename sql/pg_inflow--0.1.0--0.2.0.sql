@@ -1137,7 +1137,8 @@ CREATE FUNCTION inflow.health(
     UNION ALL
     SELECT CASE f.kind WHEN 'failing' THEN 'error' ELSE 'warning' END, name, f.problem, CASE f.kind
             WHEN 'failing' THEN format('If you will not go back: SELECT inflow.finish_migration(%s);', quoted)
-            WHEN 'may_diverge' THEN format('SELECT inflow.resync_table(%s, %L);', quoted, f.relation)
+            WHEN 'may_diverge' THEN format('SELECT inflow.resync_table(%s, %L); That removes the rows which the provider lacks. '
+                'To keep them, repair with inflow.verify instead, and call inflow.reset_counts.', quoted, f.relation)
             WHEN 'no_contact' THEN format(
                 'Its lag and its slot are not brought up to date until the provider answers. If that has moved: SELECT inflow.alter_subscription(%s, connection => ...);', quoted)
             WHEN 'unsubscribed' THEN format(

@@ -124,6 +124,25 @@ def test_a_publication_that_is_younger_than_the_position_can_be_added(link, copy
     assert link.status("errors") == 0
 
 
+@pytest.mark.parametrize("follow_schema", [False, True])
+@pytest.mark.parametrize("lists", [["{other}"], ["{pub,other}", "{other}"]])
+@pytest.mark.parametrize("is_young", [False, True])
+def test_a_publication_that_is_taken_out_still_brings_its_backlog(link, is_young, lists, follow_schema):
+    link.both(TABLE)
+    link.source.run("INSERT INTO t VALUES (1), (2)", "SELECT" if is_young else "CREATE PUBLICATION other")
+    link.start("FOR TABLE t", follow_schema=follow_schema)
+    link.call("disable_subscription")
+    link.source.run("INSERT INTO t VALUES (3); UPDATE t SET v = 'new'; DELETE FROM t WHERE id = 2")
+    link.source.run("CREATE PUBLICATION other FOR TABLE t" if is_young else "ALTER PUBLICATION other ADD TABLE t")
+    for number, publications in enumerate(lists, 4):
+        link.call("alter_subscription", publications=publications)
+        link.source.run(f"INSERT INTO t VALUES ({number})")
+    link.source.run("DROP PUBLICATION pub", "INSERT INTO t VALUES (9)")
+    link.call("enable_subscription")
+    link.assert_same("t")
+    assert link.status("errors") == 0
+
+
 def test_a_publication_that_was_made_again_is_an_error_that_stands(link):
     link.both(TABLE)
     link.start()

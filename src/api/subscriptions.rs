@@ -238,7 +238,13 @@ fn note_added_publications(
 ) -> Result<()> {
     let mut added = provider.require_publications(&after.publications)?;
     added.retain(|name, _| !before.publications.contains(name));
-    if added.is_empty() {
+    // One that the provider has dropped can send nothing more, and the refresh has warned of that.
+    let has_removed = before
+        .publications
+        .iter()
+        .any(|name| !after.publications.contains(name))
+        && provider.require_publications(&before.publications).is_ok();
+    if added.is_empty() && !has_removed {
         return Ok(());
     }
     let mut record = ProviderRecord::load_or_learn(after, provider)?;
@@ -246,6 +252,7 @@ fn note_added_publications(
         lsn: provider.position_after_commits()?,
         added,
         earlier: before.publications.clone(),
+        has_removed,
     });
     record.save(after.id)
 }

@@ -38,6 +38,10 @@ pub struct Addition {
     pub added: BTreeMap<String, u32>,
     /// The subscription's publications until then.
     pub earlier: Vec<String>,
+    /// One of those was taken out. The rest may not have held its tables yet, so the stream must
+    /// come here with the earlier ones.
+    #[serde(default)]
+    pub has_removed: bool,
 }
 
 /// How a server stands to the one that a subscription has followed.

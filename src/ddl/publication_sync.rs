@@ -311,7 +311,9 @@ fn fill_gap(
     }
     table.remote_layout = KnownLayout {
         owed: table.remote_layout.owed.take(),
-        gap: table.remote_layout.gap,
+        gap: (has_moved && has_new_memberships)
+            .then_some(Gap::Closed)
+            .or(table.remote_layout.gap),
         has_own_rows: table.remote_layout.has_own_rows,
         ..KnownLayout::first_sight(remote)
     };

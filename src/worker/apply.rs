@@ -60,6 +60,7 @@ pub fn main(argument: &str) -> Result<()> {
     let mut worker = ApplyWorker {
         owner: OwnerWatch::new(subscription.owner())?,
         detour: None,
+        detoured_to: Lsn::ZERO,
         copied_to: Lsn::ZERO,
         migration: Steps::of(&subscription)?,
         subscription,
@@ -99,6 +100,8 @@ struct ApplyWorker {
     owner: OwnerWatch,
     /// The stream must reach this addition without the publications that it adds.
     detour: Option<Addition>,
+    /// Where the last one ended. The origin may be short of that, if nothing came.
+    detoured_to: Lsn,
     /// The position of the latest copy.
     copied_to: Lsn,
     migration: Option<Steps>,
@@ -278,6 +281,10 @@ impl ApplyWorker {
                 .insert(Rc::new(origin.setup_session()?))
                 .clone(),
         };
+        if self.detour.is_none() {
+            self.detour =
+                publications::needed_detour(&record, session.progress().max(self.detoured_to));
+        }
         let wants_batches = self.batching.is_possible(&self.subscription, &record)
             && Batching::suits(&status, &slot, session.progress());
         let (subscription, shared) = (self.subscription.clone(), self.shared);
@@ -437,6 +444,7 @@ impl ApplyWorker {
             .take_if(|it| it.lsn <= stream.applied())
             .is_some()
         {
+            self.detoured_to = stream.applied();
             return Err(Halt::Reconnect("it has reached its new publications"));
         }
         let has_steps = self.migration.as_ref().is_some_and(Steps::has_work);

@@ -19,6 +19,13 @@ pub(super) fn young(record: &ProviderRecord) -> Vec<String> {
     added.cloned().collect()
 }
 
+/// Where the stream must go first from `start`, if a publication that it still needs was taken out.
+pub(super) fn needed_detour(record: &ProviderRecord, start: Lsn) -> Option<Addition> {
+    let mut ahead = record.additions.iter().filter(|it| it.lsn > start);
+    let is_needed = ahead.clone().any(|it| it.has_removed);
+    ahead.next().filter(|_| is_needed).cloned()
+}
+
 /// Whether the slot will never again decode anything from before this addition.
 pub(super) fn is_past(addition: &Addition, slot: &Slot) -> bool {
     slot.restart >= Some(addition.lsn)
