@@ -272,6 +272,19 @@ def test_columns_that_trade_names_get_around_no_mask_without_follow_schema(link,
     assert link.target.rows("SELECT id, card FROM people") == [(1, None)]
 
 
+@pytest.mark.parametrize("on_error", ["retry", "quarantine"])
+def test_a_rename_that_is_read_while_a_transaction_is_applied_gets_around_no_mask(link, on_error):
+    link.source.run("CREATE TABLE people (id int PRIMARY KEY, email text, card text)")
+    link.start(create_tables=True, on_error=on_error, mapping=rule(set={"email": "'hidden'"}))
+    link.source.run(
+        """INSERT INTO people SELECT i, '', repeat('x', 2000) FROM generate_series(1, 3000) i;
+        ALTER TABLE people RENAME email TO x; ALTER TABLE people RENAME card TO email; ALTER TABLE people RENAME x TO card;
+        INSERT INTO people VALUES (0, 'sesame', '')"""
+    )
+    link.until("error_message ~ 'invalid mapping'")
+    assert link.target.value("SELECT count(*) FROM people") == 0 and link.status("quarantined") == 0
+
+
 def test_an_expression_that_cannot_help_to_find_a_keyless_row_is_refused(link):
     link.both("CREATE TABLE people (n int, email text); ALTER TABLE people REPLICA IDENTITY FULL")
     with fails("22023", "set.*email"):

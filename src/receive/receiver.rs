@@ -45,6 +45,8 @@ pub trait Filter {
 pub struct Receiver<S> {
     source: S,
     pub filter: Option<Box<dyn Filter>>,
+    /// The filter failed on a message. That is in no buffer, and only a new connection brings it again.
+    pub has_lost_message: bool,
     buffer: ChangeBuffer,
     feedback: Feedback,
     pace: Pace,
@@ -69,6 +71,7 @@ impl<S: ChangeSource> Receiver<S> {
         Receiver {
             source,
             filter: None,
+            has_lost_message: false,
             buffer: ChangeBuffer::default(),
             feedback: Feedback::starting_at(start),
             pace: bulk.map_or_else(Pace::default, |_| Pace::for_bulk()),
@@ -163,6 +166,13 @@ impl<S: ChangeSource> Receiver<S> {
 
     /// Takes what has arrived, and returns how many frames that was.
     fn read(&mut self) -> Result<u32> {
+        if self.has_lost_message {
+            return Err(crate::error::failure!(
+                ERRCODE_CONNECTION_FAILURE,
+                "It is tried again by itself.",
+                "a message of the stream could not be mapped"
+            ));
+        }
         self.buffer.compact();
         self.read_at = Instant::now();
         let mut frames = 0;
@@ -177,10 +187,13 @@ impl<S: ChangeSource> Receiver<S> {
                     }
                     match &mut self.filter {
                         None => self.buffer.push(message),
-                        Some(filter) => filter
-                            .pass(message)?
-                            .into_iter()
-                            .for_each(|it| self.buffer.push(it)),
+                        Some(filter) => {
+                            self.has_lost_message = true;
+                            if let Some(restated) = filter.pass(message)? {
+                                self.buffer.push(restated);
+                            }
+                            self.has_lost_message = false;
+                        }
                     }
                 }
                 Some(Frame::Keepalive {

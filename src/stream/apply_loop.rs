@@ -205,6 +205,15 @@ impl<S: ChangeSource> ApplyLoop<S> {
         mode: ApplyMode,
         row_by_row: u32,
     ) -> Result<(Recovery, Box<ErrorReport>), Halt> {
+        // The message was read ahead, so the transaction under way is not to blame.
+        if self.receiver.has_lost_message {
+            return Err(Halt::Failed(Box::new(ErrorReport {
+                relation: None,
+                row_key: None,
+                lsn: None,
+                ..*failure.into_report()
+            })));
+        }
         let (lsn, relation) = (failure.lsn, failure.relation);
         let outgrown = self.outgrown(lsn, relation);
         let tries = Tries {
