@@ -196,7 +196,10 @@ pub fn from_server(bytes: &[u8]) -> Cow<'_, str> {
         return String::from_utf8_lossy(bytes);
     }
     if passes_unchanged(bytes) {
-        return stand_ins::read(bytes).into();
+        return match str::from_utf8(bytes) {
+            Ok(text) if !stand_ins::are_in(text) => text.into(),
+            _ => stand_ins::read(bytes).into(),
+        };
     }
     let conversion = conversions().from_server;
     let converted = convert_around(bytes, conversion, |rest, to| {

@@ -37,6 +37,10 @@ pub fn as_writer(subscription: &Subscription, owner: Oid) -> Result<Option<Imper
 
 /// The same, for a table whose owner is not at hand.
 pub fn as_writer_of(subscription: &Subscription, table: Oid) -> Result<Option<Impersonation>> {
+    // This runs for each row of some conflicts, so the owner is looked up only if it is needed.
+    if subscription.options.run_as_owner {
+        return Ok(None);
+    }
     let sql = "SELECT relowner::int8 FROM pg_class WHERE oid = $1";
     as_writer(
         subscription,
