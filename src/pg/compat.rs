@@ -303,7 +303,12 @@ pub unsafe fn nulls_are_equal(info: *const IndexInfo) -> bool {
     })
 }
 
-/// Before 16 the server runs TRUNCATE's triggers as the current user, whatever `as_owner` says.
+/// Whether [`truncate`] heeds `as_owner` for a trigger. Before 18 an AFTER trigger is only queued as
+/// the owner, and runs as the current user.
+pub fn runs_truncate_trigger_as_owner(is_before: bool) -> bool {
+    MAJOR >= if is_before { 16 } else { 18 }
+}
+
 pub unsafe fn truncate(
     tables: *mut List,
     oids: *mut List,

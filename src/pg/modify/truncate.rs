@@ -71,7 +71,8 @@ pub fn truncate(tables: &[Oid], restart_identity: bool, as_table_owner: bool) ->
                     && (*(*table).rd_rel).relpersistence as u8 == pg_sys::RELPERSISTENCE_PERMANENT
             });
             let all = oids(&|_| true);
-            let _user = if as_table_owner && compat::MAJOR < 16 {
+            let needs_one_owner = as_table_owner && !server_switches_users(&opened);
+            let _user = if needs_one_owner {
                 owner_for_triggers(&opened)?
             } else {
                 None
@@ -79,7 +80,13 @@ pub fn truncate(tables: &[Oid], restart_identity: bool, as_table_owner: bool) ->
             if !opened.is_empty() {
                 let list = memory::pointer_list(opened.iter().copied());
                 transaction::with_snapshot(|| {
-                    compat::truncate(list, all, logged, restart_identity, as_table_owner)
+                    compat::truncate(
+                        list,
+                        all,
+                        logged,
+                        restart_identity,
+                        as_table_owner && !needs_one_owner,
+                    )
                 });
                 pg_sys::CommandCounterIncrement();
             }
@@ -92,17 +99,33 @@ pub fn truncate(tables: &[Oid], restart_identity: bool, as_table_owner: bool) ->
     })
 }
 
-/// Before 16 the server runs all TRUNCATE triggers as one user. That can be their tables' owner
-/// only if they share one.
+/// The `tgtype` of each that would fire.
+unsafe fn truncate_triggers(table: pg_sys::Relation) -> Vec<u32> {
+    // SAFETY: the caller has the table open.
+    let triggers = unsafe { relcache::firing_triggers(table) };
+    let types = triggers.map(|trigger| u32::from(trigger.tgtype as u16));
+    types
+        .filter(|it| it & pg_sys::TRIGGER_TYPE_TRUNCATE != 0)
+        .collect()
+}
+
+/// Whether the server can run each TRUNCATE trigger of these tables as its table's owner.
+unsafe fn server_switches_users(tables: &[pg_sys::Relation]) -> bool {
+    // SAFETY: the caller has the tables open.
+    let mut types = tables
+        .iter()
+        .flat_map(|&table| unsafe { truncate_triggers(table) });
+    types.all(|it| compat::runs_truncate_trigger_as_owner(it & pg_sys::TRIGGER_TYPE_BEFORE != 0))
+}
+
+/// Where the server does not switch, all TRUNCATE triggers run as one user. That can be their
+/// tables' owner only if they share one.
 unsafe fn owner_for_triggers(tables: &[pg_sys::Relation]) -> Result<Option<Impersonation>> {
     // SAFETY: the caller has the tables open.
     unsafe {
-        let is_truncate = |trigger: &pg_sys::Trigger| {
-            u32::from(trigger.tgtype as u16) & pg_sys::TRIGGER_TYPE_TRUNCATE != 0
-        };
         let mut triggered = tables
             .iter()
-            .filter(|&&table| relcache::firing_triggers(table).any(is_truncate));
+            .filter(|&&table| !truncate_triggers(table).is_empty());
         let Some(&first) = triggered.next() else {
             return Ok(None);
         };
@@ -115,7 +138,7 @@ unsafe fn owner_for_triggers(tables: &[pg_sys::Relation]) -> Result<Option<Imper
             let report =
                 crate::Report::new(pgrx::PgSqlErrorCode::ERRCODE_FEATURE_NOT_SUPPORTED, message);
             return Err(report
-                .hint("Before PostgreSQL 16, tables that are truncated together need one owner.")
+                .hint("Before PostgreSQL 18, tables that are truncated together need one owner.")
                 .into());
         }
         Impersonation::table_owner(owner)
