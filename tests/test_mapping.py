@@ -5,7 +5,7 @@ import json
 import pytest
 
 from harness import Link
-from support import TABLE, fails
+from support import TABLE, fails, needs
 
 PEOPLE = """CREATE TABLE people (id int PRIMARY KEY, email text, card text, bio text);
     ALTER TABLE people ALTER bio SET STORAGE EXTERNAL"""
@@ -270,6 +270,30 @@ def test_columns_that_trade_names_get_around_no_mask_without_follow_schema(link,
     link.source.run(*trade, "INSERT INTO people VALUES (2, 'sesame')")
     link.until("""error_message ~ 'renamed column "email" to "card"'""")
     assert link.target.rows("SELECT id, card FROM people") == [(1, None)]
+
+
+@pytest.mark.parametrize(
+    "option, changes",
+    [
+        ("streaming", ["RENAME email TO x", "RENAME card TO email", "RENAME x TO card"]),
+        ("two_phase", ["DROP card", "RENAME email TO card"]),
+    ],
+)
+def test_a_rename_gets_around_no_mask_before_it_commits(link, option, changes):
+    needs(15 if option == "two_phase" else 14, link.source)
+    link.both(PEOPLE)
+    link.start(mapping=rule(omit=["email"]), **{option: True})
+    renames = [f"ALTER TABLE people {change}" for change in changes]
+    rows = "INSERT INTO people SELECT i, 'sesame' FROM generate_series(1, 2000) i"
+    prepare = [f"PREPARE TRANSACTION '{link.name}'"] * (option == "two_phase")
+    with link.source.connect() as session:
+        for end in ("ROLLBACK", "COMMIT"):
+            session.execute("; ".join(["BEGIN", *renames, rows, *prepare]))
+            link.source.run("SELECT pg_logical_emit_message(true, 'flush', '')")
+            link.until("error_message ~ 'an open transaction'")
+            session.execute(f"{end} PREPARED '{link.name}'" if prepare else end)
+            link.until("error_message IS NULL" if end == "ROLLBACK" else "error_message ~ 'renamed column'")
+    assert link.target.value("SELECT count(*) FROM people") == 0
 
 
 @pytest.mark.parametrize("on_error", ["retry", "quarantine"])

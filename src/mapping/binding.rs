@@ -1,7 +1,8 @@
 //! Which rule holds for one of the provider's tables. Rules go by names, which the provider may change,
 //! and a rule that quietly stopped holding would let masked values in.
 
-use crate::error::{Error, Result};
+use crate::catalog::subscription::{Purpose, Subscription};
+use crate::error::{Error, Result, failure};
 use crate::provider::mapped::Binding;
 use crate::provider::publications::PublishedTable;
 use crate::rules::{Name, Rule, Rules, invalid};
@@ -75,11 +76,7 @@ fn choose(rules: &Rules, known: Option<&Binding>, raw: &PublishedTable) -> Resul
 }
 
 /// Fails if a masked column is among the provider's present `columns` under a name that is not masked.
-pub(super) fn require_still_hidden(
-    rule: &Rule,
-    known: &Binding,
-    columns: &[(i16, String)],
-) -> Result<()> {
+fn require_still_hidden(rule: &Rule, known: &Binding, columns: &[(i16, String)]) -> Result<()> {
     for (before, number) in &known.hidden {
         let now = columns.iter().find(|it| it.0 == *number);
         if let Some((_, now)) = now.filter(|now| rule.hides(before) && !rule.hides(&now.1)) {
@@ -94,6 +91,49 @@ pub(super) fn require_still_hidden(
         }
     }
     Ok(())
+}
+
+/// Fails if the stream's description of a table may give a masked column a name that is not masked.
+/// It has no numbers for its columns, so only the catalog can tell a rename from a drop. Returns
+/// false if the catalog is of another time, and so does not speak for a later description.
+pub(super) fn check_sent_columns(
+    subscription: &Subscription,
+    table: u32,
+    rule: &Rule,
+    known: &Binding,
+    sent: &[&String],
+) -> Result<bool> {
+    if !known.is_rearranged(sent.iter().copied()) {
+        return Ok(true);
+    }
+    let mut provider = subscription.connect(Purpose::Schema)?;
+    // A streamed or prepared transaction is sent before the catalog shows what it did. It holds
+    // this lock until then, so the lock is looked at first.
+    let is_being_altered = provider.value(&format!(
+        "SELECT EXISTS (SELECT FROM pg_locks JOIN pg_database AS d ON d.oid = database
+             WHERE datname = current_database() AND relation = {table} AND mode = 'AccessExclusiveLock' AND granted)"
+    ))?;
+    let present: Vec<(i16, String)> = provider.query(&format!(
+        "SELECT json_build_array(attnum, attname) FROM pg_attribute
+         WHERE attrelid = {table} AND NOT attisdropped ORDER BY attnum"
+    ))?;
+    require_still_hidden(rule, known, &present)?;
+    let mut rest = present.iter();
+    let is_unsent = |name: &String| known.leading.contains(name) && !sent.contains(&name);
+    let agrees = sent.iter().all(|&name| rest.any(|it| it.1 == *name))
+        && !present
+            .iter()
+            .any(|it| rule.hides(&it.1) && is_unsent(&it.1));
+    if !agrees && is_being_altered {
+        return Err(failure!(
+            ERRCODE_LOCK_NOT_AVAILABLE,
+            "It goes on by itself once that transaction has ended.",
+            "an open transaction on the provider rearranges the columns of masked table \"{}.{}\"",
+            known.table.0,
+            known.table.1
+        ));
+    }
+    Ok(agrees)
 }
 
 /// `known` is the table's binding as of our last look.

@@ -10,11 +10,11 @@ use std::rc::Rc;
 use pgrx::pg_sys::Oid;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::binding::require_still_hidden;
+use super::binding::check_sent_columns;
 use super::projection::{Projector, project};
 use super::{Bindings, bindings};
 use crate::catalog;
-use crate::catalog::subscription::{Purpose, Subscription};
+use crate::catalog::subscription::Subscription;
 use crate::cell::Cell;
 use crate::error::{Result, failure};
 use crate::error_class::ErrorClass;
@@ -33,6 +33,8 @@ use crate::rules::{Name, Rule, Rules};
 struct Plan {
     /// The Relation message that it was made for.
     message: Vec<u8>,
+    /// The same message needs no second look at the provider's catalog.
+    is_settled: bool,
     label: String,
     name: Name,
     /// What it took from the table's binding.
@@ -60,7 +62,6 @@ thread_local! {
 
 pub struct Translator {
     subscription: Subscription,
-    rules: Rules,
     bindings: Bindings,
     plans: FxHashMap<RelationId, Rc<Plan>>,
     excluded: FxHashSet<RelationId>,
@@ -77,7 +78,6 @@ impl Translator {
             return Ok(None);
         }
         Ok(Some(Translator {
-            rules: subscription.options.mapping.clone(),
             subscription: subscription.clone(),
             bindings: bindings(subscription.id)?,
             plans: FxHashMap::default(),
@@ -86,6 +86,10 @@ impl Translator {
             plain: Vec::new(),
             restated: Vec::new(),
         }))
+    }
+
+    fn rules(&self) -> &Rules {
+        &self.subscription.options.mapping
     }
 
     /// A table that was made again has that of its forerunner, until it is seen in the catalog.
@@ -98,9 +102,9 @@ impl Translator {
         let binding = self.binding(id, name);
         let earlier = self.plans.get(&id).and_then(|it| it.basis.0.as_ref());
         let bound = binding.map_or(earlier, |it| it.rule.as_ref());
-        let own = Some(name).filter(|it| self.rules.tables.contains_key(*it));
+        let own = Some(name).filter(|it| self.rules().tables.contains_key(*it));
         let is = |quality: fn(&Rule) -> bool| {
-            move |name: &&Name| self.rules.tables.get(*name).is_some_and(quality)
+            move |name: &&Name| self.rules().tables.get(*name).is_some_and(quality)
         };
         // The binding has weighed the table's own rule against its relatives'.
         let rule = bound
@@ -119,33 +123,26 @@ impl Translator {
 
     fn plan(&self, message: &[u8], relation: Relation, name: Name) -> Result<Plan> {
         let basis = self.basis(relation.id, &name);
-        let rule = self.rules.rule(basis.0.as_ref());
+        let rule = self.rules().rule(basis.0.as_ref());
         let sent: Vec<Column> = relation.columns().collect();
         let columns: Vec<_> = sent
             .iter()
             .map(|it| (text::from_server(it.name).into_owned(), it.type_oid))
             .collect();
-        // The message has no numbers for its columns, so only the catalog can tell a rename from a drop.
-        if let Some(known) = self.bindings.get(&relation.id)
-            && known.is_rearranged(columns.iter().map(|it| &it.0))
-        {
-            let sql = format!(
-                "SELECT json_build_array(attnum, attname) FROM pg_attribute WHERE attrelid = {} AND NOT attisdropped",
-                relation.id
-            );
-            require_still_hidden(
-                &rule,
-                known,
-                &self.subscription.connect(Purpose::Schema)?.query(&sql)?,
-            )?;
-        }
-        let outputs = project(&self.rules, &rule, &columns)?;
+        let is_settled = match self.bindings.get(&relation.id) {
+            Some(known) => {
+                let names = Vec::from_iter(columns.iter().map(|it| &it.0));
+                check_sent_columns(&self.subscription, relation.id, &rule, known, &names)?
+            }
+            None => true,
+        };
+        let outputs = project(self.rules(), &rule, &columns)?;
         let in_key = |(name, origin): &(String, Origin)| match origin {
             Origin::Constant(_) => sent.iter().any(|it| it.in_key),
             _ => origin.replaces().is_some_and(|it| sent[it].in_key) && !basis.1.contains(name),
         };
         let mut constants = Vec::new();
-        for value in self.rules.source.values() {
+        for value in self.rules().source.values() {
             encode::cell(&mut constants, Cell::Text(&text::to_server(value)));
         }
         // Without a part of a key that is not FULL, a change could find another's row.
@@ -164,6 +161,7 @@ impl Translator {
         let in_key = outputs.iter().map(|it| in_key(it) && !lacks_key).collect();
         Ok(Plan {
             message: message.to_vec(),
+            is_settled,
             label: format!("{}.{}", name.0, name.1),
             keeps_values: !rule.masks(),
             number: is_pending.then(|| PENDING.with_borrow(Vec::len) as u32),
@@ -184,16 +182,16 @@ impl Translator {
     fn describe(&mut self, message: &[u8], relation: Relation) -> Result<bool> {
         let [schema, name] =
             [relation.schema, relation.name].map(|it| text::from_server(it).into_owned());
-        if self.rules.excludes(&schema, &name) {
+        if self.rules().excludes(&schema, &name) {
             self.excluded.insert(relation.id);
             return Ok(false);
         }
         self.excluded.remove(&relation.id);
-        let local = self.rules.local_name(&schema, &name);
+        let local = self.rules().local_name(&schema, &name);
         if self
             .plans
             .get(&relation.id)
-            .is_none_or(|it| it.message != message)
+            .is_none_or(|it| it.message != message || !it.is_settled)
         {
             let plan = Rc::new(self.plan(message, relation, (schema, name))?);
             PENDING.with_borrow_mut(|all| all.extend(plan.number.map(|_| plan.clone())));
