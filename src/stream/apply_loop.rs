@@ -18,6 +18,7 @@ use crate::catalog::options::{Format, OriginFilter};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::{tables, tombstones};
 use crate::error::{Error, Result};
+use crate::error_class::ErrorClass;
 use crate::lsn::Lsn;
 use crate::mapping::messages::Translator;
 use crate::origin::OriginSession;
@@ -205,8 +206,9 @@ impl<S: ChangeSource> ApplyLoop<S> {
         mode: ApplyMode,
         row_by_row: u32,
     ) -> Result<(Recovery, Box<ErrorReport>), Halt> {
-        // The message was read ahead, so the transaction under way is not to blame.
-        if self.receiver.has_lost_message {
+        // The transaction under way is not to blame for a message that was read ahead, nor for a
+        // lost connection.
+        if self.receiver.has_lost_message || failure.error.class() == Some(ErrorClass::Connection) {
             return Err(Halt::Failed(Box::new(ErrorReport {
                 relation: None,
                 row_key: None,

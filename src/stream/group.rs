@@ -15,11 +15,9 @@ use super::parallel::Parallel;
 use super::prefetch::{self, Prefetcher};
 use super::recovery::{Recovery, RetryState};
 use crate::apply::{ApplyError, LocalXact, Scope, timestamp};
-use crate::catalog::errors::ErrorReport;
 use crate::catalog::options::GroupThrough;
 use crate::catalog::subscription::Subscription;
 use crate::error::Result;
-use crate::error_class::ErrorClass;
 use crate::lsn::Lsn;
 use crate::pg::backend::server;
 use crate::protocol::pgoutput::{End, Message, SourceXact};
@@ -181,26 +179,12 @@ impl<S: ChangeSource> ApplyLoop<S> {
             }
             Err(failure) => failure,
         };
-        match self.recover(*failure, mode, 0) {
-            Ok((Recovery::Retry(_), cause)) => {
-                self.shared.statistics().add(Counter::GroupRetries, 1);
-                self.subscription.log(format_args!(
-                    "applies the transactions from {} again, with fewer shortcuts: {}",
-                    first.lsn, cause.report.message
-                ));
-            }
-            Ok(_) => {}
-            // No transaction is to blame for a lost connection.
-            Err(Halt::Failed(cause))
-                if ErrorClass::of(cause.report.sqlstate) == ErrorClass::Connection =>
-            {
-                return Err(Halt::Failed(Box::new(ErrorReport {
-                    relation: None,
-                    lsn: None,
-                    ..*cause
-                })));
-            }
-            Err(halt) => return Err(halt),
+        if let (Recovery::Retry(_), cause) = self.recover(*failure, mode, 0)? {
+            self.shared.statistics().add(Counter::GroupRetries, 1);
+            self.subscription.log(format_args!(
+                "applies the transactions from {} again, with fewer shortcuts: {}",
+                first.lsn, cause.report.message
+            ));
         }
         if self.receiver.buffer().rewind() {
             Ok(())

@@ -64,9 +64,7 @@ pub fn decide(error: &ApplyError, tries: Tries, options: &Options) -> Recovery {
     };
     let class = error.class();
     let policy_may_help = sqlstate == ERRCODE_UNIQUE_VIOLATION && options.has_policy();
-    if class == Some(ErrorClass::Connection) {
-        Recovery::Stop
-    } else if policy_may_help && tries.mode == ApplyMode::Fast {
+    if policy_may_help && tries.mode == ApplyMode::Fast {
         Recovery::Retry(ApplyMode::CheckConflicts)
     } else if tries.mode != ApplyMode::RowByRow {
         Recovery::Retry(ApplyMode::RowByRow)
@@ -204,7 +202,6 @@ mod tests {
             (ApplyError::MustWait, (RowByRow, 1, true), "", Retry(RowByRow)),
             (refused(), (RowByRow, 1, true), "quarantine", Quarantine),
             (raised(ERRCODE_FEATURE_NOT_SUPPORTED), (RowByRow, 1, true), "quarantine", Stop),
-            (raised(ERRCODE_CONNECTION_FAILURE), (Fast, 0, true), "quarantine", Stop),
             (duplicate(), (Fast, 0, true), "", Retry(RowByRow)),
             (duplicate(), (RowByRow, 1, true), "", Stop),
             (duplicate(), (Fast, 0, true), "keep_local", Retry(CheckConflicts)),
