@@ -1170,10 +1170,10 @@ CREATE FUNCTION inflow.health(
         pg_wal_lsn_diff(CASE WHEN NOT pg_is_in_recovery() THEN pg_current_wal_lsn() END, back.restart_lsn) AS held
     WHERE held > max_retained_bytes
     UNION ALL
-    SELECT 'warning', inbox::text, 'another session has it locked, so that no event can be added, claimed or counted',
+    SELECT 'warning', inbox::text, 'another session has it locked, so that its events can be neither changed nor counted',
         format('SELECT pg_terminate_backend(pid) FROM pg_locks WHERE relation = %L::regclass AND mode = ''AccessExclusiveLock'''
             ' AND database = (SELECT oid FROM pg_database WHERE datname = current_database());', inbox), 'blocked'
-    FROM i WHERE pending IS NULL
+    FROM (SELECT inbox FROM i WHERE pending IS NULL UNION SELECT 'inflow.dead_events' FROM i WHERE dead IS NULL) AS locked
     UNION ALL
     SELECT 'error', inbox::text, format('events have used up their attempts: %s', dead),
         format('See last_error in inflow.dead_events, and then: SELECT inflow.requeue_dead_events(inbox => %L);', inbox), 'dead_events'

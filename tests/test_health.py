@@ -123,14 +123,15 @@ def test_a_copy_that_waits_for_the_provider_fires_and_hides_no_lag(watched):
         assert watched.status("state") == "copying"
 
 
-def test_a_locked_inbox_fires_and_hides_nothing(watched):
+@pytest.mark.parametrize("table, unknown", [("event_inbox", ["pending", "oldest"]), ("dead_events", ["dead"])])
+def test_a_locked_inbox_fires_and_hides_nothing(watched, table, unknown):
     with watched.target.connect() as blocker:
-        blocker.execute("BEGIN; LOCK inflow.event_inbox")
+        blocker.execute(f"BEGIN; LOCK inflow.{table}")
         assert firing(watched.target) == {"SubscriptionBlocked"}
-        figures = [value for metric, _, value in scrape(watched.target) if re.search("pending|oldest", metric)]
-        assert len(figures) == 2 and all(map(math.isnan, figures))
+        figures = [value for metric, _, value in scrape(watched.target) if re.search("|".join(unknown), metric)]
+        assert len(figures) == len(unknown) and all(map(math.isnan, figures))
         paste_fix(watched, "blocked")
-        watched.target.until("SELECT pending = 0 FROM inflow.inboxes")
+        watched.target.until("SELECT pending + dead = 0 FROM inflow.inboxes")
         blocker.close()
 
 

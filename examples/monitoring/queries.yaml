@@ -33,7 +33,8 @@ pg_inflow_subscription:
 
 pg_inflow_inbox:
   query: |
-    SELECT current_database() AS datname, inbox::text, coalesce(pending::float8, 'NaN') AS pending, dead,
+    SELECT current_database() AS datname, inbox::text, coalesce(pending::float8, 'NaN') AS pending,
+        coalesce(dead::float8, 'NaN') AS dead,
         CASE pending WHEN 0 THEN 0 ELSE coalesce(extract(epoch FROM oldest_age)::float8, 'NaN') END AS oldest_seconds
     FROM inflow.inboxes
   metrics:

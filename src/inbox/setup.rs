@@ -2,6 +2,7 @@
 
 use pgrx::PgSqlErrorCode::ERRCODE_LOCK_NOT_AVAILABLE;
 use pgrx::pg_sys::Oid;
+use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
 use super::{INBOXES, forget_dropped, not_an_inbox, require_owner};
@@ -99,19 +100,30 @@ pub fn grant(inbox: Oid, consumer: Oid) -> Result<()> {
     Ok(())
 }
 
+/// A table that is locked, as by VACUUM FULL, must not keep `health` from answering.
+fn unless_locked<T>(read: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
+    let briefly = || {
+        let settings = LocalSettings::begin();
+        settings.set(c"lock_timeout", c"200ms");
+        read()
+    };
+    match subtransaction(briefly) {
+        Err(error) if error.sqlstate() == ERRCODE_LOCK_NOT_AVAILABLE => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
 /// The rows of `inflow.inboxes`.
 pub fn status() -> Result<Vec<Vec<Option<String>>>> {
     #[derive(Deserialize)]
     struct Row {
         name: String,
         owner: u32,
-        dead: String,
         tables: String,
         max_attempts: String,
     }
     let sql = format!(
         "SELECT inbox::text AS name, relowner::int8 AS owner, max_attempts::text,
-             (SELECT count(*)::text FROM inflow.dead_events AS d WHERE d.inbox = known.inbox) AS dead,
              ARRAY(SELECT relation::oid FROM inflow.inbox_source AS s
                  WHERE s.inbox = known.inbox AND EXISTS (
                      SELECT FROM pg_trigger WHERE tgrelid = relation AND tgenabled <> 'D'
@@ -120,10 +132,12 @@ pub fn status() -> Result<Vec<Vec<Option<String>>>> {
          FROM ({INBOXES}) AS known JOIN pg_class ON oid = inbox
          WHERE $2 OR has_table_privilege($1, inbox, 'SELECT') ORDER BY 1"
     );
+    let dead = "SELECT ARRAY[inbox::text, count(*)::text] FROM inflow.dead_events GROUP BY inbox";
+    let dead =
+        unless_locked(|| catalog::query(dead, &[]))?.map(FxHashMap::<String, String>::from_iter);
     let count = |Row {
                      name,
                      owner,
-                     dead,
                      tables,
                      max_attempts,
                  }| {
@@ -131,20 +145,16 @@ pub fn status() -> Result<Vec<Vec<Option<String>>>> {
         let sql = format!(
             "SELECT ARRAY[count(*)::text, (clock_timestamp() - min(created_at))::text] FROM {name}"
         );
-        let count = || {
-            // One that is locked, as by VACUUM FULL, must not keep `health` from answering.
-            let settings = LocalSettings::begin();
-            settings.set(c"lock_timeout", c"200ms");
-            catalog::with_safe_names(|| spi::query(&sql, &[], Plan::Once))
-        };
-        let [pending, age] = match subtransaction(count) {
-            Err(error) if error.sqlstate() == ERRCODE_LOCK_NOT_AVAILABLE => [None, None],
-            rows => rows?.pop().unwrap_or_default(),
-        };
+        let count = || catalog::with_safe_names(|| spi::query(&sql, &[], Plan::Once));
+        let counted: Option<Vec<[Option<String>; 2]>> = unless_locked(count)?;
+        let [pending, age] = counted.and_then(|mut rows| rows.pop()).unwrap_or_default();
+        let dead = dead
+            .as_ref()
+            .map(|it| it.get(&name).map_or("0", String::as_str).to_owned());
         Ok(vec![
             Some(name),
             pending,
-            Some(dead),
+            dead,
             age,
             Some(tables),
             Some(max_attempts),
