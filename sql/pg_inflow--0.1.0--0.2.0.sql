@@ -1059,7 +1059,7 @@ CROSS JOIN LATERAL (
     FROM pg_catalog.pg_stat_activity WHERE pid = ANY (w.pids) AND query = 'waiting for a snapshot'
     HAVING pg_catalog.min(state_change) < pg_catalog.clock_timestamp() - pg_catalog.current_setting('deadlock_timeout')::interval
     UNION ALL
-    SELECT 'may_diverge', pg_catalog.format('table %s was out of the publications, or made again there, so its rows may differ', relation),
+    SELECT 'may_diverge', pg_catalog.format('table %s was out of the publications, wholly or in part, or made again there, so its rows may differ', relation),
         relation
     FROM inflow.subscription_table WHERE subscription_id = s.id AND remote_layout ->> 'gap' = 'closed'
     UNION ALL

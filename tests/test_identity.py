@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import TABLE, needs
+from support import TABLE, fails, needs
 
 ROTATE = f"ALTER TABLE t RENAME TO old; {TABLE}"
 
@@ -55,6 +55,22 @@ def test_tables_that_trade_names_stop_the_stream_until_either_remedy(link, remed
         link.call("refresh_subscription")
     link.source.run("INSERT INTO u VALUES (4)")
     link.assert_same("t", "u")
+
+
+def test_a_refresh_does_not_mix_archives_that_have_traded_names(link):
+    swap = "ALTER TABLE t RENAME TO x; ALTER TABLE u RENAME TO t; ALTER TABLE x RENAME TO u"
+    link.both(TABLE, "CREATE TABLE u (LIKE t INCLUDING ALL)")
+    link.source.run("INSERT INTO t VALUES (1); INSERT INTO u VALUES (2)")
+    link.start("FOR TABLE t, u WITH (publish = 'insert')")
+    link.source.run("DELETE FROM t", swap)
+    for function in ("refresh_subscription", "restart_subscription"):
+        with fails("55000", "archives another table"):
+            link.call(function)
+    link.target.run(swap)
+    link.call("refresh_subscription")
+    link.source.run("INSERT INTO t VALUES (3)")
+    link.wait()
+    assert (ids(link.target, "t"), ids(link.target, "u")) == ([2, 3], [1])
 
 
 def test_changes_from_before_a_rotation_on_both_sides_reach_the_archive(link):

@@ -109,57 +109,6 @@ def test_what_the_provider_cannot_send_in_binary_comes_as_text(link):
     link.until("error_message ~ 'no binary output function'")
 
 
-@pytest.mark.parametrize("copy_data", [True, False])
-def test_a_publication_that_is_younger_than_the_position_can_be_added(link, copy_data):
-    link.both("CREATE TABLE t (n int)", "CREATE TABLE u (n int)", "CREATE TABLE w (n int)")
-    link.start("FOR TABLE t")
-    link.call("disable_subscription")
-    link.source.run("INSERT INTO t VALUES (1)", "CREATE PUBLICATION second FOR TABLE u")
-    link.call("alter_subscription", publications="{pub,second}", copy_data=copy_data)
-    link.source.run("INSERT INTO u VALUES (2)", "INSERT INTO t VALUES (2)", "CREATE PUBLICATION third FOR TABLE w")
-    link.call("alter_subscription", publications="{pub,second,third}", copy_data=copy_data)
-    link.source.run("INSERT INTO w VALUES (3)", "INSERT INTO u VALUES (3); INSERT INTO t VALUES (3)")
-    link.call("enable_subscription")
-    link.assert_same("t", "u", "w")
-    assert link.status("errors") == 0
-
-
-@pytest.mark.parametrize("follow_schema", [False, True])
-@pytest.mark.parametrize("lists", [["{other}"], ["{pub,other}", "{other}"]])
-@pytest.mark.parametrize("is_young", [False, True])
-def test_a_publication_that_is_taken_out_still_brings_its_backlog(link, is_young, lists, follow_schema):
-    link.both(TABLE)
-    link.source.run("INSERT INTO t VALUES (1), (2)", "SELECT" if is_young else "CREATE PUBLICATION other")
-    link.start("FOR TABLE t", follow_schema=follow_schema)
-    link.call("disable_subscription")
-    link.source.run("INSERT INTO t VALUES (3); UPDATE t SET v = 'new'; DELETE FROM t WHERE id = 2")
-    link.source.run("CREATE PUBLICATION other FOR TABLE t" if is_young else "ALTER PUBLICATION other ADD TABLE t")
-    for number, publications in enumerate(lists, 4):
-        link.call("alter_subscription", publications=publications)
-        link.source.run(f"INSERT INTO t VALUES ({number})")
-    link.source.run("DROP PUBLICATION pub", "INSERT INTO t VALUES (9)")
-    link.call("enable_subscription")
-    link.assert_same("t")
-    assert link.status("errors") == 0
-
-
-def test_a_publication_that_was_made_again_is_an_error_that_stands(link):
-    link.both(TABLE)
-    link.start()
-    link.source.run("DROP PUBLICATION pub; CREATE PUBLICATION pub FOR ALL TABLES", "INSERT INTO t VALUES (0)")
-    link.assert_same("t")
-    link.source.run(
-        "DROP PUBLICATION pub",
-        "INSERT INTO t VALUES (1)",
-        "CREATE PUBLICATION pub FOR ALL TABLES",
-        "INSERT INTO t VALUES (2)",
-    )
-    link.until("errors > 2 AND error_sqlstate = '42704' AND error_hint ~ 'restart_subscription'")
-    assert link.target.column("SELECT id FROM t") == [0]
-    link.call("restart_subscription")
-    link.assert_same("t")
-
-
 def test_a_publication_in_another_case_is_pointed_out(link):
     link.source.run('CREATE PUBLICATION Sales; CREATE PUBLICATION "Stock"')
     with fails("42704", 'has "Stock", "sales"'):

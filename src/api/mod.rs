@@ -8,6 +8,7 @@ mod maintenance;
 mod migration;
 mod options;
 mod origins;
+mod publications;
 mod restart;
 mod schema;
 mod secrets;

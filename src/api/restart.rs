@@ -69,6 +69,9 @@ pub fn restart(call: &mut Call) -> Result<Reply> {
     tables::delete_all(after.id)?;
     let published = mapping::picture(&after, &mut provider)?.tables;
     require_same_rules(&after, &known, &published)?;
+    if copy_data && call.get::<Option<bool>>("delete_extra")? != Some(true) {
+        publication_sync::require_archives_in_place(&after, &known, &published)?;
+    }
     keep_renamed_tables(&after, known, &published, copy_data, &mut problems)?;
     publication_sync::refresh(&after, &mut provider, copy_data, &mut problems)?;
     problems.into_result(&after.name)?;

@@ -2,9 +2,11 @@
 
 use pgrx::PgLogLevel;
 
-use super::{check_name, checks, migration, owned, slots, to_change, transaction_end};
+use super::{
+    check_name, checks, migration, owned, publications, slots, to_change, transaction_end,
+};
 use crate::catalog::options::Format;
-use crate::catalog::provider_record::{Addition, ProviderRecord};
+use crate::catalog::provider_record::ProviderRecord;
 use crate::catalog::subscription::{Purpose, SlotState, Subscription};
 use crate::catalog::{self, conflicts, tombstones};
 use crate::ddl::publication_sync;
@@ -16,7 +18,7 @@ use crate::pg::backend::function::{Call, Reply};
 use crate::pg::backend::server;
 use crate::pg::{report, user};
 use crate::problems::Problems;
-use crate::provider::{Capability, Provider};
+use crate::provider::Capability;
 use crate::shmem;
 
 pub fn require_free_name(name: &str) -> Result<()> {
@@ -78,9 +80,7 @@ pub fn create(call: &mut Call) -> Result<Reply> {
             checks::check_given_slot(&mut subscription, &mut provider, &mut problems)?;
         }
         if !subscription.options.mapping.is_empty()
-            && provider
-                .require_publications(&subscription.publications)
-                .is_ok()
+            && provider.has_publications(&subscription.publications)?
         {
             mapping::check(
                 &subscription.options.mapping,
@@ -167,8 +167,12 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
     let mut provider = asks_provider
         .then(|| problems.check(after.connect(Purpose::Check)))
         .flatten();
+    let mut change = None;
     if let Some(provider) = &mut provider {
         checks::check_there(&mut after, provider, &mut problems)?;
+        if refreshes && provider.has_publications(&after.publications)? {
+            change = publications::prepare_change(&before, &after, provider)?;
+        }
         if before.options.two_phase
             && !after.options.two_phase
             && (!provider.has(Capability::TwoPhaseOff) || !before.prepared()?.is_empty())
@@ -212,8 +216,8 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
         if after.options.create_indexes && !before.options.create_indexes {
             crate::ddl::owed::owe_all_indexes(&after)?;
         }
-        if let Some(provider) = &mut provider {
-            note_added_publications(&before, &after, provider)?;
+        if let Some((change, provider)) = change.zip(provider.as_mut()) {
+            publications::record_change(&after, change, provider)?;
         }
     }
     let enabled: Option<bool> = call.get("enabled")?;
@@ -228,33 +232,6 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
         }
         None => Ok(Reply::Nothing),
     }
-}
-
-/// The stream may have yet to pass WAL that is older than they are. The worker must be stopped.
-fn note_added_publications(
-    before: &Subscription,
-    after: &Subscription,
-    provider: &mut Provider,
-) -> Result<()> {
-    let mut added = provider.require_publications(&after.publications)?;
-    added.retain(|name, _| !before.publications.contains(name));
-    // One that the provider has dropped can send nothing more, and the refresh has warned of that.
-    let has_removed = before
-        .publications
-        .iter()
-        .any(|name| !after.publications.contains(name))
-        && provider.require_publications(&before.publications).is_ok();
-    if added.is_empty() && !has_removed {
-        return Ok(());
-    }
-    let mut record = ProviderRecord::load_or_learn(after, provider)?;
-    record.additions.push(Addition {
-        lsn: provider.position_after_commits()?,
-        added,
-        earlier: before.publications.clone(),
-        has_removed,
-    });
-    record.save(after.id)
 }
 
 pub fn enable(call: &mut Call) -> Result<Reply> {

@@ -2,8 +2,6 @@
 //!
 //! The apply worker writes it, and a SQL function only once it has stopped the worker.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 
 use super::subscription::Subscription;
@@ -26,16 +24,18 @@ pub struct ProviderRecord {
     /// When the server started that we last streamed from.
     pub started_at: Option<i64>,
     /// In order, for as long as the slot may decode WAL from before them.
-    pub additions: Vec<Addition>,
+    #[serde(rename = "additions")]
+    pub changes: Vec<PublicationChange>,
 }
 
-/// Publications that were added to a subscription, and may be younger than its position.
+/// A new list of publications, which may be younger than the subscription's position.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Addition {
-    /// They existed at this position.
+pub struct PublicationChange {
+    /// The call was made here, when all of them existed.
     pub lsn: Lsn,
-    /// Their OIDs, by name.
-    pub added: BTreeMap<String, u32>,
+    /// Until then the provider may warn that it lacks these: the new ones, and those that were gone.
+    #[serde(default)]
+    pub may_be_missing: Vec<String>,
     /// The subscription's publications until then.
     pub earlier: Vec<String>,
     /// One of those was taken out. The rest may not have held its tables yet, so the stream must
@@ -60,7 +60,7 @@ impl ProviderRecord {
             slot_user: server::fingerprint(),
             rewound_to: None,
             started_at: None,
-            additions: Vec::new(),
+            changes: Vec::new(),
         }
     }
 

@@ -1,18 +1,16 @@
 //! Which tables a subscription follows.
 
-use pgrx::PgLogLevel;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::gaps::{HAS_MOVED, fill_gap, follow_successor, have_left, heal_moved, mark_gap};
 use super::own_rows::has_rows;
-use super::{columns, create, follow, owed};
-use crate::catalog::layout::{Gap, KnownLayout};
+use super::{columns, create, owed};
 use crate::catalog::subscription::{SlotState, Subscription};
 use crate::catalog::tables::{self, Table, TableState};
 use crate::catalog::{former_tables, held};
 use crate::error::{Result, failure};
 use crate::lsn::Lsn;
 use crate::mapping;
-use crate::pg::report;
 use crate::pg::transaction::subtransaction;
 use crate::pg::user::LocalSettings;
 use crate::problems::Problems;
@@ -38,18 +36,28 @@ pub fn refresh(
     };
     let picture = mapping::picture(subscription, provider)?;
     let published = &picture.tables;
-    let known = tables::load(subscription.id)?;
+    let mut known = tables::load(subscription.id)?;
     let follows_schema = subscription.options.follow_schema;
-    if follows_schema && is_left_to_worker(subscription, &known, published)? {
-        return Ok(());
-    }
     let earlier = Subscription::by_id(subscription.id)?.map(|it| it.publications);
     let earlier = earlier.filter(|it| *it != subscription.publications);
     let has_new_publications = earlier.is_some();
-    let moved = match earlier.filter(|_| copy_data) {
-        Some(earlier) => have_left(&known, &provider.picture(&earlier)?.tables),
+    let mut moved = match earlier {
+        Some(earlier) => have_left(&known, &earlier, provider)?,
         None => FxHashSet::default(),
     };
+    let mut with_gaps = known.clone();
+    with_gaps.retain(|table| moved.contains(&table.id));
+    let fed_with_gaps = FedBefore::new(&with_gaps, &with_gaps);
+    if follows_schema && !moved.is_empty() {
+        heal_moved(subscription, &known, &std::mem::take(&mut moved), published)?;
+        known = tables::load(subscription.id)?;
+    }
+    if follows_schema && is_left_to_worker(subscription, &known, published)? {
+        return Ok(());
+    }
+    if copy_data {
+        problems.check(require_archives_in_place(subscription, &known, published));
+    }
     let followed: FxHashSet<u32> = known.iter().map(|table| table.remote_oid).collect();
     let (pairs, gone) = pair_by_local_name(known.clone(), published)?;
     let fed_before = FedBefore::new(&known, &gone);
@@ -124,10 +132,14 @@ pub fn refresh(
             if is_latecomer && copy_data && !is_heal && replaced.is_none() {
                 table.remote_layout.has_own_rows = has_rows(subscription, table.local())?;
             }
+            let removes_rows = is_heal && fed_before.has_all_of(&table)?;
+            if !removes_rows && fed_with_gaps.has(&table) {
+                mark_gap(&mut table, HAS_MOVED);
+            }
             Table {
                 is_heal,
                 replace_rows: replaced.is_some() || is_heal,
-                delete_extra: (is_heal && !fed_before.has_all_of(&table)?).then_some(false),
+                delete_extra: (is_heal && !removes_rows).then_some(false),
                 ..table
             }
             .insert(subscription.id)?;
@@ -141,46 +153,38 @@ pub fn refresh(
     }
 }
 
+/// Fails if an archive's name now belongs to another of the provider's tables that we follow. A copy
+/// would keep the rows of the one, and overwrite them with those of the other that have their key.
+pub fn require_archives_in_place(
+    subscription: &Subscription,
+    known: &[Table],
+    published: &[PublishedTable],
+) -> Result<()> {
+    let followed: FxHashSet<u32> = known.iter().map(|table| table.remote_oid).collect();
+    let (pairs, _) = pair_by_local_name(known.to_vec(), published)?;
+    for (table, remote) in pairs.iter().zip(published) {
+        if let Some(table) = table.as_ref().filter(|it| it.remote_oid != remote.oid)
+            && followed.contains(&remote.oid)
+            && !remote.publishes_deletes
+            && has_rows(subscription, table.local())?
+        {
+            return Err(failure!(
+                ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+                "Rename the local tables as the provider's were renamed, or empty this one. To keep its \
+                 rows beside the new changes, give copy_data => false.",
+                "table \"{}\" archives another table than the one that now has its name on the provider",
+                table.label()
+            ));
+        }
+    }
+    Ok(())
+}
+
 /// Whether the table's copy holds changes that the stream has yet to bring.
 fn is_ahead_of_stream(subscription: &Subscription, table: &Table) -> Result<bool> {
     match subscription.origin()? {
         Some(origin) => Ok(origin.progress(false)? < table.copied_at_lsn),
         None => Ok(false),
-    }
-}
-
-/// Another table has taken the place of the provider's. It may have had rows before it was
-/// published, which the stream has never sent.
-fn follow_successor(
-    subscription: &Subscription,
-    table: Table,
-    remote: &PublishedTable,
-    copy_data: bool,
-) -> Result<()> {
-    let table = Table {
-        remote_layout: KnownLayout {
-            has_own_rows: table.remote_layout.has_own_rows,
-            gap: copy_data.then_some(Gap::Closed),
-            ..KnownLayout::first_sight(remote)
-        },
-        ..table.paired_with(remote.into())
-    };
-    table.save_remote()?;
-    if !copy_data {
-        return Ok(());
-    }
-    let warning = failure!(
-        ERRCODE_WARNING,
-        "To make ours equal to the new one, call inflow.resync_table.",
-        "the provider has another table in the place of \"{}\", and ours keeps the rows of the old one",
-        table.label()
-    );
-    report::ereport(PgLogLevel::WARNING, warning);
-    match table.lock_if_unchanged(subscription.id)? {
-        Some(table) => {
-            add_missing_rows(subscription, &table, remote, "another has taken its place")
-        }
-        None => Ok(()),
     }
 }
 
@@ -249,101 +253,4 @@ fn is_left_to_worker(
     Ok(present.into_iter().any(has_work)
         || published.iter().any(is_new_partition)
         || former_tables::load(subscription.id)?.iter().any(is_back))
-}
-
-/// The ids of the tables that the publications which the stream was read with have lost at some time.
-fn have_left(known: &[Table], published: &[PublishedTable]) -> FxHashSet<i64> {
-    let by_oid: FxHashMap<u32, &PublishedTable> = published.iter().map(|it| (it.oid, it)).collect();
-    let has_left = |table: &&Table| {
-        let Some(then) = &table.remote_layout.shape else {
-            return false;
-        };
-        let now = by_oid
-            .get(&table.remote_oid)
-            .map(|it| &it.shape.memberships);
-        now.is_none_or(|now| !then.memberships.iter().any(|it| now.contains(it)))
-    };
-    known.iter().filter(has_left).map(|it| it.id).collect()
-}
-
-/// A wider row filter or column list publishes values that the stream has never sent. Without
-/// `follow_schema`, bringing those removes no row.
-fn fill_gap(
-    subscription: &Subscription,
-    table: &Table,
-    remote: &PublishedTable,
-    copy_data: bool,
-    has_moved: bool,
-) -> Result<()> {
-    let layout = &table.remote_layout;
-    let Some(shape) = layout
-        .shape
-        .as_ref()
-        .filter(|it| it.major == remote.shape.major)
-    else {
-        return Ok(());
-    };
-    let is_listed = |number| layout.live_columns().any(|it| it.number == number);
-    let has_more_columns = remote
-        .columns
-        .iter()
-        .any(|it| it.number <= layout.last_number && !is_listed(it.number));
-    let has_new_memberships = shape.memberships != remote.shape.memberships;
-    let has_more_rows =
-        has_new_memberships && (has_moved || shape.memberships.iter().all(|it| it.is_filtered));
-    if !has_more_columns && !has_new_memberships {
-        return Ok(());
-    }
-    let Some(mut table) = table.lock_if_unchanged(subscription.id)? else {
-        return Ok(());
-    };
-    if subscription.options.follow_schema {
-        // The worker heals what it finds changed, and a table that was in both
-        // publications has missed nothing.
-        if !(copy_data && has_more_rows) {
-            table
-                .remote_layout
-                .shape
-                .get_or_insert_default()
-                .memberships = remote.shape.memberships.clone();
-        }
-        return table.save_layout();
-    }
-    table.remote_layout = KnownLayout {
-        owed: table.remote_layout.owed.take(),
-        gap: (has_moved && has_new_memberships)
-            .then_some(Gap::Closed)
-            .or(table.remote_layout.gap),
-        has_own_rows: table.remote_layout.has_own_rows,
-        ..KnownLayout::first_sight(remote)
-    };
-    table.save_layout()?;
-    if has_moved && has_new_memberships {
-        let warning = failure!(
-            ERRCODE_WARNING,
-            "Call inflow.verify with repair => true once the subscription is current.",
-            "table \"{}\" left its earlier publication first, so changes since then may be missing",
-            table.label()
-        );
-        report::ereport(PgLogLevel::WARNING, warning);
-    }
-    if copy_data && (has_more_columns || has_more_rows) {
-        add_missing_rows(subscription, &table, remote, "more of it is published")?;
-    }
-    Ok(())
-}
-
-/// Has a locked table healed, with no row removed.
-fn add_missing_rows(
-    subscription: &Subscription,
-    table: &Table,
-    remote: &PublishedTable,
-    reason: &str,
-) -> Result<()> {
-    // Rows with no key cannot be told from those that we have.
-    if remote.key.is_empty() {
-        return Ok(());
-    }
-    follow::start_heal(subscription, table, reason)?;
-    tables::keep_extra_rows(subscription.id, table.local())
 }

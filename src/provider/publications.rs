@@ -82,10 +82,20 @@ impl PublishedTable {
 }
 
 impl Provider {
+    /// Of all that the database has, by name.
+    pub fn publication_oids(&mut self) -> Result<BTreeMap<String, u32>> {
+        let sql = "SELECT json_build_array(pubname, oid::int8) FROM pg_publication";
+        Ok(self.query(sql)?.into_iter().collect())
+    }
+
+    pub fn has_publications(&mut self, names: &[String]) -> Result<bool> {
+        let present = self.publication_oids()?;
+        Ok(names.iter().all(|name| present.contains_key(name)))
+    }
+
     /// Fails unless all of these exist. Returns their OIDs, by name.
     pub fn require_publications(&mut self, names: &[String]) -> Result<BTreeMap<String, u32>> {
-        let sql = "SELECT json_build_array(pubname, oid::int8) FROM pg_publication";
-        let mut present: BTreeMap<String, u32> = self.query(sql)?.into_iter().collect();
+        let mut present = self.publication_oids()?;
         let mut missing = names.to_vec();
         missing.retain(|name| !present.contains_key(name));
         if missing.is_empty() {

@@ -7,6 +7,7 @@
 use pgrx::PgSqlErrorCode::ERRCODE_PROTOCOL_VIOLATION;
 
 use crate::error::Report;
+use crate::lsn::Lsn;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
@@ -22,6 +23,17 @@ impl Refusal {
             return None;
         }
         Self::in_message(&report.message)
+    }
+
+    /// Where the change lies for which a publication was missing. The context names it, on the line
+    /// before the C function.
+    pub fn missing_publication_at(message: &str) -> Option<Lsn> {
+        if Self::in_message(message)? != Refusal::MissingPublication {
+            return None;
+        }
+        let context = message.trim_end().lines().nth_back(1)?;
+        let mut words = context.rsplit(|c: char| c != '/' && !c.is_ascii_hexdigit());
+        words.find_map(|word| word.parse().ok())
     }
 
     pub fn in_message(message: &str) -> Option<Refusal> {

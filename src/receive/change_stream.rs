@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::ChangeSource;
 use super::messages::Reading;
-use crate::error::{Result, failure};
+use crate::error::{Error, Result, failure};
 use crate::lsn::Lsn;
 use crate::pg::backend::connection::{self, Connection, Notices, Received};
 use crate::pg::backend::{process, server};
@@ -65,8 +65,8 @@ pub struct ChangeStream {
     heard_at: Instant,
     pinged_at: Option<Instant>,
     notices: Notices,
-    /// The provider may warn that these did not exist yet.
-    young_publications: Vec<String>,
+    /// The provider may warn that it lacks each of these for a change before that position.
+    excused_publications: Vec<(String, Lsn)>,
     /// Nothing that commits from here on is passed on.
     end: Option<Lsn>,
     has_ended: bool,
@@ -98,16 +98,16 @@ impl ChangeStream {
             has_heard: false,
             heard_at: Instant::now(),
             pinged_at: None,
-            young_publications: Vec::new(),
+            excused_publications: Vec::new(),
             end: None,
             has_ended: false,
             reading: Reading::starting_at(request.start),
         })
     }
 
-    pub(crate) fn overlooking(self, young_publications: Vec<String>) -> Self {
+    pub(crate) fn overlooking(self, excused_publications: Vec<(String, Lsn)>) -> Self {
         ChangeStream {
-            young_publications,
+            excused_publications,
             ..self
         }
     }
@@ -137,11 +137,14 @@ impl ChangeStream {
 
 /// A warning comes ahead of the frames that would take us past the changes that it is about.
 #[cold]
-fn check_notices(notices: Vec<String>, young_publications: &[String]) -> Result<()> {
+fn check_notices(notices: Vec<String>, excused_publications: &[(String, Lsn)]) -> Result<()> {
     for notice in notices {
-        let is_named = |name: &String| notice.contains(&format!("\"{name}\""));
+        let at = Refusal::missing_publication_at(&notice);
+        let excuses = |(name, until): &(String, Lsn)| {
+            notice.contains(&format!("\"{name}\"")) && at.is_some_and(|at| at < *until)
+        };
         if Refusal::in_message(&notice) == Some(Refusal::MissingPublication)
-            && !young_publications.iter().any(is_named)
+            && !excused_publications.iter().any(excuses)
         {
             return Err(failure!(
                 ERRCODE_PROTOCOL_VIOLATION,
@@ -154,18 +157,25 @@ fn check_notices(notices: Vec<String>, young_publications: &[String]) -> Result<
     Ok(())
 }
 
-/// Whether the frame shows that all that committed before `position` has been sent.
-fn reaches(frame: &Frame, position: Lsn) -> Result<bool> {
-    Ok(match *frame {
-        Frame::Keepalive { position: sent, .. } => sent >= position,
+/// `None` if what came shows that all that committed before `end` has been sent.
+fn before(end: Lsn, frame: Result<Frame>) -> Result<Option<Frame>> {
+    let frame = match frame.map_err(Error::into_report) {
+        Ok(frame) => frame,
+        // The provider decodes on, and may come to where a publication that we no longer need is gone.
+        Err(cause) if Refusal::missing_publication_at(&cause.message) >= Some(end) => {
+            return Ok(None);
+        }
+        Err(cause) => return Err(cause.into()),
+    };
+    let is_past = match frame {
+        Frame::Keepalive { position: sent, .. } => sent >= end,
         Frame::Data { message, .. } => match Message::parse(message)? {
-            Message::Begin(_, source) | Message::BeginPrepare(source) => source.lsn >= position,
-            Message::CommitPrepared(_, end) | Message::RollbackPrepared(_, end) => {
-                end.next > position
-            }
+            Message::Begin(_, source) | Message::BeginPrepare(source) => source.lsn >= end,
+            Message::CommitPrepared(_, its) | Message::RollbackPrepared(_, its) => its.next > end,
             _ => false,
         },
-    })
+    };
+    Ok(Some(frame).filter(|_| !is_past))
 }
 
 impl ChangeSource for ChangeStream {
@@ -174,36 +184,39 @@ impl ChangeSource for ChangeStream {
         if self.has_ended {
             return Ok(None);
         }
-        let received = self.connection.receive();
+        let mut received = match self.end {
+            None => Ok(self.connection.receive()),
+            Some(_) => self.connection.try_receive(),
+        };
         if !self.notices.borrow().is_empty() {
-            check_notices(self.notices.take(), &self.young_publications)?;
+            received = check_notices(self.notices.take(), &self.excused_publications).and(received);
         }
-        match received {
-            Received::Message(frame) => {
+        let frame = match received {
+            Ok(Received::Message(frame)) => {
                 self.has_heard = true;
-                let frame = Frame::parse(frame)?;
-                if let Some(position) = self.end
-                    && reaches(&frame, position)?
-                {
-                    self.has_ended = true;
-                    return Ok(Some(Frame::Keepalive {
-                        position,
-                        wants_reply: true,
-                    }));
-                }
-                Ok(Some(frame))
+                Ok(Frame::parse(frame)?)
             }
-            Received::NothingYet => Ok(None),
-            Received::End => Err(failure!(
+            Ok(Received::NothingYet) => return Ok(None),
+            Ok(Received::End) => Err(failure!(
                 ERRCODE_CONNECTION_FAILURE,
                 "It may be shutting down. A subscription connects again by itself.",
                 "the provider ended the stream"
             )),
-        }
+            Err(error) => Err(error),
+        };
+        let Some(position) = self.end else {
+            return frame.map(Some);
+        };
+        let frame = before(position, frame)?;
+        self.has_ended = frame.is_none();
+        Ok(frame.or(Some(Frame::Keepalive {
+            position,
+            wants_reply: true,
+        })))
     }
 
     fn wait(&mut self, mut limit: Duration, status: Status) -> Result<()> {
-        if let Some(patience) = self.patience {
+        if let Some(patience) = self.patience.filter(|_| !self.has_ended) {
             self.check_silence(patience, status)?;
             limit = limit.min(patience / 4);
         }
@@ -212,7 +225,10 @@ impl ChangeSource for ChangeStream {
     }
 
     fn send_status(&mut self, status: Status) {
-        self.connection.send(&status.encode(server::now(), false));
+        // The provider may have given up a stream that we have ended. The next one tells it.
+        if !self.has_ended {
+            self.connection.send(&status.encode(server::now(), false));
+        }
     }
 
     fn status_interval(&self) -> Duration {

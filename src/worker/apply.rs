@@ -17,7 +17,7 @@ use super::{
 };
 use crate::catalog::errors::{self, ErrorReport, STREAM};
 use crate::catalog::options::Format;
-use crate::catalog::provider_record::{Addition, ProviderRecord};
+use crate::catalog::provider_record::{ProviderRecord, PublicationChange};
 use crate::catalog::subscription::{Purpose, SlotState, Subscription};
 use crate::catalog::tables::TableState;
 use crate::catalog::{message_store, tables};
@@ -98,8 +98,8 @@ struct ApplyWorker {
     monitor: ProviderMonitor,
     batching: Batching,
     owner: OwnerWatch,
-    /// The stream must reach this addition without the publications that it adds.
-    detour: Option<Addition>,
+    /// The stream must reach this change with the earlier publications.
+    detour: Option<PublicationChange>,
     /// Where the last one ended. The origin may be short of that, if nothing came.
     detoured_to: Lsn,
     /// The position of the latest copy.
@@ -197,9 +197,9 @@ impl ApplyWorker {
             Some(Refusal::MissingPublication) => {
                 let session = self.session.as_ref().expect("a stream has a session");
                 let start = session.progress();
-                match terms.record.additions.iter().find(|it| it.lsn > start) {
-                    Some(addition) if self.detour.is_none() => {
-                        self.detour = Some(addition.clone());
+                match terms.record.changes.iter().find(|it| it.lsn > start) {
+                    Some(change) if self.detour.is_none() => {
+                        self.detour = Some(change.clone());
                         Ok("a publication is younger than its position")
                     }
                     _ => Err(publications::missing(error.report, position)),
@@ -281,9 +281,9 @@ impl ApplyWorker {
                 .insert(Rc::new(origin.setup_session()?))
                 .clone(),
         };
+        let start = session.progress().max(self.detoured_to);
         if self.detour.is_none() {
-            self.detour =
-                publications::needed_detour(&record, session.progress().max(self.detoured_to));
+            self.detour = publications::needed_detour(&record, start);
         }
         let wants_batches = self.batching.is_possible(&self.subscription, &record)
             && Batching::suits(&status, &slot, session.progress());
@@ -292,8 +292,8 @@ impl ApplyWorker {
         let open = |request: &StreamRequest| {
             is_binary = request.binary;
             if wants_batches {
-                let start = |second| Batches::start(provider, second, request, Batching::limits());
-                match subscription.connect(Purpose::Probe).and_then(start) {
+                let begin = |second| Batches::start(provider, second, request, Batching::limits());
+                match subscription.connect(Purpose::Probe).and_then(begin) {
                     Ok(batches) => {
                         subscription.log("is far behind, and catches up in batches");
                         return Ok(Source::Batches(Box::new(batches)));
@@ -304,13 +304,13 @@ impl ApplyWorker {
                 slot::check(&mut self.subscription, origin, &mut provider)?;
             }
             let mut request = *request;
-            if let Some(addition) = &self.detour {
-                request.publications = &addition.earlier;
+            if let Some(change) = &self.detour {
+                request.publications = &change.earlier;
                 request.streaming = false;
             }
             let stream = ChangeStream::start(provider, &request)?
-                .overlooking(publications::young(&record))
-                .ending_at(self.detour.as_ref().map(|addition| addition.lsn));
+                .overlooking(publications::excused(&record, start))
+                .ending_at(self.detour.as_ref().map(|change| change.lsn));
             Ok(Source::Stream(Box::new(stream)))
         };
         let mut stream = ApplyLoop::start(&subscription, shared, session, retry, open)?;

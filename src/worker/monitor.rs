@@ -123,7 +123,7 @@ impl ProviderMonitor {
             stream.keep_alive();
         }
         process::report_statistics(true);
-        let slot = match self.probe(subscription, record) {
+        let slot = match self.probe(subscription) {
             Ok(slot) => slot,
             Err(missing) if missing.sqlstate() == ERRCODE_UNDEFINED_OBJECT => {
                 return Err(missing.into());
@@ -131,8 +131,8 @@ impl ProviderMonitor {
             // The stream does not depend on this, so having no connection to spare is no error.
             Err(_) => return Ok(()),
         };
-        if let (Some(slot), Some(addition)) = (&slot, record.additions.first())
-            && publications::is_past(addition, slot)
+        if let (Some(slot), Some(change)) = (&slot, record.changes.first())
+            && publications::is_past(change, slot)
         {
             return Err(Halt::Reconnect("its new publications are now required"));
         }
@@ -145,18 +145,14 @@ impl ProviderMonitor {
         Ok(())
     }
 
-    fn probe(
-        &mut self,
-        subscription: &Subscription,
-        record: &ProviderRecord,
-    ) -> Result<Option<Slot>> {
+    fn probe(&mut self, subscription: &Subscription) -> Result<Option<Slot>> {
         let mut provider = match self.lookout.take() {
             Some(provider) => provider,
             None => connect(subscription)?,
         };
         let (status, slot) = (provider.status()?, provider.slot(&subscription.slot_name)?);
         self.note(&status, slot.as_ref());
-        publications::require_unchanged(subscription, record, &mut provider)?;
+        provider.require_publications(&subscription.publications)?;
         self.lookout = self.is_awaited.then_some(provider);
         Ok(slot)
     }

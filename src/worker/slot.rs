@@ -100,7 +100,6 @@ pub fn check(
 ) -> Result<(Slot, ProviderStatus, ProviderRecord)> {
     let name = subscription.slot_name.clone();
     let mut record = lineage::check(subscription, origin, provider)?;
-    publications::require_unchanged(subscription, &record, provider)?;
     let slot = provider.released_slot(&name, RELEASE_TIME)?;
     let slot = slot.ok_or_else(|| unusable(subscription, "does not exist"))?;
     let confirmed = match slot.confirmed {
@@ -130,7 +129,7 @@ pub fn check(
     }
     record.slot_user = server::fingerprint();
     record
-        .additions
+        .changes
         .retain(|it| !publications::is_past(it, &slot));
     transaction(|| record.save(subscription.id))?;
     if slot.two_phase && !subscription.options.two_phase {

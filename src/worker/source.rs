@@ -92,7 +92,7 @@ impl Batching {
         // and a batch cannot overlook a publication that is young.
         let options = &subscription.options;
         !(options.two_phase || options.failover || options.streaming)
-            && record.additions.is_empty()
+            && record.changes.is_empty()
             && Capability::Batches.is_in(record.identity.major)
             && settings::fast_paths()
             && settings::max_batch_wal_bytes() > 0

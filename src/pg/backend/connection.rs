@@ -226,13 +226,14 @@ impl Connection {
         unsafe { libpq::<unsafe extern "C" fn(*mut c_void) -> c_int>(function)(self.inner()) }
     }
 
-    /// From here on, the provider's errors and warnings name their SQLSTATE and their C function,
-    /// and the warnings are kept for the caller to take.
+    /// From here on, the provider's errors and warnings name their SQLSTATE, their context and their C
+    /// function, and the warnings are kept for the caller to take.
     pub fn listen_closely(&mut self) -> Notices {
         type Processor = unsafe extern "C" fn(*mut c_void, *const c_char);
         type SetProcessor = unsafe extern "C" fn(*mut c_void, Processor, *mut c_void) -> usize;
-        type SetVerbosity = unsafe extern "C" fn(*mut c_void, c_int) -> c_int;
+        type SetLevel = unsafe extern "C" fn(*mut c_void, c_int) -> c_int;
         const PQERRORS_VERBOSE: c_int = 2;
+        const PQSHOW_CONTEXT_ALWAYS: c_int = 2;
         unsafe extern "C" fn keep(notices: *mut c_void, message: *const c_char) {
             // SAFETY: libpq passes a string, and the pointer that it was given.
             let (notices, message) = unsafe {
@@ -248,7 +249,8 @@ impl Connection {
         // SAFETY: the types are libpq's, and `self.notices` is dropped after the disconnection.
         unsafe {
             let notices = Rc::as_ptr(&self.notices).cast_mut().cast();
-            libpq::<SetVerbosity>(c"PQsetErrorVerbosity")(self.inner(), PQERRORS_VERBOSE);
+            libpq::<SetLevel>(c"PQsetErrorVerbosity")(self.inner(), PQERRORS_VERBOSE);
+            libpq::<SetLevel>(c"PQsetErrorContextVisibility")(self.inner(), PQSHOW_CONTEXT_ALWAYS);
             libpq::<SetProcessor>(c"PQsetNoticeProcessor")(self.inner(), keep, notices);
         }
         self.notices.clone()
@@ -331,6 +333,12 @@ impl Connection {
                 length => Received::Message(memory::slice(buffer.cast(), length)),
             }
         }
+    }
+
+    /// Like [`Self::receive`], but it returns the error, which costs more for each call.
+    pub fn try_receive(&mut self) -> Result<Received<'_>> {
+        // The library holds nothing of the server's where it raises one.
+        catch(|| self.receive()).map_err(|caught| caught.into_error())
     }
 
     /// What to wait on, once `receive` has found nothing.

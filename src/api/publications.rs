@@ -1,0 +1,105 @@
+//! Changing a subscription's publications, with no change lost that the stream has yet to bring.
+//!
+//! The provider decodes each change with the publications as they stood when it was made. So the
+//! worker must know which ones the subscription had until the call.
+
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use crate::catalog::provider_record::{ProviderRecord, PublicationChange};
+use crate::catalog::subscription::Subscription;
+use crate::catalog::tables;
+use crate::error::{Result, failure};
+use crate::lsn::Lsn;
+use crate::mapping;
+use crate::provider::{Capability, Provider};
+
+/// Enough for the short transactions that a busy provider always has.
+const OLDER_WRITERS_END_IN: Duration = Duration::from_secs(2);
+
+/// Call it before the refresh. `None` if the stream needs no care. The position is left for
+/// [`record_change`].
+pub fn prepare_change(
+    before: &Subscription,
+    after: &Subscription,
+    provider: &mut Provider,
+) -> Result<Option<PublicationChange>> {
+    let present = provider.publication_oids()?;
+    let mut added = after.publications.clone();
+    added.retain(|name| !before.publications.contains(name));
+    let mut earlier = before.publications.clone();
+    let mut has_removed = earlier.iter().any(|it| !after.publications.contains(it));
+    let skips_missing = provider.has(Capability::SkipsMissingPublications);
+    if has_removed {
+        require_no_older_writer(&after.publications, provider)?;
+    } else if added.is_empty() {
+        return Ok(None);
+    } else if !skips_missing {
+        require_no_older_writer(&added, provider)?;
+    }
+
+    // If a name is gone, some changes may be beyond reach, and the refresh warns of their tables.
+    let (left, gone): (Vec<_>, Vec<_>) = earlier
+        .iter()
+        .cloned()
+        .partition(|it| present.contains_key(it));
+    if !gone.is_empty() && skips_missing {
+        // Each change is sent under whichever names there were, with a warning of the others.
+        if keeps_columns(after, provider)? {
+            earlier.extend(added.clone());
+        }
+        added.extend(gone);
+    } else if left.is_empty() {
+        // An older provider fails on a missing name, so these are asked for only if the new ones fail.
+        has_removed = false;
+    } else {
+        earlier = left;
+    }
+    Ok(Some(PublicationChange {
+        lsn: Lsn::ZERO,
+        may_be_missing: added,
+        earlier,
+        has_removed,
+    }))
+}
+
+/// The provider refuses to send with publications that list different columns of one table.
+fn keeps_columns(subscription: &Subscription, provider: &mut Provider) -> Result<bool> {
+    let known = tables::load(subscription.id)?;
+    let layouts: FxHashMap<_, _> = known
+        .iter()
+        .map(|it| (it.remote_oid, &it.remote_layout))
+        .collect();
+    let published = mapping::published_tables(subscription, provider)?;
+    Ok(published.iter().all(|it| {
+        layouts
+            .get(&it.oid)
+            .is_none_or(|layout| layout.has_columns_of(it))
+    }))
+}
+
+/// Such a transaction commits after the call, but its changes are from before the publications
+/// held their tables. The provider would leave them out, or fail on them for ever.
+fn require_no_older_writer(publications: &[String], provider: &mut Provider) -> Result<()> {
+    match provider.wait_for_older_writers(publications, OLDER_WRITERS_END_IN)? {
+        None => Ok(()),
+        Some(writer) => Err(failure!(
+            ERRCODE_OBJECT_IN_USE,
+            "Its changes could not be sent with the new publications. Try again when it has ended.",
+            "{writer} on the provider began to write before the publications were last changed there"
+        )),
+    }
+}
+
+/// The worker must be stopped.
+pub fn record_change(
+    subscription: &Subscription,
+    change: PublicationChange,
+    provider: &mut Provider,
+) -> Result<()> {
+    let mut record = ProviderRecord::load_or_learn(subscription, provider)?;
+    let lsn = provider.position_after_commits()?;
+    record.changes.push(PublicationChange { lsn, ..change });
+    record.save(subscription.id)
+}

@@ -1,0 +1,199 @@
+//! What a refresh does for a table whose published rows the stream has not all sent: it adds them,
+//! or says that they may be missing.
+
+use pgrx::PgLogLevel;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::follow;
+use crate::catalog::layout::{Gap, KnownLayout};
+use crate::catalog::subscription::Subscription;
+use crate::catalog::tables::{self, Table};
+use crate::error::{Result, failure};
+use crate::pg::report;
+use crate::provider::publications::PublishedTable;
+use crate::provider::shape::Membership;
+use crate::provider::{Capability, Provider};
+
+/// The ids of the tables that `earlier`, the publications that the stream was read with, have lost at
+/// some time, wholly or in part.
+pub(super) fn have_left(
+    known: &[Table],
+    earlier: &[String],
+    provider: &mut Provider,
+) -> Result<FxHashSet<i64>> {
+    // An older provider sends nothing more with one that is gone, and the others may be younger than the backlog.
+    let sends_backlog =
+        provider.has(Capability::SkipsMissingPublications) || provider.has_publications(earlier)?;
+    let published = provider.picture(earlier)?.tables;
+    let by_oid: FxHashMap<u32, &PublishedTable> = published.iter().map(|it| (it.oid, it)).collect();
+    let has_left = |table: &&Table| {
+        let Some(then) = &table.remote_layout.shape else {
+            return false;
+        };
+        let Some(now) = by_oid.get(&table.remote_oid) else {
+            return true;
+        };
+        let (kept, lost): (Vec<Membership>, Vec<_>) = then
+            .memberships
+            .iter()
+            .partition(|it| now.shape.memberships.contains(it));
+        // The filters and operations of what is lost are not known, so only everything surely covers them.
+        let is_as_wide = now.publishes_all_changes && kept.iter().any(|it| !it.is_filtered);
+        !(lost.is_empty() || (sends_backlog && is_as_wide))
+    };
+    Ok(known.iter().filter(has_left).map(|it| it.id).collect())
+}
+
+/// The worker cannot see what happened to the publications that the subscription had before.
+pub(super) fn heal_moved(
+    subscription: &Subscription,
+    known: &[Table],
+    moved: &FxHashSet<i64>,
+    published: &[PublishedTable],
+) -> Result<()> {
+    let staying: FxHashSet<u32> = published.iter().map(|it| it.oid).collect();
+    for table in known {
+        if moved.contains(&table.id)
+            && staying.contains(&table.remote_oid)
+            && let Some(table) = table.lock_if_unchanged(subscription.id)?
+        {
+            follow::start_heal(subscription, &table, "it has left its earlier publication")?;
+        }
+    }
+    Ok(())
+}
+
+/// Why a table's rows may differ, and the hint for that.
+type GapCause = (&'static str, &'static str);
+pub(super) const HAS_MOVED: GapCause = (
+    "left its earlier publication first, so changes since then may be missing",
+    "Call inflow.verify with repair => true once the subscription is current.",
+);
+const HAS_NO_KEY: GapCause = (
+    "has no key, so what is newly published of its older rows cannot be added",
+    "To copy it again, call inflow.resync_table.",
+);
+
+/// Warns, and has `inflow.health` show the table once it is saved.
+pub(super) fn mark_gap(table: &mut Table, (problem, hint): GapCause) {
+    table.remote_layout.gap = Some(Gap::Closed);
+    let warning = failure!(
+        ERRCODE_WARNING,
+        hint,
+        "table \"{}\" {problem}",
+        table.label()
+    );
+    report::ereport(PgLogLevel::WARNING, warning);
+}
+
+/// A wider row filter or column list publishes values that the stream has never sent. Without
+/// `follow_schema`, bringing those removes no row.
+pub(super) fn fill_gap(
+    subscription: &Subscription,
+    table: &Table,
+    remote: &PublishedTable,
+    copy_data: bool,
+    has_moved: bool,
+) -> Result<()> {
+    let layout = &table.remote_layout;
+    let Some(shape) = layout
+        .shape
+        .as_ref()
+        .filter(|it| it.major == remote.shape.major)
+    else {
+        return Ok(());
+    };
+    let is_listed = |number| layout.live_columns().any(|it| it.number == number);
+    let has_more_columns = remote
+        .columns
+        .iter()
+        .any(|it| it.number <= layout.last_number && !is_listed(it.number));
+    let has_new_memberships = shape.memberships != remote.shape.memberships;
+    let has_more_rows =
+        has_moved || (has_new_memberships && shape.memberships.iter().all(|it| it.is_filtered));
+    if !has_more_columns && !has_new_memberships && !has_moved {
+        return Ok(());
+    }
+    let Some(mut table) = table.lock_if_unchanged(subscription.id)? else {
+        return Ok(());
+    };
+    if subscription.options.follow_schema {
+        // The worker heals what it finds changed, and a table that was in both
+        // publications has missed nothing.
+        if !(copy_data && has_more_rows) {
+            table
+                .remote_layout
+                .shape
+                .get_or_insert_default()
+                .memberships = remote.shape.memberships.clone();
+        }
+        return table.save_layout();
+    }
+    let needs_rows = copy_data && (has_more_columns || has_more_rows);
+    table.remote_layout = KnownLayout {
+        owed: table.remote_layout.owed.take(),
+        gap: table.remote_layout.gap,
+        has_own_rows: table.remote_layout.has_own_rows,
+        ..KnownLayout::first_sight(remote)
+    };
+    if has_moved {
+        mark_gap(&mut table, HAS_MOVED);
+    } else if needs_rows && remote.key.is_empty() {
+        mark_gap(&mut table, HAS_NO_KEY);
+    }
+    table.save_layout()?;
+    if needs_rows {
+        add_missing_rows(subscription, &table, remote, "more of it is published")?;
+    }
+    Ok(())
+}
+
+/// Has a locked table healed, with no row removed.
+fn add_missing_rows(
+    subscription: &Subscription,
+    table: &Table,
+    remote: &PublishedTable,
+    reason: &str,
+) -> Result<()> {
+    // Rows with no key cannot be told from those that we have.
+    if remote.key.is_empty() {
+        return Ok(());
+    }
+    follow::start_heal(subscription, table, reason)?;
+    tables::keep_extra_rows(subscription.id, table.local())
+}
+
+/// Another table has taken the place of the provider's. It may have had rows before it was
+/// published, which the stream has never sent.
+pub(super) fn follow_successor(
+    subscription: &Subscription,
+    table: Table,
+    remote: &PublishedTable,
+    copy_data: bool,
+) -> Result<()> {
+    let table = Table {
+        remote_layout: KnownLayout {
+            has_own_rows: table.remote_layout.has_own_rows,
+            gap: copy_data.then_some(Gap::Closed),
+            ..KnownLayout::first_sight(remote)
+        },
+        ..table.paired_with(remote.into())
+    };
+    table.save_remote()?;
+    if !copy_data {
+        return Ok(());
+    }
+    let warning = failure!(
+        ERRCODE_WARNING,
+        "To make ours equal to the new one, call inflow.resync_table.",
+        "the provider has another table in the place of \"{}\", and ours keeps the rows of the old one whose keys the new one lacks",
+        table.label()
+    );
+    report::ereport(PgLogLevel::WARNING, warning);
+    match table.lock_if_unchanged(subscription.id)? {
+        Some(table) => {
+            add_missing_rows(subscription, &table, remote, "another has taken its place")
+        }
+        None => Ok(()),
+    }
+}
