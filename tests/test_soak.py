@@ -7,7 +7,7 @@ import random
 
 import psycopg
 
-from generator.features.subscriptions import FIRST_VERSION, OPTIONS
+from generator.features.subscriptions import OPTIONS, accepted
 from harness import eventually
 from proxy import Proxy
 from support import repeatedly
@@ -32,20 +32,13 @@ STREAM_OPTIONS = {"streaming": False, "two_phase": False, "failover": False}
 
 
 def available(options, major):
-    """Leaves out what this version lacks. Before 18, `two_phase` could not be turned off again."""
-    first_version = FIRST_VERSION | {"two_phase": 18}
-    return {name: value for name, value in options.items() if major >= first_version.get(name, 0)}
+    """Before 18, `two_phase` could not be turned off again."""
+    return accepted({name: value for name, value in options.items() if name != "two_phase" or major >= 18}, major)
 
 
 def draw_options(rng, major):
     choices = OPTIONS | {name: [True, False, False] for name in STREAM_OPTIONS}
-    options = available({name: rng.choice(values) for name, values in choices.items()}, major)
-    # These two pairs are refused.
-    if options["on_error"] == "quarantine" and options["format"] == "binary":
-        options["format"] = "auto"
-    if options["on_conflict"] == "newest_wins" and options.get("two_phase"):
-        options["origin"] = "any"
-    return options
+    return available({name: rng.choice(values) for name, values in choices.items()}, major)
 
 
 def test_a_reader_always_sees_the_right_total(own_link):

@@ -75,10 +75,13 @@ class Site:
         self.admin = Session(server.database("postgres"))
         self._sessions: dict[tuple[str, int], Session] = {}
         self._used: set[str] = set()
+        # That of the databases which the present seed asks for.
+        self.encoding = "UTF8"
 
     def session(self, database: str, number: int = 0) -> Session:
+        database += f"_{self.encoding.lower()}" * (self.encoding != "UTF8")
         if (database, 0) not in self._sessions:
-            self.admin.run(f"CREATE DATABASE {database} TEMPLATE template0")
+            self.admin.run(f"CREATE DATABASE {database} TEMPLATE template0 ENCODING {self.encoding}")
             self.server.database(database).run(f"{KINDS}; {self._new_database}")
         for key in {(database, 0), (database, number)} - self._sessions.keys():
             self._sessions[key] = Session(self.server.database(database), self._setup)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from hashlib import md5
 
 import psycopg
 
@@ -33,10 +34,11 @@ class Outcome:
 
 
 def rows_of(session: Session, table: str, columns: str, condition: str = "true") -> Counter[str]:
-    """Each row as text. A long one is cut, and ends in its hash."""
-    text = "CASE WHEN length(r) > 80 THEN left(r, 50) || '... ' || left(md5(r), 12) ELSE r END"
-    rows = f"SELECT ROW({columns})::text AS r FROM {table} AS t WHERE {condition} OFFSET 0"
-    return Counter(session.column(f"SELECT {text} FROM ({rows}) AS each"))
+    """Each row as text, with a character for each byte unless the database is in UTF-8. A long one ends in its hash."""
+    query = f"""SELECT convert_to(ROW({columns})::text, getdatabaseencoding()), getdatabaseencoding() = 'UTF8'
+        FROM {table} AS t WHERE {condition}"""
+    rows = (row.decode("utf-8" if is_utf8 else "latin-1") for row, is_utf8 in session.rows(query))
+    return Counter(row if len(row) <= 80 else f"{row[:50]}... {md5(row.encode()).hexdigest()[:12]}" for row in rows)
 
 
 def require_equal(kind: str, table: str, expected: Counter[str], found: Counter[str]) -> None:

@@ -16,12 +16,13 @@ KINDS = """
     CREATE FUNCTION kinds.large(n int) RETURNS text LANGUAGE sql
         AS 'SELECT string_agg(md5((i + n)::text), '''') FROM generate_series(1, 200) AS i'"""
 # Each type's values. `kinds.large` gives one that is stored out of line, which an update may leave unsent.
+# In WIN1252 and SQL_ASCII, `chr(129)` has no equivalent in UTF-8.
 VALUES = {
     "int": ["-5", "0", "7", "49"],
     "numeric(6, 2)": ["0.5", "12.34", "99.99"],
     "numeric": ["1.0", "1.00", "'NaN'"],
     "float8": ["0.1", "'-0'", "1e300", "'Infinity'"],
-    "text": ["''", "E'a\\tb'", "'é'", "'42'", "kinds.large(1)", "kinds.large(2)"],
+    "text": ["''", "E'a\\tb'", "'é'", "chr(129)", "'42'", "kinds.large(1)", "kinds.large(2)"],
     "bytea": ["''", "'\\x00ff'"],
     "timestamptz": ["'2024-01-05'", "'2024-07-01 12:00:00.5+02'", "'infinity'"],
     "interval": ["'1 day'", "'24 hours'", "'-1 mon 2 sec'"],

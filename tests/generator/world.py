@@ -95,6 +95,7 @@ class World:
     def __init__(self, lab: Lab, patience: float) -> None:
         self.lab, self.patience = lab, patience
         self.provider = lab.provider()
+        self.provider.encoding = self.subscriber_encoding = "UTF8"
         self.source = self.provider.session("source")
         self.subscriber_settings: dict[str, str] = {}
         self.pairs: dict[str, Pair] = {}
@@ -115,6 +116,7 @@ class World:
     @property
     def subscriber(self) -> Site:
         site = self.lab.subscriber(**self.subscriber_settings)
+        site.encoding = self.subscriber_encoding
         if site not in self.log_starts:
             self.log_starts[site] = site.server.log.stat().st_size
         return site

@@ -11,6 +11,7 @@ from .moving import Moving
 from .neighbours import FurtherDown, SecondSubscription
 from .operator import Pauses, Recopies, Refreshes, Verifications
 from .parallel import SeveralWorkers
+from .publications import PublicationChanges
 from .ranges import LargeTables
 from .refusals import Collisions, Constraints
 from .renames import Renames, Rotations, Swaps
@@ -40,6 +41,7 @@ FEATURES: list[type[Feature]] = [
     PendingWrites,
     SeveralWorkers,
     Alterations,
+    PublicationChanges,
     Pauses,
     Refreshes,
     Recopies,

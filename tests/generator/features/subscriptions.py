@@ -25,18 +25,30 @@ OPTIONS: dict[str, list[Any]] = {
 }
 FIRST_VERSION = {"two_phase": 15, "origin": 16, "apply_workers": 16, "failover": 17}
 SETTINGS = {"inflow.fast_paths": "off", "inflow.max_copy_workers": "1", "inflow.copy_range_size": "8kB"}
+# The provider's and the subscriber's. In each pair, every value that is drawn has the same number on both sides.
+ENCODINGS = [
+    ("LATIN1", "UTF8"),
+    ("UTF8", "LATIN1"),
+    ("WIN1252", "WIN1252"),
+    ("SQL_ASCII", "SQL_ASCII"),
+    ("SQL_ASCII", "WIN1252"),
+]
+
+
+def accepted(options: dict[str, Any], major: int) -> dict[str, Any]:
+    """Leaves out what this version lacks. Of two options that cannot be combined, one gets its default."""
+    if (options.get("on_conflict"), options.get("origin")) == ("newest_wins", "none") and "two_phase" in options:
+        options = options | {"two_phase": False}
+    if (options.get("on_error"), options.get("format")) == ("quarantine", "binary"):
+        options = options | {"format": "auto"}
+    return {name: value for name, value in options.items() if major >= FIRST_VERSION.get(name, 0)}
 
 
 def usable(world: World, options: dict[str, Any]) -> dict[str, Any]:
-    """Leaves out what these servers lack, and what cannot be combined."""
-    major = world.provider.server.major
-    options = {name: value for name, value in options.items() if major >= FIRST_VERSION.get(name, 0)}
+    """Also leaves out what needs commit times, if the subscriber has none."""
+    options = accepted(options, world.provider.server.major)
     if options.get("on_conflict") == "newest_wins" and not world.subscriber_settings:
         del options["on_conflict"]
-    if (options.get("on_conflict"), options.get("origin")) == ("newest_wins", "none"):
-        options.pop("two_phase", None)
-    if options.get("on_error") == "quarantine" and options.get("format") == "binary":
-        del options["format"]
     return options
 
 
@@ -51,6 +63,13 @@ def create(world: World, subscription: Subscription, **options: Any) -> None:
 def commit_times(world: World) -> None:
     """Takes the subscriber that tracks them. It must be the first step."""
     world.subscriber_settings["track_commit_timestamp"] = "on"
+
+
+@action
+def encodings(world: World, theirs: str, ours: str) -> None:
+    """Takes databases in these. It must come before the first table."""
+    world.provider.encoding, world.subscriber_encoding = theirs, ours
+    world.source = world.provider.session("source")
 
 
 @action
@@ -98,6 +117,7 @@ class Settings(Feature):
 
     def before_subscribing(self) -> Script:
         script = [step("commit_times")] * self.plan.chance(0.25)
+        script += [step("encodings", *self.rng.choice(ENCODINGS))] * self.plan.chance(0.2)
         return script + [step("configure", *setting) for setting in SETTINGS.items() if self.plan.chance(0.1)]
 
 
