@@ -1,6 +1,7 @@
 """Crashes at every named step, and streams that arrive damaged."""
 
 import contextlib
+import itertools
 import random
 import subprocess
 
@@ -191,6 +192,32 @@ def test_random_bytes_in_changes_never_crash_the_worker(link):
         assert link.status("errors") > 0
         link.call("resync_table", "t")
         link.assert_same("t")
+        link.call("drop_subscription")
+
+
+def test_a_lost_connection_blames_no_transaction(link):
+    """Whoever saw its position in `error_lsn` might skip it."""
+    inserts = itertools.count()
+
+    def cut_once(body):
+        if body[25:26] == b"I" and next(inserts) == 15000:
+            raise ConnectionResetError
+        return body
+
+    link.both("CREATE TABLE log (v text)")
+    link.target.run(
+        """CREATE TABLE seen (lsn pg_lsn);
+        CREATE FUNCTION see() RETURNS trigger LANGUAGE plpgsql
+            AS 'BEGIN INSERT INTO public.seen VALUES (NEW.source_lsn); RETURN NULL; END';
+        CREATE TRIGGER see AFTER INSERT ON inflow.subscription_error FOR EACH ROW EXECUTE FUNCTION see();
+        ALTER TABLE inflow.subscription_error ENABLE ALWAYS TRIGGER see"""
+    )
+    with Proxy(link.source) as proxy:
+        link.start(connection=proxy.conninfo)
+        proxy.tamper = cut_once
+        link.source.run("INSERT INTO log SELECT repeat('x', 1000) FROM generate_series(1, 20000)")
+        link.assert_same("log")
+        assert link.target.column("SELECT lsn FROM seen") == [None]
         link.call("drop_subscription")
 
 
