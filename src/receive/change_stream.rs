@@ -117,6 +117,26 @@ impl ChangeStream {
         ChangeStream { end, ..self }
     }
 
+    #[cold]
+    fn next_frame_before(&mut self, end: Lsn) -> Result<Option<Frame<'_>>> {
+        if self.has_ended {
+            return Ok(None);
+        }
+        let received = self.connection.try_receive();
+        let frame = check_notices(self.notices.take(), &self.excused_publications)
+            .and(received)
+            .and_then(|received| to_frame(received, &mut self.has_heard));
+        let Some(frame) = frame.transpose() else {
+            return Ok(None);
+        };
+        let frame = before(end, frame)?;
+        self.has_ended = frame.is_none();
+        Ok(frame.or(Some(Frame::Keepalive {
+            position: end,
+            wants_reply: true,
+        })))
+    }
+
     /// Asks for a reply after half of `patience` in silence, and fails after the other half.
     fn check_silence(&mut self, patience: Duration, status: Status) -> Result<()> {
         if std::mem::take(&mut self.has_heard) {
@@ -132,6 +152,22 @@ impl ChangeStream {
             _ => {}
         }
         Ok(())
+    }
+}
+
+#[inline]
+fn to_frame<'a>(received: Received<'a>, has_heard: &mut bool) -> Result<Option<Frame<'a>>> {
+    match received {
+        Received::Message(frame) => {
+            *has_heard = true;
+            Ok(Some(Frame::parse(frame)?))
+        }
+        Received::NothingYet => Ok(None),
+        Received::End => Err(failure!(
+            ERRCODE_CONNECTION_FAILURE,
+            "It may be shutting down. A subscription connects again by itself.",
+            "the provider ended the stream"
+        )),
     }
 }
 
@@ -181,38 +217,14 @@ fn before(end: Lsn, frame: Result<Frame>) -> Result<Option<Frame>> {
 impl ChangeSource for ChangeStream {
     #[inline]
     fn next_frame(&mut self) -> Result<Option<Frame<'_>>> {
-        if self.has_ended {
-            return Ok(None);
+        if let Some(end) = self.end {
+            return self.next_frame_before(end);
         }
-        let mut received = match self.end {
-            None => Ok(self.connection.receive()),
-            Some(_) => self.connection.try_receive(),
-        };
+        let received = self.connection.receive();
         if !self.notices.borrow().is_empty() {
-            received = check_notices(self.notices.take(), &self.excused_publications).and(received);
+            check_notices(self.notices.take(), &self.excused_publications)?;
         }
-        let frame = match received {
-            Ok(Received::Message(frame)) => {
-                self.has_heard = true;
-                Ok(Frame::parse(frame)?)
-            }
-            Ok(Received::NothingYet) => return Ok(None),
-            Ok(Received::End) => Err(failure!(
-                ERRCODE_CONNECTION_FAILURE,
-                "It may be shutting down. A subscription connects again by itself.",
-                "the provider ended the stream"
-            )),
-            Err(error) => Err(error),
-        };
-        let Some(position) = self.end else {
-            return frame.map(Some);
-        };
-        let frame = before(position, frame)?;
-        self.has_ended = frame.is_none();
-        Ok(frame.or(Some(Frame::Keepalive {
-            position,
-            wants_reply: true,
-        })))
+        to_frame(received, &mut self.has_heard)
     }
 
     fn wait(&mut self, mut limit: Duration, status: Status) -> Result<()> {
