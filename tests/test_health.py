@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from harness import Link, eventually
-from support import ROOT, TABLE, fails, new_role, one_by_one
+from support import ROOT, SWAP, TABLE, fails, new_role, one_by_one
 
 EXAMPLE = ROOT / "examples/monitoring"
 QUERIES = yaml.safe_load((EXAMPLE / "queries.yaml").read_text())
@@ -141,7 +141,7 @@ def test_a_locked_inbox_fires_and_hides_nothing(watched, table, unknown):
         ("SELECT", "DROP TABLE t", "no longer published"),
         ("SELECT", f"DROP TABLE t; {TABLE}", "made again"),
         ("SELECT", f"DROP TABLE t; {TABLE}; INSERT INTO t VALUES (2)", "made again"),
-        ("SELECT", "ALTER TABLE t RENAME TO x; ALTER TABLE u RENAME TO t; ALTER TABLE x RENAME TO u", "traded names"),
+        ("SELECT", SWAP, "traded names"),
         ("CREATE TABLE x (LIKE t)", "ALTER TABLE t RENAME TO x; INSERT INTO x VALUES (2)", "not subscribed"),
     ],
 )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import TABLE, fails, needs
+from support import SWAP, TABLE, fails, needs
 
 ROTATE = f"ALTER TABLE t RENAME TO old; {TABLE}"
 
@@ -42,15 +42,14 @@ def test_a_renamed_table_goes_on_until_another_takes_its_old_name(link):
 
 @pytest.mark.parametrize("remedy", ["rename", "refresh"])
 def test_tables_that_trade_names_stop_the_stream_until_either_remedy(link, remedy):
-    swap = "ALTER TABLE t RENAME TO x; ALTER TABLE u RENAME TO t; ALTER TABLE x RENAME TO u"
     link.both(TABLE, "CREATE TABLE u (LIKE t INCLUDING ALL)")
     link.source.run("INSERT INTO t VALUES (1); INSERT INTO u VALUES (2)")
     link.start()
-    link.source.run(swap, "INSERT INTO t VALUES (3)")
+    link.source.run(SWAP, "INSERT INTO t VALUES (3)")
     assert link.until("error_sqlstate") == "55000"
     assert (ids(link.target, "t"), ids(link.target, "u")) == ([1], [2])
     if remedy == "rename":
-        link.target.run(swap)
+        link.target.run(SWAP)
     else:
         link.call("refresh_subscription")
     link.source.run("INSERT INTO u VALUES (4)")
@@ -58,15 +57,14 @@ def test_tables_that_trade_names_stop_the_stream_until_either_remedy(link, remed
 
 
 def test_a_refresh_does_not_mix_archives_that_have_traded_names(link):
-    swap = "ALTER TABLE t RENAME TO x; ALTER TABLE u RENAME TO t; ALTER TABLE x RENAME TO u"
     link.both(TABLE, "CREATE TABLE u (LIKE t INCLUDING ALL)")
     link.source.run("INSERT INTO t VALUES (1); INSERT INTO u VALUES (2)")
     link.start("FOR TABLE t, u WITH (publish = 'insert')")
-    link.source.run("DELETE FROM t", swap)
+    link.source.run("DELETE FROM t", SWAP)
     for function in ("refresh_subscription", "restart_subscription"):
         with fails("55000", "archives another table"):
             link.call(function)
-    link.target.run(swap)
+    link.target.run(SWAP)
     link.call("refresh_subscription")
     link.source.run("INSERT INTO t VALUES (3)")
     link.wait()

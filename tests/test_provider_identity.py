@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from harness import Link, Server
-from support import ROOT, TABLE, fails, needs, new_role, slots
+from support import ROOT, SWAP, TABLE, fails, needs, new_role, slots
 
 RELEASED = "SELECT NOT bool_or(active) FROM pg_replication_slots WHERE database = current_database()"
 
@@ -189,7 +189,7 @@ def test_a_provider_that_was_upgraded_with_its_slot_resumes(db, new_server, tabl
     link = Link(new.database(link.source.name), db)
     link.source.run("INSERT INTO t VALUES (2)")
     if tables == "swapped":
-        link.source.run("ALTER TABLE t RENAME TO x; ALTER TABLE u RENAME TO t; ALTER TABLE x RENAME TO u")
+        link.source.run(SWAP)
     link.call("alter_subscription", connection=link.source.conninfo)
     if tables == "swapped":
         link.until("error_message ~ 'another provider'")

@@ -11,21 +11,30 @@ use crate::catalog::provider_record::{ProviderRecord, PublicationChange};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables;
 use crate::error::{Result, failure};
-use crate::lsn::Lsn;
 use crate::mapping;
 use crate::provider::{Capability, Provider};
 
 /// Enough for the short transactions that a busy provider always has.
 const OLDER_WRITERS_END_IN: Duration = Duration::from_secs(2);
 
-/// Call it before the refresh. `None` if the stream needs no care. The position is left for
-/// [`record_change`].
+/// A [`PublicationChange`] that has no position yet, since the worker may still be running.
+pub struct PreparedChange {
+    may_be_missing: Vec<String>,
+    earlier: Vec<String>,
+    has_removed: bool,
+}
+
+/// Call it before the refresh. `None` if the stream needs no care, or if a new publication is
+/// missing, which the caller's checks report.
 pub fn prepare_change(
     before: &Subscription,
     after: &Subscription,
     provider: &mut Provider,
-) -> Result<Option<PublicationChange>> {
-    let present = provider.publication_oids()?;
+) -> Result<Option<PreparedChange>> {
+    let present = provider.publication_names()?;
+    if !after.publications.iter().all(|it| present.contains(it)) {
+        return Ok(None);
+    }
     let mut added = after.publications.clone();
     added.retain(|name| !before.publications.contains(name));
     let mut earlier = before.publications.clone();
@@ -40,10 +49,8 @@ pub fn prepare_change(
     }
 
     // If a name is gone, some changes may be beyond reach, and the refresh warns of their tables.
-    let (left, gone): (Vec<_>, Vec<_>) = earlier
-        .iter()
-        .cloned()
-        .partition(|it| present.contains_key(it));
+    let (left, gone): (Vec<_>, Vec<_>) =
+        earlier.iter().cloned().partition(|it| present.contains(it));
     if !gone.is_empty() && skips_missing {
         // Each change is sent under whichever names there were, with a warning of the others.
         if keeps_columns(after, provider)? {
@@ -56,8 +63,7 @@ pub fn prepare_change(
     } else {
         earlier = left;
     }
-    Ok(Some(PublicationChange {
-        lsn: Lsn::ZERO,
+    Ok(Some(PreparedChange {
         may_be_missing: added,
         earlier,
         has_removed,
@@ -95,11 +101,15 @@ fn require_no_older_writer(publications: &[String], provider: &mut Provider) -> 
 /// The worker must be stopped.
 pub fn record_change(
     subscription: &Subscription,
-    change: PublicationChange,
+    change: PreparedChange,
     provider: &mut Provider,
 ) -> Result<()> {
     let mut record = ProviderRecord::load_or_learn(subscription, provider)?;
-    let lsn = provider.position_after_commits()?;
-    record.changes.push(PublicationChange { lsn, ..change });
+    record.changes.push(PublicationChange {
+        lsn: provider.position_after_commits()?,
+        may_be_missing: change.may_be_missing,
+        earlier: change.earlier,
+        has_removed: change.has_removed,
+    });
     record.save(subscription.id)
 }

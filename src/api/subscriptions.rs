@@ -170,7 +170,7 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
     let mut change = None;
     if let Some(provider) = &mut provider {
         checks::check_there(&mut after, provider, &mut problems)?;
-        if refreshes && provider.has_publications(&after.publications)? {
+        if refreshes {
             change = publications::prepare_change(&before, &after, provider)?;
         }
         if before.options.two_phase

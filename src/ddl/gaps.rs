@@ -14,13 +14,13 @@ use crate::provider::publications::PublishedTable;
 use crate::provider::shape::Membership;
 use crate::provider::{Capability, Provider};
 
-/// The ids of the tables that `earlier`, the publications that the stream was read with, have lost at
-/// some time, wholly or in part.
+/// The tables that `earlier`, the publications that the stream was read with, have lost at some
+/// time, wholly or in part.
 pub(super) fn have_left(
     known: &[Table],
     earlier: &[String],
     provider: &mut Provider,
-) -> Result<FxHashSet<i64>> {
+) -> Result<Vec<Table>> {
     // An older provider sends nothing more with one that is gone, and the others may be younger than the backlog.
     let sends_backlog =
         provider.has(Capability::SkipsMissingPublications) || provider.has_publications(earlier)?;
@@ -41,20 +41,18 @@ pub(super) fn have_left(
         let is_as_wide = now.publishes_all_changes && kept.iter().any(|it| !it.is_filtered);
         !(lost.is_empty() || (sends_backlog && is_as_wide))
     };
-    Ok(known.iter().filter(has_left).map(|it| it.id).collect())
+    Ok(known.iter().filter(has_left).cloned().collect())
 }
 
 /// The worker cannot see what happened to the publications that the subscription had before.
 pub(super) fn heal_moved(
     subscription: &Subscription,
-    known: &[Table],
-    moved: &FxHashSet<i64>,
+    moved: &[Table],
     published: &[PublishedTable],
 ) -> Result<()> {
     let staying: FxHashSet<u32> = published.iter().map(|it| it.oid).collect();
-    for table in known {
-        if moved.contains(&table.id)
-            && staying.contains(&table.remote_oid)
+    for table in moved {
+        if staying.contains(&table.remote_oid)
             && let Some(table) = table.lock_if_unchanged(subscription.id)?
         {
             follow::start_heal(subscription, &table, "it has left its earlier publication")?;

@@ -43,20 +43,16 @@ pub fn refresh(
     let has_new_publications = earlier.is_some();
     let mut moved = match earlier {
         Some(earlier) => have_left(&known, &earlier, provider)?,
-        None => FxHashSet::default(),
+        None => Vec::new(),
     };
-    let mut with_gaps = known.clone();
-    with_gaps.retain(|table| moved.contains(&table.id));
-    let fed_with_gaps = FedBefore::new(&with_gaps, &with_gaps);
+    let fed_with_gaps = FedBefore::new(&moved, &moved);
     if follows_schema && !moved.is_empty() {
-        heal_moved(subscription, &known, &std::mem::take(&mut moved), published)?;
+        heal_moved(subscription, &std::mem::take(&mut moved), published)?;
         known = tables::load(subscription.id)?;
     }
+    let moved: FxHashSet<i64> = moved.iter().map(|table| table.id).collect();
     if follows_schema && is_left_to_worker(subscription, &known, published)? {
         return Ok(());
-    }
-    if copy_data {
-        problems.check(require_archives_in_place(subscription, &known, published));
     }
     let followed: FxHashSet<u32> = known.iter().map(|table| table.remote_oid).collect();
     let (pairs, gone) = pair_by_local_name(known.clone(), published)?;
@@ -86,8 +82,10 @@ pub fn refresh(
                 let has_moved = moved.contains(&table.id);
                 fill_gap(subscription, &table, remote, copy_data, has_moved)?;
             }
-        } else if table.remote_oid != remote.oid && followed.contains(&remote.oid) {
-            // It has the rows of one table and the name of another, which went elsewhere until now.
+        } else if has_traded_names(&table, remote, &followed) {
+            if copy_data {
+                problems.check(require_no_archive(subscription, &table, remote));
+            }
             table.delete(subscription.id)?;
             added.push((remote, Some(table)));
         } else {
@@ -153,8 +151,32 @@ pub fn refresh(
     }
 }
 
-/// Fails if an archive's name now belongs to another of the provider's tables that we follow. A copy
-/// would keep the rows of the one, and overwrite them with those of the other that have their key.
+/// Whether ours has the rows of one table and the name of another, which went elsewhere until now.
+fn has_traded_names(table: &Table, remote: &PublishedTable, followed: &FxHashSet<u32>) -> bool {
+    table.remote_oid != remote.oid && followed.contains(&remote.oid)
+}
+
+/// A copy into an archive would keep the rows of the one table, and overwrite them with those of the
+/// other that have their key.
+fn require_no_archive(
+    subscription: &Subscription,
+    table: &Table,
+    remote: &PublishedTable,
+) -> Result<()> {
+    if remote.publishes_deletes || !has_rows(subscription, table.local())? {
+        return Ok(());
+    }
+    Err(failure!(
+        ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+        "Rename the local tables as the provider's were renamed, or empty this one. To keep its \
+         rows beside the new changes, give copy_data => false.",
+        "table \"{}\" archives another table than the one that now has its name on the provider",
+        table.label()
+    ))
+}
+
+/// Fails if an archive's name now belongs to another of the provider's tables that we follow. It is
+/// for a restart, whose refresh no longer knows the tables.
 pub fn require_archives_in_place(
     subscription: &Subscription,
     known: &[Table],
@@ -163,18 +185,10 @@ pub fn require_archives_in_place(
     let followed: FxHashSet<u32> = known.iter().map(|table| table.remote_oid).collect();
     let (pairs, _) = pair_by_local_name(known.to_vec(), published)?;
     for (table, remote) in pairs.iter().zip(published) {
-        if let Some(table) = table.as_ref().filter(|it| it.remote_oid != remote.oid)
-            && followed.contains(&remote.oid)
-            && !remote.publishes_deletes
-            && has_rows(subscription, table.local())?
+        if let Some(table) = table
+            && has_traded_names(table, remote, &followed)
         {
-            return Err(failure!(
-                ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
-                "Rename the local tables as the provider's were renamed, or empty this one. To keep its \
-                 rows beside the new changes, give copy_data => false.",
-                "table \"{}\" archives another table than the one that now has its name on the provider",
-                table.label()
-            ));
+            require_no_archive(subscription, table, remote)?;
         }
     }
     Ok(())

@@ -1,6 +1,6 @@
 //! The tables that publications hold.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use serde::Deserialize;
@@ -82,29 +82,28 @@ impl PublishedTable {
 }
 
 impl Provider {
-    /// Of all that the database has, by name.
-    pub fn publication_oids(&mut self) -> Result<BTreeMap<String, u32>> {
-        let sql = "SELECT json_build_array(pubname, oid::int8) FROM pg_publication";
+    /// Of all that the database has.
+    pub fn publication_names(&mut self) -> Result<BTreeSet<String>> {
+        let sql = "SELECT pubname FROM pg_publication";
         Ok(self.query(sql)?.into_iter().collect())
     }
 
     pub fn has_publications(&mut self, names: &[String]) -> Result<bool> {
-        let present = self.publication_oids()?;
-        Ok(names.iter().all(|name| present.contains_key(name)))
+        let present = self.publication_names()?;
+        Ok(names.iter().all(|name| present.contains(name)))
     }
 
-    /// Fails unless all of these exist. Returns their OIDs, by name.
-    pub fn require_publications(&mut self, names: &[String]) -> Result<BTreeMap<String, u32>> {
-        let mut present = self.publication_oids()?;
+    /// Fails unless all of these exist.
+    pub fn require_publications(&mut self, names: &[String]) -> Result<()> {
+        let present = self.publication_names()?;
         let mut missing = names.to_vec();
-        missing.retain(|name| !present.contains_key(name));
+        missing.retain(|name| !present.contains(name));
         if missing.is_empty() {
-            present.retain(|name, _| names.contains(name));
-            return Ok(present);
+            return Ok(());
         }
         let folded = |name: &str| name.trim().trim_matches('"').to_lowercase();
         let is_alike = |there: &&String| missing.iter().any(|name| folded(name) == folded(there));
-        let alike = quote::list(present.keys().filter(is_alike), |name| {
+        let alike = quote::list(present.iter().filter(is_alike), |name| {
             format!("\"{name}\"")
         });
         let hint = if alike.is_empty() {
