@@ -247,3 +247,96 @@ def test_one_that_is_missing_after_it_was_added_is_a_stop(link):
     rename = "ALTER PUBLICATION {} RENAME TO {}".format
     link.backlog(rename("other", "away"), "INSERT INTO t VALUES (1)", rename("away", "other"))
     link.until("error_message ~ 'did not exist'")
+
+
+def widen(link, how, publication):
+    """Gives the subscription `publication` in the place of `pub`, by either call."""
+    if how == "refresh":
+        link.source.run(f"ALTER PUBLICATION pub SET TABLE {publication.split(' WITH ')[0]}")
+        link.call("refresh_subscription")
+    else:
+        link.source.run(f"CREATE PUBLICATION other FOR TABLE {publication}")
+        names = ["other" if name == "pub" else name for name in link.status("publications")]
+        link.call("alter_subscription", publications=f"{{{','.join(names)}}}")
+
+
+@pytest.mark.parametrize("how", ["refresh", "alter"])
+@pytest.mark.parametrize("first, wider", [("t (id, v)", "t"), ("t (id, v)", "t (id, v, x)"), ("t", "t (id, v, x)")])
+def test_a_column_that_is_filled_before_it_is_published_gets_its_values(link, how, first, wider):
+    needs(15, link.source)
+    link.both(TABLE)
+    link.source.run("INSERT INTO t VALUES (1), (2)")
+    link.start(f"FOR TABLE {first}")
+    link.source.run("ALTER PUBLICATION pub SET TABLE t (id, v)")
+    link.both("ALTER TABLE t ADD x int")
+    link.source.run("UPDATE t SET x = 7")
+    widen(link, how, wider)
+    link.assert_same("t")
+
+
+def test_a_new_generated_column_gets_its_values_once_it_is_published(link):
+    needs(18, link.source)
+    link.both(TABLE)
+    link.source.run("INSERT INTO t VALUES (1)")
+    link.start("FOR TABLE t")
+    link.target.run("ALTER TABLE t ADD x int")
+    link.source.run("ALTER TABLE t ADD x int GENERATED ALWAYS AS (id + 1) STORED")
+    link.source.run("ALTER PUBLICATION pub SET (publish_generated_columns = stored)")
+    link.call("refresh_subscription")
+    link.assert_same("t")
+
+
+def test_a_refresh_copies_nothing_for_a_column_that_was_always_published(link):
+    link.both("CREATE TABLE t (id int)")
+    link.start("FOR TABLE t")
+    link.both("ALTER TABLE t ADD x int")
+    widen(link, "alter", "t")
+    link.wait()
+    assert link.target.column("SELECT kind FROM inflow.health()") == []
+
+
+@pytest.mark.parametrize("follow_schema", [False, True])
+@pytest.mark.parametrize("how", ["refresh", "alter"])
+@pytest.mark.parametrize("idle", ["", "WITH (publish_via_partition_root, publish = 'truncate')"])
+def test_a_publication_that_brings_no_rows_hides_no_wider_filter(link, idle, how, follow_schema):
+    needs(15, link.source)
+    link.both(f"{TABLE} PARTITION BY LIST (id)", "CREATE TABLE leaf PARTITION OF t DEFAULT")
+    link.source.run(
+        "CREATE PUBLICATION pub FOR TABLE t WHERE (id < 2) WITH (publish_via_partition_root)",
+        f"CREATE PUBLICATION idle FOR TABLE t {idle}",
+    )
+    link.create(publications="{pub,idle}", follow_schema=follow_schema)
+    link.wait()
+    link.source.run("INSERT INTO t VALUES (1), (2)")
+    link.wait()
+    assert link.target.column("SELECT id FROM t") == [1]
+    widen(link, how, "t WITH (publish_via_partition_root)")
+    link.assert_same("t")
+
+
+@pytest.mark.parametrize("follow_schema", [False, True])
+@pytest.mark.parametrize("how", ["refresh", "alter"])
+def test_inserts_that_were_left_out_come_once_they_are_published(link, how, follow_schema):
+    link.both(TABLE)
+    link.start("FOR TABLE t WITH (publish = 'update, delete')", follow_schema=follow_schema)
+    link.source.run("INSERT INTO t VALUES (1)")
+    link.source.run("ALTER PUBLICATION pub SET (publish = 'insert, update, delete')" if how == "refresh" else "SELECT")
+    widen(link, how, "t")
+    link.assert_same("t")
+
+
+@pytest.mark.parametrize("is_mended", [False, True])
+def test_a_publication_whose_columns_stop_the_stream_can_be_taken_out(link, is_mended):
+    needs(15, link.source)
+    link.both(TABLE, "CREATE TABLE u (id int PRIMARY KEY)")
+    link.source.run("CREATE PUBLICATION pub FOR TABLE t", "CREATE PUBLICATION narrow FOR TABLE t, u")
+    link.create(publications="{pub,narrow}")
+    link.wait()
+    link.source.run("ALTER PUBLICATION narrow SET TABLE t (id), u", "INSERT INTO t VALUES (1, 'a')")
+    link.until("error_sqlstate = '0A000' AND error_hint ~ 'alter_subscription'")
+    link.source.run("INSERT INTO u VALUES (1)", "ALTER PUBLICATION pub ADD TABLE u")
+    link.source.run("ALTER PUBLICATION narrow SET TABLE t, u" if is_mended else "SELECT")
+    link.call("alter_subscription", publications="{pub}")
+    link.until("error_message IS NULL")
+    link.assert_same("t", "u")
+    assert link.target.column("SELECT kind FROM inflow.health()") == ["may_diverge"] * 2

@@ -9,10 +9,11 @@ use rustc_hash::FxHashMap;
 
 use crate::catalog::provider_record::{ProviderRecord, PublicationChange};
 use crate::catalog::subscription::Subscription;
-use crate::catalog::tables;
+use crate::catalog::{errors, tables};
+use crate::ddl::gaps::Earlier;
 use crate::error::{Result, failure};
 use crate::mapping;
-use crate::provider::{Capability, Provider};
+use crate::provider::{Capability, Provider, Refusal};
 
 /// Enough for the short transactions that a busy provider always has.
 const OLDER_WRITERS_END_IN: Duration = Duration::from_secs(2);
@@ -24,10 +25,22 @@ pub struct PreparedChange {
     has_removed: bool,
 }
 
+/// `None` if the list stays as it is.
+pub fn earlier<'a>(before: &'a Subscription, after: &Subscription) -> Result<Option<Earlier<'a>>> {
+    if before.publications == after.publications {
+        return Ok(None);
+    }
+    let refusal = errors::standing_message(before.id)?.and_then(|it| Refusal::in_message(&it));
+    Ok(Some(Earlier {
+        publications: &before.publications,
+        is_given_up: refusal == Some(Refusal::DifferentColumns),
+    }))
+}
+
 /// Call it before the refresh. `None` if the stream needs no care, or if a new publication is
 /// missing, which the caller's checks report.
 pub fn prepare_change(
-    before: &Subscription,
+    before: &Earlier,
     after: &Subscription,
     provider: &mut Provider,
 ) -> Result<Option<PreparedChange>> {
@@ -37,7 +50,7 @@ pub fn prepare_change(
     }
     let mut added = after.publications.clone();
     added.retain(|name| !before.publications.contains(name));
-    let mut earlier = before.publications.clone();
+    let mut earlier = before.publications.to_vec();
     let mut has_removed = earlier.iter().any(|it| !after.publications.contains(it));
     let skips_missing = provider.has(Capability::SkipsMissingPublications);
     if has_removed {
@@ -66,7 +79,7 @@ pub fn prepare_change(
     Ok(Some(PreparedChange {
         may_be_missing: added,
         earlier,
-        has_removed,
+        has_removed: has_removed && !before.is_given_up,
     }))
 }
 

@@ -170,8 +170,9 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
     let mut change = None;
     if let Some(provider) = &mut provider {
         checks::check_there(&mut after, provider, &mut problems)?;
-        if refreshes {
-            change = publications::prepare_change(&before, &after, provider)?;
+        let earlier = publications::earlier(&before, &after)?;
+        if let Some(earlier) = &earlier {
+            change = publications::prepare_change(earlier, &after, provider)?;
         }
         if before.options.two_phase
             && !after.options.two_phase
@@ -191,7 +192,7 @@ pub fn alter(call: &mut Call) -> Result<Reply> {
         }
         if refreshes {
             let copy_data = call.get::<Option<bool>>("copy_data")?.unwrap_or(true);
-            publication_sync::refresh(&after, provider, copy_data, &mut problems)?;
+            publication_sync::refresh_from(earlier, &after, provider, copy_data, &mut problems)?;
         }
     }
     problems.into_result(&after.name)?;

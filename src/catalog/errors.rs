@@ -87,6 +87,12 @@ pub fn clear(subscription: i64, table_id: i64) -> Result<()> {
     run(sql, &[&subscription, &table_id]).map(drop)
 }
 
+/// Of the error that stands against the stream.
+pub fn standing_message(subscription: i64) -> Result<Option<String>> {
+    let sql = "SELECT message FROM inflow.subscription_error WHERE (subscription_id, table_id) = ($1, $2)";
+    first(sql, &[&subscription, &STREAM])
+}
+
 /// If an error stands against the stream: its position, or zero for one that has none.
 pub fn standing(subscription: i64) -> Result<Option<Lsn>> {
     let sql = "SELECT coalesce(source_lsn, '0/0') FROM inflow.subscription_error WHERE (subscription_id, table_id) = ($1, $2)";

@@ -11,20 +11,32 @@ use crate::catalog::tables::{self, Table};
 use crate::error::{Result, failure};
 use crate::pg::report;
 use crate::provider::publications::PublishedTable;
-use crate::provider::shape::Membership;
+use crate::provider::shape::{Membership, Shape};
 use crate::provider::{Capability, Provider};
 
-/// The tables that `earlier`, the publications that the stream was read with, have lost at some
-/// time, wholly or in part.
+/// The publications that the subscription had until this call.
+pub struct Earlier<'a> {
+    pub publications: &'a [String],
+    /// The provider refuses to send with them, so the new ones must bring the backlog.
+    pub is_given_up: bool,
+}
+
+/// The tables that the publications which bring the backlog have lost at some time, wholly or in part.
 pub(super) fn have_left(
+    subscription: &Subscription,
     known: &[Table],
-    earlier: &[String],
+    earlier: &Earlier,
     provider: &mut Provider,
 ) -> Result<Vec<Table>> {
     // An older provider sends nothing more with one that is gone, and the others may be younger than the backlog.
-    let sends_backlog =
-        provider.has(Capability::SkipsMissingPublications) || provider.has_publications(earlier)?;
-    let published = provider.picture(earlier)?.tables;
+    let sends_backlog = !earlier.is_given_up
+        && (provider.has(Capability::SkipsMissingPublications)
+            || provider.has_publications(earlier.publications)?);
+    let publications = match earlier.is_given_up {
+        true => &subscription.publications,
+        false => earlier.publications,
+    };
+    let published = provider.picture(publications)?.tables;
     let by_oid: FxHashMap<u32, &PublishedTable> = published.iter().map(|it| (it.oid, it)).collect();
     let has_left = |table: &&Table| {
         let Some(then) = &table.remote_layout.shape else {
@@ -102,10 +114,13 @@ pub(super) fn fill_gap(
         return Ok(());
     };
     let is_listed = |number| layout.live_columns().any(|it| it.number == number);
-    let has_more_columns = remote
-        .columns
-        .iter()
-        .any(|it| it.number <= layout.last_number && !is_listed(it.number));
+    // A column that was added since has been sent from the start, unless something could hold it back.
+    let has_column_list = |shape: &Shape| shape.memberships.iter().any(|it| it.lists_columns);
+    let holds_new_back = has_column_list(shape) || has_column_list(&remote.shape);
+    let has_more_columns = remote.columns.iter().any(|it| {
+        !is_listed(it.number)
+            && (it.number <= layout.last_number || holds_new_back || it.is_generated)
+    });
     let has_new_memberships = shape.memberships != remote.shape.memberships;
     let has_more_rows =
         has_moved || (has_new_memberships && shape.memberships.iter().all(|it| it.is_filtered));

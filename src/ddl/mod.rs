@@ -23,7 +23,7 @@ pub mod default_partition;
 mod dependents;
 pub mod diff;
 pub mod follow;
-mod gaps;
+pub mod gaps;
 mod local;
 mod names;
 pub mod owed;

@@ -2,7 +2,9 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::gaps::{HAS_MOVED, fill_gap, follow_successor, have_left, heal_moved, mark_gap};
+use super::gaps::{
+    Earlier, HAS_MOVED, fill_gap, follow_successor, have_left, heal_moved, mark_gap,
+};
 use super::own_rows::has_rows;
 use super::{columns, create, owed};
 use crate::catalog::subscription::{SlotState, Subscription};
@@ -27,6 +29,17 @@ pub fn refresh(
     copy_data: bool,
     problems: &mut Problems,
 ) -> Result<()> {
+    refresh_from(None, subscription, provider, copy_data, problems)
+}
+
+/// The same, for a call that may change the list of publications.
+pub fn refresh_from(
+    earlier: Option<Earlier>,
+    subscription: &Subscription,
+    provider: &mut Provider,
+    copy_data: bool,
+    problems: &mut Problems,
+) -> Result<()> {
     // New tables and columns take their bounds and defaults from the provider's text.
     let _exact = LocalSettings::exact_text();
     let state = if copy_data {
@@ -38,11 +51,9 @@ pub fn refresh(
     let published = &picture.tables;
     let mut known = tables::load(subscription.id)?;
     let follows_schema = subscription.options.follow_schema;
-    let earlier = Subscription::by_id(subscription.id)?.map(|it| it.publications);
-    let earlier = earlier.filter(|it| *it != subscription.publications);
     let has_new_publications = earlier.is_some();
     let mut moved = match earlier {
-        Some(earlier) => have_left(&known, &earlier, provider)?,
+        Some(earlier) => have_left(subscription, &known, &earlier, provider)?,
         None => Vec::new(),
     };
     let fed_with_gaps = FedBefore::new(&moved, &moved);

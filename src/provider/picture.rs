@@ -46,7 +46,8 @@ struct Details {
     family: Vec<u32>,
     column_versions: Vec<(i16, u32)>,
     checks: Vec<Named>,
-    memberships: Vec<Membership>,
+    /// Of each: its OID, that of its publication, whether it lists columns, and its version.
+    memberships: Vec<(u32, u32, bool, u32)>,
 }
 
 /// SQL for the [`Link`] of the table `c`. Attaching a table updates the catalog rows of all its
@@ -160,6 +161,12 @@ impl Provider {
             let missing = || Malformed::Invalid("a published table is not in the catalog");
             let details = details.remove(&table.oid).ok_or_else(missing)?;
             let family = details.family.iter().map(|oid| members.get(oid).cloned());
+            let membership = |&(oid, publication, lists_columns, version)| Membership {
+                oid,
+                is_filtered: !table.whole_in.contains(&publication),
+                lists_columns,
+                version,
+            };
             table.shape = Shape {
                 major: self.identity.major,
                 root: root_of(&details)
@@ -167,7 +174,7 @@ impl Provider {
                 family: family.collect::<Option<_>>().ok_or_else(missing)?,
                 column_versions: details.column_versions,
                 checks: details.checks,
-                memberships: details.memberships,
+                memberships: details.memberships.iter().map(membership).collect(),
                 publishes_deletes: table.publishes_deletes,
                 types: types_of(table, &types),
             };
@@ -205,10 +212,10 @@ impl Provider {
 
     fn details(&mut self, tables: &str, publications: &[String]) -> Result<Vec<Details>> {
         let names = quote::list(publications, |name| literal(name));
-        let (is_filtered, by_schema) = if self.has(Capability::Filters) {
+        let (lists_columns, by_schema) = if self.has(Capability::Filters) {
             (
-                "r.prqual IS NOT NULL",
-                "UNION SELECT s.oid, false, d.xmin::text::int8
+                "r.prattrs IS NOT NULL",
+                "UNION SELECT s.oid, pnpubid, false, d.xmin::text::int8
                  FROM pg_class AS c JOIN pg_publication_namespace AS s ON pnnspid = c.relnamespace
                  JOIN pg_depend AS d ON (d.classid, d.objid, d.refclassid) = (c.tableoid, c.oid, 'pg_namespace'::regclass)
                  WHERE c.oid = ANY (above.oids) AND pnpubid IN (SELECT oid FROM ours)",
@@ -223,12 +230,12 @@ impl Provider {
                      WHERE attrelid = t.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum) AS column_versions,
                  ARRAY(SELECT json_build_array(oid::int8, conname) FROM pg_constraint
                      WHERE conrelid = t.oid AND contype = 'c' ORDER BY oid) AS checks,
-                 ARRAY(SELECT json_build_array(oid::int8, is_filtered, version) FROM (
-                         SELECT oid, false, 0 FROM ours WHERE puballtables
-                         UNION SELECT r.oid, {is_filtered}, 0 FROM pg_publication_rel AS r
+                 ARRAY(SELECT json_build_array(oid::int8, publication::int8, lists_columns, version) FROM (
+                         SELECT oid, oid, false, 0 FROM ours WHERE puballtables
+                         UNION SELECT r.oid, prpubid, {lists_columns}, 0 FROM pg_publication_rel AS r
                          WHERE prrelid = ANY (above.oids) AND prpubid IN (SELECT oid FROM ours)
                          {by_schema}
-                     ) AS m (oid, is_filtered, version) ORDER BY oid, version) AS memberships
+                     ) AS m (oid, publication, lists_columns, version) ORDER BY oid, version) AS memberships
              FROM unnest({tables}) AS t (oid), LATERAL (
                  WITH RECURSIVE up (oid, depth) AS (
                      SELECT t.oid, 0 UNION ALL

@@ -29,6 +29,8 @@ pub struct PublishedTable {
     pub publishes_deletes: bool,
     /// The same for inserts and updates too.
     pub publishes_all_changes: bool,
+    /// The OIDs of the publications that send each of its inserts.
+    pub whole_in: Vec<u32>,
     /// The provider's own SQL, which only ever runs there.
     pub row_filter: Option<String>,
     /// The columns of the replica identity index, or else of the primary key.
@@ -55,6 +57,7 @@ pub struct PublishedColumn {
     pub name: String,
     pub type_oid: u32,
     pub typmod: i32,
+    pub is_generated: bool,
     /// False for a constraint that is NOT VALID.
     pub not_null: bool,
     /// The value, as text, of rows that are older than the column.
@@ -143,6 +146,7 @@ impl Provider {
             true => "true",
             false => self.with_or(Capability::StoredColumns, "a.attgenerated = ''", "true"),
         };
+        let is_generated = self.with_or(Capability::StoredColumns, "a.attgenerated <> ''", "false");
         let value_in_older_rows = self.with_or(
             Capability::MissingValues,
             "(SELECT array_to_string(m.attmissingval, '') FROM pg_attribute AS m
@@ -158,7 +162,7 @@ impl Provider {
         // its parent while it is being detached.
         self.query(&format!(
             "WITH listed AS (
-                 SELECT c.oid, {columns} AS attnames, {filter} AS rowfilter, p.pubdelete,
+                 SELECT c.oid, {columns} AS attnames, {filter} AS rowfilter, p.oid AS publication, p.pubinsert, p.pubdelete,
                      p.pubinsert AND p.pubupdate AND p.pubdelete AS has_all
                  FROM pg_publication_tables AS t JOIN pg_publication AS p USING (pubname)
                  JOIN pg_namespace AS n ON n.nspname = t.schemaname
@@ -168,11 +172,12 @@ impl Provider {
                  SELECT oid, min(attnames) AS attnames, count(DISTINCT attnames) > 1 AS columns_disagree,
                      bool_and(pubdelete) OR bool_or(pubdelete AND rowfilter IS NULL) AS publishes_deletes,
                      bool_and(has_all) AS publishes_all_changes,
+                     coalesce(array_agg(publication::int8) FILTER (WHERE pubinsert AND rowfilter IS NULL), '{{}}') AS whole_in,
                      CASE WHEN bool_and(rowfilter IS NOT NULL) THEN string_agg('(' || rowfilter || ')', ' OR ') END AS row_filter
                  FROM listed GROUP BY oid
              )
              SELECT c.oid::int8, n.nspname AS schema, c.relname AS name, c.relkind = 'p' AS partitioned,
-                 p.columns_disagree, p.publishes_deletes, p.publishes_all_changes, p.row_filter, c.relnatts AS last_number,
+                 p.columns_disagree, p.publishes_deletes, p.publishes_all_changes, p.whole_in, p.row_filter, c.relnatts AS last_number,
                  (SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
                      ELSE pg_current_wal_insert_lsn() END) AS seen_at,
                  coalesce(leaves.storage, '') AS storage, coalesce(leaves.pages, 0) AS pages,
@@ -192,6 +197,7 @@ impl Provider {
                      WHERE k.place <= i.width ORDER BY k.place) AS key,
                  ARRAY(SELECT json_build_object(
                          'number', a.attnum, 'name', a.attname, 'type_oid', a.atttypid::int8, 'typmod', a.atttypmod,
+                         'is_generated', {is_generated},
                          'not_null', a.attnotnull AND NOT EXISTS (
                              SELECT FROM pg_constraint
                              WHERE conrelid = c.oid AND contype = 'n' AND conkey[1] = a.attnum AND NOT convalidated),

@@ -13,6 +13,8 @@ use crate::lsn::Lsn;
 pub enum Refusal {
     /// A publication did not exist when a change was made.
     MissingPublication,
+    /// Two publications had different columns for a table when a change of it was made.
+    DifferentColumns,
     /// Any other error that is not about the connection or the server's going down.
     Other,
 }
@@ -43,6 +45,8 @@ impl Refusal {
         let functions = ["get_publication_oid", "LoadPublications"];
         if functions.iter().any(|name| location.contains(name)) {
             Some(Refusal::MissingPublication)
+        } else if location.contains("pgoutput_column_list_init") {
+            Some(Refusal::DifferentColumns)
         } else if sqlstate.len() == 5 && !["08", "57"].iter().any(|c| sqlstate.starts_with(c)) {
             Some(Refusal::Other)
         } else {

@@ -29,7 +29,11 @@ pub struct Shape {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Membership {
     pub oid: u32,
+    /// It does not bring each new row: it has a row filter, leaves inserts out, or is overruled by
+    /// a publication that sends the partitions through their root.
     pub is_filtered: bool,
+    #[serde(default)]
+    pub lists_columns: bool,
     /// For a schema's tables: the `xmin` of the row that puts it in the schema, which is new if it
     /// has been away.
     #[serde(default)]

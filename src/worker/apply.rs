@@ -205,6 +205,9 @@ impl ApplyWorker {
                     _ => Err(publications::missing(error.report, position)),
                 }
             }
+            Some(Refusal::DifferentColumns) => {
+                Err(publications::different_columns(error.report, position))
+            }
             Some(Refusal::Other) if terms.chose_binary => {
                 retry.note_needs_text(TextCause::Unsendable);
                 Ok("the provider could not send a change in binary")

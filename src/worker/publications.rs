@@ -6,9 +6,11 @@
 //! provider is asked for the earlier publications up to there, and a later one may warn. If one
 //! was taken out, every provider is asked for the earlier ones, since it may alone have held a table.
 
+use pgrx::PgSqlErrorCode::ERRCODE_FEATURE_NOT_SUPPORTED;
+
 use crate::catalog::errors::ErrorReport;
 use crate::catalog::provider_record::{ProviderRecord, PublicationChange};
-use crate::error::{Report, failure};
+use crate::error::{Error, Report, failure};
 use crate::lsn::Lsn;
 use crate::provider::slot::Slot;
 
@@ -46,5 +48,17 @@ pub(super) fn missing(cause: Report, position: Lsn) -> Box<ErrorReport> {
         relation: None,
         row_key: None,
         lsn: Some(position),
+    })
+}
+
+/// It keeps the provider's message, by which a change of publications knows of this stop.
+pub(super) fn different_columns(cause: Report, position: Lsn) -> Box<ErrorReport> {
+    let hint = "Mending a column list comes too late for the changes that were made. Take one of those \
+        publications out with inflow.alter_subscription. If this error stays, start over with \
+        inflow.restart_subscription.";
+    let error = Report::new(ERRCODE_FEATURE_NOT_SUPPORTED, cause.message).hint(hint);
+    Box::new(ErrorReport {
+        lsn: Some(position),
+        ..*Box::from(Error::from(error))
     })
 }
