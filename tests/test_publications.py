@@ -325,6 +325,60 @@ def test_inserts_that_were_left_out_come_once_they_are_published(link, how, foll
     link.assert_same("t")
 
 
+@pytest.mark.parametrize("follow_schema", [False, True])
+@pytest.mark.parametrize("how", ["refresh", "alter"])
+def test_inserts_that_another_publication_takes_over_late_are_added(link, how, follow_schema):
+    link.both(TABLE)
+    link.source.run("CREATE PUBLICATION pub FOR TABLE t", "CREATE PUBLICATION other")
+    link.create(publications="{pub,other}" if how == "refresh" else "{pub}", follow_schema=follow_schema)
+    link.wait()
+    link.source.run("ALTER PUBLICATION pub SET (publish = 'update, delete')", "INSERT INTO t VALUES (1)")
+    link.source.run("ALTER PUBLICATION other ADD TABLE t")
+    link.call("refresh_subscription") if how == "refresh" else link.call("alter_subscription", publications="{other}")
+    link.assert_same("t")
+
+
+@pytest.mark.parametrize("follow_schema", [False, True])
+def test_publications_that_come_to_leave_inserts_out_copy_nothing(link, follow_schema):
+    link.both(TABLE)
+    link.source.run("INSERT INTO t VALUES (1)")
+    link.start("FOR TABLE t WITH (publish = 'insert')", follow_schema=follow_schema)
+    link.source.run("DELETE FROM t", "ALTER PUBLICATION pub SET (publish = 'delete')", "INSERT INTO t VALUES (2)")
+    link.source.run("CREATE PUBLICATION other FOR TABLE t WITH (publish = 'update')")
+    link.call("alter_subscription", publications="{pub,other}")
+    link.wait()
+    assert link.target.column("SELECT id FROM t") == [1]
+
+
+def test_an_archive_that_left_its_publication_first_is_healed_with_a_warning(link):
+    link.both(TABLE)
+    link.start("FOR TABLE t WITH (publish = 'insert')", follow_schema=True)
+    link.call("disable_subscription")
+    link.source.run(
+        "ALTER PUBLICATION pub DROP TABLE t; CREATE PUBLICATION other FOR TABLE t WITH (publish = 'insert')"
+    )
+    warnings = []
+    with link.target.connect() as session:
+        session.add_notice_handler(lambda notice: warnings.append(notice.message_primary))
+        session.execute(link.statement("alter_subscription", publications="{other}"))
+    assert any("may miss rows" in warning for warning in warnings)
+
+
+@pytest.mark.parametrize("publications", ["{pub,other}", "{other}"])
+def test_a_publication_whose_columns_stop_the_stream_can_be_replaced(link, publications):
+    needs(15, link.source)
+    link.both(TABLE)
+    link.source.run("CREATE PUBLICATION pub FOR TABLE t", "CREATE PUBLICATION narrow FOR TABLE t")
+    link.create(publications="{narrow,pub}")
+    link.wait()
+    link.source.run("ALTER PUBLICATION narrow SET TABLE t (id)", "INSERT INTO t VALUES (1, 'a')")
+    link.until("error_sqlstate = '0A000'")
+    link.source.run("CREATE PUBLICATION other FOR TABLE t")
+    link.call("alter_subscription", publications=publications)
+    link.until("error_message IS NULL")
+    link.assert_same("t")
+
+
 @pytest.mark.parametrize("is_mended", [False, True])
 def test_a_publication_whose_columns_stop_the_stream_can_be_taken_out(link, is_mended):
     needs(15, link.source)

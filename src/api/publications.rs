@@ -76,10 +76,20 @@ pub fn prepare_change(
     } else {
         earlier = left;
     }
+    if before.is_given_up {
+        // An older provider needs some publication for the time before the new ones existed. Those
+        // that stay agree on their columns, and so does any one alone.
+        has_removed = false;
+        let stays = |it: &String| after.publications.contains(it);
+        match before.publications.iter().any(stays) {
+            true => earlier.retain(stays),
+            false => earlier.truncate(1),
+        }
+    }
     Ok(Some(PreparedChange {
         may_be_missing: added,
         earlier,
-        has_removed: has_removed && !before.is_given_up,
+        has_removed,
     }))
 }
 

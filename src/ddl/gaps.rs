@@ -23,21 +23,23 @@ pub struct Earlier<'a> {
 
 /// The tables that the publications which bring the backlog have lost at some time, wholly or in part.
 pub(super) fn have_left(
-    subscription: &Subscription,
     known: &[Table],
     earlier: &Earlier,
+    published: &[PublishedTable],
     provider: &mut Provider,
 ) -> Result<Vec<Table>> {
     // An older provider sends nothing more with one that is gone, and the others may be younger than the backlog.
     let sends_backlog = !earlier.is_given_up
         && (provider.has(Capability::SkipsMissingPublications)
             || provider.has_publications(earlier.publications)?);
-    let publications = match earlier.is_given_up {
-        true => &subscription.publications,
-        false => earlier.publications,
+    let of_backlog = match earlier.is_given_up {
+        true => published,
+        false => &provider.picture(earlier.publications)?.tables,
     };
-    let published = provider.picture(publications)?.tables;
-    let by_oid: FxHashMap<u32, &PublishedTable> = published.iter().map(|it| (it.oid, it)).collect();
+    let by_oid: FxHashMap<u32, &PublishedTable> =
+        of_backlog.iter().map(|it| (it.oid, it)).collect();
+    let with_inserts = published.iter().filter(|it| it.shape.publishes_inserts());
+    let with_inserts: FxHashSet<u32> = with_inserts.map(|it| it.oid).collect();
     let has_left = |table: &&Table| {
         let Some(then) = &table.remote_layout.shape else {
             return false;
@@ -45,10 +47,13 @@ pub(super) fn have_left(
         let Some(now) = by_oid.get(&table.remote_oid) else {
             return true;
         };
-        let (kept, lost): (Vec<Membership>, Vec<_>) = then
-            .memberships
-            .iter()
-            .partition(|it| now.shape.memberships.contains(it));
+        let needs_inserts = with_inserts.contains(&table.remote_oid);
+        let is_kept = |old: &&Membership| {
+            let has_lost_inserts = |it: &Membership| it.lacks_inserts && !old.lacks_inserts;
+            let mut present = now.shape.memberships.iter();
+            present.any(|it| it.is_like(old) && !(needs_inserts && has_lost_inserts(it)))
+        };
+        let (kept, lost): (Vec<Membership>, Vec<_>) = then.memberships.iter().partition(is_kept);
         // The filters and operations of what is lost are not known, so only everything surely covers them.
         let is_as_wide = now.publishes_all_changes && kept.iter().any(|it| !it.is_filtered);
         !(lost.is_empty() || (sends_backlog && is_as_wide))
@@ -62,12 +67,16 @@ pub(super) fn heal_moved(
     moved: &[Table],
     published: &[PublishedTable],
 ) -> Result<()> {
-    let staying: FxHashSet<u32> = published.iter().map(|it| it.oid).collect();
+    let staying: FxHashMap<u32, &PublishedTable> =
+        published.iter().map(|it| (it.oid, it)).collect();
     for table in moved {
-        if staying.contains(&table.remote_oid)
+        if let Some(remote) = staying.get(&table.remote_oid)
             && let Some(table) = table.lock_if_unchanged(subscription.id)?
         {
             follow::start_heal(subscription, &table, "it has left its earlier publication")?;
+            if !remote.publishes_deletes {
+                warn(&table, MISSES_DELETED_ROWS);
+            }
         }
     }
     Ok(())
@@ -79,14 +88,22 @@ pub(super) const HAS_MOVED: GapCause = (
     "left its earlier publication first, so changes since then may be missing",
     "Call inflow.verify with repair => true once the subscription is current.",
 );
+const MISSES_DELETED_ROWS: GapCause = (
+    "left its earlier publication first, so it may miss rows that the provider has deleted since",
+    "A heal brings only the rows that the provider still has.",
+);
 const HAS_NO_KEY: GapCause = (
     "has no key, so what is newly published of its older rows cannot be added",
     "To copy it again, call inflow.resync_table.",
 );
 
 /// Warns, and has `inflow.health` show the table once it is saved.
-pub(super) fn mark_gap(table: &mut Table, (problem, hint): GapCause) {
+pub(super) fn mark_gap(table: &mut Table, cause: GapCause) {
     table.remote_layout.gap = Some(Gap::Closed);
+    warn(table, cause);
+}
+
+fn warn(table: &Table, (problem, hint): GapCause) {
     let warning = failure!(
         ERRCODE_WARNING,
         hint,
@@ -122,8 +139,10 @@ pub(super) fn fill_gap(
             && (it.number <= layout.last_number || holds_new_back || it.is_generated)
     });
     let has_new_memberships = shape.memberships != remote.shape.memberships;
+    let may_have_wider_filter = !shape.has_memberships_of(&remote.shape)
+        && shape.memberships.iter().all(|it| it.is_filtered);
     let has_more_rows =
-        has_moved || (has_new_memberships && shape.memberships.iter().all(|it| it.is_filtered));
+        has_moved || may_have_wider_filter || shape.has_fewer_inserts_than(&remote.shape);
     if !has_more_columns && !has_new_memberships && !has_moved {
         return Ok(());
     }

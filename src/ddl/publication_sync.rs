@@ -53,7 +53,7 @@ pub fn refresh_from(
     let follows_schema = subscription.options.follow_schema;
     let has_new_publications = earlier.is_some();
     let mut moved = match earlier {
-        Some(earlier) => have_left(subscription, &known, &earlier, provider)?,
+        Some(earlier) => have_left(&known, &earlier, published, provider)?,
         None => Vec::new(),
     };
     let fed_with_gaps = FedBefore::new(&moved, &moved);

@@ -46,8 +46,16 @@ struct Details {
     family: Vec<u32>,
     column_versions: Vec<(i16, u32)>,
     checks: Vec<Named>,
-    /// Of each: its OID, that of its publication, whether it lists columns, and its version.
-    memberships: Vec<(u32, u32, bool, u32)>,
+    memberships: Vec<MembershipRow>,
+}
+
+#[derive(Deserialize)]
+struct MembershipRow {
+    oid: u32,
+    publication: u32,
+    lacks_inserts: bool,
+    lists_columns: bool,
+    version: u32,
 }
 
 /// SQL for the [`Link`] of the table `c`. Attaching a table updates the catalog rows of all its
@@ -161,11 +169,12 @@ impl Provider {
             let missing = || Malformed::Invalid("a published table is not in the catalog");
             let details = details.remove(&table.oid).ok_or_else(missing)?;
             let family = details.family.iter().map(|oid| members.get(oid).cloned());
-            let membership = |&(oid, publication, lists_columns, version)| Membership {
-                oid,
-                is_filtered: !table.whole_in.contains(&publication),
-                lists_columns,
-                version,
+            let membership = |row: &MembershipRow| Membership {
+                oid: row.oid,
+                is_filtered: !table.unfiltered_in.contains(&row.publication),
+                lacks_inserts: row.lacks_inserts,
+                lists_columns: row.lists_columns,
+                version: row.version,
             };
             table.shape = Shape {
                 major: self.identity.major,
@@ -224,18 +233,19 @@ impl Provider {
             ("false", "")
         };
         self.query(&format!(
-            "WITH ours AS (SELECT oid, puballtables FROM pg_publication WHERE pubname IN ({names}))
+            "WITH ours AS (SELECT oid, puballtables, pubinsert FROM pg_publication WHERE pubname IN ({names}))
              SELECT t.oid::int8, (above.oids || below.oids)::int8[] AS family,
                  ARRAY(SELECT json_build_array(attnum, xmin::text::int8) FROM pg_attribute
                      WHERE attrelid = t.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum) AS column_versions,
                  ARRAY(SELECT json_build_array(oid::int8, conname) FROM pg_constraint
                      WHERE conrelid = t.oid AND contype = 'c' ORDER BY oid) AS checks,
-                 ARRAY(SELECT json_build_array(oid::int8, publication::int8, lists_columns, version) FROM (
+                 ARRAY(SELECT json_build_array(m.oid::int8, publication::int8, NOT pubinsert, lists_columns, version) FROM (
                          SELECT oid, oid, false, 0 FROM ours WHERE puballtables
                          UNION SELECT r.oid, prpubid, {lists_columns}, 0 FROM pg_publication_rel AS r
                          WHERE prrelid = ANY (above.oids) AND prpubid IN (SELECT oid FROM ours)
                          {by_schema}
-                     ) AS m (oid, publication, lists_columns, version) ORDER BY oid, version) AS memberships
+                     ) AS m (oid, publication, lists_columns, version)
+                     JOIN ours ON ours.oid = publication ORDER BY m.oid, version) AS memberships
              FROM unnest({tables}) AS t (oid), LATERAL (
                  WITH RECURSIVE up (oid, depth) AS (
                      SELECT t.oid, 0 UNION ALL

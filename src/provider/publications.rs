@@ -29,8 +29,8 @@ pub struct PublishedTable {
     pub publishes_deletes: bool,
     /// The same for inserts and updates too.
     pub publishes_all_changes: bool,
-    /// The OIDs of the publications that send each of its inserts.
-    pub whole_in: Vec<u32>,
+    /// The OIDs of the publications that list it under its own name, with no row filter.
+    pub unfiltered_in: Vec<u32>,
     /// The provider's own SQL, which only ever runs there.
     pub row_filter: Option<String>,
     /// The columns of the replica identity index, or else of the primary key.
@@ -162,7 +162,7 @@ impl Provider {
         // its parent while it is being detached.
         self.query(&format!(
             "WITH listed AS (
-                 SELECT c.oid, {columns} AS attnames, {filter} AS rowfilter, p.oid AS publication, p.pubinsert, p.pubdelete,
+                 SELECT c.oid, {columns} AS attnames, {filter} AS rowfilter, p.oid AS publication, p.pubdelete,
                      p.pubinsert AND p.pubupdate AND p.pubdelete AS has_all
                  FROM pg_publication_tables AS t JOIN pg_publication AS p USING (pubname)
                  JOIN pg_namespace AS n ON n.nspname = t.schemaname
@@ -172,12 +172,12 @@ impl Provider {
                  SELECT oid, min(attnames) AS attnames, count(DISTINCT attnames) > 1 AS columns_disagree,
                      bool_and(pubdelete) OR bool_or(pubdelete AND rowfilter IS NULL) AS publishes_deletes,
                      bool_and(has_all) AS publishes_all_changes,
-                     coalesce(array_agg(publication::int8) FILTER (WHERE pubinsert AND rowfilter IS NULL), '{{}}') AS whole_in,
+                     coalesce(array_agg(publication::int8) FILTER (WHERE rowfilter IS NULL), '{{}}') AS unfiltered_in,
                      CASE WHEN bool_and(rowfilter IS NOT NULL) THEN string_agg('(' || rowfilter || ')', ' OR ') END AS row_filter
                  FROM listed GROUP BY oid
              )
              SELECT c.oid::int8, n.nspname AS schema, c.relname AS name, c.relkind = 'p' AS partitioned,
-                 p.columns_disagree, p.publishes_deletes, p.publishes_all_changes, p.whole_in, p.row_filter, c.relnatts AS last_number,
+                 p.columns_disagree, p.publishes_deletes, p.publishes_all_changes, p.unfiltered_in, p.row_filter, c.relnatts AS last_number,
                  (SELECT CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
                      ELSE pg_current_wal_insert_lsn() END) AS seen_at,
                  coalesce(leaves.storage, '') AS storage, coalesce(leaves.pages, 0) AS pages,

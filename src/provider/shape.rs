@@ -29,9 +29,11 @@ pub struct Shape {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Membership {
     pub oid: u32,
-    /// It does not bring each new row: it has a row filter, leaves inserts out, or is overruled by
-    /// a publication that sends the partitions through their root.
+    /// It has a row filter, or is overruled by a publication that sends the partitions through
+    /// their root.
     pub is_filtered: bool,
+    #[serde(default)]
+    pub lacks_inserts: bool,
     #[serde(default)]
     pub lists_columns: bool,
     /// For a schema's tables: the `xmin` of the row that puts it in the schema, which is new if it
@@ -116,7 +118,38 @@ pub struct Index {
     pub is_inherited: bool,
 }
 
+impl Membership {
+    /// Whether the two differ at most in `publish`, which changes without a new row.
+    pub fn is_like(&self, other: &Membership) -> bool {
+        (self.oid, self.version, self.is_filtered) == (other.oid, other.version, other.is_filtered)
+    }
+
+    fn sends_each_insert(&self) -> bool {
+        !self.is_filtered && !self.lacks_inserts
+    }
+}
+
 impl Shape {
+    pub fn has_memberships_of(&self, now: &Shape) -> bool {
+        let mut pairs = self.memberships.iter().zip(&now.memberships);
+        self.memberships.len() == now.memberships.len() && pairs.all(|(old, new)| old.is_like(new))
+    }
+
+    pub fn publishes_inserts(&self) -> bool {
+        self.memberships.iter().any(|it| !it.lacks_inserts)
+    }
+
+    /// Whether `now` may publish inserts of a kind that was left out in this picture, or since.
+    pub fn has_fewer_inserts_than(&self, now: &Shape) -> bool {
+        let is_new = |it: &Membership| !it.lacks_inserts && !self.memberships.contains(it);
+        let has_narrowed = |old: &Membership| {
+            let mut present = now.memberships.iter();
+            present.any(|it| it.oid == old.oid && !it.sends_each_insert())
+        };
+        let has_sent_all = |old: &Membership| old.sends_each_insert() && !has_narrowed(old);
+        now.memberships.iter().any(is_new) && !self.memberships.iter().any(has_sent_all)
+    }
+
     pub fn member(&self, oid: u32) -> Option<&Member> {
         self.family.iter().find(|member| member.oid == oid)
     }

@@ -2,14 +2,17 @@
 
 use super::table::Situation;
 use crate::provider::Capability;
-use crate::provider::shape::{Member, Membership};
+use crate::provider::shape::{Member, Membership, Shape};
 
 /// Worded to follow "because".
 pub(super) fn unsent_change(situation: &Situation) -> Option<String> {
     let (old, new) = (situation.old_shape()?, &situation.new.shape);
     let oid = situation.new.oid;
-    if !has_stayed_published(&old.memberships, &new.memberships) {
+    if !has_stayed_published(old, new) {
         return Some("it has a new row filter, or was published anew".to_owned());
+    }
+    if old.has_fewer_inserts_than(new) {
+        return Some("more of its inserts are published".to_owned());
     }
     // VACUUM FULL and TRUNCATE make a new file too, but leave the columns and the TOAST table.
     let is_altered = |&(number, version): &(i16, u32)| {
@@ -84,8 +87,12 @@ pub(super) fn unsent_change(situation: &Situation) -> Option<String> {
 }
 
 /// Whether the stream has had every row that is published now, all the time.
-fn has_stayed_published(old: &[Membership], new: &[Membership]) -> bool {
-    old == new || old.iter().any(|it| !it.is_filtered && new.contains(it))
+fn has_stayed_published(old: &Shape, new: &Shape) -> bool {
+    let covers_the_rest = |it: &Membership| {
+        let has_stayed = old.memberships.iter().any(|old| old.is_like(it));
+        has_stayed && !it.is_filtered && !(it.lacks_inserts && new.publishes_inserts())
+    };
+    old.has_memberships_of(new) || new.memberships.iter().any(covers_the_rest)
 }
 
 /// Whether it has a partition or a parent that it did not have.

@@ -101,6 +101,7 @@ fn theirs() -> PublishedTable {
             memberships: vec![Membership {
                 oid: 30,
                 is_filtered: false,
+                lacks_inserts: false,
                 lists_columns: false,
                 version: 0,
             }],
@@ -231,6 +232,7 @@ fn each_difference_becomes_a_statement_or_a_heal() {
         ("a dropped partition", |t| drop(t.shape.family.pop()), "", true),
         ("a truncated partition", |t| t.shape.family[1].file = 9, "", true),
         ("published anew", |t| t.shape.memberships[0].oid = 31, "", true),
+        ("no more inserts", |t| t.shape.memberships[0].lacks_inserts = true, "", false),
         ("a second publication", |t| t.shape.memberships.push(Membership { oid: 31, is_filtered: true, ..t.shape.memberships[0] }), "", false),
     ];
     for (story, change, expected, heals) in cases {
