@@ -350,18 +350,31 @@ def test_publications_that_come_to_leave_inserts_out_copy_nothing(link, follow_s
     assert link.target.column("SELECT id FROM t") == [1]
 
 
-def test_an_archive_that_left_its_publication_first_is_healed_with_a_warning(link):
+@pytest.mark.parametrize("how, options", [("WITH (publish = 'insert')", {}), ("", {"on_conflict": "keep_local"})])
+def test_a_table_that_left_first_and_keeps_its_rows_is_shown_beside_its_heal(link, how, options):
     link.both(TABLE)
-    link.start("FOR TABLE t WITH (publish = 'insert')", follow_schema=True)
+    link.start(f"FOR TABLE t {how}", follow_schema=True, **options)
     link.call("disable_subscription")
-    link.source.run(
-        "ALTER PUBLICATION pub DROP TABLE t; CREATE PUBLICATION other FOR TABLE t WITH (publish = 'insert')"
-    )
-    warnings = []
-    with link.target.connect() as session:
-        session.add_notice_handler(lambda notice: warnings.append(notice.message_primary))
-        session.execute(link.statement("alter_subscription", publications="{other}"))
-    assert any("may miss rows" in warning for warning in warnings)
+    link.source.run("ALTER PUBLICATION pub DROP TABLE t", "INSERT INTO t VALUES (1)")
+    link.source.run(f"CREATE PUBLICATION other FOR TABLE t {how}")
+    link.call("alter_subscription", publications="{other}", enabled=True)
+    link.source.run("ALTER TABLE t ADD x int")
+    link.assert_same("t")
+    assert link.target.column("SELECT kind FROM inflow.health()") == ["may_diverge"]
+
+
+@pytest.mark.parametrize("unusable", ["t (id)", "t, u WHERE (1 / id > 0)"])
+def test_what_becomes_of_a_publication_that_was_taken_out_stops_nothing(link, unusable):
+    needs(15, link.source)
+    link.both(TABLE, "CREATE TABLE u (id int PRIMARY KEY)")
+    link.source.run("CREATE PUBLICATION pub FOR TABLE t", "CREATE PUBLICATION old FOR TABLE t")
+    link.create(publications="{pub,old}")
+    link.wait()
+    link.call("alter_subscription", publications="{pub}", enabled=False)
+    link.source.run(f"ALTER PUBLICATION old SET TABLE {unusable}", "INSERT INTO u VALUES (0); INSERT INTO t VALUES (1)")
+    link.call("enable_subscription")
+    link.assert_same("t")
+    assert link.status("errors") == 0
 
 
 @pytest.mark.parametrize("publications", ["{pub,other}", "{other}"])

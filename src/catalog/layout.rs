@@ -41,8 +41,8 @@ pub struct KnownLayout {
     pub gap: Option<Gap>,
 }
 
-/// Without `follow_schema`, a time in which the table's changes were not sent. Nothing makes up for
-/// it unasked, so `inflow.health` shows it until the table is copied again.
+/// A time in which the table's changes were not sent. Nothing makes up for all of them
+/// unasked, so `inflow.health` shows it until the table is copied again.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Gap {

@@ -71,12 +71,13 @@ pub(super) fn heal_moved(
         published.iter().map(|it| (it.oid, it)).collect();
     for table in moved {
         if let Some(remote) = staying.get(&table.remote_oid)
-            && let Some(table) = table.lock_if_unchanged(subscription.id)?
+            && let Some(mut table) = table.lock_if_unchanged(subscription.id)?
         {
-            follow::start_heal(subscription, &table, "it has left its earlier publication")?;
-            if !remote.publishes_deletes {
-                warn(&table, MISSES_DELETED_ROWS);
+            // A heal that keeps rows makes up for no delete, nor for a row that has come and gone.
+            if !follow::removes_rows(subscription, &table, Some(remote))? {
+                mark_gap(&mut table, HAS_MOVED);
             }
+            follow::start_heal(subscription, &table, "it has left its earlier publication")?;
         }
     }
     Ok(())
@@ -88,22 +89,14 @@ pub(super) const HAS_MOVED: GapCause = (
     "left its earlier publication first, so changes since then may be missing",
     "Call inflow.verify with repair => true once the subscription is current.",
 );
-const MISSES_DELETED_ROWS: GapCause = (
-    "left its earlier publication first, so it may miss rows that the provider has deleted since",
-    "A heal brings only the rows that the provider still has.",
-);
 const HAS_NO_KEY: GapCause = (
     "has no key, so what is newly published of its older rows cannot be added",
     "To copy it again, call inflow.resync_table.",
 );
 
 /// Warns, and has `inflow.health` show the table once it is saved.
-pub(super) fn mark_gap(table: &mut Table, cause: GapCause) {
+pub(super) fn mark_gap(table: &mut Table, (problem, hint): GapCause) {
     table.remote_layout.gap = Some(Gap::Closed);
-    warn(table, cause);
-}
-
-fn warn(table: &Table, (problem, hint): GapCause) {
     let warning = failure!(
         ERRCODE_WARNING,
         hint,

@@ -27,13 +27,12 @@ impl Refusal {
         Self::in_message(&report.message)
     }
 
-    /// Where the change lies for which a publication was missing. The context names it, on the line
-    /// before the C function.
-    pub fn missing_publication_at(message: &str) -> Option<Lsn> {
-        if Self::in_message(message)? != Refusal::MissingPublication {
-            return None;
-        }
-        let context = message.trim_end().lines().nth_back(1)?;
+    /// Where the change lies that the provider could not send. The context names it and the plugin,
+    /// on the line before the C function.
+    pub fn position_in(message: &str) -> Option<Lsn> {
+        Self::in_message(message)?;
+        let context = message.trim_end().lines().nth_back(1);
+        let context = context.filter(|it| it.contains("pgoutput"))?;
         let mut words = context.rsplit(|c: char| c != '/' && !c.is_ascii_hexdigit());
         words.find_map(|word| word.parse().ok())
     }

@@ -175,7 +175,7 @@ fn to_frame<'a>(received: Received<'a>, has_heard: &mut bool) -> Result<Option<F
 #[cold]
 fn check_notices(notices: Vec<String>, excused_publications: &[(String, Lsn)]) -> Result<()> {
     for notice in notices {
-        let at = Refusal::missing_publication_at(&notice);
+        let at = Refusal::position_in(&notice);
         let excuses = |(name, until): &(String, Lsn)| {
             notice.contains(&format!("\"{name}\"")) && at.is_some_and(|at| at < *until)
         };
@@ -197,8 +197,8 @@ fn check_notices(notices: Vec<String>, excused_publications: &[(String, Lsn)]) -
 fn before(end: Lsn, frame: Result<Frame>) -> Result<Option<Frame>> {
     let frame = match frame.map_err(Error::into_report) {
         Ok(frame) => frame,
-        // The provider decodes on, and may come to where a publication that we no longer need is gone.
-        Err(cause) if Refusal::missing_publication_at(&cause.message) >= Some(end) => {
+        // The provider decodes on, and may come to where a publication that we no longer need is gone or unusable.
+        Err(cause) if Refusal::position_in(&cause.message) >= Some(end) => {
             return Ok(None);
         }
         Err(cause) => return Err(cause.into()),

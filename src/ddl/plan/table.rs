@@ -3,7 +3,7 @@
 use super::columns::ColumnPlanner;
 use super::ours::{ColumnType, LocalTable};
 use super::{Stage, Step, Stop, indexes, rows};
-use crate::catalog::layout::{KnownColumn, KnownLayout};
+use crate::catalog::layout::{Gap, KnownColumn, KnownLayout};
 use crate::error::Result;
 use crate::provider::picture::ColumnNames;
 use crate::provider::publications::{PublishedColumn, PublishedTable};
@@ -73,6 +73,7 @@ pub fn plan(situation: &Situation) -> Result<TablePlan> {
         layout: KnownLayout {
             changed_at: old.changed_at,
             attach_at: old.attach_at,
+            gap: old.gap.filter(|&it| it == Gap::Closed),
             has_own_rows: old.has_own_rows,
             is_unplaced: old.is_unplaced || rows::has_new_place(situation),
             ..KnownLayout::first_sight(new)

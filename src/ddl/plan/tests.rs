@@ -208,7 +208,7 @@ fn new_file(table: &mut PublishedTable) {
 #[rustfmt::skip]
 fn each_difference_becomes_a_statement_or_a_heal() {
     type Change = fn(&mut PublishedTable);
-    let cases: [(&str, Change, &str, bool); 24] = [
+    let cases: [(&str, Change, &str, bool); 25] = [
         ("nothing", |_| {}, "", false),
         ("a column", |t| add(t, "c", None), "ADD IF NOT EXISTS c int", false),
         ("a constant default", |t| add(t, "c", Some("7")), "ADD IF NOT EXISTS c int DEFAULT E'7'", false),
