@@ -358,9 +358,36 @@ def test_a_table_that_left_first_and_keeps_its_rows_is_shown_beside_its_heal(lin
     link.source.run("ALTER PUBLICATION pub DROP TABLE t", "INSERT INTO t VALUES (1)")
     link.source.run(f"CREATE PUBLICATION other FOR TABLE t {how}")
     link.call("alter_subscription", publications="{other}", enabled=True)
-    link.source.run("ALTER TABLE t ADD x int")
+    remake = "CREATE TABLE u (LIKE t INCLUDING ALL); INSERT INTO u TABLE t; DROP TABLE t; ALTER TABLE u RENAME TO t"
+    for change in ("ALTER TABLE t ADD x int", f"{remake}; ALTER PUBLICATION other ADD TABLE t"):
+        link.source.run(change)
+        link.assert_same("t")
+        assert link.target.column("SELECT kind FROM inflow.health()") == ["may_diverge"]
+
+
+@pytest.mark.parametrize("was_via_root, is_via_root", [(False, True), (True, False), (True, True)])
+def test_a_table_that_left_first_is_healed_with_a_warning(link, was_via_root, is_via_root):
+    link.both(f"{TABLE} PARTITION BY LIST (id)", "CREATE TABLE leaf PARTITION OF t DEFAULT")
+    link.start(f"FOR TABLE t WITH (publish_via_partition_root = {was_via_root})", follow_schema=True)
+    link.call("disable_subscription")
+    link.source.run("ALTER PUBLICATION pub DROP TABLE t", "INSERT INTO t VALUES (1)")
+    link.source.run(f"CREATE PUBLICATION other FOR TABLE t WITH (publish_via_partition_root = {is_via_root})")
+    warnings = []
+    with link.target.connect() as session:
+        session.add_notice_handler(lambda notice: warnings.append(notice.message_primary))
+        session.execute(link.statement("alter_subscription", publications="{other}", enabled=True))
+    assert any("so it is healed" in warning for warning in warnings)
     link.assert_same("t")
-    assert link.target.column("SELECT kind FROM inflow.health()") == ["may_diverge"]
+
+
+def test_a_row_filter_that_fails_names_the_way_out(link):
+    needs(15, link.source)
+    link.both(TABLE)
+    link.start("FOR TABLE t WHERE (1 / id > 0)")
+    link.source.run("INSERT INTO t VALUES (0)", "ALTER PUBLICATION pub SET TABLE t")
+    link.until("error_message ~ 'division by zero' AND error_hint ~ 'restart_subscription'")
+    link.call("restart_subscription")
+    link.assert_same("t")
 
 
 @pytest.mark.parametrize("unusable", ["t (id)", "t, u WHERE (1 / id > 0)"])

@@ -69,13 +69,20 @@ pub(super) fn heal_moved(
 ) -> Result<()> {
     let staying: FxHashMap<u32, &PublishedTable> =
         published.iter().map(|it| (it.oid, it)).collect();
+    let root = |shape: &Shape| shape.family.first().map(|it| it.oid);
+    let staying_trees: FxHashSet<_> = published.iter().map(|it| root(&it.shape)).collect();
     for table in moved {
-        if let Some(remote) = staying.get(&table.remote_oid)
-            && let Some(mut table) = table.lock_if_unchanged(subscription.id)?
-        {
-            // A heal that keeps rows makes up for no delete, nor for a row that has come and gone.
-            if !follow::removes_rows(subscription, &table, Some(remote))? {
-                mark_gap(&mut table, HAS_MOVED);
+        let Some(remote) = staying.get(&table.remote_oid) else {
+            // The worker heals the relatives that take over from it.
+            if staying_trees.contains(&table.remote_layout.shape.as_ref().and_then(root)) {
+                warn(table, IS_HEALED);
+            }
+            continue;
+        };
+        if let Some(mut table) = table.lock_if_unchanged(subscription.id)? {
+            match follow::removes_rows(subscription, &table, Some(remote))? {
+                true => warn(&table, IS_HEALED),
+                false => mark_gap(&mut table, HAS_MOVED),
             }
             follow::start_heal(subscription, &table, "it has left its earlier publication")?;
         }
@@ -89,14 +96,22 @@ pub(super) const HAS_MOVED: GapCause = (
     "left its earlier publication first, so changes since then may be missing",
     "Call inflow.verify with repair => true once the subscription is current.",
 );
+const IS_HEALED: GapCause = (
+    "left its earlier publication first, so it is healed",
+    "A heal that keeps rows makes up for no delete since then, nor for a row that has come and gone.",
+);
 const HAS_NO_KEY: GapCause = (
     "has no key, so what is newly published of its older rows cannot be added",
     "To copy it again, call inflow.resync_table.",
 );
 
 /// Warns, and has `inflow.health` show the table once it is saved.
-pub(super) fn mark_gap(table: &mut Table, (problem, hint): GapCause) {
+pub(super) fn mark_gap(table: &mut Table, cause: GapCause) {
     table.remote_layout.gap = Some(Gap::Closed);
+    warn(table, cause);
+}
+
+fn warn(table: &Table, (problem, hint): GapCause) {
     let warning = failure!(
         ERRCODE_WARNING,
         hint,

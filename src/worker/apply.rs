@@ -212,6 +212,9 @@ impl ApplyWorker {
                 retry.note_needs_text(TextCause::Unsendable);
                 Ok("the provider could not send a change in binary")
             }
+            Some(Refusal::Other) if Refusal::position_in(&error.report.message).is_some() => {
+                Err(publications::with_way_out(error))
+            }
             _ => Err(error),
         }
     }

@@ -62,3 +62,11 @@ pub(super) fn different_columns(cause: Report, position: Lsn) -> Box<ErrorReport
         ..*Box::from(Error::from(error))
     })
 }
+
+/// For any other change that the provider cannot send, such as one on which a row filter fails.
+pub(super) fn with_way_out(mut error: Box<ErrorReport>) -> Box<ErrorReport> {
+    let hint = "The provider sends a change with the publications as they stood when it was made. If \
+        one of those is the cause, mend it, and start over with inflow.restart_subscription.";
+    error.report.hint.get_or_insert_with(|| hint.to_owned());
+    error
+}

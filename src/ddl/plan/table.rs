@@ -113,6 +113,7 @@ pub fn rebase(
     let mut layout = KnownLayout {
         columns: columns.collect(),
         is_unplaced: true,
+        gap: old.gap,
         has_own_rows: old.has_own_rows,
         ..KnownLayout::first_sight(new)
     };
