@@ -365,19 +365,26 @@ def test_a_table_that_left_first_and_keeps_its_rows_is_shown_beside_its_heal(lin
         assert link.target.column("SELECT kind FROM inflow.health()") == ["may_diverge"]
 
 
-@pytest.mark.parametrize("was_via_root, is_via_root", [(False, True), (True, False), (True, True)])
-def test_a_table_that_left_first_is_healed_with_a_warning(link, was_via_root, is_via_root):
+@pytest.mark.parametrize("follow_schema", [False, True])
+@pytest.mark.parametrize(
+    "then",
+    [
+        "CREATE PUBLICATION other FOR TABLE t",
+        "CREATE PUBLICATION other FOR TABLE t WITH (publish_via_partition_root)",
+        "ALTER TABLE t DETACH PARTITION leaf; CREATE PUBLICATION other FOR TABLE leaf",
+    ],
+)
+def test_a_table_that_left_first_is_warned_of_whatever_takes_over_its_rows(link, then, follow_schema):
     link.both(f"{TABLE} PARTITION BY LIST (id)", "CREATE TABLE leaf PARTITION OF t DEFAULT")
-    link.start(f"FOR TABLE t WITH (publish_via_partition_root = {was_via_root})", follow_schema=True)
+    link.start("FOR TABLE t WITH (publish_via_partition_root)", follow_schema=follow_schema)
     link.call("disable_subscription")
-    link.source.run("ALTER PUBLICATION pub DROP TABLE t", "INSERT INTO t VALUES (1)")
-    link.source.run(f"CREATE PUBLICATION other FOR TABLE t WITH (publish_via_partition_root = {is_via_root})")
+    link.source.run("ALTER PUBLICATION pub DROP TABLE t", "INSERT INTO t VALUES (1)", then)
     warnings = []
     with link.target.connect() as session:
         session.add_notice_handler(lambda notice: warnings.append(notice.message_primary))
         session.execute(link.statement("alter_subscription", publications="{other}", enabled=True))
-    assert any("so it is healed" in warning for warning in warnings)
-    link.assert_same("t")
+    assert any(warning.endswith("may be missing: public.t") for warning in warnings)
+    link.assert_same("leaf")
 
 
 def test_a_row_filter_that_fails_names_the_way_out(link):

@@ -13,6 +13,7 @@ use crate::pg::report;
 use crate::provider::publications::PublishedTable;
 use crate::provider::shape::{Membership, Shape};
 use crate::provider::{Capability, Provider};
+use crate::quote;
 
 /// The publications that the subscription had until this call.
 pub struct Earlier<'a> {
@@ -69,20 +70,13 @@ pub(super) fn heal_moved(
 ) -> Result<()> {
     let staying: FxHashMap<u32, &PublishedTable> =
         published.iter().map(|it| (it.oid, it)).collect();
-    let root = |shape: &Shape| shape.family.first().map(|it| it.oid);
-    let staying_trees: FxHashSet<_> = published.iter().map(|it| root(&it.shape)).collect();
     for table in moved {
-        let Some(remote) = staying.get(&table.remote_oid) else {
-            // The worker heals the relatives that take over from it.
-            if staying_trees.contains(&table.remote_layout.shape.as_ref().and_then(root)) {
-                warn(table, IS_HEALED);
-            }
-            continue;
-        };
-        if let Some(mut table) = table.lock_if_unchanged(subscription.id)? {
-            match follow::removes_rows(subscription, &table, Some(remote))? {
-                true => warn(&table, IS_HEALED),
-                false => mark_gap(&mut table, HAS_MOVED),
+        if let Some(remote) = staying.get(&table.remote_oid)
+            && let Some(mut table) = table.lock_if_unchanged(subscription.id)?
+        {
+            // A heal that keeps rows makes up for no delete, nor for a row that has come and gone.
+            if !follow::removes_rows(subscription, &table, Some(remote))? {
+                table.remote_layout.gap = Some(Gap::Closed);
             }
             follow::start_heal(subscription, &table, "it has left its earlier publication")?;
         }
@@ -90,32 +84,26 @@ pub(super) fn heal_moved(
     Ok(())
 }
 
-/// Why a table's rows may differ, and the hint for that.
-type GapCause = (&'static str, &'static str);
-pub(super) const HAS_MOVED: GapCause = (
-    "left its earlier publication first, so changes since then may be missing",
-    "Call inflow.verify with repair => true once the subscription is current.",
-);
-const IS_HEALED: GapCause = (
-    "left its earlier publication first, so it is healed",
-    "A heal that keeps rows makes up for no delete since then, nor for a row that has come and gone.",
-);
-const HAS_NO_KEY: GapCause = (
-    "has no key, so what is newly published of its older rows cannot be added",
-    "To copy it again, call inflow.resync_table.",
-);
-
-/// Warns, and has `inflow.health` show the table once it is saved.
-pub(super) fn mark_gap(table: &mut Table, cause: GapCause) {
-    table.remote_layout.gap = Some(Gap::Closed);
-    warn(table, cause);
-}
-
-fn warn(table: &Table, (problem, hint): GapCause) {
+/// It names those that are no longer published too, since other tables may take over their rows.
+pub(super) fn warn_of_moved(moved: &[Table]) {
+    if moved.is_empty() {
+        return;
+    }
     let warning = failure!(
         ERRCODE_WARNING,
-        hint,
-        "table \"{}\" {problem}",
+        "If they stay subscribed, or others take over their rows, call inflow.verify with repair => true once \
+         the subscription is current, and then inflow.reset_counts.",
+        "tables left their earlier publication first, so changes since then may be missing: {}",
+        quote::list(moved, Table::label)
+    );
+    report::ereport(PgLogLevel::WARNING, warning);
+}
+
+fn warn_of_no_key(table: &Table) {
+    let warning = failure!(
+        ERRCODE_WARNING,
+        "To copy it again, call inflow.resync_table.",
+        "table \"{}\" has no key, so what is newly published of its older rows cannot be added",
         table.label()
     );
     report::ereport(PgLogLevel::WARNING, warning);
@@ -177,9 +165,10 @@ pub(super) fn fill_gap(
         ..KnownLayout::first_sight(remote)
     };
     if has_moved {
-        mark_gap(&mut table, HAS_MOVED);
+        table.remote_layout.gap = Some(Gap::Closed);
     } else if needs_rows && remote.key.is_empty() {
-        mark_gap(&mut table, HAS_NO_KEY);
+        table.remote_layout.gap = Some(Gap::Closed);
+        warn_of_no_key(&table);
     }
     table.save_layout()?;
     if needs_rows {

@@ -2,11 +2,10 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::gaps::{
-    Earlier, HAS_MOVED, fill_gap, follow_successor, have_left, heal_moved, mark_gap,
-};
+use super::gaps::{Earlier, fill_gap, follow_successor, have_left, heal_moved, warn_of_moved};
 use super::own_rows::has_rows;
 use super::{columns, create, owed};
+use crate::catalog::layout::Gap;
 use crate::catalog::subscription::{SlotState, Subscription};
 use crate::catalog::tables::{self, Table, TableState};
 use crate::catalog::{former_tables, held};
@@ -56,6 +55,7 @@ pub fn refresh_from(
         Some(earlier) => have_left(&known, &earlier, published, provider)?,
         None => Vec::new(),
     };
+    warn_of_moved(&moved);
     let fed_with_gaps = FedBefore::new(&moved, &moved);
     if follows_schema && !moved.is_empty() {
         heal_moved(subscription, &std::mem::take(&mut moved), published)?;
@@ -143,7 +143,7 @@ pub fn refresh_from(
             }
             let removes_rows = is_heal && fed_before.has_all_of(&table)?;
             if !removes_rows && fed_with_gaps.has(&table) {
-                mark_gap(&mut table, HAS_MOVED);
+                table.remote_layout.gap = Some(Gap::Closed);
             }
             Table {
                 is_heal,
