@@ -351,11 +351,14 @@ def test_publications_that_come_to_leave_inserts_out_copy_nothing(link, follow_s
 
 
 @pytest.mark.parametrize("how, options", [("WITH (publish = 'insert')", {}), ("", {"on_conflict": "keep_local"})])
-def test_a_table_that_left_first_and_keeps_its_rows_is_shown_beside_its_heal(link, how, options):
+@pytest.mark.parametrize("is_seen_gone", [False, True])
+def test_a_table_that_left_first_and_keeps_its_rows_is_shown_beside_its_heal(link, how, options, is_seen_gone):
     link.both(TABLE)
     link.start(f"FOR TABLE t {how}", follow_schema=True, **options)
-    link.call("disable_subscription")
+    link.call("alter_subscription", enabled=is_seen_gone)
     link.source.run("ALTER PUBLICATION pub DROP TABLE t", "INSERT INTO t VALUES (1)")
+    if is_seen_gone:
+        link.wait()
     link.source.run(f"CREATE PUBLICATION other FOR TABLE t {how}")
     link.call("alter_subscription", publications="{other}", enabled=True)
     remake = "CREATE TABLE u (LIKE t INCLUDING ALL); INSERT INTO u TABLE t; DROP TABLE t; ALTER TABLE u RENAME TO t"

@@ -91,8 +91,8 @@ pub(super) fn warn_of_moved(moved: &[Table]) {
     }
     let warning = failure!(
         ERRCODE_WARNING,
-        "If they stay subscribed, or others take over their rows, call inflow.verify with repair => true once \
-         the subscription is current, and then inflow.reset_counts.",
+        "If they stay subscribed, or others take over their rows, call inflow.resync_table once the \
+         subscription is current. Give delete_extra => false where rows of your own must stay.",
         "tables left their earlier publication first, so changes since then may be missing: {}",
         quote::list(moved, Table::label)
     );
