@@ -205,6 +205,19 @@ def test_a_probe_with_no_worker_fires(own_link):
     )
 
 
+def test_probes_take_turns_with_the_last_free_worker(own_link):
+    link = own_link(subscriber=QUICK | {"max_worker_processes": "3"})
+    link.source.run("CREATE PUBLICATION pub")
+    for name in "abc":
+        Link(link.source, link.target, name).create(enabled=False)
+    link.source.until("SELECT count(confirmed_flush_lsn) = 3 FROM pg_replication_slots")
+    # After a restart, all are due at once.
+    link.target.server.restart()
+    for _ in range(3):
+        now = link.target.value("SELECT now()")
+        link.target.until(f"SELECT count(*) = 3 FROM inflow.subscriptions WHERE last_contact_at > '{now}'", 20)
+
+
 def test_a_silent_provider_fires_and_its_figures_are_unknown_rather_than_zero(watched):
     watched.call("disable_subscription")
     watched.source.server.stop()

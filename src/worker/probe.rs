@@ -44,11 +44,18 @@ impl Probing {
             .map(|shared| (last(shared), shared))
             .collect();
         waiting.sort_by_key(|(probed_at, _)| *probed_at);
+        let mut awaits_exit = false;
         for (probed_at, shared) in &mut waiting {
             if probed_at.elapsed() >= interval && self.under_way.len() < MOST_AT_ONCE {
                 match Assignment::new(shared).start("pg_inflow probe", "inflow_probe_main") {
                     Some(probe) => self.under_way.push(probe),
-                    None => note_no_worker(shared),
+                    None if self.under_way.is_empty() => note_no_worker(shared),
+                    // It keeps its place, or those ahead of it would take the last worker every time.
+                    None => {
+                        note_no_worker(shared);
+                        awaits_exit = true;
+                        continue;
+                    }
                 }
                 *probed_at = Instant::now();
             }
@@ -62,7 +69,7 @@ impl Probing {
             .values()
             .map(|at| interval.saturating_sub(at.elapsed()))
             .min();
-        next.filter(|_| self.under_way.len() < MOST_AT_ONCE)
+        next.filter(|_| !awaits_exit && self.under_way.len() < MOST_AT_ONCE)
     }
 }
 
