@@ -1,5 +1,6 @@
 """Small helpers that several test files use."""
 
+import collections
 import contextlib
 import itertools
 import re
@@ -14,6 +15,7 @@ ROOT = Path(__file__).parent.parent
 TABLE = "CREATE TABLE t (id int PRIMARY KEY, v text)"
 SWAP = "ALTER TABLE t RENAME TO x; ALTER TABLE u RENAME TO t; ALTER TABLE x RENAME TO u"
 MEMBERS = "FROM pg_depend WHERE deptype = 'e' AND refobjid = (SELECT oid FROM pg_extension WHERE extname = 'pg_inflow')"
+Notice = collections.namedtuple("Notice", "severity message hint")
 _roles = itertools.count()
 
 
@@ -23,6 +25,13 @@ def fails(sqlstate, pattern=""):
     with pytest.raises(psycopg.Error) as caught:
         yield caught
     assert caught.value.sqlstate == sqlstate and re.search(pattern, str(caught.value), re.DOTALL), caught.value
+
+
+def notices(session):
+    """A list that gains the severity, message and hint of each notice and warning that the session gets."""
+    heard = []
+    session.add_notice_handler(lambda it: heard.append(Notice(it.severity, it.message_primary, it.message_hint)))
+    return heard
 
 
 def needs(major, *databases):

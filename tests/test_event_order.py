@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from support import TABLE, fails, one_by_one, repeatedly
+from support import TABLE, fails, notices, one_by_one, repeatedly
 
 EVENTS = "SELECT operation, old_data, new_data FROM inflow.event_inbox ORDER BY id"
 
@@ -228,15 +228,14 @@ def test_a_tables_first_serializable_writers_do_not_conflict(db):
 
 def test_an_inheritance_child_is_warned_of_until_it_is_attached(db):
     db.run(TABLE, "CREATE TABLE early () INHERITS (t); INSERT INTO early VALUES (1)")
-    warnings = []
     with db.connect() as session:
-        session.add_notice_handler(lambda notice: warnings.append(notice.message_primary))
+        warnings = notices(session)
         session.execute("SELECT inflow.enable_inbox('t')")
         session.execute("CREATE TABLE late () INHERITS (t)")
         with fails("55000", "inherits from public.t"):
             db.run("SELECT inflow.backfill_inbox('t')")
         session.execute("SELECT inflow.enable_inbox('early'), inflow.enable_inbox('late'); ALTER TABLE t ADD w int")
-    assert warnings == [
+    assert [it.message for it in warnings] == [
         f"inbox inflow.event_inbox does not log the rows of public.{child}, which inherits from public.t"
         for child in ("early", "late")
     ]
@@ -246,11 +245,10 @@ def test_an_inheritance_child_is_warned_of_until_it_is_attached(db):
 
 def test_a_deferrable_key_is_warned_of(db):
     db.run(TABLE, "CREATE TABLE loose (id int PRIMARY KEY DEFERRABLE)")
-    warnings = []
     with db.connect() as session:
-        session.add_notice_handler(lambda notice: warnings.append((notice.message_primary, notice.message_hint)))
+        warnings = notices(session)
         session.execute("SELECT inflow.enable_inbox('t'), inflow.enable_inbox('loose')")
-    [(message, hint)] = warnings
+    [(_, message, hint)] = warnings
     assert "public.loose is deferrable" in message and "NOT DEFERRABLE" in hint
 
 

@@ -11,7 +11,7 @@ import psycopg
 import pytest
 
 from harness import Link, eventually
-from support import TABLE, fails, needs, new_role, one_by_one, slots
+from support import TABLE, fails, needs, new_role, notices, one_by_one, slots
 
 WALSENDERS = "FROM pg_stat_activity WHERE datname = current_database() AND backend_type = 'walsender'"
 
@@ -46,11 +46,10 @@ def test_money_keeps_its_value_under_any_locales(locales, new_server):
         insert = "INSERT INTO t SELECT {}, m, ARRAY[m] FROM CAST(-1234.56 AS money) AS m"
         link.source.run(insert.format(1))
         link.source.run("CREATE PUBLICATION pub FOR ALL TABLES")
-        warnings = []
         with link.target.connect() as session:
-            session.add_notice_handler(lambda notice, into=warnings: into.append(notice.message_primary))
+            warnings = notices(session)
             session.execute(link.statement("create_subscription", link.source.conninfo, "{pub}", on_error="quarantine"))
-        assert any("0 decimals" in warning for warning in warnings) == ours.startswith("is_IS")
+        assert any("0 decimals" in warning.message for warning in warnings) == ours.startswith("is_IS")
         link.wait()
         link.target.run("ALTER TABLE t ADD CONSTRAINT small CHECK (id < 3)")
         link.source.run(insert.format(2), insert.format(3))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import TABLE, fails, needs
+from support import TABLE, fails, needs, notices
 
 
 @pytest.mark.parametrize("copy_data", [True, False])
@@ -382,11 +382,10 @@ def test_a_table_that_left_first_is_warned_of_whatever_takes_over_its_rows(link,
     link.start("FOR TABLE t WITH (publish_via_partition_root)", follow_schema=follow_schema)
     link.call("disable_subscription")
     link.source.run("ALTER PUBLICATION pub DROP TABLE t", "INSERT INTO t VALUES (1)", then)
-    warnings = []
     with link.target.connect() as session:
-        session.add_notice_handler(lambda notice: warnings.append(notice.message_primary))
+        warnings = notices(session)
         session.execute(link.statement("alter_subscription", publications="{other}", enabled=True))
-    assert any(warning.endswith("may be missing: public.t") for warning in warnings)
+    assert any(warning.message.endswith("may be missing: public.t") for warning in warnings)
     link.assert_same("leaf")
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness import eventually
-from support import ROOT, fails, needs
+from support import ROOT, fails, needs, notices
 
 USERS = "CREATE TABLE users (id int PRIMARY KEY, name text)"
 SETUP = "SELECT inflow.origin_session_setup('feed')"
@@ -202,14 +202,13 @@ def test_what_apply_has_written_cannot_be_prepared(tracked):
 
 
 def test_a_prepare_that_moves_an_origin_says_so(tracked):
-    warnings = []
     with tracked.connect() as session:
-        session.add_notice_handler(lambda notice: warnings.append(notice.message_primary))
+        warnings = notices(session)
         session.execute(SETUP)
         for id in (1, 2):
             session.execute(f"BEGIN; {stamp('0/10')}; INSERT INTO users VALUES ({id}); PREPARE TRANSACTION 'p'")
             session.execute("COMMIT PREPARED 'p'")
-    assert warnings == ['preparing this transaction moves replication origin "feed" to 0/10']
+    assert [it.message for it in warnings] == ['preparing this transaction moves replication origin "feed" to 0/10']
     assert (progress(tracked), tracked.column("SELECT id FROM users ORDER BY id")) == ("0/10", [1, 2])
 
 

@@ -4,7 +4,7 @@ import psycopg
 import pytest
 
 from harness import Link, eventually
-from support import TABLE, fails, new_role
+from support import TABLE, fails, new_role, notices
 
 WHO = """ALTER TABLE t ADD who text DEFAULT current_user; CREATE TABLE seen (who text); GRANT ALL ON seen TO PUBLIC;
     CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO public.seen VALUES (current_user); RETURN NULL; END';
@@ -241,10 +241,9 @@ def test_a_connection_string_that_cannot_be_decrypted_can_be_set_again(link):
 
 def warnings(database, statement):
     with database.connect() as session:
-        heard = []
-        session.add_notice_handler(lambda notice: heard.append(f"{notice.message_primary} {notice.message_hint}"))
+        heard = notices(session)
         session.execute(statement)
-        return "\n".join(heard)
+        return "\n".join(f"{it.message} {it.hint}" for it in heard)
 
 
 def test_a_publication_of_all_tables_is_warned_of(db):

@@ -1,24 +1,26 @@
 """Verifying and repairing while commits are in flight, whose rows a repair may remove, and sequences."""
 
 import contextlib
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import Link
-from support import TABLE, fails, needs, new_role
+from harness import Link, eventually
+from support import TABLE, fails, needs, new_role, notices
 
 FILL = "INSERT INTO t VALUES (1, 'a'), (2, 'b'), (3, 'c')"
 
 
 def call(link, function, *setup, **options):
     """The rows that it returns, and its notices and warnings as one text."""
-    said = []
     with link.target.connect() as session:
-        session.add_notice_handler(lambda it: said.append(f"{it.severity}: {it.message_primary}"))
+        said = notices(session)
         for statement in setup:
             session.execute(statement)
-        return session.execute(link.statement(function, **options)).fetchall(), "\n".join(said)
+        rows = session.execute(link.statement(function, **options)).fetchall()
+        return rows, "\n".join(f"{it.severity}: {it.message}" for it in said)
 
 
 def counts(link, *setup, **options):
@@ -42,7 +44,7 @@ def unseen_commit(link, statement):
         pool.submit(session.execute, statement)
         try:
             link.source.until(f"SELECT count(*) = 1 {waiting}")
-            yield
+            yield link.source.value(f"SELECT pid {waiting}")
         finally:
             link.source.run(f"SELECT pg_cancel_backend(pid) {waiting}")
 
@@ -71,6 +73,37 @@ def test_a_commit_that_waits_for_the_providers_standby_is_no_difference(new_serv
         assert counts(link, repair=True) == (0, 0, 0)
         link.assert_same("t")
     link.call("drop_subscription")
+
+
+def test_a_commit_whose_process_waits_for_a_processor_is_no_difference(new_server, db):
+    link = Link(new_server(synchronous_standby_names="absent", synchronous_commit="local").new_database(), db)
+    started(link)
+    is_waiting = "SELECT count(*) > 0 FROM pg_stat_activity WHERE query ~ 'FROM pg_locks' AND pid <> pg_backend_pid()"
+    with ThreadPoolExecutor() as pool, unseen_commit(link, "INSERT INTO t VALUES (4)") as committer:
+        db.until("SELECT count(*) = 4 FROM t")
+        os.kill(committer, signal.SIGSTOP)
+        try:
+            link.source.run("ALTER SYSTEM SET synchronous_standby_names = ''", "SELECT pg_reload_conf()")
+            link.source.until("SELECT current_setting('synchronous_standby_names') = ''")
+            report = pool.submit(counts, link)
+            eventually(lambda: report.done() or link.source.value(is_waiting))
+        finally:
+            os.kill(committer, signal.SIGCONT)
+        assert report.result() == (0, 0, 0)
+    link.call("drop_subscription")
+
+
+def test_a_report_goes_on_beside_a_long_writer_on_the_provider(link):
+    started(link)
+    link.target.run("DELETE FROM t WHERE id = 1")
+    sleeping = "FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND datname = current_database()"
+    with ThreadPoolExecutor() as pool:
+        pool.submit(link.source.run, "UPDATE t SET v = 'never'; SELECT pg_sleep(600)")
+        try:
+            link.source.until(f"SELECT count(*) = 1 {sleeping}")
+            assert counts(link) == (1, 0, 0)
+        finally:
+            link.source.run(f"SELECT pg_cancel_backend(pid) {sleeping}")
 
 
 def test_a_repair_does_not_wait_for_an_idle_transaction_on_the_provider(link):

@@ -175,18 +175,7 @@ impl<'a> Comparison<'a> {
         let here = self
             .local
             .query(&self.is_ours, |it| self.here.groups(it, mask, wanted))?;
-        let (table, timeout) = (self.remote.oid, verifier.timeout);
-        if verifier.awaits_committers
-            && let Some(pid) = verifier.provider.wait_for_committers(table, timeout)?
-        {
-            return Err(failure!(
-                ERRCODE_QUERY_CANCELED,
-                "Its commit may be waiting for a synchronous standby. See pg_stat_activity there.",
-                "timed out waiting for process {pid} on the provider, which is writing to table \
-                 \"{}\"",
-                self.remote.label()
-            ));
-        }
+        verifier.await_committers(self.remote)?;
         let there = self.scan(verifier, |provider, source| {
             provider.query(&self.there.groups(source, mask, wanted))
         })?;

@@ -1,8 +1,8 @@
 //! Comparing tables with the provider's while both are busy.
 //!
 //! The hazard is a change in flight, which looks like a difference. Either side can be the one that
-//! is ahead: we apply a commit that still waits for the provider's synchronous standby before the
-//! provider shows it. A repair of such a row would undo the change for good.
+//! is ahead: the provider sends a commit before it shows it, long before if that waits for a
+//! synchronous standby. A repair of such a row would undo the change for good.
 //!
 //! First only a sum for each bucket of keys travels. Where those differ, a *look* reads the rows'
 //! hashes and versions here, waits until the provider shows all that we had applied, and reads them
@@ -37,6 +37,8 @@ use crate::relmap::{ExtraRows, as_replica};
 
 /// A guess: a row that has changed between each two of this many looks will go on changing.
 const ROUNDS: usize = 3;
+/// With no synchronous standby, a commit stays unseen only while its process waits for a processor.
+const COMMIT_SHOWS_IN: Duration = Duration::from_secs(2);
 
 /// Both sides print values alike under these, with [`EXACT_TEXT`]. The names of objects, in the
 /// `reg*` types, follow the first two.
@@ -65,9 +67,8 @@ pub struct Verifier<'a> {
     timeout: Duration,
     /// The worker's.
     time_zone: String,
-    /// With no synchronous standby, a commit stays unseen for far less than two looks take. That
-    /// is enough for a report, which then need not wait for the provider's long transactions.
-    awaits_committers: bool,
+    /// Otherwise a writer that outlasts [`COMMIT_SHOWS_IN`] is taken for a long transaction.
+    awaits_every_writer: bool,
     _settings: LocalSettings,
 }
 
@@ -84,7 +85,7 @@ impl<'a> Verifier<'a> {
         wanted.extend(NEUTRAL);
         wanted.extend(EXACT_TEXT);
         provider.set_all(&wanted)?;
-        let awaits_committers =
+        let awaits_every_writer =
             matches!(mode, Mode::Repair { .. }) || provider.status()?.has_synchronous_standbys;
         let settings = LocalSettings::begin();
         for (name, value) in wanted {
@@ -96,7 +97,7 @@ impl<'a> Verifier<'a> {
             mode,
             timeout,
             time_zone: columns::worker_time_zone(subscription)?,
-            awaits_committers,
+            awaits_every_writer,
             _settings: settings,
         })
     }
@@ -109,6 +110,24 @@ impl<'a> Verifier<'a> {
     pub fn published_tables(&mut self) -> Result<Vec<PublishedTable>> {
         let tables = mapping::published_tables(self.subscription, &mut self.provider);
         tables.map_err(|error| as_timeout(error, "the published tables"))
+    }
+
+    /// Waits until the provider shows each change of the table that we have applied.
+    fn await_committers(&mut self, remote: &PublishedTable) -> Result<()> {
+        let limit = match self.awaits_every_writer {
+            true => self.timeout,
+            false => self.timeout.min(COMMIT_SHOWS_IN),
+        };
+        match self.provider.wait_for_committers(remote.oid, limit)? {
+            Some(pid) if self.awaits_every_writer => Err(failure!(
+                ERRCODE_QUERY_CANCELED,
+                "Its commit may be waiting for a synchronous standby. See pg_stat_activity there.",
+                "timed out waiting for process {pid} on the provider, which is writing to table \
+                 \"{}\"",
+                remote.label()
+            )),
+            _ => Ok(()),
+        }
     }
 
     /// Returns the findings for each of `tables`. `catch_up` must return once all that the provider
