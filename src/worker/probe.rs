@@ -49,12 +49,13 @@ impl Probing {
             if probed_at.elapsed() >= interval && self.under_way.len() < MOST_AT_ONCE {
                 match Assignment::new(shared).start("pg_inflow probe", "inflow_probe_main") {
                     Some(probe) => self.under_way.push(probe),
-                    None if self.under_way.is_empty() => note_no_worker(shared),
-                    // It keeps its place, or those ahead of it would take the last worker every time.
                     None => {
                         note_no_worker(shared);
-                        awaits_exit = true;
-                        continue;
+                        // It keeps its place, or those ahead of it would take the last worker every time.
+                        if !self.under_way.is_empty() {
+                            awaits_exit = true;
+                            continue;
+                        }
                     }
                 }
                 *probed_at = Instant::now();
