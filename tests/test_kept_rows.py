@@ -3,7 +3,7 @@
 import pytest
 
 from harness import Link
-from support import TABLE, fails, one_by_one
+from support import TABLE, fails, notices, one_by_one
 from test_schema_beside_options import HEALING, paste_hints
 from test_schema_changes import FOLLOW
 
@@ -244,12 +244,11 @@ def test_a_replay_spares_a_table_that_another_subscription_has_taken_over(link):
     other = Link(link.source, link.target, f"{link.name}_two")
     other.create(publications="{two}")
     other.wait()
-    warnings = []
     with link.target.connect() as connection:
-        connection.add_notice_handler(lambda notice: warnings.append(notice.message_primary))
+        warnings = notices(connection)
         connection.execute(link.statement("replay_quarantined"))
     assert link.target.rows("TABLE t") == [(1, "good")]
-    assert "are given up" in warnings[0]
+    assert "are given up" in warnings[0].message
 
 
 def test_two_workers_truncate_one_table_with_no_deadlock(shards):
@@ -432,3 +431,51 @@ def test_a_switch_of_the_root_that_is_undone_half_way_still_owns_its_rows(link):
     link.target.run("ALTER TABLE high SET LOGGED")
     link.backlog(by_root(True), TRADE_COLUMNS, "DELETE FROM t WHERE id = 12")
     link.assert_same("t", columns="id, a, b")
+
+
+BY_ROOT = "FOR TABLE t WITH (publish_via_partition_root)"
+DETACH = "ALTER TABLE t DETACH PARTITION part"
+ATTACH = "ALTER TABLE t ATTACH PARTITION part FOR VALUES IN (5, 6)"
+LOSE = "DELETE FROM part WHERE id = 5"
+SWITCH = "ALTER PUBLICATION pub SET (publish_via_partition_root = {})"
+# Each list is made while the subscription is away, so it has one look after each.
+UNSENT_DELETES = {
+    "published anew": [["ALTER PUBLICATION pub DROP TABLE t", LOSE, "ALTER PUBLICATION pub ADD TABLE t"]],
+    "attached again": [[DETACH, LOSE, ATTACH]],
+    "seen detached": [[DETACH], [LOSE, ATTACH]],
+    "made again": [["DROP TABLE part", SPLIT]],
+    "seen dropped": [["DROP TABLE part"], [SPLIT]],
+    "truncated": [["TRUNCATE part"]],
+    "switched": [[LOSE, SWITCH.format(False)]],
+    "switched after a gap": [[DETACH, LOSE, ATTACH], [SWITCH.format(False)], [SWITCH.format(True)]],
+}
+
+
+def doubts_after(link, looks, **options):
+    link.source.run(LIST, SPLIT, "CREATE TABLE other PARTITION OF t FOR VALUES IN (1)", "INSERT INTO t VALUES (1), (5)")
+    link.start(BY_ROOT, **FOLLOW, **options)
+    for statements in looks:
+        link.backlog(*statements)
+        link.wait()
+    return link.target.column("SELECT DISTINCT kind FROM inflow.health()")
+
+
+@pytest.mark.parametrize("way", UNSENT_DELETES)
+def test_a_table_that_keeps_its_rows_shows_when_deletes_may_not_have_been_sent(link, way):
+    assert doubts_after(link, UNSENT_DELETES[way], on_conflict="keep_local") == ["may_diverge"]
+    link.call("reset_counts")
+    link.backlog("CREATE TABLE late PARTITION OF t FOR VALUES IN (9)", "INSERT INTO t VALUES (9)")
+    link.wait()
+    assert link.target.column("SELECT kind FROM inflow.health()") == []
+
+
+def test_a_table_whose_heal_removes_rows_leaves_no_doubt(link):
+    ways = ["published anew", "attached again", "made again", "truncated", "switched"]
+    assert doubts_after(link, [it for way in ways for it in UNSENT_DELETES[way]]) == []
+    link.assert_same("t")
+
+
+def test_partitions_that_only_come_or_go_leave_no_doubt(link):
+    loaded = "CREATE TABLE late (LIKE t); INSERT INTO late VALUES (9); ALTER TABLE t ATTACH PARTITION late DEFAULT"
+    assert doubts_after(link, [["DROP TABLE part"], [loaded]], on_conflict="keep_local") == []
+    assert ids(link.target) == [1, 5, 9]

@@ -39,6 +39,32 @@ pub struct KnownLayout {
     pub binding: Option<Binding>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gap: Option<Gap>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub kept_partitions: Vec<KeptPartition>,
+}
+
+/// A partition that the provider's table has lost, and whose rows ours still has.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct KeptPartition {
+    oid: u32,
+    parent: u32,
+    bound: String,
+}
+
+impl KeptPartition {
+    pub fn of(member: &Member) -> Option<Self> {
+        member.link.as_ref().map(|link| KeptPartition {
+            oid: member.oid,
+            parent: link.parent,
+            bound: link.bound.clone(),
+        })
+    }
+
+    /// Whether `member` is this partition again, or has its place.
+    pub fn is_succeeded_by(&self, member: &Member) -> bool {
+        let place = member.link.as_ref().map(|it| (it.parent, &it.bound));
+        member.oid == self.oid || place == Some((self.parent, &self.bound))
+    }
 }
 
 /// A time in which the table's changes were not sent. Nothing makes up for all of them

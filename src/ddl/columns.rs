@@ -7,7 +7,7 @@ use super::follow::{Round, owns_rows, removes_rows};
 use super::plan::ours::ColumnType;
 use super::plan::table::{Situation, TablePlan, plan};
 use super::types::Types;
-use super::{local, run};
+use super::{gaps, local, run};
 use crate::catalog;
 use crate::catalog::layout::KnownLayout;
 use crate::catalog::subscription::Subscription;
@@ -146,6 +146,9 @@ fn follow_family(
             round.tell_others(&table, &plan.renames, plan.heal.is_some(), is_name_reused)?;
         }
         table.remote_layout = plan.layout;
+        if plan.may_miss_deletes {
+            gaps::note_unsent(subscription, &mut table, remote)?;
+        }
         round.save(&table, plan.heal)?;
     }
     Ok(())

@@ -62,6 +62,20 @@ pub(super) fn have_left(
     Ok(known.iter().filter(has_left).cloned().collect())
 }
 
+/// For a table whose changes were not all sent. A heal that keeps rows makes up for no delete, nor
+/// for a row that has come and gone, so `inflow.health` is to show the table. The caller stores it.
+pub(super) fn note_unsent(
+    subscription: &Subscription,
+    table: &mut Table,
+    remote: &PublishedTable,
+) -> Result<()> {
+    let has_rows = table.has_had_copy() || table.is_heal;
+    if has_rows && !follow::removes_rows(subscription, table, Some(remote))? {
+        table.remote_layout.gap = Some(Gap::Closed);
+    }
+    Ok(())
+}
+
 /// The worker cannot see what happened to the publications that the subscription had before.
 pub(super) fn heal_moved(
     subscription: &Subscription,
@@ -74,10 +88,7 @@ pub(super) fn heal_moved(
         if let Some(remote) = staying.get(&table.remote_oid)
             && let Some(mut table) = table.lock_if_unchanged(subscription.id)?
         {
-            // A heal that keeps rows makes up for no delete, nor for a row that has come and gone.
-            if !follow::removes_rows(subscription, &table, Some(remote))? {
-                table.remote_layout.gap = Some(Gap::Closed);
-            }
+            note_unsent(subscription, &mut table, remote)?;
             follow::start_heal(subscription, &table, "it has left its earlier publication")?;
         }
     }
@@ -164,10 +175,11 @@ pub(super) fn fill_gap(
         has_own_rows: table.remote_layout.has_own_rows,
         ..KnownLayout::first_sight(remote)
     };
-    if has_moved {
+    let lacks_key = needs_rows && remote.key.is_empty();
+    if has_moved || lacks_key {
         table.remote_layout.gap = Some(Gap::Closed);
-    } else if needs_rows && remote.key.is_empty() {
-        table.remote_layout.gap = Some(Gap::Closed);
+    }
+    if lacks_key && !has_moved {
         warn_of_no_key(&table);
     }
     table.save_layout()?;

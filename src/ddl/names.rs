@@ -4,12 +4,11 @@ use pgrx::PgLogLevel;
 use pgrx::pg_sys::Oid;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::follow::{Round, owns_rows, removes_rows};
+use super::follow::{Round, owns_rows};
 use super::plan::table::rebase;
 use super::plan::{Stop, interim_name, name_aside, pairing};
-use super::{local, owed, run, types};
+use super::{gaps, local, owed, run, types};
 use crate::catalog::former_tables;
-use crate::catalog::layout::Gap;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{Table, TableState};
 use crate::error::{Result, failure};
@@ -209,10 +208,7 @@ impl Change<'_> {
             false => table.delete(subscription.id)?,
         }
         let had_rows = table.has_had_copy();
-        // A heal that keeps rows makes up for no delete that was not sent.
-        if had_rows && !removes_rows(subscription, &table, Some(remote))? {
-            table.remote_layout.gap = Some(Gap::Closed);
-        }
+        gaps::note_unsent(subscription, &mut table, remote)?;
         Ok(Some(Table {
             state: TableState::Pending,
             is_heal: table.is_heal || had_rows,

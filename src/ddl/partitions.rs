@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 use super::attachment::{Attachment, empty, has_inbox};
 use super::follow::{Round, owns_rows, start_heal};
 use super::own_rows::{has_own_rows, has_rows};
-use super::{columns, create, default_partition, local, parents, plan, run};
+use super::{columns, create, default_partition, gaps, local, parents, plan, run};
 use crate::catalog::layout::{KnownLayout, Owed};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Table, TableState};
@@ -271,6 +271,12 @@ fn take_in(round: &mut Round, remote: &PublishedTable) -> Result<()> {
     if has_our_rows || is_partition {
         (table.is_heal, table.replace_rows) = (true, true);
         table.delete_extra = is_strangers.then_some(false);
+    }
+    // The changes that its forerunner had yet to get are given up. A partition that is new has had none.
+    let was_pictured = |former: &Table| former.remote_layout.member(remote.oid).is_some();
+    if has_our_rows && (formers.iter().any(was_pictured) || has_rows(subscription, table.local())?)
+    {
+        gaps::note_unsent(subscription, &mut table, remote)?;
     }
     // Its forerunner's key may have been dropped for this one.
     let key = remote

@@ -1011,7 +1011,7 @@ CROSS JOIN LATERAL (
     FROM pg_catalog.pg_stat_activity WHERE pid = ANY (w.pids) AND query = 'waiting for a snapshot'
     HAVING pg_catalog.min(state_change) < pg_catalog.clock_timestamp() - pg_catalog.current_setting('deadlock_timeout')::interval
     UNION ALL
-    SELECT 'may_diverge', pg_catalog.format('table %s was out of the publications, wholly or in part, or made again there, so its rows may differ', relation),
+    SELECT 'may_diverge', pg_catalog.format('table %s may have had changes on the provider that were not sent, so its rows may differ', relation),
         relation
     FROM inflow.subscription_table WHERE subscription_id = s.id AND remote_layout ->> 'gap' = 'closed'
     UNION ALL
@@ -1089,8 +1089,8 @@ CREATE FUNCTION inflow.health(
     UNION ALL
     SELECT CASE f.kind WHEN 'failing' THEN 'error' ELSE 'warning' END, name, f.problem, CASE f.kind
             WHEN 'failing' THEN format('If you will not go back: SELECT inflow.finish_migration(%s);', quoted)
-            WHEN 'may_diverge' THEN format('SELECT inflow.resync_table(%s, %L); That removes the rows which the provider lacks. '
-                'To keep them, repair with inflow.verify instead, and call inflow.reset_counts.', quoted, f.relation)
+            WHEN 'may_diverge' THEN format('SELECT inflow.resync_table(%s, %L); That removes the rows which the provider lacks, if they can be nobody else''s. '
+                'Otherwise, or to keep them, repair with inflow.verify, delete what should not stay, and call inflow.reset_counts.', quoted, f.relation)
             WHEN 'no_contact' THEN format(
                 'Its lag and its slot are not brought up to date until the provider answers. If that has moved: SELECT inflow.alter_subscription(%s, connection => ...);', quoted)
             WHEN 'unsubscribed' THEN format(

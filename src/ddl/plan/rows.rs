@@ -1,16 +1,110 @@
 //! What changes a table's published rows without a word in the stream.
 
-use super::table::Situation;
+use super::table::{Situation, TablePlan};
+use crate::catalog::layout::KeptPartition;
 use crate::provider::Capability;
 use crate::provider::shape::{Member, Membership, Shape};
 
-/// Worded to follow "because".
-pub(super) fn unsent_change(situation: &Situation) -> Option<String> {
-    let (old, new) = (situation.old_shape()?, &situation.new.shape);
-    let oid = situation.new.oid;
+/// Daily partitions must not grow a table's picture for ever.
+const MOST_KEPT_PARTITIONS: usize = 1000;
+
+/// Asks for a heal where one can help, and says whether deletes may have gone unsent.
+pub(super) fn heal_unsent(situation: &Situation, plan: &mut TablePlan) {
+    let Some(old) = situation.old_shape() else {
+        return;
+    };
+    let removes_rows = situation.ours.heal_removes_rows();
+    let mut departed = departed_partitions(situation, old);
+    let absence = absence(situation, old).or(take_returned(situation, old, &mut departed));
+    let truncation = truncation(situation, old).filter(|_| situation.new.publishes_deletes);
+    plan.may_miss_deletes = absence.is_some() || truncation.is_some();
+
+    // A heal could do nothing about rows that have gone, unless it may remove them.
+    let loss = truncation.or_else(|| lost_partition(situation, old));
+    let reason = absence
+        .or_else(|| new_values(situation, old))
+        .or(loss.filter(|_| removes_rows));
+    if let Some(reason) = reason {
+        plan.heal_because(reason);
+    }
+    if !removes_rows {
+        let excess = departed.len().saturating_sub(MOST_KEPT_PARTITIONS);
+        plan.layout.kept_partitions = departed.split_off(excess);
+    }
+}
+
+/// Why some of its rows may have been unpublished for a while. Like the reasons below, it is worded
+/// to follow "because".
+fn absence(situation: &Situation, old: &Shape) -> Option<String> {
+    let new = &situation.new.shape;
     if !has_stayed_published(old, new) {
         return Some("it has a new row filter, or was published anew".to_owned());
     }
+    // While it was detached, it was not published through its parent.
+    let version = |member: &Member| member.link.as_ref().map(|link| link.version);
+    let is_attached_again = |now: &&Member| {
+        let before = old.member(now.oid).and_then(version);
+        before.zip(version(now)).is_some_and(|(a, b)| a != b)
+    };
+    let partition = new.family.iter().find(is_attached_again)?;
+    Some(format!(
+        "partition \"{}\" was attached again",
+        partition.name
+    ))
+}
+
+/// The partitions that the provider's table has lost, now or before.
+fn departed_partitions(situation: &Situation, old: &Shape) -> Vec<KeptPartition> {
+    let gone = gone_partitions(situation, old).filter_map(KeptPartition::of);
+    let earlier = situation.old.kept_partitions.iter().cloned();
+    earlier.chain(gone).collect()
+}
+
+/// Takes out of `departed` those that are back, or whose place another has taken.
+fn take_returned(
+    situation: &Situation,
+    old: &Shape,
+    departed: &mut Vec<KeptPartition>,
+) -> Option<String> {
+    let mut reason = None;
+    for now in new_partitions(situation, old) {
+        if departed
+            .extract_if(.., |it| it.is_succeeded_by(now))
+            .count()
+            > 0
+        {
+            reason = Some(format!("partition \"{}\" is back, or made again", now.name));
+        }
+    }
+    reason
+}
+
+/// The provider sends no TRUNCATE of a single partition through the root, and an old one none at all.
+fn truncation(situation: &Situation, old: &Shape) -> Option<String> {
+    let new = &situation.new.shape;
+    if situation.has_new_file() && !Capability::Truncate.is_in(new.major) {
+        return Some("it may have been truncated".to_owned());
+    }
+    let has_new_file = |now: &&Member| match old.member(now.oid) {
+        Some(before) => now.file != before.file,
+        // A table's first file has the table's own number.
+        None => is_from_birth(now) && ![0, now.oid].contains(&now.file),
+    };
+    let partition = new.below(situation.new.oid).iter().find(has_new_file)?;
+    Some(format!(
+        "partition \"{}\" may have been truncated",
+        partition.name
+    ))
+}
+
+fn lost_partition(situation: &Situation, old: &Shape) -> Option<String> {
+    let partition = gone_partitions(situation, old).next()?;
+    Some(format!("partition \"{}\" is gone", partition.name))
+}
+
+/// Why it may have rows or values that were never sent.
+fn new_values(situation: &Situation, old: &Shape) -> Option<String> {
+    let new = &situation.new.shape;
     if old.has_fewer_inserts_than(new) {
         return Some("more of its inserts are published".to_owned());
     }
@@ -29,61 +123,28 @@ pub(super) fn unsent_change(situation: &Situation) -> Option<String> {
     {
         return Some("ALTER TABLE has rewritten it".to_owned());
     }
-    if situation.has_new_file()
-        && situation.ours.heal_removes_rows()
-        && !Capability::Truncate.is_in(new.major)
-    {
-        return Some("it may have been truncated".to_owned());
-    }
-    // While it was detached, it was not published through its parent.
-    for now in new.down_to(oid) {
-        let before = old.member(now.oid).and_then(|it| it.link.as_ref());
-        if before
-            .zip(now.link.as_ref())
-            .is_some_and(|(before, now)| before.version != now.version)
-        {
-            return Some(format!("partition \"{}\" was attached again", now.name));
-        }
-    }
-    for now in new.below(oid) {
-        let before = old.member(now.oid).and_then(|it| it.link.as_ref());
-        let is_seamless = now.link.as_ref().is_some_and(|link| match before {
-            Some(before) => before.version == link.version,
-            None => link.is_from_birth,
-        });
-        if !is_seamless {
-            return Some(format!("partition \"{}\" was attached", now.name));
-        }
-        // A table's first file has the table's own number.
-        if before.is_none()
-            && situation.ours.heal_removes_rows()
-            && ![0, now.oid].contains(&now.file)
-        {
-            return Some(format!(
-                "partition \"{}\" may have been truncated",
-                now.name
-            ));
-        }
-    }
-    // A heal could do nothing about rows that have gone, unless it may remove them.
-    for before in old
-        .below(oid)
-        .iter()
-        .filter(|_| situation.ours.heal_removes_rows())
-    {
-        match new.member(before.oid) {
-            None => return Some(format!("partition \"{}\" is gone", before.name)),
-            // The provider sends no TRUNCATE of a single partition through the root.
-            Some(now) if now.file != before.file => {
-                return Some(format!(
-                    "partition \"{}\" may have been truncated",
-                    now.name
-                ));
-            }
-            Some(_) => {}
-        }
-    }
-    None
+    let partition = new_partitions(situation, old).find(|it| !is_from_birth(it))?;
+    Some(format!("partition \"{}\" was attached", partition.name))
+}
+
+fn is_from_birth(partition: &Member) -> bool {
+    partition.link.as_ref().is_some_and(|it| it.is_from_birth)
+}
+
+fn new_partitions<'a>(
+    situation: &'a Situation,
+    old: &'a Shape,
+) -> impl Iterator<Item = &'a Member> {
+    let below = situation.new.shape.below(situation.new.oid).iter();
+    below.filter(|now| old.member(now.oid).is_none_or(|it| it.link.is_none()))
+}
+
+fn gone_partitions<'a>(
+    situation: &'a Situation,
+    old: &'a Shape,
+) -> impl Iterator<Item = &'a Member> {
+    let below = old.below(situation.new.oid).iter();
+    below.filter(|before| situation.new.shape.member(before.oid).is_none())
 }
 
 /// Whether the stream has had every row that is published now, all the time.

@@ -23,6 +23,8 @@ pub struct TablePlan {
     pub steps: Vec<Step>,
     /// Why the stream cannot bring the rows up to date, worded to follow "because".
     pub heal: Option<String>,
+    /// Rows may have left the provider's table, or come and gone, with no word in the stream.
+    pub may_miss_deletes: bool,
     pub stop: Option<Stop>,
     /// Of local columns: from, and to.
     pub renames: Vec<(String, String)>,
@@ -83,9 +85,7 @@ pub fn plan(situation: &Situation) -> Result<TablePlan> {
     indexes::drop_outdated(situation, &mut plan);
     ColumnPlanner::new(situation, &mut plan).run()?;
     indexes::owe_new(situation, &mut plan);
-    if let Some(reason) = rows::unsent_change(situation) {
-        plan.heal_because(reason);
-    }
+    rows::heal_unsent(situation, &mut plan);
     Ok(plan)
 }
 
