@@ -4,6 +4,7 @@ import pytest
 
 from harness import Link
 from support import TABLE, fails, notices, one_by_one
+from test_health import paste_fix
 from test_schema_beside_options import HEALING, paste_hints
 from test_schema_changes import FOLLOW
 
@@ -437,6 +438,7 @@ BY_ROOT = "FOR TABLE t WITH (publish_via_partition_root)"
 DETACH = "ALTER TABLE t DETACH PARTITION part"
 ATTACH = "ALTER TABLE t ATTACH PARTITION part FOR VALUES IN (5, 6)"
 LOSE = "DELETE FROM part WHERE id = 5"
+LOADED = "CREATE TABLE loaded (LIKE t); INSERT INTO loaded VALUES (7); ALTER TABLE t ATTACH PARTITION loaded FOR VALUES IN (7, 8)"
 SWITCH = "ALTER PUBLICATION pub SET (publish_via_partition_root = {})"
 # Each list is made while the subscription is away, so it has one look after each.
 UNSENT_DELETES = {
@@ -445,7 +447,11 @@ UNSENT_DELETES = {
     "seen detached": [[DETACH], [LOSE, ATTACH]],
     "made again": [["DROP TABLE part", SPLIT]],
     "seen dropped": [["DROP TABLE part"], [SPLIT]],
+    "swapped": [["DROP TABLE part", SPLIT.replace("TABLE part", "TABLE fresh")]],
     "truncated": [["TRUNCATE part"]],
+    "new and truncated": [[LOADED, "INSERT INTO t VALUES (8)", "TRUNCATE loaded"]],
+    "seen unlogged": [["ALTER TABLE part SET UNLOGGED"], [LOSE, "ALTER TABLE part SET LOGGED"]],
+    "switched and back": [[SWITCH.format(False), LOSE, SWITCH.format(True)]],
     "switched": [[LOSE, SWITCH.format(False)]],
     "switched after a gap": [[DETACH, LOSE, ATTACH], [SWITCH.format(False)], [SWITCH.format(True)]],
 }
@@ -476,6 +482,83 @@ def test_a_table_whose_heal_removes_rows_leaves_no_doubt(link):
 
 
 def test_partitions_that_only_come_or_go_leave_no_doubt(link):
-    loaded = "CREATE TABLE late (LIKE t); INSERT INTO late VALUES (9); ALTER TABLE t ATTACH PARTITION late DEFAULT"
-    assert doubts_after(link, [["DROP TABLE part"], [loaded]], on_conflict="keep_local") == []
-    assert ids(link.target) == [1, 5, 9]
+    assert doubts_after(link, [["DROP TABLE part"], [LOADED]], on_conflict="keep_local") == []
+    assert ids(link.target) == [1, 5, 7]
+
+
+def test_a_concurrent_detach_that_waits_leaves_no_doubt(link):
+    doubts_after(link, [], on_conflict="keep_local")
+    with link.source.connect() as reader, reader.transaction():
+        reader.execute("TABLE t")
+        with link.source.connect() as session, fails("57014"):
+            session.execute("SET statement_timeout = '1s'")
+            session.execute(f"{DETACH} CONCURRENTLY")
+    assert link.source.value("SELECT bool_or(inhdetachpending) FROM pg_inherits")
+    link.wait()
+    assert link.target.column("SELECT kind FROM inflow.health()") == []
+
+
+@pytest.mark.parametrize("has_toast", [False, True])
+def test_an_archive_gets_the_rows_that_were_loaded_while_a_partition_was_unlogged(link, has_toast):
+    link.source.run(LIST if has_toast else LIST.replace("v text", "v int"), SPLIT)
+    link.start("FOR TABLE t WITH (publish_via_partition_root, publish = 'insert, update')", **FOLLOW)
+    link.backlog(
+        "CREATE UNLOGGED TABLE rest PARTITION OF t DEFAULT; INSERT INTO t VALUES (1); ALTER TABLE rest SET LOGGED"
+    )
+    link.assert_same("t")
+    link.backlog(
+        "ALTER TABLE part SET UNLOGGED", "INSERT INTO t VALUES (5)", *["ALTER TABLE part SET LOGGED"] * has_toast
+    )
+    link.wait()
+    link.backlog("ALTER TABLE part SET LOGGED")
+    link.assert_same("t")
+
+
+def test_the_fix_for_a_table_that_keeps_its_rows_removes_none_and_a_new_mapping_keeps_the_doubt(link):
+    doubts_after(link, UNSENT_DELETES["attached again"], on_conflict="keep_local")
+    link.target.run("INSERT INTO t VALUES (6)")
+    link.call("alter_subscription", mapping='{"tables": {"public.t": {"omit": ["v"]}}}')
+    link.wait()
+    paste_fix(link, "may_diverge")
+    link.wait()
+    assert ids(link.target) == [1, 5, 6]
+    assert link.target.column("SELECT kind FROM inflow.health()") == ["may_diverge"]
+
+
+@pytest.mark.parametrize("follow_schema", [False, True])
+@pytest.mark.parametrize("on_conflict, expected", [("error", [2, 3]), ("keep_local", [1, 2, 3, 9])])
+def test_a_table_that_was_excluded_for_a_while_is_healed(link, follow_schema, on_conflict, expected):
+    link.both(TABLE, "CREATE TABLE u (LIKE t INCLUDING ALL)")
+    link.source.run("INSERT INTO t VALUES (1, 'plain'), (2, 'plain')")
+    link.start(follow_schema=follow_schema, on_conflict=on_conflict)
+    link.target.run("INSERT INTO t VALUES (9)")
+    link.call("alter_subscription", mapping='{"exclude": ["public.t"]}')
+    link.source.run("DELETE FROM t WHERE id = 1; INSERT INTO t VALUES (3)")
+    link.call("alter_subscription", mapping='{"exclude": ["public.t", "public.u"]}')
+    link.wait()
+    assert ids(link.target) == [1, 2, 9]
+    link.call("alter_subscription", mapping='{"tables": {"public.t": {"omit": ["v"]}}, "exclude": ["public.u"]}')
+    link.wait()
+    assert link.target.rows("TABLE t ORDER BY 1") == [(id, None) for id in expected]
+    assert link.target.column("SELECT kind FROM inflow.health()") == ["may_diverge"] * (on_conflict == "keep_local")
+
+
+@pytest.mark.parametrize("follow_schema", [False, True])
+def test_a_table_that_was_excluded_from_the_start_keeps_its_own_rows(link, follow_schema):
+    link.both(TABLE, "CREATE TABLE u (LIKE t INCLUDING ALL)")
+    link.source.run("INSERT INTO t VALUES (1)")
+    link.target.run("INSERT INTO t VALUES (9)")
+    link.start(follow_schema=follow_schema, mapping='{"exclude": ["public.t"]}')
+    link.call("alter_subscription", mapping="{}")
+    link.wait()
+    assert ids(link.target) == [1, 9]
+
+
+def test_a_table_that_is_away_is_healed_on_its_return_after_another_ones_mapping_has_changed(link):
+    link.source.run(TABLE, "CREATE TABLE u (LIKE t INCLUDING ALL)", "INSERT INTO t VALUES (1), (2)")
+    link.start("FOR TABLE t, u", **FOLLOW)
+    link.backlog("ALTER PUBLICATION pub DROP TABLE t", "DELETE FROM t WHERE id = 1")
+    link.wait()
+    link.call("alter_subscription", mapping='{"tables": {"public.u": {"omit": ["v"]}}}')
+    link.backlog("ALTER PUBLICATION pub ADD TABLE t")
+    link.assert_same("t")

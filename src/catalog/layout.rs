@@ -47,6 +47,8 @@ pub struct KnownLayout {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct KeptPartition {
     oid: u32,
+    pub schema: String,
+    pub name: String,
     parent: u32,
     bound: String,
 }
@@ -55,15 +57,20 @@ impl KeptPartition {
     pub fn of(member: &Member) -> Option<Self> {
         member.link.as_ref().map(|link| KeptPartition {
             oid: member.oid,
+            schema: member.schema.clone(),
+            name: member.name.clone(),
             parent: link.parent,
             bound: link.bound.clone(),
         })
     }
 
+    pub fn has_place_of(&self, member: &Member) -> bool {
+        member.link.as_ref().map(|it| (it.parent, &it.bound)) == Some((self.parent, &self.bound))
+    }
+
     /// Whether `member` is this partition again, or has its place.
     pub fn is_succeeded_by(&self, member: &Member) -> bool {
-        let place = member.link.as_ref().map(|it| (it.parent, &it.bound));
-        member.oid == self.oid || place == Some((self.parent, &self.bound))
+        member.oid == self.oid || self.has_place_of(member)
     }
 }
 
@@ -75,6 +82,8 @@ pub enum Gap {
     /// The table is still not published.
     Open,
     Closed,
+    /// The same, in a table with rows to keep, for which a new copy is no cure.
+    Kept,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -128,7 +128,7 @@ pub fn keep_row(id: i64) -> Result<bool> {
 /// Takes the user's word that the tables are equal again.
 pub fn acknowledge_gaps(subscription: i64) -> Result<()> {
     let sql = "UPDATE inflow.subscription_table SET remote_layout = remote_layout - 'gap'
-               WHERE subscription_id = $1 AND remote_layout ->> 'gap' = 'closed'";
+               WHERE subscription_id = $1 AND remote_layout ->> 'gap' <> 'open'";
     run(sql, &[&subscription]).map(drop)
 }
 

@@ -147,7 +147,7 @@ fn follow_family(
         }
         table.remote_layout = plan.layout;
         if plan.may_miss_deletes {
-            gaps::note_unsent(subscription, &mut table, remote)?;
+            gaps::note_unsent(subscription, &mut table, Some(remote))?;
         }
         round.save(&table, plan.heal)?;
     }

@@ -62,16 +62,24 @@ pub(super) fn have_left(
     Ok(known.iter().filter(has_left).cloned().collect())
 }
 
-/// For a table whose changes were not all sent. A heal that keeps rows makes up for no delete, nor
-/// for a row that has come and gone, so `inflow.health` is to show the table. The caller stores it.
-pub(super) fn note_unsent(
+/// The gap of a table that is published again, whose kind says how to mend it.
+pub fn closed(subscription: &Subscription, table: &Table) -> Result<Gap> {
+    Ok(match follow::removes_rows(subscription, table, None)? {
+        true => Gap::Closed,
+        false => Gap::Kept,
+    })
+}
+
+/// For a table that is to be healed, since its changes were not all sent. A heal that keeps rows
+/// makes up for no delete, nor for a row that has come and gone. The caller stores the table.
+pub fn note_unsent(
     subscription: &Subscription,
     table: &mut Table,
-    remote: &PublishedTable,
+    remote: Option<&PublishedTable>,
 ) -> Result<()> {
     let has_rows = table.has_had_copy() || table.is_heal;
-    if has_rows && !follow::removes_rows(subscription, table, Some(remote))? {
-        table.remote_layout.gap = Some(Gap::Closed);
+    if has_rows && !follow::removes_rows(subscription, table, remote)? {
+        table.remote_layout.gap = Some(Gap::Kept);
     }
     Ok(())
 }
@@ -88,7 +96,7 @@ pub(super) fn heal_moved(
         if let Some(remote) = staying.get(&table.remote_oid)
             && let Some(mut table) = table.lock_if_unchanged(subscription.id)?
         {
-            note_unsent(subscription, &mut table, remote)?;
+            note_unsent(subscription, &mut table, Some(remote))?;
             follow::start_heal(subscription, &table, "it has left its earlier publication")?;
         }
     }
@@ -177,7 +185,7 @@ pub(super) fn fill_gap(
     };
     let lacks_key = needs_rows && remote.key.is_empty();
     if has_moved || lacks_key {
-        table.remote_layout.gap = Some(Gap::Closed);
+        table.remote_layout.gap = Some(closed(subscription, &table)?);
     }
     if lacks_key && !has_moved {
         warn_of_no_key(&table);
@@ -215,7 +223,7 @@ pub(super) fn follow_successor(
     let table = Table {
         remote_layout: KnownLayout {
             has_own_rows: table.remote_layout.has_own_rows,
-            gap: copy_data.then_some(Gap::Closed),
+            gap: copy_data.then_some(closed(subscription, &table)?),
             ..KnownLayout::first_sight(remote)
         },
         ..table.paired_with(remote.into())

@@ -208,7 +208,7 @@ impl Change<'_> {
             false => table.delete(subscription.id)?,
         }
         let had_rows = table.has_had_copy();
-        gaps::note_unsent(subscription, &mut table, remote)?;
+        gaps::note_unsent(subscription, &mut table, Some(remote))?;
         Ok(Some(Table {
             state: TableState::Pending,
             is_heal: table.is_heal || had_rows,

@@ -202,7 +202,8 @@ fn place_known(round: &mut Round, table: &Table, remote: &PublishedTable) -> Res
             keeps_rows: !is_ours,
             has_waited: attach_at.is_some(),
         };
-        match subtransaction(|| make_family(round, remote, newcomer)) {
+        let to_make = without_covered(&table, remote)?;
+        match subtransaction(|| make_family(round, &to_make, newcomer)) {
             Ok(made) => placement = made,
             // Rows find their way through the root, which the user may partition differently.
             Err(error) if remote.partitioned && !is_ours && !run::is_transient(&error) => {
@@ -223,6 +224,23 @@ fn place_known(round: &mut Round, table: &Table, remote: &PublishedTable) -> Res
     }
     let reason = "a table was attached with its rows";
     round.save(&table, placement.is_disturbed.then(|| reason.to_owned()))
+}
+
+/// Leaves out the partitions whose rows go to one of ours that has their bounds and another name.
+fn without_covered(table: &Table, remote: &PublishedTable) -> Result<PublishedTable> {
+    let mut rest = remote.clone();
+    for kept in &table.remote_layout.kept_partitions {
+        let is_covered = |it: &Member| {
+            kept.has_place_of(it) && (&it.schema, &it.name) != (&kept.schema, &kept.name)
+        };
+        if rest.shape.family.iter().any(is_covered)
+            && let Some(ours) = local::find(&kept.schema, &kept.name)?
+            && local::root(ours)? == local::root(table.local())?
+        {
+            rest.shape.family.retain(|it| !is_covered(it));
+        }
+    }
+    Ok(rest)
 }
 
 fn take_in(round: &mut Round, remote: &PublishedTable) -> Result<()> {
@@ -276,7 +294,7 @@ fn take_in(round: &mut Round, remote: &PublishedTable) -> Result<()> {
     let was_pictured = |former: &Table| former.remote_layout.member(remote.oid).is_some();
     if has_our_rows && (formers.iter().any(was_pictured) || has_rows(subscription, table.local())?)
     {
-        gaps::note_unsent(subscription, &mut table, remote)?;
+        gaps::note_unsent(subscription, &mut table, Some(remote))?;
     }
     // Its forerunner's key may have been dropped for this one.
     let key = remote

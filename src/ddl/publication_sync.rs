@@ -4,8 +4,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::gaps::{Earlier, fill_gap, follow_successor, have_left, heal_moved, warn_of_moved};
 use super::own_rows::has_rows;
-use super::{columns, create, owed};
-use crate::catalog::layout::Gap;
+use super::{columns, create, gaps, owed};
 use crate::catalog::subscription::{SlotState, Subscription};
 use crate::catalog::tables::{self, Table, TableState};
 use crate::catalog::{former_tables, held};
@@ -143,7 +142,7 @@ pub fn refresh_from(
             }
             let removes_rows = is_heal && fed_before.has_all_of(&table)?;
             if !removes_rows && fed_with_gaps.has(&table) {
-                table.remote_layout.gap = Some(Gap::Closed);
+                table.remote_layout.gap = Some(gaps::closed(subscription, &table)?);
             }
             Table {
                 is_heal,

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::{columns, create, local};
+use super::own_rows::has_rows;
+use super::{columns, create, gaps, local, owed};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Table, TableState};
 use crate::catalog::{self, conflicts, former_tables, run_as_user};
@@ -37,6 +38,12 @@ fn effect(
     )
 }
 
+/// Whether the table's rows are the same under `new`, which binds it by `binding`.
+fn is_unaffected(table: &Table, old: &Rules, new: &Rules, binding: Option<&Binding>) -> bool {
+    let name = name_there(table);
+    effect(old, &name, table.remote_layout.binding.as_ref()) == effect(new, &name, binding)
+}
+
 fn name_there(table: &Table) -> Name {
     let own = || (table.remote_schema.clone(), table.remote_name.clone());
     table
@@ -64,18 +71,19 @@ pub fn run(
     mapping::check(new, &raw)?;
     let published: Vec<u32> = raw.tables.iter().map(|it| it.oid).collect();
     let picture = mapping::restate(after, raw)?;
+    // The picture of a former table is in the terms of the rule that it had.
+    let formers = former_tables::load(after.id)?;
     former_tables::forget_all(after.id)?;
+    for former in &formers {
+        if is_unaffected(former, old, new, former.remote_layout.binding.as_ref()) {
+            former_tables::remember(after.id, former)?;
+        }
+    }
     let mut affected = Vec::new();
     for remote in &picture.tables {
         let (raw, binding) = (remote.raw(), remote.binding());
         match known.remove(&remote.oid) {
-            Some(mut table)
-                if effect(
-                    old,
-                    &name_there(&table),
-                    table.remote_layout.binding.as_ref(),
-                ) == effect(new, &name_there(&table), binding) =>
-            {
+            Some(mut table) if is_unaffected(&table, old, new, binding) => {
                 table.remote_layout.binding = binding.cloned();
                 table.save_layout()?;
             }
@@ -89,7 +97,9 @@ pub fn run(
                 .iter()
                 .any(|it| old.excludes(&it.schema, &it.name)) =>
             {
-                affected.push((remote, None))
+                let existing = local::find(&remote.schema, &remote.name)?;
+                let former = formers.iter().find(|it| Some(it.local()) == existing);
+                affected.push((remote, former.cloned()))
             }
             None => {}
         }
@@ -98,14 +108,13 @@ pub fn run(
         .values()
         .filter(|it| published.contains(&it.remote_oid))
     {
-        excluded.delete(after.id)?;
+        owed::retire(after, excluded)?;
     }
     let mut renewed = Vec::new();
     for (remote, earlier) in affected {
         let existing = local::find(&remote.schema, &remote.name)?;
-        let is_back = earlier.is_none() && existing.is_some();
         let (outdated, earlier) = (
-            earlier.clone(),
+            earlier.clone().filter(|it| !it.is_former()),
             earlier.filter(|it| Some(it.local()) == existing),
         );
         let renew = || {
@@ -131,15 +140,22 @@ pub fn run(
         };
         table.remote_layout.changed_at = provider.position_after_commits()?;
         // Changes from before the heal may be what the old mapping has failed on.
-        table.replace_rows = earlier.is_some() || is_back;
+        table.replace_rows = earlier.is_some();
         if let Some(earlier) = earlier {
             table.is_heal = earlier.is_heal || earlier.has_had_copy();
             table.copied_at_lsn = earlier.copied_at_lsn;
             table.remote_layout.has_own_rows = earlier.remote_layout.has_own_rows;
+            table.remote_layout.gap = earlier.remote_layout.gap;
+            table.remote_layout.kept_partitions = earlier.remote_layout.kept_partitions.clone();
             after.log(format_args!(
                 "will heal table \"{}\", because its mapping has changed",
                 table.label()
             ));
+            if earlier.is_former() {
+                gaps::note_unsent(after, &mut table, Some(remote))?;
+            }
+        } else if after.options.follow_schema {
+            table.remote_layout.has_own_rows = has_rows(after, table.local())?;
         }
         outdated.map_or(Ok(()), |it| it.delete(after.id))?;
         renewed.push(table);

@@ -58,16 +58,6 @@ struct MembershipRow {
     version: u32,
 }
 
-/// SQL for the [`Link`] of the table `c`. Attaching a table updates the catalog rows of all its
-/// columns, and never those of its system columns. With no OID, `pg_get_expr` takes no lock.
-const LINK: &str = "(
-    SELECT json_build_object(
-        'parent', h.inhparent::int8, 'version', h.xmin::text::int8, 'bound', pg_get_expr(c.relpartbound, 0),
-        'is_from_birth', EXISTS (
-            SELECT FROM pg_attribute AS a JOIN pg_attribute AS s ON (s.attrelid, s.attnum) = (c.oid, -1)
-            WHERE a.attrelid = c.oid AND a.attnum > 0 AND a.xmin = s.xmin AND a.cmin = s.cmin))
-    FROM pg_inherits AS h WHERE h.inhrelid = c.oid AND c.relispartition)";
-
 /// SQL for the key columns of the table `c`, from three vectors of the catalog.
 fn key_columns(numbers: &str, collations: &str, opclasses: &str, options: &str) -> String {
     let collation = collation_name("k.collation_oid", "a.attcollation");
@@ -262,6 +252,25 @@ impl Provider {
         ))
     }
 
+    /// SQL for the [`Link`] of the table `c`. Attaching a table updates the catalog rows of all its
+    /// columns, and never those of its system columns. With no OID, `pg_get_expr` takes no lock.
+    fn link(&self) -> String {
+        let is_leaving = self.with_or(
+            Capability::DetachConcurrently,
+            "h.inhdetachpending",
+            "false",
+        );
+        format!(
+            "(SELECT json_build_object(
+                 'parent', h.inhparent::int8, 'version', h.xmin::text::int8, 'bound', pg_get_expr(c.relpartbound, 0),
+                 'is_leaving', {is_leaving},
+                 'is_from_birth', EXISTS (
+                     SELECT FROM pg_attribute AS a JOIN pg_attribute AS s ON (s.attrelid, s.attnum) = (c.oid, -1)
+                     WHERE a.attrelid = c.oid AND a.attnum > 0 AND a.xmin = s.xmin AND a.cmin = s.cmin))
+             FROM pg_inherits AS h WHERE h.inhrelid = c.oid AND c.relispartition)"
+        )
+    }
+
     fn members(&mut self, members: &str, published: &str) -> Result<Vec<Member>> {
         let partition_key = key_columns("p.partattrs", "p.partcollation", "p.partclass", "NULL");
         let index_key = key_columns("i.indkey", "i.indcollation", "i.indclass", "i.indoption");
@@ -270,10 +279,10 @@ impl Provider {
             "i.indnullsnotdistinct",
             "false",
         );
-        let key_width = self.key_width();
+        let (key_width, link) = (self.key_width(), self.link());
         self.query(&format!(
             "SELECT c.oid::int8, n.nspname AS schema, c.relname AS name, c.relreplident AS identity,
-                 c.relfilenode::int8 AS file, c.reltoastrelid::int8 AS toast, {LINK} AS link,
+                 c.relfilenode::int8 AS file, c.reltoastrelid::int8 AS toast, c.relpersistence = 'u' AS is_unlogged, {link} AS link,
                  (SELECT json_build_object(
                          'strategy', p.partstrat, 'key', {partition_key}, 'text', coalesce(pg_get_partkeydef(c.oid), ''),
                          'places_rows_differently', p.partstrat = 'h' AND EXISTS (
@@ -306,8 +315,9 @@ impl Provider {
         if tables.is_empty() {
             return Ok(FxHashMap::default());
         }
+        let link = self.link();
         let links: Vec<(u32, Link)> = self.query(&format!(
-            "SELECT json_build_array(c.oid::int8, {LINK}) FROM pg_class AS c
+            "SELECT json_build_array(c.oid::int8, {link}) FROM pg_class AS c
              WHERE c.oid = ANY ({}) AND c.relispartition",
             oid_array(tables)
         ))?;

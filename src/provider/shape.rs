@@ -56,6 +56,9 @@ pub struct Member {
     pub file: u32,
     /// The OID of its TOAST table, or zero. Only a rewrite by ALTER TABLE replaces it.
     pub toast: u32,
+    /// None of its changes are sent meanwhile.
+    #[serde(default)]
+    pub is_unlogged: bool,
     /// As `pg_class.relreplident`.
     pub identity: char,
     /// All of the published table's. Of the others', only the primary key and the identity.
@@ -71,6 +74,9 @@ pub struct Link {
     pub bound: String,
     /// It was created as a partition, so it has never had a row that its parent lacked.
     pub is_from_birth: bool,
+    /// `DETACH PARTITION … CONCURRENTLY` is under way, which has renewed `version` too.
+    #[serde(default)]
+    pub is_leaving: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -26,6 +26,7 @@ pub enum Capability {
     Multiranges,
     RecordHashes,
     TidRangeScans,
+    DetachConcurrently,
     TwoPhase,
     /// Publications have column lists and row filters.
     Filters,
@@ -64,6 +65,7 @@ impl Capability {
             Capability::Multiranges => (14, "a multirange"),
             Capability::RecordHashes => (14, "hashing a row"),
             Capability::TidRangeScans => (14, "scanning a range of pages"),
+            Capability::DetachConcurrently => (14, "detaching a partition concurrently"),
             Capability::TwoPhase => (15, "two_phase"),
             Capability::Filters => (15, "a row filter"),
             Capability::NullsNotDistinct => (15, "NULLS NOT DISTINCT"),

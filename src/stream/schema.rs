@@ -10,6 +10,7 @@ use super::apply_loop::{ApplyLoop, Halt};
 use crate::catalog::errors::{self, ErrorReport, SCHEMA};
 use crate::catalog::tables::{Table, TableState};
 use crate::ddl::follow::{self, Look, Unsettled};
+use crate::ddl::gaps;
 use crate::ddl::owed;
 use crate::error::{Report, Result};
 use crate::error_class::ErrorClass;
@@ -246,7 +247,8 @@ impl<S: ChangeSource> ApplyLoop<S> {
                 .iter()
                 .filter(|it| locals.contains(&it.local()))
             {
-                if let Some(table) = table.lock_if_unchanged(subscription.id)? {
+                if let Some(mut table) = table.lock_if_unchanged(subscription.id)? {
+                    gaps::note_unsent(subscription, &mut table, None)?;
                     follow::start_heal(subscription, &table, reason)?;
                 }
             }

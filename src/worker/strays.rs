@@ -4,6 +4,7 @@
 use crate::catalog::layout::Gap;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Table, TableState};
+use crate::ddl;
 use crate::error::{Result, failure};
 use crate::error_class::ErrorClass;
 use crate::mapping;
@@ -103,7 +104,10 @@ fn save(subscription: &Subscription, gaps: &[(&Table, Gap)]) -> Result<()> {
     }
     for &(table, gap) in gaps {
         if let Some(mut table) = table.lock_if_unchanged(subscription.id)? {
-            table.remote_layout.gap = Some(gap);
+            table.remote_layout.gap = Some(match gap {
+                Gap::Open => gap,
+                _ => ddl::gaps::closed(subscription, &table)?,
+            });
             table.save_layout()?;
         }
     }

@@ -1011,9 +1011,9 @@ CROSS JOIN LATERAL (
     FROM pg_catalog.pg_stat_activity WHERE pid = ANY (w.pids) AND query = 'waiting for a snapshot'
     HAVING pg_catalog.min(state_change) < pg_catalog.clock_timestamp() - pg_catalog.current_setting('deadlock_timeout')::interval
     UNION ALL
-    SELECT 'may_diverge', pg_catalog.format('table %s may have had changes on the provider that were not sent, so its rows may differ', relation),
-        relation
-    FROM inflow.subscription_table WHERE subscription_id = s.id AND remote_layout ->> 'gap' = 'closed'
+    SELECT CASE remote_layout ->> 'gap' WHEN 'kept' THEN 'keeps_rows' ELSE 'may_diverge' END,
+        pg_catalog.format('table %s may have had changes on the provider that were not sent, so its rows may differ', relation), relation
+    FROM inflow.subscription_table WHERE subscription_id = s.id AND remote_layout ->> 'gap' <> 'open'
     UNION ALL
     SELECT 'failing', CASE WHEN back.restart_lsn IS NULL THEN 'its way back has lost its slot here, so there is no going back'
         ELSE 'the old database does not follow this one, and the old server''s log says why' END, NULL
@@ -1089,8 +1089,10 @@ CREATE FUNCTION inflow.health(
     UNION ALL
     SELECT CASE f.kind WHEN 'failing' THEN 'error' ELSE 'warning' END, name, f.problem, CASE f.kind
             WHEN 'failing' THEN format('If you will not go back: SELECT inflow.finish_migration(%s);', quoted)
-            WHEN 'may_diverge' THEN format('SELECT inflow.resync_table(%s, %L); That removes the rows which the provider lacks, if they can be nobody else''s. '
-                'Otherwise, or to keep them, repair with inflow.verify, delete what should not stay, and call inflow.reset_counts.', quoted, f.relation)
+            WHEN 'may_diverge' THEN format('SELECT inflow.resync_table(%s, %L); That removes the rows which the provider lacks. '
+                'To keep them, call inflow.verify with repair => true and delete_extra => false instead, and then inflow.reset_counts.', quoted, f.relation)
+            WHEN 'keeps_rows' THEN format('SELECT * FROM inflow.verify(%s, %L); Its extra rows are yours to keep, or were deleted there unseen: '
+                'delete those. For the rest, add repair => true and delete_extra => false. Then call inflow.reset_counts.', quoted, f.relation)
             WHEN 'no_contact' THEN format(
                 'Its lag and its slot are not brought up to date until the provider answers. If that has moved: SELECT inflow.alter_subscription(%s, connection => ...);', quoted)
             WHEN 'unsubscribed' THEN format(
@@ -1100,7 +1102,7 @@ CREATE FUNCTION inflow.health(
             ELSE CASE WHEN blocked_by = '{}' THEN 'End the oldest in pg_stat_activity and pg_prepared_xacts on the provider.'
                 ELSE format('End what blocks it, where 0 is a prepared transaction: SELECT pg_terminate_backend(unnest(%L::int[]));', blocked_by)
             END
-        END, f.kind
+        END, CASE f.kind WHEN 'keeps_rows' THEN 'may_diverge' ELSE f.kind END
     FROM s JOIN inflow.subscription_finding AS f USING (name)
     UNION ALL
     SELECT 'warning', subscription, format('conflicts in table %s may have left the two servers different: %s', relation, count(*)),

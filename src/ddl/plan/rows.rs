@@ -15,7 +15,7 @@ pub(super) fn heal_unsent(situation: &Situation, plan: &mut TablePlan) {
     };
     let removes_rows = situation.ours.heal_removes_rows();
     let mut departed = departed_partitions(situation, old);
-    let absence = absence(situation, old).or(take_returned(situation, old, &mut departed));
+    let absence = absence(situation, old).or_else(|| successor(situation, old, &departed));
     let truncation = truncation(situation, old).filter(|_| situation.new.publishes_deletes);
     plan.may_miss_deletes = absence.is_some() || truncation.is_some();
 
@@ -41,16 +41,30 @@ fn absence(situation: &Situation, old: &Shape) -> Option<String> {
         return Some("it has a new row filter, or was published anew".to_owned());
     }
     // While it was detached, it was not published through its parent.
-    let version = |member: &Member| member.link.as_ref().map(|link| link.version);
     let is_attached_again = |now: &&Member| {
-        let before = old.member(now.oid).and_then(version);
-        before.zip(version(now)).is_some_and(|(a, b)| a != b)
+        let before = old.member(now.oid).and_then(|it| it.link.as_ref());
+        let links = before.zip(now.link.as_ref());
+        links.is_some_and(|(before, now)| before.version != now.version && !now.is_leaving)
     };
-    let partition = new.family.iter().find(is_attached_again)?;
-    Some(format!(
-        "partition \"{}\" was attached again",
-        partition.name
-    ))
+    if let Some(partition) = new.family.iter().find(is_attached_again) {
+        return Some(format!(
+            "partition \"{}\" was attached again",
+            partition.name
+        ));
+    }
+    // Of the statements that replace a TOAST table, those that change no column are rare but for SET LOGGED.
+    let was_unlogged = |now: &&Member| {
+        let has_same_columns = old.column_versions == new.column_versions;
+        let before = old.member(now.oid).filter(|_| !now.is_unlogged);
+        before.is_some_and(|it| it.is_unlogged || (has_same_columns && has_new_toast(old, now)))
+    };
+    let table = new.family.iter().find(was_unlogged)?;
+    Some(format!("\"{}\" may have been unlogged", table.name))
+}
+
+fn has_new_toast(old: &Shape, now: &Member) -> bool {
+    let before = old.member(now.oid);
+    before.is_some_and(|before| before.toast != 0 && before.toast != now.toast)
 }
 
 /// The partitions that the provider's table has lost, now or before.
@@ -60,23 +74,14 @@ fn departed_partitions(situation: &Situation, old: &Shape) -> Vec<KeptPartition>
     earlier.chain(gone).collect()
 }
 
-/// Takes out of `departed` those that are back, or whose place another has taken.
-fn take_returned(
-    situation: &Situation,
-    old: &Shape,
-    departed: &mut Vec<KeptPartition>,
-) -> Option<String> {
-    let mut reason = None;
-    for now in new_partitions(situation, old) {
-        if departed
-            .extract_if(.., |it| it.is_succeeded_by(now))
-            .count()
-            > 0
-        {
-            reason = Some(format!("partition \"{}\" is back, or made again", now.name));
-        }
-    }
-    reason
+/// A partition that is one of `departed`, or has taken the place of one.
+fn successor(situation: &Situation, old: &Shape, departed: &[KeptPartition]) -> Option<String> {
+    let is_successor = |now: &&Member| departed.iter().any(|it| it.is_succeeded_by(now));
+    let partition = new_partitions(situation, old).find(is_successor)?;
+    Some(format!(
+        "partition \"{}\" is back, or made again",
+        partition.name
+    ))
 }
 
 /// The provider sends no TRUNCATE of a single partition through the root, and an old one none at all.
@@ -87,8 +92,7 @@ fn truncation(situation: &Situation, old: &Shape) -> Option<String> {
     }
     let has_new_file = |now: &&Member| match old.member(now.oid) {
         Some(before) => now.file != before.file,
-        // A table's first file has the table's own number.
-        None => is_from_birth(now) && ![0, now.oid].contains(&now.file),
+        None => !has_first_file(now),
     };
     let partition = new.below(situation.new.oid).iter().find(has_new_file)?;
     Some(format!(
@@ -114,21 +118,22 @@ fn new_values(situation: &Situation, old: &Shape) -> Option<String> {
         let mut before = old.column_versions.iter();
         is_published && before.any(|it| it.0 == number && it.1 != version)
     };
-    let has_new_toast = |now: &Member| {
-        let before = old.member(now.oid);
-        before.is_some_and(|before| before.toast != 0 && before.toast != now.toast)
-    };
     if situation.has_new_file()
-        && (new.column_versions.iter().any(is_altered) || new.family.iter().any(has_new_toast))
+        && (new.column_versions.iter().any(is_altered)
+            || new.family.iter().any(|it| has_new_toast(old, it)))
     {
         return Some("ALTER TABLE has rewritten it".to_owned());
     }
-    let partition = new_partitions(situation, old).find(|it| !is_from_birth(it))?;
+    // One that has another file may have been loaded while it was unlogged.
+    let is_seamless =
+        |it: &Member| it.link.as_ref().is_some_and(|it| it.is_from_birth) && has_first_file(it);
+    let partition = new_partitions(situation, old).find(|it| !is_seamless(it))?;
     Some(format!("partition \"{}\" was attached", partition.name))
 }
 
-fn is_from_birth(partition: &Member) -> bool {
-    partition.link.as_ref().is_some_and(|it| it.is_from_birth)
+/// A table's first file has the table's own number.
+fn has_first_file(table: &Member) -> bool {
+    [0, table.oid].contains(&table.file)
 }
 
 fn new_partitions<'a>(

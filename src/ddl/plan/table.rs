@@ -75,7 +75,7 @@ pub fn plan(situation: &Situation) -> Result<TablePlan> {
         layout: KnownLayout {
             changed_at: old.changed_at,
             attach_at: old.attach_at,
-            gap: old.gap.filter(|&it| it == Gap::Closed),
+            gap: old.gap.filter(|&it| it != Gap::Open),
             has_own_rows: old.has_own_rows,
             is_unplaced: old.is_unplaced || rows::has_new_place(situation),
             ..KnownLayout::first_sight(new)
