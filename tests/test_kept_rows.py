@@ -552,6 +552,7 @@ def test_a_table_that_was_excluded_from_the_start_keeps_its_own_rows(link, follo
     link.call("alter_subscription", mapping="{}")
     link.wait()
     assert ids(link.target) == [1, 9]
+    assert link.target.column("SELECT kind FROM inflow.health()") == ["may_diverge"]
 
 
 def test_a_table_that_is_away_is_healed_on_its_return_after_another_ones_mapping_has_changed(link):

@@ -360,3 +360,67 @@ def test_a_partition_that_leaves_and_renames_its_masked_column_is_a_stop(link):
     link.backlog("ALTER TABLE t DETACH PARTITION one; ALTER TABLE one RENAME v TO w; ALTER TABLE one ADD v text")
     link.until("""error_message ~ 'renamed column "v" to "w"'""")
     assert link.target.column("SELECT one::text ~ 'sesame' FROM one") == [False]
+
+
+@pytest.mark.parametrize("first", [{"exclude": ["public.t"]}, {}])
+def test_a_new_mapping_swallows_no_change_of_the_schema(link, first):
+    link.source.run(
+        "CREATE TYPE mood AS ENUM ('sad')",
+        "CREATE TABLE t (id int PRIMARY KEY, n numeric(4, 2), m mood, must int NOT NULL, gone text, card text, k int)",
+        "INSERT INTO t VALUES (1, 1, 'sad', 1, 'stays', 'secret', 1)",
+    )
+    link.start(create_tables=True, follow_schema=True, on_conflict="apply_remote")
+    link.call("alter_subscription", mapping=json.dumps(first), enabled=False)
+    link.source.run(
+        "ALTER TYPE mood RENAME VALUE 'sad' TO 'blue'",
+        "ALTER TABLE t ALTER n TYPE numeric(8, 4), ALTER must DROP NOT NULL, DROP gone",
+        "ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (id, k)",
+        "INSERT INTO t VALUES (1, 1.2345, 'blue', NULL, 'secret', 2)",
+    )
+    link.call("alter_subscription", mapping=rule("t", omit=["card"], rename={"id": "key"}), enabled=True)
+    link.wait()
+    assert link.target.column("SELECT t::text FROM t ORDER BY k") == [
+        "(1,1.0000,blue,1,stays,,1)",
+        "(1,1.2345,blue,,,,2)",
+    ]
+    assert link.target.rows(link.statement("schema_diff")) == []
+
+
+def test_an_excluded_table_whose_rule_changes_is_still_healed(link):
+    link.source.run("CREATE TABLE t (v text); ALTER TABLE t REPLICA IDENTITY FULL; INSERT INTO t VALUES ('A')")
+    link.start(create_tables=True, mapping=rule("t", set={"v": "lower(v)"}))
+    for expression, exclude in [("lower(v)", ["public.t"]), ("v || v", ["public.t"]), ("v || v", [])]:
+        mapping = {"tables": {"public.t": {"set": {"v": expression}}}, "exclude": exclude}
+        link.call("alter_subscription", mapping=json.dumps(mapping))
+    link.wait()
+    assert link.target.column("TABLE t") == ["AA"]
+
+
+def test_a_table_that_is_excluded_before_its_copy_gets_a_first_copy(link):
+    link.both(TABLE)
+    link.source.run("INSERT INTO t VALUES (1); CREATE PUBLICATION pub FOR TABLE t")
+    link.create(enabled=False, on_conflict="keep_local")
+    link.call("alter_subscription", mapping='{"exclude": ["public.t"]}')
+    link.call("alter_subscription", mapping="{}", enabled=True)
+    link.assert_same("t")
+    assert link.target.column("SELECT kind FROM inflow.health()") == []
+
+
+def test_a_table_that_returns_to_one_source_of_several_leaves_no_doubt(shards):
+    east, _ = shards
+    east.call("alter_subscription", mapping=json.dumps({"source": {"region": "east"}, "exclude": ["public.t"]}))
+    east.source.run("DELETE FROM t WHERE id = 1")
+    east.call("alter_subscription", mapping=json.dumps({"source": {"region": "east"}}))
+    east.wait()
+    assert east.target.rows("SELECT region, id FROM t ORDER BY 1, 2") == [("east", 2), ("west", 1), ("west", 2)]
+    assert east.target.column("SELECT kind FROM inflow.health()") == []
+
+
+def test_a_mask_that_comes_and_goes_leaves_the_columns_type(link):
+    link.source.run("CREATE TABLE t (id int PRIMARY KEY, v varchar(40)); INSERT INTO t VALUES (1, 'a')")
+    link.start(create_tables=True, follow_schema=True)
+    link.target.run("CREATE VIEW shown AS TABLE t")
+    for mapping, value in [(rule("t", set={"v": "upper(v)"}), "A"), ("{}", "a")]:
+        link.call("alter_subscription", mapping=mapping)
+        link.wait()
+        assert link.target.rows("SELECT v, pg_typeof(v)::text FROM shown") == [(value, "character varying")]

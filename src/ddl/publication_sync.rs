@@ -128,7 +128,10 @@ pub fn refresh_from(
             let is_heal = replaced.is_none() && copy_data && fed_before.has(&table);
             if holds_changes && copy_data && !is_heal {
                 let makes_up_for_held = match replaced {
-                    Some(_) => ExtraRows::of(&table, remote, None)? == ExtraRows::Remove,
+                    Some(_) => {
+                        ExtraRows::of(&subscription.options, &table, remote, None)?
+                            == ExtraRows::Remove
+                    }
                     None => remote.publishes_deletes && !has_rows(subscription, table.local())?,
                 };
                 if !makes_up_for_held {

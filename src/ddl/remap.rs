@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::own_rows::has_rows;
+use super::plan::table::remapped;
 use super::{columns, create, gaps, local, owed};
+use crate::catalog::layout::Gap;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Table, TableState};
 use crate::catalog::{self, conflicts, former_tables, run_as_user};
@@ -71,11 +73,14 @@ pub fn run(
     mapping::check(new, &raw)?;
     let published: Vec<u32> = raw.tables.iter().map(|it| it.oid).collect();
     let picture = mapping::restate(after, raw)?;
-    // The picture of a former table is in the terms of the rule that it had.
+    // The picture of a former table is in the terms of the rule that it had. The worker could not
+    // restate it, but an excluded one comes back through here.
     let formers = former_tables::load(after.id)?;
     former_tables::forget_all(after.id)?;
     for former in &formers {
-        if is_unaffected(former, old, new, former.remote_layout.binding.as_ref()) {
+        if published.contains(&former.remote_oid)
+            || is_unaffected(former, old, new, former.remote_layout.binding.as_ref())
+        {
             former_tables::remember(after.id, former)?;
         }
     }
@@ -108,11 +113,15 @@ pub fn run(
         .values()
         .filter(|it| published.contains(&it.remote_oid))
     {
-        owed::retire(after, excluded)?;
+        match excluded.has_had_copy() || excluded.replace_rows {
+            true => owed::retire(after, excluded)?,
+            false => excluded.delete(after.id)?,
+        }
     }
     let mut renewed = Vec::new();
     for (remote, earlier) in affected {
         let existing = local::find(&remote.schema, &remote.name)?;
+        let was_excluded = earlier.as_ref().is_none_or(Table::is_former);
         let (outdated, earlier) = (
             earlier.clone().filter(|it| !it.is_former()),
             earlier.filter(|it| Some(it.local()) == existing),
@@ -144,18 +153,19 @@ pub fn run(
         if let Some(earlier) = earlier {
             table.is_heal = earlier.is_heal || earlier.has_had_copy();
             table.copied_at_lsn = earlier.copied_at_lsn;
-            table.remote_layout.has_own_rows = earlier.remote_layout.has_own_rows;
-            table.remote_layout.gap = earlier.remote_layout.gap;
-            table.remote_layout.kept_partitions = earlier.remote_layout.kept_partitions.clone();
+            let follows_schema = after.options.follow_schema;
+            table.remote_layout = remapped(&earlier, table.remote_layout, remote, follows_schema);
             after.log(format_args!(
                 "will heal table \"{}\", because its mapping has changed",
                 table.label()
             ));
-            if earlier.is_former() {
+            if was_excluded {
                 gaps::note_unsent(after, &mut table, Some(remote))?;
             }
-        } else if after.options.follow_schema {
-            table.remote_layout.has_own_rows = has_rows(after, table.local())?;
+        } else if has_rows(after, table.local())? {
+            table.remote_layout.has_own_rows = after.options.follow_schema;
+            // They may be from a subscription to it that a restart has made us forget.
+            table.remote_layout.gap = was_excluded.then_some(Gap::Kept);
         }
         outdated.map_or(Ok(()), |it| it.delete(after.id))?;
         renewed.push(table);
@@ -285,7 +295,12 @@ fn rename_columns(
                 {
                     run_as_user(&format!("ALTER TABLE {table} ALTER {own} DROP NOT NULL"))?;
                 }
-                stale.push(own);
+                // What the provider has dropped stays, as it would with no change of the mapping.
+                if table.remote_oid != remote.oid
+                    || !remote.dropped_numbers.contains(&column.number)
+                {
+                    stale.push(own);
+                }
             }
         }
     }
@@ -314,7 +329,9 @@ fn update_rows(
     {
         assignments.push(format!("{} = {}", identifier(column), literal(value)));
     }
-    if let Some(other) = ExtraRows::other_feeder(table)?.filter(|_| !assignments.is_empty()) {
+    if let Some(other) =
+        ExtraRows::other_feeder(&before.options, table)?.filter(|_| !assignments.is_empty())
+    {
         return Err(failure!(
             ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
             "Its rows cannot be told from this subscription's. Map this one into a new table.",

@@ -28,9 +28,7 @@ const OTHER_FEEDER: &str = "
     SELECT format('subscription \"%s\" also writes to it', s.name)
     FROM inflow.subscription_table AS t JOIN inflow.subscription_config AS s ON s.id = subscription_id
     WHERE relation IN (TABLE family) AND t.id <> $1 AND NOT EXISTS (
-        SELECT FROM inflow.subscription_table AS own JOIN inflow.subscription_config AS ours ON ours.id = own.subscription_id,
-            jsonb_each_text(ours.mapping -> 'source') AS source
-        WHERE own.id = $1 AND source.value <> s.mapping -> 'source' ->> source.key)
+        SELECT FROM jsonb_each_text($3::jsonb) AS source WHERE source.value <> s.mapping -> 'source' ->> source.key)
     UNION ALL
     SELECT format('the built-in subscription \"%s\" also writes to it', subname)
     FROM pg_subscription_rel JOIN pg_subscription AS s ON s.oid = srsubid
@@ -39,11 +37,16 @@ const OTHER_FEEDER: &str = "
 
 impl ExtraRows {
     /// `delete_extra` is the user's word, which overrides the rule.
-    pub fn of(table: &Table, remote: &PublishedTable, delete_extra: Option<bool>) -> Result<Self> {
+    pub fn of(
+        options: &Options,
+        table: &Table,
+        remote: &PublishedTable,
+        delete_extra: Option<bool>,
+    ) -> Result<Self> {
         match delete_extra {
             Some(true) => Ok(ExtraRows::Remove),
             Some(false) => Ok(ExtraRows::Keep("delete_extra is false".to_owned())),
-            None => Self::by_rule(table, remote.publishes_deletes),
+            None => Self::by_rule(options, table, remote.publishes_deletes),
         }
     }
 
@@ -58,19 +61,20 @@ impl ExtraRows {
         } else if expects_local_writes {
             "the subscription's options expect local writes"
         } else {
-            return Self::by_rule(table, publishes_deletes);
+            return Self::by_rule(options, table, publishes_deletes);
         };
         Ok(ExtraRows::Keep(reason.to_owned()))
     }
 
     /// Worded to follow "because".
-    pub fn other_feeder(table: &Table) -> Result<Option<String>> {
-        catalog::first(OTHER_FEEDER, &[&table.id, &table.local()])
+    pub fn other_feeder(options: &Options, table: &Table) -> Result<Option<String>> {
+        let source = catalog::to_json(&options.mapping.source);
+        catalog::first(OTHER_FEEDER, &[&table.id, &table.local(), &source])
     }
 
-    fn by_rule(table: &Table, publishes_deletes: bool) -> Result<Self> {
+    fn by_rule(options: &Options, table: &Table, publishes_deletes: bool) -> Result<Self> {
         let reason = if publishes_deletes {
-            Self::other_feeder(table)?
+            Self::other_feeder(options, table)?
         } else {
             Some("its publications leave deletes out".to_owned())
         };

@@ -46,7 +46,7 @@ impl Load {
         let extra = if table.is_heal {
             ExtraRows::unasked(options, table, remote.publishes_deletes)?
         } else {
-            ExtraRows::of(table, remote, table.delete_extra)?
+            ExtraRows::of(options, table, remote, table.delete_extra)?
         };
         // Deleting a row and adding it again loses its local columns, and sets off its triggers.
         // The inbox's are meant to see that, except in a heal.
@@ -113,10 +113,18 @@ impl<'a> Confirmation<'a> {
 }
 
 fn cannot_merge(table: &Table, reason: &str) -> Error {
+    // A table that waits for a heal cannot be verified.
+    let way_to_add = match table.is_heal {
+        true => "insert them here, and the heal goes on by itself",
+        false => "call inflow.verify with repair => true",
+    };
+    let hint = format!(
+        "To replace all its rows, call inflow.resync_table with delete_extra => true. To add only \
+         those that are missing, {way_to_add}."
+    );
     failure!(
         ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
-        "To replace all its rows, call inflow.resync_table with delete_extra => true. To add only \
-         those that are missing, call inflow.verify with repair => true.",
+        hint,
         "cannot copy table \"{}\" again: it has no key, and must keep its other rows because \
          {reason}",
         table.label()

@@ -43,7 +43,7 @@ pub fn request_resync(
             Load::choose(&subscription.options, &again, remote, &mut writer, &map).map(Some)
         };
         transaction::dry_run(|| relmap::as_replica(subscription, choose))?;
-        let extra = ExtraRows::of(table, remote, delete_extra)?;
+        let extra = ExtraRows::of(options, table, remote, delete_extra)?;
         if extra != ExtraRows::Remove {
             relmap::require_none_held(subscription, table)?;
         }

@@ -161,10 +161,16 @@ impl<'a> Verifier<'a> {
     }
 
     fn repair(&mut self, comparisons: &mut [Comparison], delete_extra: Option<bool>) -> Result<()> {
+        let options = &self.subscription.options;
         let mut to_write = Vec::new();
         for comparison in comparisons {
             let findings = comparison.findings();
-            let extra_rows = ExtraRows::of(comparison.table(), comparison.remote(), delete_extra)?;
+            let extra_rows = ExtraRows::of(
+                options,
+                comparison.table(),
+                comparison.remote(),
+                delete_extra,
+            )?;
             if let ExtraRows::Keep(reason) = &extra_rows
                 && findings.extra > 0
             {
@@ -186,7 +192,6 @@ impl<'a> Verifier<'a> {
         }
         let local: Vec<_> = to_write.iter().map(|(it, _)| it.local()).collect();
         local_table::lock_against_writes(&local, self.timeout)?;
-        let options = &self.subscription.options;
         if to_write
             .iter()
             .any(|(it, _)| options.is_two_way(options.policy_of(it.table())))

@@ -1090,9 +1090,11 @@ CREATE FUNCTION inflow.health(
     SELECT CASE f.kind WHEN 'failing' THEN 'error' ELSE 'warning' END, name, f.problem, CASE f.kind
             WHEN 'failing' THEN format('If you will not go back: SELECT inflow.finish_migration(%s);', quoted)
             WHEN 'may_diverge' THEN format('SELECT inflow.resync_table(%s, %L); That removes the rows which the provider lacks. '
-                'To keep them, call inflow.verify with repair => true and delete_extra => false instead, and then inflow.reset_counts.', quoted, f.relation)
+                'To keep them, call inflow.verify with repair => true and delete_extra => false instead. '
+                'Once all such tables are mended, inflow.reset_counts clears these warnings.', quoted, f.relation)
             WHEN 'keeps_rows' THEN format('SELECT * FROM inflow.verify(%s, %L); Its extra rows are yours to keep, or were deleted there unseen: '
-                'delete those. For the rest, add repair => true and delete_extra => false. Then call inflow.reset_counts.', quoted, f.relation)
+                'compare its keys with the provider''s to tell which. For the others, add repair => true and delete_extra => false. '
+                'Once all such tables are mended, inflow.reset_counts clears these warnings.', quoted, f.relation)
             WHEN 'no_contact' THEN format(
                 'Its lag and its slot are not brought up to date until the provider answers. If that has moved: SELECT inflow.alter_subscription(%s, connection => ...);', quoted)
             WHEN 'unsubscribed' THEN format(
