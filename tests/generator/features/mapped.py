@@ -56,11 +56,12 @@ class Rules:
     def local_table(self) -> str:
         return f'"{self.schema}"."{self.table}"'
 
-    def mapping(self, shard: str) -> str:
+    def mapping(self, shard: str, is_excluded: bool = False) -> str:
         rule: dict[str, Any] = {"set": self.computed, "omit": ["card"] * ("card" not in self.computed)}
         rule |= {"into": self.local_table} if self.table != "orders" else {}
         rule |= {"rename": {"n": self.amount}} if self.amount != "n" else {}
-        mapping: dict[str, Any] = {"exclude": ["public.audit"], "tables": {"public.orders": rule}}
+        exclude = ["public.audit"] + ["public.orders"] * is_excluded
+        mapping: dict[str, Any] = {"exclude": exclude, "tables": {"public.orders": rule}}
         mapping |= {"schemas": {"public": self.schema}} if self.schema != "public" else {}
         return json.dumps(mapping | ({"source": {"shard": shard}} if self.has_source else {}))
 
@@ -131,11 +132,23 @@ def remap(world: World, expression: str) -> None:
     rules = rules_of(world)
     world.mapping = rules = replace(rules, computed=rules.computed | {"name": expression})
     for name, shard in world.subscriptions.items():
-        # It is refused while changes wait for the table's copy.
-        if not world.request(shard, "alter_subscription", mapping=rules.mapping(name)):
-            world.call(shard, "enable_subscription")
-            world.settle(shard)
-            world.call(shard, "alter_subscription", mapping=rules.mapping(name))
+        change_mapping(world, shard, rules.mapping(name))
+
+
+@action
+def write_while_excluded(world: World, name: str, statement: str) -> None:
+    rules, shard = rules_of(world), world.subscription(name)
+    change_mapping(world, shard, rules.mapping(name, is_excluded=True))
+    shard_write(world, name, statement)
+    change_mapping(world, shard, rules.mapping(name))
+
+
+def change_mapping(world: World, shard: Subscription, mapping: str) -> None:
+    # It is refused while changes wait for the table's copy.
+    if not world.request(shard, "alter_subscription", mapping=mapping):
+        world.call(shard, "enable_subscription")
+        world.settle(shard)
+        world.call(shard, "alter_subscription", mapping=mapping)
 
 
 class Mapped(Feature):
@@ -171,6 +184,7 @@ class Mapped(Feature):
             step("shard_write", name, "TRUNCATE orders, audit"),
             step("shard_call", name, choice(functions)),
             step("remap", choice(EXPRESSIONS["name"])),
+            step("write_while_excluded", name, choice(WRITES).format(n=self.rng.randrange(9))),
             step("wait"),
         ]
-        return self.rng.choices(moves, [14, 1, 3, 1, 3])
+        return self.rng.choices(moves, [14, 1, 3, 1, 1, 3])
