@@ -424,3 +424,66 @@ def test_a_mask_that_comes_and_goes_leaves_the_columns_type(link):
         link.call("alter_subscription", mapping=mapping)
         link.wait()
         assert link.target.rows("SELECT v, pg_typeof(v)::text FROM shown") == [(value, "character varying")]
+
+
+@pytest.mark.parametrize("mask", [{"omit": ["n"]}, {"set": {"n": "n::int"}}])
+def test_a_column_that_is_no_longer_masked_gets_the_providers_type(link, mask):
+    link.source.run("CREATE TABLE t (id int PRIMARY KEY, n numeric(4, 2)); INSERT INTO t VALUES (1, 1)")
+    link.start(create_tables=True, follow_schema=True, mapping=rule("t", **mask) if "set" in mask else None)
+    link.call("alter_subscription", mapping=rule("t", **mask))
+    link.wait()
+    link.source.run(
+        "ALTER TABLE t ALTER n TYPE numeric(9, 4)" if "omit" in mask else "SELECT", "UPDATE t SET n = 1.2345"
+    )
+    link.wait()
+    link.call("alter_subscription", mapping="{}")
+    link.assert_same("t")
+
+
+@pytest.mark.parametrize("create_indexes", [False, True])
+@pytest.mark.parametrize("mask", [{"omit": ["v"]}, {"set": {"v": "upper(v)"}}])
+def test_a_mask_drops_no_index_or_check(link, mask, create_indexes):
+    link.both(TABLE, "ALTER TABLE t ADD UNIQUE (v), ADD CHECK (v <> ''); CREATE INDEX ON t (v) WHERE id > 0")
+    link.start(follow_schema=True, create_indexes=create_indexes)
+    parts = """SELECT indexrelid FROM pg_index WHERE indrelid = 't'::regclass
+        UNION SELECT oid FROM pg_constraint WHERE conrelid = 't'::regclass ORDER BY 1"""
+    link.wait()
+    before = link.target.column(parts)
+    for mapping in (rule("t", **mask), "{}"):
+        link.call("alter_subscription", mapping=mapping)
+        link.wait()
+        assert link.target.column(parts) == before
+
+
+def test_a_new_mask_reaches_a_table_that_was_just_made_again(link):
+    link.source.run(TABLE, "INSERT INTO t VALUES (1, 'secret'), (2, 'secret')")
+    link.start(create_tables=True, follow_schema=True)
+    link.call("disable_subscription")
+    link.source.run("DROP TABLE t", TABLE, "INSERT INTO t VALUES (1, 'secret')")
+    link.call("alter_subscription", mapping=rule("t", omit=["v"]), enabled=True)
+    link.source.run("INSERT INTO t VALUES (3, 'secret')")
+    link.wait()
+    assert link.target.rows("TABLE t ORDER BY 1") == [(1, None), (3, None)]
+
+
+def test_a_new_rule_waits_until_its_table_has_been_renamed_here(link):
+    link.source.run(TABLE, "INSERT INTO t VALUES (1, 'secret')")
+    link.start(create_tables=True, follow_schema=True)
+    link.call("disable_subscription")
+    link.source.run("ALTER TABLE t RENAME TO u")
+    with fails("55000", "provider's new name"):
+        link.call("alter_subscription", mapping=rule("u", omit=["v"]))
+    link.call("enable_subscription")
+    link.wait()
+    link.call("alter_subscription", mapping=rule("u", omit=["v"]))
+    link.wait()
+    assert link.target.rows("SELECT *, to_regclass('t') FROM u") == [(1, None, None)]
+
+
+def test_a_table_that_is_mapped_back_onto_its_old_rows_shows_in_health(link):
+    link.source.run(TABLE, "INSERT INTO t VALUES (1)")
+    link.start(create_tables=True, on_conflict="apply_remote")
+    for mapping, doubts in [(rule("t", into="public.u"), []), ("{}", ["may_diverge"])]:
+        link.call("alter_subscription", mapping=mapping)
+        link.wait()
+        assert link.target.column("SELECT kind FROM inflow.health()") == doubts

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::own_rows::has_rows;
-use super::plan::table::remapped;
+use super::plan::remapped;
 use super::{columns, create, gaps, local, owed};
 use crate::catalog::layout::Gap;
 use crate::catalog::subscription::Subscription;
@@ -87,13 +87,24 @@ pub fn run(
     let mut affected = Vec::new();
     for remote in &picture.tables {
         let (raw, binding) = (remote.raw(), remote.binding());
-        match known.remove(&remote.oid) {
+        let is_remade_as_it = |it: &&Table| {
+            !published.contains(&it.remote_oid)
+                && name_there(it) == (raw.schema.clone(), raw.name.clone())
+        };
+        let oid = match known.contains_key(&remote.oid) {
+            true => Some(remote.oid),
+            false => known.values().find(is_remade_as_it).map(|it| it.remote_oid),
+        };
+        match oid.and_then(|oid| known.remove(&oid)) {
             Some(mut table) if is_unaffected(&table, old, new, binding) => {
-                table.remote_layout.binding = binding.cloned();
-                table.save_layout()?;
+                if table.remote_oid == remote.oid {
+                    table.remote_layout.binding = binding.cloned();
+                    table.save_layout()?;
+                }
             }
             Some(table) => {
                 require_nothing_stored(before, &table, remote)?;
+                require_rename_followed(after, &table, remote)?;
                 affected.push((remote, Some(table)));
             }
             None if raw
@@ -121,7 +132,6 @@ pub fn run(
     let mut renewed = Vec::new();
     for (remote, earlier) in affected {
         let existing = local::find(&remote.schema, &remote.name)?;
-        let was_excluded = earlier.as_ref().is_none_or(Table::is_former);
         let (outdated, earlier) = (
             earlier.clone().filter(|it| !it.is_former()),
             earlier.filter(|it| Some(it.local()) == existing),
@@ -154,18 +164,21 @@ pub fn run(
             table.is_heal = earlier.is_heal || earlier.has_had_copy();
             table.copied_at_lsn = earlier.copied_at_lsn;
             let follows_schema = after.options.follow_schema;
-            table.remote_layout = remapped(&earlier, table.remote_layout, remote, follows_schema);
+            table.remote_layout =
+                remapped::picture(&earlier, table.remote_layout, remote, follows_schema);
             after.log(format_args!(
                 "will heal table \"{}\", because its mapping has changed",
                 table.label()
             ));
-            if was_excluded {
+            if earlier.is_former() || earlier.remote_oid != remote.oid {
                 gaps::note_unsent(after, &mut table, Some(remote))?;
             }
         } else if has_rows(after, table.local())? {
             table.remote_layout.has_own_rows = after.options.follow_schema;
-            // They may be from a subscription to it that a restart has made us forget.
-            table.remote_layout.gap = was_excluded.then_some(Gap::Kept);
+            // They may be stale ones from an earlier mapping.
+            if ExtraRows::other_feeder(&after.options, &table)?.is_none() {
+                table.remote_layout.gap = Some(Gap::Kept);
+            }
         }
         outdated.map_or(Ok(()), |it| it.delete(after.id))?;
         renewed.push(table);
@@ -221,6 +234,29 @@ fn require_nothing_stored(
             "Try again once it is ready, or give those changes up with inflow.resync_table.",
             "cannot change the mapping of table \"{}\" while changes wait for its copy or for their commit",
             table.label()
+        ));
+    }
+    Ok(())
+}
+
+/// We would make a table of the new name, and leave ours behind with its views and plain values.
+fn require_rename_followed(
+    after: &Subscription,
+    table: &Table,
+    remote: &PublishedTable,
+) -> Result<()> {
+    let (before, raw) = (name_there(table), remote.raw());
+    let is_renamed =
+        (&before.0, &before.1) != (&raw.schema, &raw.name) && !table.has_name_of(remote);
+    let would_stay = after.options.mapping.local_name(&before.0, &before.1)
+        == (table.remote_schema.clone(), table.remote_name.clone());
+    if after.options.follow_schema && is_renamed && would_stay {
+        return Err(failure!(
+            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            "With the subscription enabled, call inflow.wait_until_current, and try again.",
+            "cannot change the mapping of table \"{}\" before it has the provider's new name, \"{}\"",
+            table.label(),
+            raw.label()
         ));
     }
     Ok(())

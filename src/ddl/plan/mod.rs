@@ -11,6 +11,7 @@ pub mod former;
 pub mod indexes;
 pub mod ours;
 pub mod pairing;
+pub mod remapped;
 mod rows;
 pub mod table;
 #[cfg(test)]

@@ -4,9 +4,7 @@ use super::columns::ColumnPlanner;
 use super::ours::{ColumnType, LocalTable};
 use super::{Stage, Step, Stop, indexes, rows};
 use crate::catalog::layout::{Gap, KnownColumn, KnownLayout};
-use crate::catalog::tables::Table;
 use crate::error::Result;
-use crate::provider::mapped::Origin;
 use crate::provider::picture::ColumnNames;
 use crate::provider::publications::{PublishedColumn, PublishedTable};
 use crate::provider::shape::{Member, Shape};
@@ -135,66 +133,6 @@ pub fn rebase(
         layout.owed = old.owed.clone();
     }
     layout
-}
-
-/// The picture of a table whose mapping has changed. `fresh` has the columns of the new mapping,
-/// which ours has been given. All else stays as it was for `follow_schema` to compare, since the
-/// provider may have changed it after the last look.
-pub fn remapped(
-    earlier: &Table,
-    fresh: KnownLayout,
-    new: &PublishedTable,
-    follows_schema: bool,
-) -> KnownLayout {
-    let old = &earlier.remote_layout;
-    let mut layout = KnownLayout {
-        has_own_rows: old.has_own_rows,
-        gap: old.gap,
-        kept_partitions: old.kept_partitions.clone(),
-        ..fresh
-    };
-    if !follows_schema {
-        return layout;
-    }
-    let is_same_table = earlier.remote_oid == new.oid;
-    let version = |shape: &Shape, number| {
-        let mut versions = shape.column_versions.iter();
-        versions.find(|it| it.0 == number).map(|it| it.1)
-    };
-    for (place, column) in layout.columns.iter_mut().enumerate() {
-        let by_name = old.live_columns().find(|it| it.name == column.name);
-        let by_number = old
-            .live_columns()
-            .find(|it| is_same_table && it.number == column.number);
-        // A type that comes or goes with an expression is no change of the provider's.
-        if let Some((before, shape)) = by_name.or(by_number).zip(old.shape.as_ref())
-            && matches!(new.origin(place), Origin::Column(_))
-            && version(shape, before.number) != version(&new.shape, column.number)
-        {
-            (column.type_oid, column.typmod) = (before.type_oid, before.typmod);
-            column.not_null = before.not_null;
-        }
-    }
-    let mut old = match is_same_table {
-        true => old.clone(),
-        false => rebase(old, earlier.remote_oid, None, new),
-    };
-    let own = old.shape.iter_mut().flat_map(|it| &mut it.family);
-    let indexes = own
-        .filter(|it| it.oid == new.oid)
-        .flat_map(|it| &mut it.indexes);
-    for key in indexes.flat_map(|it| &mut it.key) {
-        if let Some(now) = new.columns.iter().find(|it| it.number == key.number) {
-            key.name.clone_from(&now.name);
-        }
-    }
-    KnownLayout {
-        shape: old.shape.or(layout.shape),
-        storage: old.storage,
-        is_unplaced: old.is_unplaced,
-        owed: layout.owed.or(old.owed),
-        ..layout
-    }
 }
 
 /// Gives the picture of a table the columns of `relative`, under the table's own numbers.
