@@ -426,7 +426,7 @@ def test_a_mask_that_comes_and_goes_leaves_the_columns_type(link):
         assert link.target.rows("SELECT v, pg_typeof(v)::text FROM shown") == [(value, "character varying")]
 
 
-@pytest.mark.parametrize("mask", [{"omit": ["n"]}, {"set": {"n": "n::int"}}])
+@pytest.mark.parametrize("mask", [{"omit": ["n"]}, {"set": {"n": "n::numeric(3, 1)"}}])
 def test_a_column_that_is_no_longer_masked_gets_the_providers_type(link, mask):
     link.source.run("CREATE TABLE t (id int PRIMARY KEY, n numeric(4, 2)); INSERT INTO t VALUES (1, 1)")
     link.start(create_tables=True, follow_schema=True, mapping=rule("t", **mask) if "set" in mask else None)
@@ -487,3 +487,37 @@ def test_a_table_that_is_mapped_back_onto_its_old_rows_shows_in_health(link):
         link.call("alter_subscription", mapping=mapping)
         link.wait()
         assert link.target.column("SELECT kind FROM inflow.health()") == doubts
+
+
+@pytest.mark.parametrize("mask", [{"omit": ["born"]}, {"set": {"born": "'2000-01-01 12:00'::timestamp"}}])
+def test_a_column_that_is_no_longer_masked_keeps_a_type_of_the_users_choice(link, mask):
+    link.source.run("CREATE TABLE t (id int PRIMARY KEY, born date); INSERT INTO t VALUES (1, '2020-02-03')")
+    link.target.run("CREATE TABLE t (id int PRIMARY KEY, born timestamp); CREATE VIEW shown AS TABLE t")
+    link.start(follow_schema=True, mapping=rule("t", **mask))
+    link.call("alter_subscription", mapping="{}")
+    link.wait()
+    assert link.target.column("SELECT born::text FROM shown") == ["2020-02-03 00:00:00"]
+
+
+@pytest.mark.parametrize("follow_schema", [False, True])
+def test_omit_empties_a_column_that_the_provider_has_made_again(link, follow_schema):
+    link.both(TABLE)
+    link.source.run("INSERT INTO t VALUES (1, 'secret')")
+    link.start(follow_schema=follow_schema)
+    link.call("disable_subscription")
+    link.source.run("ALTER TABLE t DROP v, ADD v text")
+    link.call("alter_subscription", mapping=rule("t", omit=["v"]), enabled=True)
+    link.wait()
+    assert link.target.rows("TABLE t") == [(1, None)]
+
+
+def test_a_new_mapping_leaves_an_archives_column_that_the_providers_new_table_lacks(link):
+    link.source.run(
+        "CREATE TABLE t (id int PRIMARY KEY, note text, card text); INSERT INTO t VALUES (1, 'old', 'secret')"
+    )
+    link.start("FOR ALL TABLES WITH (publish = 'insert')", create_tables=True, follow_schema=True)
+    link.call("disable_subscription")
+    link.source.run("DROP TABLE t; CREATE TABLE t (id int PRIMARY KEY, phone text, card text)")
+    link.call("alter_subscription", mapping=rule("t", omit=["card"]), enabled=True)
+    link.wait()
+    assert link.target.rows("SELECT note, phone, card FROM t") == [("old", None, None)]

@@ -122,3 +122,13 @@ def test_a_handler_sees_large_values_and_no_row_that_was_deleted_later(links, la
     for link in links:
         link.call("enable_subscription")
     assert_equal(links)
+
+
+def test_a_column_that_one_side_omits_keeps_its_values_on_the_other(links):
+    link, _ = links
+    link.source.run("INSERT INTO t VALUES (1, 'mine')")
+    assert_equal(links)
+    link.call("alter_subscription", mapping='{"tables": {"public.t": {"omit": ["v"]}}}')
+    for each in (*links, *links):
+        each.wait()
+    assert [side.value("SELECT v FROM t") for side in (link.source, link.target)] == ["mine", None]

@@ -5,12 +5,14 @@ use std::collections::BTreeMap;
 use super::own_rows::has_rows;
 use super::plan::remapped;
 use super::{columns, create, gaps, local, owed};
-use crate::catalog::layout::Gap;
+use crate::catalog::layout::{Gap, KnownColumn};
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Table, TableState};
 use crate::catalog::{self, conflicts, former_tables, run_as_user};
 use crate::error::{Result, failure};
+use crate::lsn::Lsn;
 use crate::mapping;
+use crate::pg::backend::server;
 use crate::pg::transaction::subtransaction;
 use crate::pg::user::LocalSettings;
 use crate::problems::Problems;
@@ -18,6 +20,7 @@ use crate::provider::Provider;
 use crate::provider::mapped::{Binding, Origin};
 use crate::provider::publications::PublishedTable;
 use crate::quote::{self, identifier, literal};
+use crate::receive::timestamp;
 use crate::relmap::{self, ExtraRows};
 use crate::rules::{Name, Rule, Rules, invalid};
 
@@ -97,10 +100,11 @@ pub fn run(
         };
         match oid.and_then(|oid| known.remove(&oid)) {
             Some(mut table) if is_unaffected(&table, old, new, binding) => {
-                if table.remote_oid == remote.oid {
-                    table.remote_layout.binding = binding.cloned();
-                    table.save_layout()?;
+                if table.remote_oid != remote.oid {
+                    continue;
                 }
+                table.remote_layout.binding = binding.cloned();
+                table.save_layout()?;
             }
             Some(table) => {
                 require_nothing_stored(before, &table, remote)?;
@@ -114,7 +118,10 @@ pub fn run(
                 .any(|it| old.excludes(&it.schema, &it.name)) =>
             {
                 let existing = local::find(&remote.schema, &remote.name)?;
-                let former = formers.iter().find(|it| Some(it.local()) == existing);
+                let former = formers.iter().find(|it| {
+                    Some(it.local()) == existing
+                        && (it.remote_oid == remote.oid || is_remade_as_it(it))
+                });
                 affected.push((remote, former.cloned()))
             }
             None => {}
@@ -132,6 +139,7 @@ pub fn run(
     let mut renewed = Vec::new();
     for (remote, earlier) in affected {
         let existing = local::find(&remote.schema, &remote.name)?;
+        let is_newcomer = earlier.is_none();
         let (outdated, earlier) = (
             earlier.clone().filter(|it| !it.is_former()),
             earlier.filter(|it| Some(it.local()) == existing),
@@ -142,7 +150,7 @@ pub fn run(
             }
             let stale = earlier
                 .as_ref()
-                .map(|it| rename_columns(after, it, remote))
+                .map(|it| rename_columns(old, after, it, remote))
                 .transpose()?;
             if after.options.create_tables || after.options.follow_schema {
                 create::table(&picture, remote)?;
@@ -163,9 +171,13 @@ pub fn run(
         if let Some(earlier) = earlier {
             table.is_heal = earlier.is_heal || earlier.has_had_copy();
             table.copied_at_lsn = earlier.copied_at_lsn;
-            let follows_schema = after.options.follow_schema;
-            table.remote_layout =
-                remapped::picture(&earlier, table.remote_layout, remote, follows_schema);
+            let ours = local::table(table.local())?;
+            let then = remapped::Earlier {
+                table: &earlier,
+                rule: &old.rule(earlier.remote_layout.rule()),
+                ours: after.options.follow_schema.then_some(&ours),
+            };
+            table.remote_layout = remapped::picture(&then, table.remote_layout, remote);
             after.log(format_args!(
                 "will heal table \"{}\", because its mapping has changed",
                 table.label()
@@ -174,7 +186,7 @@ pub fn run(
                 gaps::note_unsent(after, &mut table, Some(remote))?;
             }
         } else if has_rows(after, table.local())? {
-            table.remote_layout.has_own_rows = after.options.follow_schema;
+            table.remote_layout.has_own_rows = is_newcomer && after.options.follow_schema;
             // They may be stale ones from an earlier mapping.
             if ExtraRows::other_feeder(&after.options, &table)?.is_none() {
                 table.remote_layout.gap = Some(Gap::Kept);
@@ -253,7 +265,8 @@ fn require_rename_followed(
     if after.options.follow_schema && is_renamed && would_stay {
         return Err(failure!(
             ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
-            "With the subscription enabled, call inflow.wait_until_current, and try again.",
+            "With the subscription enabled, call inflow.wait_until_current, and try again. If the stream has \
+             stopped, give the table's rule an \"into\" with the name that it has here.",
             "cannot change the mapping of table \"{}\" before it has the provider's new name, \"{}\"",
             table.label(),
             raw.label()
@@ -292,6 +305,7 @@ fn require_fitting_key(old: &Rules, new: &Rules, table: &Table) -> Result<()> {
 
 /// Returns the columns that are no longer filled, as SQL.
 fn rename_columns(
+    old: &Rules,
     after: &Subscription,
     table: &Table,
     remote: &PublishedTable,
@@ -300,6 +314,15 @@ fn rename_columns(
     let is_filled = |name: &String| remote.columns.iter().any(|it| it.name == *name);
     let sql = "SELECT count(*) > 1 FROM inflow.subscription_table WHERE relation = $1";
     let is_shared: bool = catalog::value(sql, &[&table.local()])?;
+    let is_same_table = table.remote_oid == remote.oid;
+    // What the provider has dropped stays, as it would with no change of the mapping, unless the new
+    // rule hides its name.
+    let renames = old.rule(table.remote_layout.rule()).rename;
+    let stays = |column: &KnownColumn| {
+        let mut hidden = remote.binding().into_iter().flat_map(|it| &it.hidden);
+        let is_hidden = hidden.any(|it| *renames.get(&it.0).unwrap_or(&it.0) == column.name);
+        !is_hidden && (!is_same_table || remote.dropped_numbers.contains(&column.number))
+    };
     let mut stale = Vec::new();
     for column in table
         .remote_layout
@@ -315,7 +338,7 @@ fn rename_columns(
             .iter()
             .find(|it| it.number == column.number && ours.column(&it.name).is_none());
         let own = identifier(&column.name);
-        match successor.filter(|_| may_alter && !is_shared) {
+        match successor.filter(|_| may_alter && is_same_table && !is_shared) {
             Some(now) => {
                 _ = run_as_user(&format!(
                     "ALTER TABLE {} RENAME {own} TO {}",
@@ -331,10 +354,7 @@ fn rename_columns(
                 {
                     run_as_user(&format!("ALTER TABLE {table} ALTER {own} DROP NOT NULL"))?;
                 }
-                // What the provider has dropped stays, as it would with no change of the mapping.
-                if table.remote_oid != remote.oid
-                    || !remote.dropped_numbers.contains(&column.number)
-                {
+                if !stays(column) {
                     stale.push(own);
                 }
             }
@@ -396,8 +416,15 @@ fn update_rows(
         relmap::source_condition(&before.options),
     );
     let sql = format!("UPDATE {only}{name} SET {assignments} WHERE {rows}");
-    relmap::as_replica(after, || {
-        let _role = relmap::as_writer_of(after, table.local())?;
-        run_as_user(&sql).map(drop)
-    })
+    let update = || {
+        relmap::as_replica(after, || {
+            let _role = relmap::as_writer_of(after, table.local())?;
+            run_as_user(&sql).map(drop)
+        })
+    };
+    // With no origin, it would travel back to a provider that follows us, and erase the values there.
+    match after.origin()? {
+        Some(origin) => origin.attribute(Lsn::ZERO, timestamp(server::now())?, update),
+        None => update(),
+    }
 }

@@ -3,41 +3,45 @@
 //! Our table has been given the columns of the new mapping. But the provider may have changed more
 //! since the last look, and `follow_schema` must still find that, and nothing that the mapping did.
 
+use super::fits::fits_in;
+use super::ours::LocalTable;
 use super::table::rebase;
-use crate::catalog::layout::{KnownColumn, KnownLayout};
+use crate::catalog::layout::{Gap, KnownColumn, KnownLayout};
 use crate::catalog::tables::Table;
 use crate::provider::mapped::Origin;
 use crate::provider::publications::PublishedTable;
 use crate::provider::shape::{Index, Member, Shape};
+use crate::rules::Rule;
 
-/// No type has this OID, so the next plan compares our column with the provider's.
-const UNKNOWN_TYPE: u32 = 0;
+/// A table under the mapping that it had.
+pub struct Earlier<'a> {
+    pub table: &'a Table,
+    pub rule: &'a Rule,
+    /// `None` without `follow_schema`.
+    pub ours: Option<&'a LocalTable>,
+}
 
 /// `fresh` is a first sight of `new`.
-pub fn picture(
-    earlier: &Table,
-    fresh: KnownLayout,
-    new: &PublishedTable,
-    follows_schema: bool,
-) -> KnownLayout {
-    let old = &earlier.remote_layout;
+pub fn picture(earlier: &Earlier, fresh: KnownLayout, new: &PublishedTable) -> KnownLayout {
+    let (old, old_oid) = (&earlier.table.remote_layout, earlier.table.remote_oid);
     let mut layout = KnownLayout {
         has_own_rows: old.has_own_rows,
-        gap: old.gap,
+        // The heal closes any other for good.
+        gap: old.gap.filter(|&it| it != Gap::Closed),
         kept_partitions: old.kept_partitions.clone(),
         ..fresh
     };
-    if !follows_schema {
+    let Some(ours) = earlier.ours else {
         return layout;
-    }
+    };
     for (place, column) in layout.columns.iter_mut().enumerate() {
         if matches!(new.origin(place), Origin::Column(_)) {
-            set_back(column, earlier, new);
+            set_back(column, earlier, ours, new);
         }
     }
-    let old = match earlier.remote_oid == new.oid {
+    let old = match old_oid == new.oid {
         true => old.clone(),
-        false => rebase(old, earlier.remote_oid, None, new),
+        false => rebase(old, old_oid, None, new),
     };
     KnownLayout {
         shape: old.shape.map(|it| restated(it, new)).or(layout.shape),
@@ -49,28 +53,22 @@ pub fn picture(
 }
 
 /// Gives a column the type that ours was last made to fit.
-fn set_back(column: &mut KnownColumn, earlier: &Table, new: &PublishedTable) {
-    let old = &earlier.remote_layout;
-    let has_number =
-        |it: &&KnownColumn| earlier.remote_oid == new.oid && it.number == column.number;
-    let by_name = old.live_columns().find(|it| it.name == column.name);
-    let before = by_name.or_else(|| old.live_columns().find(has_number));
-    let version = |shape: &Shape, number| {
-        let mut versions = shape.column_versions.iter();
-        versions.find(|it| it.0 == number).map(|it| it.1)
-    };
-    let is_altered = |before: &KnownColumn| {
-        let then = old.shape.as_ref().and_then(|it| version(it, before.number));
-        then != version(&new.shape, column.number)
-    };
-    match before {
-        Some(before) if is_altered(before) => {
-            (column.type_oid, column.typmod) = (before.type_oid, before.typmod);
-            column.not_null = before.not_null;
+fn set_back(column: &mut KnownColumn, earlier: &Earlier, ours: &LocalTable, new: &PublishedTable) {
+    let old = earlier.table.remote_layout.live_columns();
+    let mut plain = old.filter(|it| !earlier.rule.set.contains_key(&it.name));
+    let is_same_table = earlier.table.remote_oid == new.oid;
+    let by_name = plain.clone().find(|it| it.name == column.name);
+    let by_number = plain.find(|it| is_same_table && it.number == column.number);
+    if let Some(before) = by_name.or(by_number) {
+        (column.type_oid, column.typmod) = (before.type_oid, before.typmod);
+        column.not_null = before.not_null;
+    } else if let Some(local) = ours.column(&column.name) {
+        // It was masked, and so not followed. Its type may be the user's choice, so it only widens.
+        let here = (local.type_oid.into(), local.typmod);
+        let there = (column.type_oid.into(), column.typmod);
+        if fits_in(here, there) && !fits_in(there, here) {
+            (column.type_oid, column.typmod) = (local.type_oid, local.typmod);
         }
-        Some(before) if (before.type_oid, before.typmod) == (column.type_oid, column.typmod) => {}
-        // It was omitted or computed, and so not followed.
-        _ => column.type_oid = UNKNOWN_TYPE,
     }
 }
 
