@@ -84,6 +84,7 @@ fn theirs() -> PublishedTable {
             column(3, "b", VARCHAR),
         ],
         last_number: 3,
+        publishes_deletes: true,
         shape: Shape {
             major: 17,
             family: vec![
