@@ -521,3 +521,49 @@ def test_a_new_mapping_leaves_an_archives_column_that_the_providers_new_table_la
     link.call("alter_subscription", mapping=rule("t", omit=["card"]), enabled=True)
     link.wait()
     assert link.target.rows("SELECT note, phone, card FROM t") == [("old", None, None)]
+
+
+def test_a_new_rule_goes_by_names_in_a_table_that_was_just_made_again(link):
+    link.source.run(TABLE, "INSERT INTO t VALUES (1, 'a')")
+    link.start(create_tables=True, follow_schema=True, mapping=rule("t", set={"twice": "id * 2"}))
+    link.call("disable_subscription")
+    link.source.run("DROP TABLE t; CREATE TABLE t (v text, id int PRIMARY KEY); INSERT INTO t VALUES ('b', 1)")
+    link.call("alter_subscription", mapping=rule("t", rename={"v": "w"}), enabled=True)
+    link.wait()
+    assert link.target.value("SELECT to_jsonb(t) FROM t") == {"id": 1, "w": "b", "twice": None}
+
+
+def test_no_heal_removes_the_rows_that_a_table_had_when_another_was_mapped_into_it(link):
+    link.source.run(TABLE, "INSERT INTO t VALUES (1)")
+    link.start(create_tables=True, follow_schema=True)
+    link.target.run("CREATE TABLE u (LIKE t INCLUDING ALL); INSERT INTO u VALUES (9)")
+    link.call("alter_subscription", mapping=rule("t", into="public.u"))
+    link.wait()
+    link.source.run("ALTER TABLE t ADD n float DEFAULT random()")
+    link.wait()
+    assert link.target.rows("SELECT id, n IS NULL FROM u ORDER BY 1") == [(1, False), (9, True)]
+
+
+@pytest.mark.parametrize("on_conflict, ids, doubts", [("error", [4], []), ("keep_local", [1, 2, 4], ["may_diverge"])])
+def test_the_heal_of_a_new_rule_ends_a_doubt_only_if_it_removes_rows(link, on_conflict, ids, doubts):
+    link.both(TABLE)
+    link.source.run("INSERT INTO t VALUES (1), (2)")
+    link.start()
+    link.source.run(f"DROP TABLE t; {TABLE}")
+    link.call("refresh_subscription")
+    link.wait()
+    link.source.run("INSERT INTO t VALUES (4)")
+    link.call("alter_subscription", mapping=rule("t", omit=["v"], on_conflict=on_conflict))
+    link.wait()
+    assert link.target.column("SELECT id FROM t ORDER BY 1") == ids
+    assert link.target.column("SELECT kind FROM inflow.health()") == doubts
+
+
+def test_an_excluded_table_whose_name_has_passed_to_another_is_healed(link):
+    link.both(TABLE)
+    link.source.run("INSERT INTO t VALUES (1), (2)")
+    link.start()
+    link.call("alter_subscription", mapping='{"exclude": ["public.t"]}')
+    link.source.run("ALTER TABLE t RENAME TO old", TABLE, "INSERT INTO t VALUES (1)")
+    link.call("alter_subscription", mapping="{}")
+    link.assert_same("t")

@@ -33,6 +33,7 @@ mod partitions;
 mod plan;
 pub mod publication_sync;
 pub mod remap;
+mod remapped_table;
 mod repartitioned;
 mod run;
 mod types;

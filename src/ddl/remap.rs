@@ -4,23 +4,21 @@ use std::collections::BTreeMap;
 
 use super::own_rows::has_rows;
 use super::plan::remapped;
+use super::remapped_table::{rename_columns, update_rows};
 use super::{columns, create, gaps, local, owed};
-use crate::catalog::layout::{Gap, KnownColumn};
+use crate::catalog::layout::Gap;
 use crate::catalog::subscription::Subscription;
 use crate::catalog::tables::{self, Table, TableState};
-use crate::catalog::{self, conflicts, former_tables, run_as_user};
+use crate::catalog::{self, former_tables};
 use crate::error::{Result, failure};
-use crate::lsn::Lsn;
 use crate::mapping;
-use crate::pg::backend::server;
 use crate::pg::transaction::subtransaction;
 use crate::pg::user::LocalSettings;
 use crate::problems::Problems;
 use crate::provider::Provider;
-use crate::provider::mapped::{Binding, Origin};
+use crate::provider::mapped::Binding;
 use crate::provider::publications::PublishedTable;
-use crate::quote::{self, identifier, literal};
-use crate::receive::timestamp;
+use crate::quote::identifier;
 use crate::relmap::{self, ExtraRows};
 use crate::rules::{Name, Rule, Rules, invalid};
 
@@ -90,10 +88,8 @@ pub fn run(
     let mut affected = Vec::new();
     for remote in &picture.tables {
         let (raw, binding) = (remote.raw(), remote.binding());
-        let is_remade_as_it = |it: &&Table| {
-            !published.contains(&it.remote_oid)
-                && name_there(it) == (raw.schema.clone(), raw.name.clone())
-        };
+        let is_namesake = |it: &&Table| name_there(it) == (raw.schema.clone(), raw.name.clone());
+        let is_remade_as_it = |it: &&Table| is_namesake(it) && !published.contains(&it.remote_oid);
         let oid = match known.contains_key(&remote.oid) {
             true => Some(remote.oid),
             false => known.values().find(is_remade_as_it).map(|it| it.remote_oid),
@@ -119,8 +115,7 @@ pub fn run(
             {
                 let existing = local::find(&remote.schema, &remote.name)?;
                 let former = formers.iter().find(|it| {
-                    Some(it.local()) == existing
-                        && (it.remote_oid == remote.oid || is_remade_as_it(it))
+                    Some(it.local()) == existing && (it.remote_oid == remote.oid || is_namesake(it))
                 });
                 affected.push((remote, former.cloned()))
             }
@@ -139,7 +134,6 @@ pub fn run(
     let mut renewed = Vec::new();
     for (remote, earlier) in affected {
         let existing = local::find(&remote.schema, &remote.name)?;
-        let is_newcomer = earlier.is_none();
         let (outdated, earlier) = (
             earlier.clone().filter(|it| !it.is_former()),
             earlier.filter(|it| Some(it.local()) == existing),
@@ -165,6 +159,7 @@ pub fn run(
         let Some(mut table) = problems.check(subtransaction(renew)) else {
             continue;
         };
+        outdated.map_or(Ok(()), |it| it.delete(after.id))?;
         table.remote_layout.changed_at = provider.position_after_commits()?;
         // Changes from before the heal may be what the old mapping has failed on.
         table.replace_rows = earlier.is_some();
@@ -182,17 +177,17 @@ pub fn run(
                 "will heal table \"{}\", because its mapping has changed",
                 table.label()
             ));
-            if earlier.is_former() || earlier.remote_oid != remote.oid {
+            let had_gap = earlier.remote_layout.gap == Some(Gap::Closed);
+            if had_gap || earlier.is_former() || earlier.remote_oid != remote.oid {
                 gaps::note_unsent(after, &mut table, Some(remote))?;
             }
         } else if has_rows(after, table.local())? {
-            table.remote_layout.has_own_rows = is_newcomer && after.options.follow_schema;
+            table.remote_layout.has_own_rows = after.options.follow_schema;
             // They may be stale ones from an earlier mapping.
             if ExtraRows::other_feeder(&after.options, &table)?.is_none() {
                 table.remote_layout.gap = Some(Gap::Kept);
             }
         }
-        outdated.map_or(Ok(()), |it| it.delete(after.id))?;
         renewed.push(table);
     }
     // Two may have traded their local tables.
@@ -300,131 +295,5 @@ fn require_fitting_key(old: &Rules, new: &Rules, table: &Table) -> Result<()> {
              change the mapping, and enable it.",
         )),
         _ => Ok(()),
-    }
-}
-
-/// Returns the columns that are no longer filled, as SQL.
-fn rename_columns(
-    old: &Rules,
-    after: &Subscription,
-    table: &Table,
-    remote: &PublishedTable,
-) -> Result<Vec<String>> {
-    let may_alter = after.options.create_tables || after.options.follow_schema;
-    let is_filled = |name: &String| remote.columns.iter().any(|it| it.name == *name);
-    let sql = "SELECT count(*) > 1 FROM inflow.subscription_table WHERE relation = $1";
-    let is_shared: bool = catalog::value(sql, &[&table.local()])?;
-    let is_same_table = table.remote_oid == remote.oid;
-    // What the provider has dropped stays, as it would with no change of the mapping, unless the new
-    // rule hides its name.
-    let renames = old.rule(table.remote_layout.rule()).rename;
-    let stays = |column: &KnownColumn| {
-        let mut hidden = remote.binding().into_iter().flat_map(|it| &it.hidden);
-        let is_hidden = hidden.any(|it| *renames.get(&it.0).unwrap_or(&it.0) == column.name);
-        !is_hidden && (!is_same_table || remote.dropped_numbers.contains(&column.number))
-    };
-    let mut stale = Vec::new();
-    for column in table
-        .remote_layout
-        .live_columns()
-        .filter(|it| !is_filled(&it.name))
-    {
-        let ours = local::table(table.local())?;
-        let Some(local) = ours.column(&column.name) else {
-            continue;
-        };
-        let successor = remote
-            .columns
-            .iter()
-            .find(|it| it.number == column.number && ours.column(&it.name).is_none());
-        let own = identifier(&column.name);
-        match successor.filter(|_| may_alter && is_same_table && !is_shared) {
-            Some(now) => {
-                _ = run_as_user(&format!(
-                    "ALTER TABLE {} RENAME {own} TO {}",
-                    local.table,
-                    identifier(&now.name)
-                ))?
-            }
-            None => {
-                if let Some(table) = local
-                    .not_null_in
-                    .as_ref()
-                    .filter(|_| may_alter && !local.has_default)
-                {
-                    run_as_user(&format!("ALTER TABLE {table} ALTER {own} DROP NOT NULL"))?;
-                }
-                if !stays(column) {
-                    stale.push(own);
-                }
-            }
-        }
-    }
-    Ok(stale)
-}
-
-/// Does what a heal could not: empties the `stale` columns, and gives our rows their new source.
-fn update_rows(
-    before: &Subscription,
-    after: &Subscription,
-    table: &Table,
-    remote: &PublishedTable,
-    stale: Vec<String>,
-) -> Result<()> {
-    let (name, source) = (
-        catalog::table_name(table.local())?,
-        &before.options.mapping.source,
-    );
-    let mut assignments = Vec::from_iter(stale.iter().map(|column| format!("{column} = DEFAULT")));
-    for (column, value) in after
-        .options
-        .mapping
-        .source
-        .iter()
-        .filter(|it| source.get(it.0) != Some(it.1))
-    {
-        assignments.push(format!("{} = {}", identifier(column), literal(value)));
-    }
-    if let Some(other) =
-        ExtraRows::other_feeder(&before.options, table)?.filter(|_| !assignments.is_empty())
-    {
-        return Err(failure!(
-            ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
-            "Its rows cannot be told from this subscription's. Map this one into a new table.",
-            "cannot empty a column of table {name}, or give its rows a source, because {other}"
-        ));
-    }
-    let outputs = remote.mapped.iter().flat_map(|it| &it.outputs);
-    if !assignments.is_empty()
-        || outputs
-            .into_iter()
-            .any(|it| matches!(it.1, Origin::Computed(_)))
-    {
-        conflicts::forget_rows(after.id, table.local())?;
-    }
-    if assignments.is_empty() {
-        return Ok(());
-    }
-    conflicts::mark_transaction_as_own(after.id)?;
-    let only = if local::table(table.local())?.is_partitioned {
-        ""
-    } else {
-        "ONLY "
-    };
-    let (assignments, rows) = (
-        quote::list(assignments, |it| it),
-        relmap::source_condition(&before.options),
-    );
-    let sql = format!("UPDATE {only}{name} SET {assignments} WHERE {rows}");
-    let update = || {
-        relmap::as_replica(after, || {
-            let _role = relmap::as_writer_of(after, table.local())?;
-            run_as_user(&sql).map(drop)
-        })
-    };
-    // With no origin, it would travel back to a provider that follows us, and erase the values there.
-    match after.origin()? {
-        Some(origin) => origin.attribute(Lsn::ZERO, timestamp(server::now())?, update),
-        None => update(),
     }
 }

@@ -26,7 +26,7 @@ pub fn picture(earlier: &Earlier, fresh: KnownLayout, new: &PublishedTable) -> K
     let (old, old_oid) = (&earlier.table.remote_layout, earlier.table.remote_oid);
     let mut layout = KnownLayout {
         has_own_rows: old.has_own_rows,
-        // The heal closes any other for good.
+        // That of a table whose heal removes rows ends with this heal.
         gap: old.gap.filter(|&it| it != Gap::Closed),
         kept_partitions: old.kept_partitions.clone(),
         ..fresh
